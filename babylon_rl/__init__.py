@@ -1,0 +1,41 @@
+"""Turns Babylon agents' logs into a better model, and ships it only if it is shown to be better.
+
+The public API is `__all__`, and the flow `babylon_rl.flows.train.train`. Each name is imported when
+it is first used, so that a command starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from babylon_rl.api import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "Action",
+    "BabylonError",
+    "EnvironmentState",
+    "IngestReport",
+    "LLMCall",
+    "MarketOutcome",
+    "ProviderAccess",
+    "RecordError",
+    "Settings",
+    "Step",
+    "Trajectory",
+    "Window",
+    "WindowStatistics",
+    "deploy",
+    "ingest",
+    "live_version",
+    "load_settings",
+    "open_store",
+    "parse_trajectory",
+    "read_trajectories",
+    "rollback",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("babylon_rl.api"), name)

@@ -1,0 +1,8 @@
+"""The `babylon-rl` command. Each command imports what it needs, so that the others start quickly."""
+
+from babylon_rl.cli import data, loop, models  # noqa: F401  They add their commands to the app.
+from babylon_rl.cli.app import app
+
+
+def main() -> None:
+    app(prog_name="babylon-rl")

@@ -1,0 +1,127 @@
+"""What every command shares: its options, its settings, and how it ends."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from babylon_rl.cli.output import Output, complain
+from babylon_rl.errors import BabylonError, SettingsError
+from babylon_rl.settings import Settings, load_settings
+
+app = typer.Typer(
+    help="Turn Babylon agents' logs into a better model, and ship it only if it is better.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would show local variables, and so secrets.
+)
+
+Flags = Mapping[str, tuple[Any, Any]]
+"""Options that stand for settings: each one's dotted name, type and `Option`."""
+
+INGEST_FLAGS: Flags = {
+    "ingest.min_llm_steps": (
+        int,
+        Option(help="Steps that need a usable LLM call. The old rule is 3."),
+    ),
+    "ingest.min_call_chars": (int, Option(help="Least length of each prompt and reply.")),
+    "ingest.min_actions": (int, Option(help="Admit only trajectories with this many actions.")),
+    "ingest.min_judge_score": (float, Option(help="Admit only those judged at least this.")),
+    "ingest.scored_only": (bool, Option("--scored-only", help="Admit only judged trajectories.")),
+    "ingest.archetype": (str, Option(help="Admit only this archetype.")),
+    "ingest.lookback_hours": (float, Option(help="Admit only what began this recently.")),
+}
+WINDOW_FLAGS: Flags = {"windows.hours": (int, Option("--window-hours", help="A window's length."))}
+_COMMON_FLAGS: Flags = {
+    "home": (Path, Option(help="Where state lives. Default: BABYLON_RL_HOME, or .babylon-rl.")),
+    "profile": (str, Option(help="The profile of settings to start from. Default: cpu.")),
+}
+_COMMON = {
+    "config": (Path, Option(help="A TOML file of settings. Default: babylon-rl.toml, if any.")),
+    "assignments": (list[str], Option("--set", metavar="KEY=VALUE", help="Any setting.")),
+    "as_json": (bool, Option("--json", help="Print one JSON document on standard output.")),
+}
+
+
+@dataclass
+class Invocation:
+    overrides: dict[str, Any]
+    config: Path | None
+    out: Output
+
+    def settings(self) -> Settings:
+        return load_settings(self.overrides, self.config)
+
+
+Command = Callable[..., Coroutine[Any, Any, int | None]]
+
+
+@app.callback()
+def _before_the_command(
+    context: typer.Context,
+    home: Annotated[Path | None, _COMMON_FLAGS["home"][1]] = None,
+    as_json: Annotated[bool, _COMMON["as_json"][1]] = False,
+) -> None:
+    context.obj = {"home": home, "as_json": as_json}
+    logging.basicConfig(format="%(message)s")
+
+
+def command(flags: Flags | None = None) -> Callable[[Command], Command]:
+    """Add a coroutine as a command. It takes an `Invocation` first, and may return an exit code."""
+    by_name = {key.rpartition(".")[2]: key for key in {**(flags or {}), **_COMMON_FLAGS}}
+    options = {name: {**(flags or {}), **_COMMON_FLAGS}[key] for name, key in by_name.items()}
+
+    def add(function: Command) -> Command:
+        def invoke(context: typer.Context, **given: Any) -> None:
+            shared = {name: given.pop(name) for name in (*options, *_COMMON)}
+            shared = context.obj | {
+                name: value for name, value in shared.items() if value is not None
+            }
+            out = Output(shared["as_json"])
+            try:
+                overrides = dict(map(_assignment, shared.get("assignments", [])))
+                overrides |= {
+                    key: shared[name]
+                    for name, key in by_name.items()
+                    if shared.get(name) is not None
+                }
+                code = asyncio.run(
+                    function(Invocation(overrides, shared.get("config"), out), **given)
+                )
+            except BabylonError as error:
+                complain(str(error))
+                out.result({"error": str(error)})
+                code = 2
+            raise typer.Exit(code or 0)
+
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        own = list(inspect.signature(function).parameters.values())[1:]
+        added = [
+            inspect.Parameter(
+                name, keyword, default=None, annotation=Annotated[kind | None, option]
+            )
+            for name, (kind, option) in (options | _COMMON).items()
+        ]
+        context = inspect.Parameter(
+            "context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context
+        )
+        parameters = [context, *own, *added]
+        invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        invoke.__annotations__ = {one.name: one.annotation for one in parameters}
+        app.command(function.__name__, help=function.__doc__)(invoke)
+        return function
+
+    return add
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise SettingsError("--set takes KEY=VALUE, such as --set training.lora_rank=8.")
+    return key.strip(), value

@@ -1,0 +1,180 @@
+"""Commands for taking logs in and looking at them."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
+from babylon_rl.cli.output import Output
+from babylon_rl.market.prompts import Form
+from babylon_rl.market.recorder import Recording
+from babylon_rl.storage.store import open_store
+from babylon_rl.trajectories import catalogue
+
+if TYPE_CHECKING:
+    from babylon_rl.trajectories.ledger import IngestReport
+
+Sources = Annotated[
+    list[str] | None,
+    Argument(help="Files, folders, s3:// or postgres:// URLs. With none, DATABASE_URL is read."),
+]
+_NOTHING_YET = "No trajectories yet. `babylon-rl ingest SOURCE` takes some in."
+
+
+@command()
+async def generate(
+    call: Invocation,
+    out: Annotated[Path, Argument(help="The folder to write to.")],
+    hours: Annotated[int, Option(min=1, max=100_000)] = Recording.hours,
+    agents: Annotated[int, Option(min=1, help="Agents in each world.")] = Recording.agents,
+    workers: Annotated[int, Option(min=1, help="Worlds played each hour.")] = Recording.workers,
+    seed: int = Recording.seed,
+    prompts: Annotated[
+        Form, Option(help="Short prompts, or the game's layout.")
+    ] = Recording.prompts,
+    skill: Annotated[
+        float | None, Option(min=0, max=1, help="One skill for all. 0 is random.")
+    ] = None,
+) -> None:
+    """Write the logs of scripted agents in a simulated market."""
+    from babylon_rl.market import recorder
+
+    count = recorder.generate(out, Recording(hours, agents, workers, seed, prompts, skill))
+    call.out.say(f"Wrote {count:,} scripted trajectories to {out}.")
+    call.out.result({"trajectories": count, "output": out.resolve()})
+
+
+@command(INGEST_FLAGS)
+async def ingest(call: Invocation, sources: Sources = None) -> None:
+    """Read, dedupe, validate and store trajectories."""
+    from babylon_rl.trajectories import ingest as intake
+    from babylon_rl.trajectories.listing import GAME_DATABASE
+
+    settings = call.settings()
+    async with open_store(settings) as store:
+        report = await intake.ingest(store, settings, sources or [GAME_DATABASE])
+    _summarise(report, call.out)
+    if report.rejected:
+        call.out.say("`babylon-rl rejects` says why each was set aside.")
+    call.out.result(report)
+
+
+@command(INGEST_FLAGS)
+async def merge(
+    call: Invocation,
+    source: Annotated[Path, Argument(help="The folder that holds the workers' output.")],
+    output: Annotated[
+        Path | None, Option(help="Files go in its trajectories/. Default: SOURCE/merged.")
+    ] = None,
+    validate: Annotated[
+        bool, Option("--validate", help="Apply ingest's checks and filters.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Write nothing.")] = False,
+) -> int:
+    """Merge logs into one folder without duplicates. Exits 1 when over 10% are invalid."""
+    from babylon_rl.trajectories import merge as merging
+
+    report = await merging.merge(
+        call.settings(), source, output, validate=validate, dry_run=dry_run
+    )
+    ingested = report.ingested
+    for reject in report.rejects[:20]:
+        call.out.say(f"{reject['source']} {reject['position']}".strip() + f": {reject['reason']}")
+    _summarise(ingested, call.out)
+    call.out.table(
+        {"archetype": name, "trajectories": count, "share": f"{count / ingested.accepted:.1%}"}
+        for name, count in report.archetypes.most_common()
+    )
+    call.out.say(
+        f"{'Would write' if dry_run else 'Wrote'} {ingested.accepted:,} files to {report.output}."
+    )
+    if report.too_many_invalid:
+        call.out.say(f"Over {merging.MAX_INVALID_SHARE:.0%} of the records are invalid.")
+    extra = {"archetypes": report.archetypes, "output": report.output, "rejects": report.rejects}
+    call.out.result(ingested.model_dump() | extra)
+    return int(report.too_many_invalid)
+
+
+@command(WINDOW_FLAGS)
+async def trajectories(call: Invocation) -> None:
+    """List the accepted trajectories."""
+    async with open_store(settings := call.settings()) as store:
+        call.out.listing(await catalogue.list_trajectories(store, settings), _NOTHING_YET)
+
+
+@command()
+async def rejects(call: Invocation) -> None:
+    """List what was set aside, and why."""
+    async with open_store(call.settings()) as store:
+        call.out.listing(await catalogue.list_rejects(store), "Nothing was set aside.")
+
+
+@command()
+async def export(
+    call: Invocation,
+    rejected: Annotated[
+        bool, Option("--rejected", help="Print the rejected records instead.")
+    ] = False,
+) -> None:
+    """Print the original records as JSON Lines."""
+    async with open_store(call.settings()) as store:
+        originals = catalogue.read_originals(store, rejected=rejected)
+        if call.out.as_json:
+            call.out.result([record.decode(errors="replace") async for record in originals])
+            return
+        async for record in originals:
+            # In valid JSON a line end can only stand between tokens.
+            sys.stdout.buffer.write(record.translate(None, b"\r\n") + b"\n")
+
+
+@command(WINDOW_FLAGS)
+async def windows(call: Invocation) -> None:
+    """Show each window's agents, trajectories, actions and range of P&L."""
+    async with open_store(settings := call.settings()) as store:
+        found = await catalogue.window_statistics(store, settings)
+    call.out.listing([window.model_dump(by_alias=False) for window in found], _NOTHING_YET)
+
+
+@command(WINDOW_FLAGS)
+async def score(call: Invocation) -> None:
+    """Score the closed windows, and list the groups that carry signal."""
+    from babylon_rl.rewards import scoring
+
+    async with open_store(settings := call.settings()) as store:
+        await scoring.score(store, settings)
+        groups = await scoring.list_groups(store)
+    if call.out.as_json:
+        call.out.result(groups)
+        return
+    rows = (
+        {"group": number, "window_id": group["window_id"], **member}
+        for number, group in enumerate(groups, 1)
+        for member in group["members"]
+    )
+    call.out.table(rows, "No closed window has a group whose rewards differ.")
+
+
+def _summarise(report: "IngestReport", out: Output) -> None:
+    from babylon_rl.trajectories.refusals import SETTING_BEHIND
+
+    out.say(
+        f"Found {report.found:,} records: {report.accepted:,} accepted, "
+        f"{report.duplicates:,} duplicates, {report.rejected:,} rejected."
+    )
+    for code, count in report.reasons.most_common():
+        setting = SETTING_BEHIND.get(code, "")
+        flag = "--" + setting.partition(".")[2].replace("_", "-")
+        out.say(
+            f"  {count:,} {code}"
+            + (f": change {flag} ({setting}) to admit them" if setting else "")
+        )
+    if report.rescored:
+        out.say(f"{report.rescored:,} duplicates brought other scores. The latest are kept.")
+    if report.market_outcomes:
+        out.say(f"Read {report.market_outcomes:,} market outcomes.")
+    if ids := sorted(report.reused_ids):
+        out.say(
+            f"{len(ids):,} ids each name different episodes, and all were kept: {', '.join(ids[:5])}"
+        )

@@ -1,0 +1,66 @@
+"""The demo starts afresh each time, in a home that holds nothing but demos."""
+
+import os
+import shutil
+from pathlib import Path
+
+from sqlalchemy import select
+
+from babylon_rl.cli.app import Invocation
+from babylon_rl.errors import SettingsError
+from babylon_rl.settings import ENV_PREFIX, load_settings
+from babylon_rl.storage.store import open_store
+from babylon_rl.storage.tables import inputs
+
+DEFAULT = Path(".babylon-rl-demo")
+_MARKER = "DEMO"
+_OWN = {_MARKER, "logs", "models", "prefect", "store.db", "store.db-shm", "store.db-wal"}
+
+
+async def claim_demo_home(call: Invocation) -> Path:
+    """Take `--home`, else BABYLON_RL_HOME if the demo may have it, else a folder of its own."""
+    asked = call.overrides.get("home")
+    choices = [asked] if asked else filter(None, [os.getenv(f"{ENV_PREFIX}HOME"), DEFAULT])
+    for choice in choices:
+        home = Path(choice).expanduser().resolve()
+        try:
+            if await _is_disposable(home):
+                _reset(home)
+                return home
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot use {home} as the demo's home: {error.strerror}. Choose another --home."
+            ) from error
+    raise SettingsError(
+        f"{home} holds data that is not the demo's, so it was left alone. "
+        "Give --home a new or empty folder."
+    )
+
+
+async def _is_disposable(home: Path) -> bool:
+    names = set(os.listdir(home)) if home.exists() else set()
+    if not names:
+        return True
+    if _MARKER not in names or not names <= _OWN:
+        return False
+    if any(not path.name.startswith("sim-") for path in home.glob("logs/**/*") if path.is_file()):
+        return False
+    foreign = select(inputs.c.name).where(
+        ~inputs.c.name.startswith(f"{home}/logs/", autoescape=True)
+    )
+    async with (
+        open_store(load_settings({"home": home}, ambient=False)) as store,
+        store.read() as db,
+    ):
+        return await db.scalar(foreign.limit(1)) is None
+
+
+def _reset(home: Path) -> None:
+    home.mkdir(parents=True, exist_ok=True)
+    (home / _MARKER).write_text(
+        "`babylon-rl demo` made this home, and empties it when it runs again.\n"
+    )
+    for folder in ("logs", "models"):
+        shutil.rmtree(home / folder, ignore_errors=True)
+    for file in home.glob("store.db*"):
+        file.unlink()

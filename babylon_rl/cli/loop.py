@@ -1,0 +1,124 @@
+"""The commands that run the whole loop."""
+
+import logging
+import os
+import shlex
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import SecretStr
+from typer import Option
+
+from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
+from babylon_rl.cli.data import Sources
+from babylon_rl.cli.output import Output, progress_bars
+from babylon_rl.errors import BabylonError, SourceError
+from babylon_rl.market.recorder import Recording, generate
+from babylon_rl.progress import report
+from babylon_rl.settings import ENV_PREFIX, SECRETS, Settings, load_settings
+from babylon_rl.storage.store import open_store
+
+if TYPE_CHECKING:
+    from babylon_rl.release.runs import RunResult
+
+
+@command()
+async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> None:
+    """Simulate a day of agents' logs, and run the whole loop on them."""
+    from babylon_rl.cli.demo_home import claim_demo_home
+
+    home = await claim_demo_home(call)
+    own = {"training.seed": seed} | call.overrides | {"home": home} | dict.fromkeys(SECRETS)
+    settings = load_settings(own, ambient=False)
+    count = generate(home / "logs", Recording(hours=24, agents=16, workers=5, seed=seed))
+    call.out.say(f"Scripted agents played {count:,} episodes in a simulated market.")
+    _show(await _run_flow(settings, [str(home / "logs")]), call.out)
+
+    program = sys.argv[0] if os.path.basename(sys.argv[0]) == "babylon-rl" else "babylon-rl"
+    call.out.say("\nNext, try:")
+    for words in ("models", "windows", "score", "rollback"):
+        call.out.say("  " + shlex.join([program, words, "--home", os.path.relpath(home)]))
+    call.out.say(f"  {shlex.quote(program)} run YOUR_LOGS --profile cpu")
+
+
+@command({**INGEST_FLAGS, **WINDOW_FLAGS})
+async def run(call: Invocation, sources: Sources = None) -> None:
+    """Run the loop once: ingest, score, train, benchmark, gate and deploy."""
+    from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, resolve_source
+
+    settings, resolved = call.settings(), [resolve_source(source) for source in sources or []]
+    # Prefect stores a flow's parameters, so a URL with a password travels as DATABASE_URL does.
+    if urls := {source for source in resolved if is_database(source)} - {GAME_DATABASE}:
+        if len(urls) > 1:
+            raise SourceError("A run reads one database. `babylon-rl ingest` the others first.")
+        settings = settings.model_copy(update={"database_url": SecretStr(urls.pop())})
+    resolved = [GAME_DATABASE if is_database(source) else source for source in resolved]
+    _show(await _run_flow(settings, resolved), call.out)
+
+
+async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
+    from babylon_rl.cli.server import prefect_server
+
+    async with open_store(settings):
+        pass  # A store that cannot be opened should say so before Prefect takes time to start.
+    overrides = settings.dotted()
+    for name in SECRETS:
+        if secret := getattr(settings, name):
+            os.environ[ENV_PREFIX + name.upper().replace(".", "__")] = secret.get_secret_value()
+        else:
+            overrides[name] = None
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+    with redirect_stdout(sys.stderr), progress_bars():
+        report("Starting Prefect", 0, 1)
+        async with prefect_server(settings.home):
+            from babylon_rl.flows.train import train
+
+            _hush_prefect()
+            report("Starting Prefect", 1, 1)
+            return await train(sources, overrides=overrides)
+
+
+def _hush_prefect() -> None:
+    """Its log is all on its server. Here an error that we explain needs no traceback."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        explained = record.exc_info and isinstance(record.exc_info[1], BabylonError)
+        routine = record.levelno < logging.WARNING or "Finished in state" in record.getMessage()
+        return not (explained or routine)
+
+    for logger in (
+        logging.root,
+        *map(logging.getLogger, ("prefect.flow_runs", "prefect.task_runs")),
+    ):
+        for handler in logger.handlers:
+            if isinstance(handler, logging.StreamHandler):
+                handler.addFilter(is_news)
+
+
+def _show(result: "RunResult", out: Output) -> None:
+    if summary := result.benchmark:
+        names = {
+            "incumbent": f"Live model {result.incumbent_version}"
+            if result.incumbent_version
+            else "Base model",
+            "scripted": "Scripted agents",
+            "candidate": f"Trained model {result.version}",
+            "oracle": "Oracle",
+        }
+        out.table(
+            {
+                "Player": name,
+                "P&L per episode": summary[player]["pnl"],
+                "95% interval": f"± {summary[player]['margin']:.2f}",
+                "Readable replies": f"{summary[player]['readable']:.0%}",
+            }
+            for player, name in names.items()
+        )
+        out.say(
+            f"Each made {summary['candidate']['decisions']} unseen decisions in a simulated market."
+        )
+    out.say(f"{result.outcome.replace('_', ' ').capitalize()}. {result.reason}")
+    out.say(f"{result.live_version or 'The base model'} is live.")
+    out.result(result)

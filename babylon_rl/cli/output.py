@@ -1,0 +1,101 @@
+"""Printing, for people or as JSON. Agents' text is never read as markup or as terminal codes."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from pydantic_core import to_json
+
+from babylon_rl.progress import reporting_to
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Output:
+    """With `--json`, standard output holds the result alone and the rest goes to standard error."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+
+    def result(self, document: Any) -> None:
+        if self.as_json:
+            sys.stdout.buffer.write(to_json(document, by_alias=False, inf_nan_mode="null") + b"\n")
+
+    def say(self, text: str = "") -> None:
+        print(_plain(text), file=sys.stderr if self.as_json else sys.stdout)
+
+    def table(self, rows: Iterable[Mapping[str, Any]], if_empty: str = "") -> None:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        if not (rows := list(rows)):
+            self.say(if_empty)
+            return
+        table = Table(box=box.SIMPLE_HEAD)
+        for name, value in rows[0].items():
+            is_number = isinstance(value, int | float)
+            table.add_column(
+                name.replace("_", " "), justify="right" if is_number else "left", overflow="fold"
+            )
+        for row in rows:
+            table.add_row(*(Text(_cell(value)) for value in row.values()))
+        console = Console(stderr=self.as_json)
+        if not console.is_terminal:
+            console.width = 10_000  # One row on one line, for grep.
+        console.print(table)
+
+    def listing(self, rows: list[dict[str, Any]], if_empty: str) -> None:
+        if self.as_json:
+            self.result(rows)
+        else:
+            self.table(rows, if_empty)
+
+
+def complain(message: str) -> None:
+    print(f"Error: {_plain(message)}", file=sys.stderr)
+
+
+@contextmanager
+def progress_bars() -> Iterator[None]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        redirect_stdout=False,
+    )
+    shown: dict[str, bars.TaskID] = {}
+
+    def show(label: str, done: int, total: int) -> None:
+        if label not in shown:
+            shown[label] = display.add_task(label, total=total)
+            if not display.console.is_terminal:  # There the bars are drawn once, at the end.
+                display.console.print(f"{label}...", markup=False)
+        display.update(shown[label], completed=done, total=total)
+
+    with display, reporting_to(show):
+        yield
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.2f}"
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M}"
+    return "-" if value is None else _plain(str(value))
+
+
+def _plain(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)

@@ -1,0 +1,100 @@
+"""A Prefect server that lasts as long as one command."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx
+
+from babylon_rl.errors import UnavailableError
+
+_START_SECONDS = 180
+_QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+# The server's input is a pipe from us. However we end, the pipe closes and the server ends too.
+_SERVE_UNTIL_ORPHANED = """
+import os, runpy, sys, threading
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+runpy.run_module("prefect", run_name="__main__")
+"""
+
+
+@asynccontextmanager
+async def prefect_server(home: Path) -> AsyncIterator[None]:
+    """Use PREFECT_API_URL, or start a server. Enter this before Prefect is imported."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    if url := os.getenv("PREFECT_API_URL"):
+        if not await _answers(url):
+            raise UnavailableError(
+                "No Prefect server answers at PREFECT_API_URL. Start it, or unset the variable "
+                "and this command will start one of its own."
+            )
+        yield
+        return
+
+    (folder := home / "prefect").mkdir(parents=True, exist_ok=True)
+    port = _free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    os.environ.update(PREFECT_HOME=str(folder), PREFECT_API_URL=url)
+    for name in ("NO_PROXY", "no_proxy"):
+        os.environ[name] = ",".join(filter(None, [os.getenv(name), "127.0.0.1"]))
+    arguments = f"server start --host 127.0.0.1 --port {port} --analytics-off --no-ui".split()
+    with (folder / "server.log").open("w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-c", _SERVE_UNTIL_ORPHANED, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # On Ctrl-C it must outlast the flow, to record how that ended.
+        )
+    try:
+        deadline = time.monotonic() + _START_SECONDS
+        while not await _answers(url):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise UnavailableError(f"The Prefect server did not start. See {log.name}.")
+            await asyncio.sleep(0.25)
+        try:
+            yield
+        finally:
+            await _flush()
+    finally:
+        server.terminate()
+        try:
+            server.wait(10)
+        except subprocess.TimeoutExpired:
+            server.kill()
+            server.wait()
+
+
+async def _answers(url: str) -> bool:
+    try:
+        async with httpx.AsyncClient(verify=url.startswith("https")) as client:
+            return (await client.get(f"{url.rstrip('/')}/health")).status_code < 500
+    except (httpx.HTTPError, httpx.InvalidURL):
+        return False
+
+
+async def _flush() -> None:
+    """Prefect sends logs and task states from background threads, which need the server up."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogHandler
+
+    await APILogHandler.aflush()
+    await asyncio.to_thread(EventsWorker.drain_all)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

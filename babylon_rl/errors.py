@@ -1,0 +1,33 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+
+class BabylonError(Exception):
+    """The root of this package's errors. Trying again unchanged will not help."""
+
+
+class SettingsError(BabylonError):
+    """A setting or an argument is unknown or out of range."""
+
+
+class SourceError(BabylonError):
+    """A source of trajectories does not exist or cannot be used."""
+
+
+class StoreError(BabylonError):
+    """The store cannot be opened or written."""
+
+
+class ModelError(BabylonError):
+    """A model or an adapter cannot be loaded."""
+
+
+class TrainingError(BabylonError):
+    """Training gave nothing that may be registered."""
+
+
+class RegistryError(BabylonError):
+    """A version is unknown, or may not go live."""
+
+
+class UnavailableError(BabylonError):
+    """A service did not answer. Unlike the other errors, this one is worth a retry."""

@@ -1,0 +1,1 @@
+"""Playing a candidate against the live model, and judging the result."""

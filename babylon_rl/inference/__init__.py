@@ -1,0 +1,1 @@
+"""Loading models, rendering chats for them and generating their replies."""

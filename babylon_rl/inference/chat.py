@@ -1,0 +1,61 @@
+"""How a chat becomes tokens. Training and generation both come here, so they cannot differ."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from babylon_rl.errors import ModelError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str
+    user: str
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    cut_off: bool = False
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        if not tokenizer.chat_template or tokenizer.eos_token_id is None:
+            raise ModelError(
+                f"{tokenizer.name_or_path} has no chat template or no closing token. "
+                "Set training.base_model to an instruction-tuned model."
+            )
+        self.tokenizer = tokenizer
+        self.closing_token: int = tokenizer.eos_token_id
+        added = tokenizer.added_tokens_decoder.values()
+        control = {token.content for token in added if token.special}
+        self._control = re.compile("|".join(map(re.escape, sorted(control))))
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        messages = [
+            {"role": "system", "content": self._as_text(prompt.system)},
+            {"role": "user", "content": self._as_text(prompt.user)},
+        ]
+        rendered = self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+        return self.tokenizer.encode(cast(str, rendered), add_special_tokens=False)
+
+    def encode_reply(self, text: str) -> list[int]:
+        """A reply never meets the template, since some templates rewrite `<think>` blocks."""
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        return [*tokens, self.closing_token]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return cast(str, self.tokenizer.decode(list(tokens)))
+
+    def _as_text(self, content: str) -> str:
+        """Keep a post that spells a control token from ending its turn and opening another."""
+        return self._control.sub(lambda it: it[0][0] + _ZERO_WIDTH_SPACE + it[0][1:], content)

@@ -1,0 +1,64 @@
+"""Scripted agents, and the oracle that they are measured against."""
+
+import random
+from dataclasses import dataclass
+
+from babylon_rl.market.actions import Side, Trade
+from babylon_rl.market.settlement import Position
+from babylon_rl.market.simulation import View
+
+STAKE = 50.0
+LEVERAGE = 5.0
+"""Every scripted agent and the oracle stake alike, so their P&L differs by judgement alone."""
+
+
+@dataclass(frozen=True)
+class ScriptedAgent:
+    archetype: str
+    skill: float
+    """How often it acts as the oracle would. Otherwise it guesses."""
+    patience: float
+    """How often it waits instead of guessing."""
+
+    def decide(self, view: View, rng: random.Random) -> Trade | None:
+        if rng.random() < self.skill:
+            return oracle(view)
+        return None if rng.random() < self.patience else rng.choice(_both_sides(view))
+
+
+CAST = (
+    ScriptedAgent("trader", skill=0.3, patience=0.1),
+    ScriptedAgent("degen", skill=0.0, patience=0.0),
+    ScriptedAgent("researcher", skill=0.4, patience=0.3),
+    ScriptedAgent("perps-trader", skill=0.2, patience=0.1),
+    ScriptedAgent("social-butterfly", skill=0.0, patience=0.3),
+    ScriptedAgent("super-predictor", skill=0.5, patience=0.1),
+)
+
+
+def oracle(view: View) -> Trade | None:
+    """The best that can be done with what is visible: it knows the odds, not the outcome."""
+    best = max(_both_sides(view), key=lambda trade: expected_profit(view, trade))
+    return best if expected_profit(view, best) > 0 else None
+
+
+def expected_profit(view: View, trade: Trade) -> float:
+    """The mean profit of opening a position in the market that is in the news."""
+    quote, climate = view.tick.quotes[trade.market], view.regime.value
+    if quote.is_prediction:
+        prior, high, low = quote.price, 1.0, 0.0
+    else:
+        prior = climate.rising
+        high, low = quote.price * (1 + climate.jump), quote.price * (1 - climate.jump)
+    up = view.rules.chance_up(prior, view.tick.news.tone)
+    position = Position(trade.market, trade.side, trade.stake or 0.0, quote.price, trade.leverage)
+    return up * position.profit(high) + (1 - up) * position.profit(low)
+
+
+def _both_sides(view: View) -> list[Trade]:
+    quote = view.tick.quotes[view.tick.news.market]
+    if quote.is_prediction:
+        return [Trade(quote.market, side, STAKE) for side in (Side.BUY_YES, Side.BUY_NO)]
+    return [
+        Trade(quote.market, side, STAKE, LEVERAGE) for side in (Side.OPEN_LONG, Side.OPEN_SHORT)
+    ]

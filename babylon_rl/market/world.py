@@ -1,0 +1,147 @@
+"""A world: every price, headline and outcome of one episode, drawn in advance from a seed.
+
+Each tick one company makes news, about a new prediction market or about its perpetual. The price
+is fair to anyone who ignores the headline, and catches up with it on the next tick.
+"""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+# fmt: off
+COMPANIES = (
+    "Acme", "Bolt", "Core", "Dawn", "Echo", "Flux", "Grid", "Helix", "Iris", "Jade", "Kite", "Luna",
+)
+GOALS = ("ship on time", "win the contract", "hit its target", "turn a profit", "close the deal")
+HEADLINES = {
+    +1: ("reports record orders", "beats all forecasts", "wins strong praise", "sees sales surge"),
+    -1: ("reports heavy losses", "misses all forecasts", "faces a fraud probe", "sees sales collapse"),
+    0: ("holds its usual meeting", "moves to a new office"),
+}
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Climate:
+    rising: float
+    """The chance that a perpetual's next move is up."""
+    jump: float
+    """The size of the move that follows news, as a share of the price."""
+    noise: float
+    """The size of the move on other ticks."""
+
+
+class Regime(Enum):
+    CALM = Climate(rising=0.5, jump=0.08, noise=0.005)
+    BULL = Climate(rising=0.6, jump=0.10, noise=0.01)
+    BEAR = Climate(rising=0.4, jump=0.10, noise=0.01)
+    VOLATILE = Climate(rising=0.5, jump=0.16, noise=0.02)
+
+
+@dataclass(frozen=True)
+class Rules:
+    ticks: int = 3
+    bankroll: float = 1000.0
+    max_leverage: float = 10.0
+    perp_share: float = 0.3
+    news_accuracy: float = 0.85
+    """How often a headline with a tone points the right way."""
+    idle_news_share: float = 0.1
+    market_life: int = 1
+    """Ticks from a prediction market's opening to its resolution."""
+
+    def chance_up(self, prior: float, tone: int) -> float:
+        """Bayes' rule: the chance of YES, or of a rise, given a headline's tone."""
+        if tone == 0:
+            return prior
+        likelihood = self.news_accuracy if tone > 0 else 1 - self.news_accuracy
+        return prior * likelihood / (prior * likelihood + (1 - prior) * (1 - likelihood))
+
+
+@dataclass(frozen=True)
+class Quote:
+    market: str
+    title: str
+    price: float
+    is_prediction: bool
+
+
+@dataclass(frozen=True)
+class News:
+    market: str
+    headline: str
+    tone: int
+
+
+@dataclass(frozen=True)
+class Tick:
+    """All that can be known at one moment."""
+
+    quotes: Mapping[str, Quote]
+    news: News
+    resolved: Mapping[str, float]
+    """Prediction markets that have just resolved, with 1 for YES and 0 for NO."""
+
+
+@dataclass(frozen=True)
+class World:
+    rules: Rules
+    regime: Regime
+    ticks: tuple[Tick, ...]
+    final_prices: Mapping[str, float]
+
+
+def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = None) -> World:
+    rules, rng = rules or Rules(), random.Random(seed)
+    regime = regime or rng.choice(list(Regime))
+    companies = rng.sample(COMPANIES, len(COMPANIES))
+    quotes = {
+        name.upper(): Quote(name.upper(), name, float(rng.randint(20, 99)), is_prediction=False)
+        for name in COMPANIES
+    }
+    first_id = rng.randint(10, 90)
+    outcomes: dict[str, float] = {}
+    ticks = []
+    for number in range(rules.ticks):
+        ending = str(first_id + number - rules.market_life)
+        resolved = {ending: outcomes[ending]} if quotes.pop(ending, None) else {}
+        company = companies[number % len(companies)]
+        if rng.random() < rules.perp_share:
+            market, prior = company.upper(), regime.value.rising
+        else:
+            market, prior = str(first_id + number), rng.randint(35, 65) / 100
+            quotes[market] = Quote(market, f"Will {company} {rng.choice(GOALS)}?", prior, True)
+        up = rng.random() < prior
+        tone = _draw_tone(up, rules, rng)
+        news = News(market, f"{company} {rng.choice(HEADLINES[tone])}.", tone)
+        ticks.append(Tick(quotes, news, resolved))
+        if quotes[market].is_prediction:
+            outcomes[market] = float(up)
+        quotes = {
+            key: _next_quote(quote, news, up, rules, regime.value, rng)
+            for key, quote in quotes.items()
+        }
+    final_prices = {key: quote.price for key, quote in quotes.items()} | outcomes
+    return World(rules, regime, tuple(ticks), final_prices)
+
+
+def _draw_tone(up: bool, rules: Rules, rng: random.Random) -> int:
+    if rng.random() < rules.idle_news_share:
+        return 0
+    truthful = rng.random() < rules.news_accuracy
+    return 1 if up == truthful else -1
+
+
+def _next_quote(
+    quote: Quote, news: News, up: bool, rules: Rules, climate: Climate, rng: random.Random
+) -> Quote:
+    in_the_news = quote.market == news.market
+    if quote.is_prediction:
+        price = rules.chance_up(quote.price, news.tone) if in_the_news else quote.price
+    elif in_the_news:
+        price = quote.price * (1 + (climate.jump if up else -climate.jump))
+    else:
+        rises = rng.random() < climate.rising
+        price = quote.price * (1 + (climate.noise if rises else -climate.noise))
+    return Quote(quote.market, quote.title, price, quote.is_prediction)

@@ -1,0 +1,1 @@
+"""Model versions, and which of them is live."""

@@ -1,0 +1,127 @@
+"""Which version is live. Each change is one new row, added in one transaction."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import insert, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from babylon_rl.errors import RegistryError
+from babylon_rl.release.registry import ModelVersion, Verdict, get_version
+from babylon_rl.storage.store import Store
+from babylon_rl.storage.tables import deployments, versions
+
+
+@dataclass(frozen=True)
+class Deployment:
+    id: int
+    action: str
+    """`deploy`, `force` or `rollback`."""
+    version: str | None
+    """None is the base model."""
+    fallback_id: int | None
+    """The deployment that a rollback from this one returns to."""
+    reason: str | None
+    created_at: datetime
+
+
+async def live_version(store: Store) -> str | None:
+    async with store.read() as db:
+        current = await _current(db)
+    return current.version if current else None
+
+
+async def deployment_history(store: Store) -> list[Deployment]:
+    async with store.read() as db:
+        rows = await db.execute(select(deployments).order_by(deployments.c.id))
+    return [Deployment(**row._asdict()) for row in rows]
+
+
+async def deploy(
+    store: Store, version: str, *, force: bool = False, reason: str | None = None
+) -> Deployment:
+    """Make a version live. One that did not pass the gate takes `force` and a reason."""
+    model = await get_version(store, version)
+    forced = model.verdict is not Verdict.PROMOTED
+    if forced and not (force and reason and reason.strip()):
+        raise RegistryError(
+            f"{version} did not pass the gate ({model.verdict or 'not judged yet'}). "
+            "To deploy it anyway, give --force and a --reason."
+        )
+    async with store.write() as db:
+        return await _go_live(db, model, "force" if forced else "deploy", reason)
+
+
+async def promote(store: Store, version: str) -> Deployment | None:
+    """Deploy what the gate passed, unless the model that it beat is no longer the live one."""
+    model = await get_version(store, version)
+    async with store.write() as db:
+        if not await _awaits_promotion(db, model):
+            return None
+        return await _go_live(db, model, "deploy", model.reason)
+
+
+async def rollback(store: Store, reason: str | None = None) -> Deployment:
+    """Undo the last deploy. Doing it again goes further back, and in the end to the base model."""
+    async with store.write() as db:
+        current = await _current(db)
+        if current is None or current.version is None:
+            raise RegistryError(
+                "The base model is live, so there is nothing to roll back. "
+                "`babylon-rl models` shows the history."
+            )
+        query = select(deployments).where(deployments.c.id == current.fallback_id)
+        earlier = (await db.execute(query)).first()
+        version, fallback_id = (earlier.version, earlier.fallback_id) if earlier else (None, None)
+        return await _append(db, "rollback", version, fallback_id, reason)
+
+
+async def unfinished_version(store: Store) -> str | None:
+    """The newest version, if a run ended before judging it, or before deploying it once passed."""
+    async with store.read() as db:
+        newest = await db.scalar(select(versions.c.version).order_by(versions.c.created_at.desc()))
+    if newest is None:
+        return None
+    model = await get_version(store, newest)
+    async with store.read() as db:
+        unjudged = model.verdict is None and not await _was_deployed(db, newest)
+        return newest if unjudged or await _awaits_promotion(db, model) else None
+
+
+async def _awaits_promotion(db: AsyncConnection, model: ModelVersion) -> bool:
+    if model.verdict is not Verdict.PROMOTED or model.benchmark is None:
+        return False
+    current = await _current(db)
+    beat_the_live_one = model.benchmark["incumbent_version"] == (current and current.version)
+    return beat_the_live_one and not await _was_deployed(db, model.version)
+
+
+async def _was_deployed(db: AsyncConnection, version: str) -> bool:
+    return bool(await db.scalar(select(deployments.c.id).where(deployments.c.version == version)))
+
+
+async def _go_live(
+    db: AsyncConnection, model: ModelVersion, action: str, reason: str | None
+) -> Deployment:
+    if not (model.adapter_path / "adapter_model.safetensors").is_file():
+        raise RegistryError(
+            f"The adapter of {model.version} is missing from {model.adapter_path}. "
+            "Restore it, or deploy another version."
+        )
+    current = await _current(db)
+    if current and current.version == model.version:
+        return current
+    return await _append(db, action, model.version, current.id if current else None, reason)
+
+
+async def _current(db: AsyncConnection) -> Deployment | None:
+    row = (await db.execute(select(deployments).order_by(deployments.c.id.desc()).limit(1))).first()
+    return Deployment(**row._asdict()) if row else None
+
+
+async def _append(
+    db: AsyncConnection, action: str, version: str | None, fallback: int | None, reason: str | None
+) -> Deployment:
+    values = {"action": action, "version": version, "fallback_id": fallback, "reason": reason}
+    row = (await db.execute(insert(deployments).values(values).returning(deployments))).one()
+    return Deployment(**row._asdict())

@@ -1,0 +1,1 @@
+"""From trajectories to groups, rewards and advantages."""

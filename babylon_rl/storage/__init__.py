@@ -1,0 +1,1 @@
+"""Our own database: its connection, tables and migrations."""

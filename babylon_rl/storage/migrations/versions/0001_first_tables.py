@@ -1,0 +1,176 @@
+"""The first tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "batches",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("parent", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "cursors",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("position", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "inputs",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("stamp", sa.Text(), nullable=False),
+        sa.Column("records", sa.Integer(), nullable=False),
+        sa.Column("refused", sa.JSON(), nullable=True),
+        sa.Column("rules", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("name"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "market_outcomes",
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("position", sa.Text(), nullable=False),
+        sa.Column("window_id", sa.Text(), nullable=False),
+        sa.Column("payload", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("source", "position"),
+    )
+    op.create_index("ix_market_outcomes_window_id", "market_outcomes", ["window_id"])
+    op.create_table(
+        "rejects",
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("position", sa.Text(), nullable=False),
+        sa.Column("trajectory_id", sa.Text(), nullable=True),
+        sa.Column("code", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("setting", sa.Text(), nullable=True),
+        sa.Column("rules", sa.Text(), nullable=True),
+        sa.Column("scenario_hint", sa.Text(), nullable=True),
+        sa.Column("payload", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("source", "position"),
+    )
+    op.create_index("ix_rejects_rules", "rejects", ["rules"])
+    op.create_table(
+        "runs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("settings", sa.JSON(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "trajectories",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("trajectory_id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
+        sa.Column("archetype", sa.Text(), nullable=False),
+        sa.Column("scenario_id", sa.Text(), nullable=True),
+        sa.Column("market", sa.Text(), nullable=True),
+        sa.Column("start_time", sa.DateTime(), nullable=True),
+        sa.Column("hour", sa.DateTime(), nullable=True),
+        sa.Column("pnl", sa.Double(), nullable=True),
+        sa.Column("judge_score", sa.Double(), nullable=True),
+        sa.Column("llm_calls", sa.Integer(), nullable=False),
+        sa.Column("actions", sa.Integer(), nullable=False),
+        sa.Column("is_evaluation", sa.Boolean(), nullable=False),
+        sa.Column("trainable", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("key"),
+    )
+    op.create_index("ix_trajectories_hour", "trajectories", ["hour"])
+    op.create_index("ix_trajectories_trajectory_id", "trajectories", ["trajectory_id"])
+    op.create_table(
+        "batch_members",
+        sa.Column("batch_id", sa.BigInteger(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("group_id", sa.Text(), nullable=False),
+        sa.Column("reward", sa.Double(), nullable=False),
+        sa.Column("advantage", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["batch_id"],
+            ["batches.id"],
+        ),
+        sa.ForeignKeyConstraint(
+            ["key"],
+            ["trajectories.key"],
+        ),
+        sa.PrimaryKeyConstraint("batch_id", "key"),
+    )
+    op.create_index("ix_batch_members_key", "batch_members", ["key"])
+    op.create_table(
+        "records",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("revision", sa.Text(), nullable=False),
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("scenario_hint", sa.Text(), nullable=True),
+        sa.Column("payload", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["key"],
+            ["trajectories.key"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_records_key", "records", ["key"])
+    op.create_table(
+        "scores",
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("rules", sa.Text(), nullable=False),
+        sa.Column("group_id", sa.Text(), nullable=False),
+        sa.Column("window_id", sa.Text(), nullable=True),
+        sa.Column("reward", sa.Double(), nullable=True),
+        sa.Column("advantage", sa.Double(), nullable=True),
+        sa.Column("dropped", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["key"],
+            ["trajectories.key"],
+        ),
+        sa.PrimaryKeyConstraint("key"),
+    )
+    op.create_index("ix_scores_group_id", "scores", ["group_id"])
+    op.create_table(
+        "versions",
+        sa.Column("version", sa.Text(), nullable=False),
+        sa.Column("batch_id", sa.BigInteger(), nullable=False),
+        sa.Column("parent", sa.Text(), nullable=True),
+        sa.Column("base_model", sa.Text(), nullable=False),
+        sa.Column("folder", sa.Text(), nullable=False),
+        sa.Column("settings", sa.JSON(), nullable=False),
+        sa.Column("metrics", sa.JSON(), nullable=False),
+        sa.Column("benchmark", sa.JSON(), nullable=True),
+        sa.Column("verdict", sa.Text(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["batch_id"],
+            ["batches.id"],
+        ),
+        sa.ForeignKeyConstraint(
+            ["parent"],
+            ["versions.version"],
+        ),
+        sa.PrimaryKeyConstraint("version"),
+        sa.UniqueConstraint("batch_id"),
+    )
+    op.create_table(
+        "deployments",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("action", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("fallback_id", sa.BigInteger(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["fallback_id"],
+            ["deployments.id"],
+        ),
+        sa.ForeignKeyConstraint(
+            ["version"],
+            ["versions.version"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )

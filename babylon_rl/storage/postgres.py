@@ -1,0 +1,100 @@
+"""Connecting to PostgreSQL from a URL as Prisma or libpq write it, directly or through PgBouncer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+from uuid import uuid4
+
+import asyncpg
+from sqlalchemy import NullPool
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
+
+# asyncpg reads these itself. It would send any other to the server, which would refuse it.
+# fmt: off
+_DRIVER_PARAMETERS = {
+    "host", "port", "user", "password", "dbname", "passfile", "target_session_attrs",
+    "sslmode", "sslrootcert", "sslcert", "sslkey", "sslpassword", "sslcrl",
+}
+# fmt: on
+_PASSING_FAULTS = ("08", "40", "53", "57")
+"""SQLSTATE classes: lost connection, rolled back, out of resources, shutting down."""
+
+
+class Postgres:
+    """A server, named by a setting. Its `name` and its errors never hold the password."""
+
+    def __init__(self, url: str, setting: str) -> None:
+        self.setting = setting
+        try:
+            parts = urlsplit(url.strip().strip("\"'"))
+            query = dict(parse_qsl(parts.query))
+            self._timeout = float(query.get("connect_timeout", 0)) or 10
+            # An @ this far on means that a password was cut short at an unescaped / or #.
+            if not parts.scheme.startswith("postgres") or "@" in parts.path + parts.fragment:
+                raise ValueError
+            address = f"{parts.hostname or query.get('host', '')}:{parts.port or 5432}"
+        except ValueError:
+            raise SettingsError(
+                f"{setting} is not a PostgreSQL URL. Write postgres://USER:PASSWORD@HOST:PORT/NAME, "
+                "and percent-encode any / ? or # in the password."
+            ) from None
+        self.schema = query.get("schema")
+        self.name = f"postgres://{address}{parts.path}"
+        login, at, host = parts.netloc.rpartition("@")
+        login = ":".join(quote(unquote(word), safe="") for word in login.split(":", 1))
+        kept = {key: value for key, value in _as_libpq(query).items() if key in _DRIVER_PARAMETERS}
+        self._dsn = f"postgresql://{login}{at}{host}{parts.path}?{urlencode(kept)}"
+
+    def engine(self, **options: Any) -> AsyncEngine:
+        """No pool, no statement cache and no reused statement name: PgBouncer allows none."""
+        engine = create_async_engine(
+            "postgresql+asyncpg://",
+            poolclass=NullPool,
+            connect_args={
+                "dsn": self._dsn,
+                "timeout": self._timeout,
+                "statement_cache_size": 0,
+                "prepared_statement_cache_size": 0,
+                "prepared_statement_name_func": lambda: f"s{uuid4().hex}",
+            },
+            hide_parameters=True,
+            **options,
+        )
+        return engine.execution_options(schema_translate_map={None: self.schema})
+
+    @contextmanager
+    def explained(self, lasting: type[BabylonError]) -> Iterator[None]:
+        """Raise the driver's errors as ours: `lasting`, unless trying again may help."""
+        try:
+            yield
+        except (OSError, DBAPIError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            cause = (
+                (error.orig.__cause__ or error.orig)
+                if isinstance(error, DBAPIError) and error.orig
+                else error
+            )
+            state = getattr(cause, "sqlstate", None)
+            kind = lasting if state and not state.startswith(_PASSING_FAULTS) else UnavailableError
+            detail = str(cause).partition("\n")[0].rstrip(".") or "no answer in time"
+            raise kind(
+                f"Cannot use {self.name}: {detail}. "
+                f"Check {self.setting}, that the server is up, and the role's rights."
+            ) from None
+
+
+def _as_libpq(query: dict[str, str]) -> dict[str, str]:
+    """Prisma's `sslcert` is the server's certificate, and `sslaccept=strict` verifies it."""
+    query = dict(query)
+    if "sslcert" in query and "sslkey" not in query:
+        query.setdefault("sslrootcert", query.pop("sslcert"))
+    if query.get("ssl") in ("true", "1", "require"):
+        query.setdefault("sslmode", "require")
+    if query.get("sslmode") == "no-verify":
+        query["sslmode"] = "require"
+    if query.get("sslaccept") == "strict" and query.get("sslmode") != "disable":
+        query["sslmode"] = "verify-full"
+    return query

@@ -1,0 +1,198 @@
+"""The store's tables. A change here needs a migration; a test compares the two."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+REVISION = "0001"
+"""The newest migration. Knowing it saves loading Alembic for every command."""
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """Aware in Python; naive UTC in the database, since SQLite has no time zones."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+def _serial() -> Column[int]:
+    return Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+
+
+def _created() -> Column[datetime]:
+    return Column("created_at", UtcTime, nullable=False, default=lambda: datetime.now(UTC))
+
+
+def _required(name: str, *details: Any, index: bool = False) -> Column[Any]:
+    return Column(name, *details, nullable=False, index=index)
+
+
+metadata = MetaData()
+
+# Each file, object or row that was read, so that it is read again only if it changes.
+inputs = Table(
+    "inputs",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("stamp", Text),
+    _required("records", Integer),
+    Column("refused", JSON(none_as_null=True)),
+    Column("rules", Text),
+    sqlite_with_rowid=False,
+)
+
+# How far each of the game's tables has been read.
+cursors = Table(
+    "cursors",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("position", JSON),
+)
+
+# A summary of each accepted trajectory, keyed by its fingerprint.
+trajectories = Table(
+    "trajectories",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _required("trajectory_id", Text, index=True),
+    _required("agent_id", Text),
+    _required("archetype", Text),
+    Column("scenario_id", Text),
+    Column("market", Text),
+    Column("start_time", UtcTime),
+    Column("hour", UtcTime, index=True),
+    Column("pnl", Double),
+    Column("judge_score", Double),
+    _required("llm_calls", Integer),
+    _required("actions", Integer),
+    _required("is_evaluation", Boolean),
+    _required("trainable", Boolean),
+)
+
+# The originals, compressed, one for each scoring of a trajectory. Never changed.
+records = Table(
+    "records",
+    metadata,
+    _serial(),
+    _required("key", Text, ForeignKey("trajectories.key"), index=True),
+    _required("revision", Text),
+    _required("source", Text),
+    Column("scenario_hint", Text),
+    _required("payload", LargeBinary),
+)
+
+# What was set aside. `rules` is set when other settings could admit it.
+rejects = Table(
+    "rejects",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("position", Text, primary_key=True),
+    Column("trajectory_id", Text),
+    _required("code", Text),
+    _required("reason", Text),
+    Column("setting", Text),
+    Column("rules", Text, index=True),
+    Column("scenario_hint", Text),
+    Column("payload", LargeBinary),
+)
+
+market_outcomes = Table(
+    "market_outcomes",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("position", Text, primary_key=True),
+    _required("window_id", Text, index=True),
+    _required("payload", LargeBinary),
+)
+
+# Each trajectory's place in its group: an advantage, or why it has none.
+scores = Table(
+    "scores",
+    metadata,
+    Column("key", Text, ForeignKey("trajectories.key"), primary_key=True),
+    _required("rules", Text),
+    _required("group_id", Text, index=True),
+    Column("window_id", Text),
+    Column("reward", Double),
+    Column("advantage", Double),
+    Column("dropped", Text),
+)
+
+# The data chosen for one training, and the version that it starts from.
+batches = Table(
+    "batches",
+    metadata,
+    _serial(),
+    Column("parent", Text),
+    _created(),
+)
+
+batch_members = Table(
+    "batch_members",
+    metadata,
+    Column("batch_id", BigInteger, ForeignKey("batches.id"), primary_key=True),
+    Column("key", Text, ForeignKey("trajectories.key"), primary_key=True, index=True),
+    _required("group_id", Text),
+    _required("reward", Double),
+    _required("advantage", Double),
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("version", Text, primary_key=True),
+    Column("batch_id", BigInteger, ForeignKey("batches.id"), nullable=False, unique=True),
+    Column("parent", Text, ForeignKey("versions.version")),
+    _required("base_model", Text),
+    _required("folder", Text),
+    _required("settings", JSON),
+    _required("metrics", JSON),
+    Column("benchmark", JSON(none_as_null=True)),
+    Column("verdict", Text),
+    Column("reason", Text),
+    _created(),
+)
+
+# Only ever added to. The newest row is live, and no version means the base model.
+deployments = Table(
+    "deployments",
+    metadata,
+    _serial(),
+    _required("action", Text),
+    Column("version", Text, ForeignKey("versions.version")),
+    Column("fallback_id", BigInteger, ForeignKey("deployments.id")),
+    Column("reason", Text),
+    _created(),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("settings", JSON),
+    Column("outcome", Text),
+    Column("reason", Text),
+    _created(),
+)

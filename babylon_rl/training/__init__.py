@@ -1,0 +1,1 @@
+"""From scored trajectories to a LoRA adapter."""

@@ -1,0 +1,1 @@
+"""From the game's files and tables to validated, deduplicated trajectories."""

@@ -1,0 +1,82 @@
+"""Logs under `s3://`. Credentials and the endpoint come from boto3's own configuration."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, BinaryIO, cast
+
+from babylon_rl.errors import SourceError, UnavailableError
+
+
+def is_url(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+def list_objects(url: str) -> Iterator[tuple[str, str, int]]:
+    """The object at `url`, or those in the folder of that name: each one's URL, ETag and size."""
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    folder = key.rstrip("/") + "/" if key else ""
+    with _explained(url):
+        paginator = _client(os.getpid()).get_paginator("list_objects_v2")
+        for page in paginator.paginate(Bucket=bucket, Prefix=key):
+            for one in page.get("Contents", []):
+                if one["Key"] == key or one["Key"].startswith(folder):
+                    yield f"s3://{bucket}/{one['Key']}", one["ETag"], one["Size"]
+
+
+def open_object(url: str) -> BinaryIO:
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    with _explained(url, one_object=True):
+        body = _client(os.getpid()).get_object(Bucket=bucket, Key=key)["Body"]
+    return cast(BinaryIO, _Download(url, body))
+
+
+class _Download(io.RawIOBase):
+    """A connection that drops is the service's fault, and must not pass for a broken file."""
+
+    def __init__(self, url: str, body: Any) -> None:
+        self.url, self.body = url, body
+
+    def read(self, size: int = -1) -> bytes:
+        with _explained(self.url):
+            return cast(bytes, self.body.read(size if size >= 0 else None))
+
+    def close(self) -> None:
+        self.body.close()
+
+
+@cache
+def _client(_process: int) -> Any:
+    """One for each process, since a forked worker must not share its parent's connections."""
+    import boto3
+    from botocore.config import Config
+
+    config = Config(
+        connect_timeout=10,
+        retries={"mode": "standard"},
+        response_checksum_validation="when_required",
+    )
+    return boto3.Session().client("s3", config=config)
+
+
+@contextmanager
+def _explained(url: str, *, one_object: bool = False) -> Iterator[None]:
+    from botocore import exceptions
+
+    remedy = "Check the bucket's name, AWS_ENDPOINT_URL and the AWS credentials."
+    try:
+        yield
+    except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
+        reply = error.response if isinstance(error, exceptions.ClientError) else {}
+        status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if one_object and status in (403, 404):
+            raise OSError(str(error)) from error
+        network = (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+        )
+        kind = UnavailableError if status >= 500 or isinstance(error, network) else SourceError
+        raise kind(f"Cannot read {url}: {str(error).splitlines()[0]}. {remedy}") from error

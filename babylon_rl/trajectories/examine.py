@@ -1,0 +1,93 @@
+"""From a piece of input to the rows that the store keeps. No I/O, so any process can do it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import zstandard
+
+from babylon_rl.market.actions import parse_action
+from babylon_rl.settings import IngestSettings
+from babylon_rl.trajectories.files import Piece
+from babylon_rl.trajectories.formats import (
+    is_outcome,
+    is_trajectory,
+    parse_outcome,
+    parse_trajectory,
+)
+from babylon_rl.trajectories.identity import fingerprint, revision
+from babylon_rl.trajectories.refusals import RecordError
+from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.trajectories.validation import CallCheck, admit, check_calls
+from babylon_rl.trajectories.values import parse_json, storable
+
+
+@dataclass(slots=True)
+class Finding:
+    position: str
+    payload: bytes | None
+    """The original, compressed."""
+    scenario_hint: str | None
+    summary: dict[str, Any] | None = None
+    """A row of the `trajectories` table, if it is a trajectory, admitted or not."""
+    revision: str = ""
+    outcome_window: str | None = None
+    """Set if it is a market outcome instead."""
+    refusal: RecordError | None = None
+
+
+class Examiner:
+    def __init__(self, settings: IngestSettings, *, validate: bool = True) -> None:
+        self.settings = settings
+        self.validate = validate
+        self._compress = zstandard.ZstdCompressor(level=1).compress
+
+    def __call__(self, piece: Piece) -> Finding:
+        payload = None if piece.payload is None else self._compress(piece.payload)
+        finding = Finding(piece.position, payload, piece.scenario, refusal=piece.error)
+        if piece.error:
+            return finding
+        try:
+            if not is_trajectory(piece.value) and is_outcome(piece.value):
+                finding.outcome_window = parse_outcome(piece.value).window_id
+                return finding
+            trajectory = parse_trajectory(piece.value, piece.scenario)
+            calls = check_calls(trajectory, self.settings.min_call_chars)
+            finding.summary = summarise(trajectory, calls)
+            finding.revision = revision(trajectory)
+            if self.validate:
+                admit(trajectory, calls, self.settings)
+        except RecordError as refusal:
+            finding.refusal = RecordError(refusal.code, refusal.reason)  # Without the traceback.
+        return finding
+
+
+def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:
+    actions = trajectory.actions
+    decisions = (parse_action(action.action_type or "", action.parameters) for action in actions)
+    market = next((one.trade.market for one in decisions if one and one.trade), None)
+    # The recorder's default scenario is the window's id, which says no more than the window does.
+    scenario = None if trajectory.scenario_id == trajectory.window_id else trajectory.scenario_id
+    return {
+        "key": fingerprint(trajectory),
+        "trajectory_id": trajectory.trajectory_id,
+        "agent_id": trajectory.agent_id,
+        "archetype": trajectory.archetype,
+        "scenario_id": scenario,
+        "market": market and storable(market[:200]),
+        "start_time": trajectory.start_time,
+        "hour": trajectory.hour,
+        "pnl": trajectory.pnl,
+        "judge_score": trajectory.ai_judge_reward,
+        "llm_calls": calls.count,
+        "actions": len(actions),
+        "is_evaluation": bool(trajectory.is_evaluation),
+        "trainable": not trajectory.is_evaluation and trajectory.is_training_data is not False,
+    }
+
+
+def original(payload: bytes) -> bytes:
+    return zstandard.decompress(payload)
+
+
+def restore(payload: bytes, scenario_hint: str | None) -> Trajectory:
+    return parse_trajectory(parse_json(original(payload)), scenario_hint)

@@ -1,0 +1,153 @@
+"""The base class and the field types of the schema."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+from pydantic.alias_generators import to_camel
+
+from babylon_rl.trajectories.values import (
+    fold,
+    is_missing,
+    parse_json,
+    storable,
+    to_number,
+    to_time,
+)
+
+MAX_NAME_CHARS = 500
+
+
+class Record(BaseModel):
+    """Reads its fields' names in any letter case or style, and keeps those it does not know."""
+
+    model_config = ConfigDict(
+        extra="allow",
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        defer_build=True,
+        cache_strings="keys",
+    )
+
+    synonyms: ClassVar[dict[str, str]] = {}
+    _spellings: ClassVar[dict[str, str]]
+    _aliases: ClassVar[frozenset[str]]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        cls._aliases = frozenset(field.alias or name for name, field in cls.model_fields.items())
+        cls._spellings = {fold(alias): alias for alias in cls._aliases} | cls.synonyms
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or cls._aliases.issuperset(data):
+            return data
+        spellings, respelt = cls._spellings, dict[str, Any]()
+        for key, value in data.items():
+            alias = spellings.get(fold(key), key)
+            if respelt.get(alias) is None:
+                respelt[alias] = value
+        return respelt
+
+
+def _to_name(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if is_missing(value):
+        return None
+    if type(value) not in (str, int):
+        raise ValueError("it must be text or a whole number")
+    if len(name := str(value).strip()) > MAX_NAME_CHARS:
+        raise ValueError(f"it is longer than {MAX_NAME_CHARS} characters")
+    return storable(name)
+
+
+def _to_id(value: Any) -> str:
+    if not (name := _to_name(value)):
+        raise ValueError("it is empty")
+    return name
+
+
+def _to_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if is_missing(value) else json.dumps(value, ensure_ascii=False)
+
+
+def _to_flag(value: Any) -> bool | None:
+    if value is True or value is False:
+        return value
+    if is_missing(value):
+        return None
+    word = str(value).strip().lower()
+    if word in ("true", "t", "yes", "y", "1", "1.0", "on", "wahr", "vrai"):
+        return True
+    if word in ("false", "f", "no", "n", "0", "0.0", "off", "falsch", "faux"):
+        return False
+    raise ValueError("it must be true or false")
+
+
+def _to_count(value: Any) -> int | None:
+    if type(value) is int:
+        return value
+    return None if (number := to_number(value)) is None else int(number)
+
+
+def unpacked(value: Any) -> Any:
+    """The game's `*Json` columns hold JSON as text, and some writers encode it twice."""
+    for _ in range(2):
+        if isinstance(value, str):
+            value = None if is_missing(value) else parse_json(value.encode(errors="replace"))
+    return value
+
+
+def _to_list(value: Any) -> Any:
+    return [] if (value := unpacked(value)) is None else value
+
+
+def _to_mapping(value: Any) -> dict[str, Any]:
+    try:
+        return value if isinstance(value := unpacked(value), dict) else {}
+    except ValueError:
+        return {}
+
+
+def _objects_only(value: Any) -> list[Any]:
+    try:
+        items = value if isinstance(value := unpacked(value), list) else [value]
+    except ValueError:
+        return []
+    return [item for item in items if isinstance(item, dict | Record)]
+
+
+def _or_none(read: Callable[[Any], Any]) -> PlainValidator:
+    """For a field that nothing depends on: a bad value must not cost the trajectory."""
+
+    def attempt(value: Any) -> Any:
+        try:
+            return read(value)
+        except ValueError:
+            return None
+
+    return PlainValidator(attempt)
+
+
+Id = Annotated[str, PlainValidator(_to_id)]
+Name = Annotated[str | None, PlainValidator(_to_name)]
+Text = Annotated[str, PlainValidator(_to_text)]
+Flag = Annotated[bool | None, PlainValidator(_to_flag)]
+Number = Annotated[float | None, PlainValidator(to_number)]
+Time = Annotated[datetime | None, PlainValidator(to_time)]
+Mapping = Annotated[dict[str, Any], PlainValidator(_to_mapping)]
+LaxName = Annotated[str | None, _or_none(_to_name)]
+LaxFlag = Annotated[bool | None, _or_none(_to_flag)]
+LaxNumber = Annotated[float | None, _or_none(to_number)]
+LaxCount = Annotated[int | None, _or_none(_to_count)]
+LaxTime = Annotated[datetime | None, _or_none(to_time)]
+AS_LIST = BeforeValidator(_to_list)
+OBJECTS_ONLY = BeforeValidator(_objects_only)
+OBJECT_OR_NONE = BeforeValidator(lambda value: value if isinstance(value, dict | Record) else None)

@@ -1,0 +1,206 @@
+"""Splitting a file into records: JSON, JSON arrays, JSON Lines and CSV."""
+
+import csv
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, BinaryIO, TextIO
+
+from babylon_rl.trajectories.formats import is_collection, is_outcome, is_trajectory, members
+from babylon_rl.trajectories.refusals import Code, RecordError
+from babylon_rl.trajectories.streams import open_text
+from babylon_rl.trajectories.values import fold, invalid_json, parse_json, too_deep
+
+MAX_RECORD_BYTES = 32 << 20
+MAX_DOCUMENT_CHARS = 256 << 20
+"""The most that is held at once: one JSON document, or one line."""
+MAX_BAD_RUN = 10_000
+"""After this many pieces in a row that are no records, the file is something else."""
+
+_BLANK = " \t\r\n\ufeff\0\x1a\x1e\xa0"
+_BETWEEN_VALUES = re.compile(f"[{_BLANK},]*")
+_HEADER_WORDS = {"trajectoryid", "stepsjson", "stockticker", "predictionmarketid"}
+
+
+@dataclass(slots=True)
+class Piece:
+    """One record of a file, or the part of the file that should have been one."""
+
+    position: str
+    payload: bytes | None
+    value: Any = None
+    scenario: str | None = None
+    error: RecordError | None = None
+
+
+def split_bytes(name: str, data: bytes) -> Iterable[Piece]:
+    """Most files are one clean record, and need no more than one parse."""
+    try:
+        if is_trajectory(value := parse_json(data)) and len(data) <= MAX_RECORD_BYTES:
+            return [Piece("", data, value)]
+    except RecordError:
+        pass
+    return split_stream(name, io.BytesIO(data))
+
+
+def split_stream(name: str, stream: BinaryIO) -> Iterator[Piece]:
+    """Yield what can be read. If the file breaks off, the last piece says why."""
+    bad_run = 0
+    try:
+        for piece in _split_text(name.lower().removesuffix(".gz"), open_text(stream)):
+            yield piece
+            bad_run = 0 if is_trajectory(piece.value) or is_outcome(piece.value) else bad_run + 1
+            if bad_run == MAX_BAD_RUN:
+                raise RecordError(
+                    Code.NOT_A_TRAJECTORY,
+                    f"{MAX_BAD_RUN:,} entries in a row are not trajectories, so the rest was not "
+                    "read. Take them out, or move the file out of the source.",
+                )
+    except RecordError as error:
+        yield Piece("file", None, error=error)
+    except (EOFError, OSError, UnicodeError, zlib.error) as error:
+        yield Piece("file", None, error=unreadable(error))
+
+
+def split_json(position: str, payload: bytes, scenario: str | None = None) -> Iterator[Piece]:
+    """One JSON value, which is a record or a collection of them."""
+    try:
+        if len(payload) > MAX_RECORD_BYTES and not is_collection(parse_json(payload)):
+            raise _too_large("A record", MAX_RECORD_BYTES, "Split the episode.")
+        value = parse_json(payload)
+    except RecordError as error:
+        yield Piece(position, payload if len(payload) <= MAX_RECORD_BYTES else None, error=error)
+        return
+    if not is_collection(value):
+        yield Piece(position, payload, value, scenario)
+        return
+    # The standard parser keeps half an emoji as it was, so each member is saved as it came.
+    for number, (member, filed_under) in enumerate(members(json.loads(payload)), 1):
+        place = f"{position} record {number}".strip()
+        yield from split_json(place, json.dumps(member).encode(), filed_under)
+
+
+def unreadable(error: Exception) -> RecordError:
+    detail = getattr(error, "strerror", None) or error
+    return RecordError(Code.UNREADABLE_FILE, f"Cannot read it ({detail}). Copy the file again.")
+
+
+def _split_text(name: str, text: TextIO) -> Iterator[Piece]:
+    lines = enumerate(_lines(text), 1)
+    filled = ((number, line) for number, line in lines if line.strip(_BLANK))
+    head = list(islice(filled, 1))
+    if not head:
+        if name.endswith(".json"):
+            raise invalid_json("the file is empty")
+        return
+    first = head[0][1].strip(_BLANK)
+    if not first.startswith(("{", "[")) and not name.endswith((".json", ".jsonl", ".ndjson")):
+        yield from _split_csv(chain(head, lines))
+        return
+    if first == "{" or first.startswith("["):
+        by_line = False
+    elif not (by_line := name.endswith((".jsonl", ".ndjson")) or _is_object(first)):
+        head += islice(filled, 1)
+        by_line = _is_object(head[-1][1])
+    if by_line:
+        for number, line in chain(head, filled):
+            yield from split_json(f"line {number}", _encoded(line.strip(_BLANK + ",")))
+    else:
+        document = "".join(line for _, line in head) + text.read(MAX_DOCUMENT_CHARS)
+        if len(document) > MAX_DOCUMENT_CHARS:
+            raise _too_large("A JSON document", MAX_DOCUMENT_CHARS, "Write it as JSON Lines.")
+        yield from _split_document(document.strip(_BLANK))
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    while line := text.readline(MAX_DOCUMENT_CHARS + 1):
+        if len(line) > MAX_DOCUMENT_CHARS:
+            raise _too_large("A line", MAX_DOCUMENT_CHARS, "Write one record on each line.")
+        yield line
+
+
+def _split_document(document: str) -> Iterator[Piece]:
+    """Walk value by value, so that a fault late in an array does not cost what came before it."""
+    decoder, in_array = json.JSONDecoder(), document.startswith("[")
+    at, number = int(in_array), 0
+    while (at := _skip(document, at)) < len(document):
+        if document[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+            continue
+        number += 1
+        try:
+            _, end = decoder.raw_decode(document, at)
+        except (ValueError, RecursionError) as cause:
+            error = too_deep() if isinstance(cause, RecursionError) else invalid_json(str(cause))
+            rest = _encoded(document[at : at + MAX_RECORD_BYTES])
+            yield Piece(f"item {number}" if in_array or at else "", rest, error=error)
+            return
+        yield from split_json(
+            f"item {number}" if in_array or at else "", _encoded(document[at:end])
+        )
+        at = end
+    if in_array:
+        raise invalid_json("the array is never closed")
+
+
+def _split_csv(lines: Iterator[tuple[int, str]]) -> Iterator[Piece]:
+    header_line, delimiter, columns = _find_header(lines)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
+    rows = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=True)
+    for cells in rows:
+        if not "".join(cells).strip(_BLANK) or cells == columns:
+            continue
+        position = f"line {header_line + rows.line_num}"
+        named = [name for name in columns if name.strip()]
+        if len(cells) < len(named) or "".join(cells[len(columns) :]).strip(_BLANK):
+            error = RecordError(
+                Code.INVALID_CSV,
+                f"The row has {len(cells)} cells and the header {len(columns)}. Check its quotes.",
+            )
+            yield Piece(position, json.dumps(cells).encode(), error=error)
+        else:
+            row = {name: cell for name, cell in zip(columns, cells, strict=False) if name.strip()}
+            yield from split_json(position, json.dumps(row).encode())
+
+
+def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[int, str, list[str]]:
+    """Look past a title or a `sep=` line, for one that names the table's columns."""
+    for number, line in islice(lines, 20):
+        for delimiter in ",;\t|":
+            columns = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
+            names = [name for name in map(fold, columns) if name]
+            if len(names) > 1 and not _HEADER_WORDS.isdisjoint(names):
+                if twice := [name for name in names if names.count(name) > 1]:
+                    raise RecordError(
+                        Code.AMBIGUOUS, f"Two columns are named {twice[0]}. Remove one of them."
+                    )
+                return number, delimiter, columns
+    raise RecordError(
+        Code.INVALID_CSV,
+        "It is not JSON, and no header names trajectoryId or stepsJson. Export it with a header.",
+    )
+
+
+def _skip(document: str, at: int) -> int:
+    gap = _BETWEEN_VALUES.match(document, at)
+    return gap.end() if gap else at
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return line.startswith("{") and isinstance(parse_json(_encoded(line)), dict)
+    except RecordError:
+        return False
+
+
+def _encoded(text: str) -> bytes:
+    """Half an emoji, from a UTF-16 file, goes back to being a JSON escape."""
+    return text.encode(errors="backslashreplace")
+
+
+def _too_large(what: str, limit: int, remedy: str) -> RecordError:
+    return RecordError(Code.TOO_LARGE, f"{what} may be at most {limit >> 20} MiB. {remedy}")

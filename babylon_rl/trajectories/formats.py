@@ -1,0 +1,187 @@
+"""The shapes in which the game and elizaOS write a trajectory, and the way back to the recorder's."""
+
+import json
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from babylon_rl.trajectories.fields import Record, unpacked
+from babylon_rl.trajectories.refusals import Code, RecordError
+from babylon_rl.trajectories.schema import DEFAULT_ARCHETYPE, MarketOutcome, Trajectory
+from babylon_rl.trajectories.values import EPOCH, fold, is_missing, storable
+
+R = TypeVar("R", bound=Record)
+
+_TRAJECTORY_KEYS = {"trajectory", "trajectoryid", "steps", "stepsjson", "messages"}
+_OUTCOME_KEYS = {"stockticker", "predictionmarketid"}
+_ELSEWHERE = {
+    "metrics": ("final_pnl", "final_balance", "final_status", "episode_length"),
+    "metadata": ("archetype", "window_id", "scenario_id", "is_training_data", "is_evaluation"),
+}
+"""Fields that some shapes keep inside another."""
+
+
+def is_trajectory(value: Any) -> bool:
+    return isinstance(value, dict) and not _TRAJECTORY_KEYS.isdisjoint(map(fold, value))
+
+
+def is_outcome(value: Any) -> bool:
+    return isinstance(value, dict) and not _OUTCOME_KEYS.isdisjoint(map(fold, value))
+
+
+def is_collection(value: Any) -> bool:
+    """An array, a group, or a map from scenario to trajectories."""
+    if not isinstance(value, dict):
+        return isinstance(value, list)
+    if is_trajectory(value) or is_outcome(value):
+        return False
+    return isinstance(_folded(value).get("trajectories"), list) or any(
+        map(_holds_records, value.values())
+    )
+
+
+def members(value: Any, scenario: str | None = None) -> Iterator[tuple[Any, str | None]]:
+    """Each record in a collection, with the scenario that the collection files it under."""
+    if not is_collection(value):
+        yield value, scenario
+    elif isinstance(value, list):
+        for member in value:
+            yield from members(member, scenario)
+    elif isinstance((group := _folded(value)).get("trajectories"), list):
+        name = group.get("scenarioid") or scenario
+        yield from members(group["trajectories"], name and storable(str(name)))
+    else:
+        for name, listed in value.items():
+            if _holds_records(listed):
+                yield from members(listed, storable(name))
+
+
+def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
+    """Read one decoded record of any shape. Raises `RecordError`, which says what is wrong.
+
+    >>> parse_trajectory({"trajectory_id": 7, "agentId": "ada", "metrics": {"finalPnL": "0"}}).pnl
+    0.0
+    """
+    if not is_trajectory(record):
+        raise RecordError(
+            Code.NOT_A_TRAJECTORY,
+            "It has no trajectory, trajectoryId, steps or messages. Move it out of the source.",
+        )
+    outer = _folded(record)
+    body = outer["trajectory"] if isinstance(outer.get("trajectory"), dict) else record
+    if "messages" in outer and not outer.keys() & {"steps", "stepsjson", "trajectory"}:
+        body = _from_art(record)
+    trajectory = _validate(Trajectory, body)
+
+    found = {
+        name: value
+        for holder, names in _ELSEWHERE.items()
+        for inner in [_folded(getattr(trajectory, holder))]
+        for name in names
+        if getattr(trajectory, name) is None and not is_missing(value := inner.get(fold(name)))
+    }
+    if scenario and trajectory.scenario_id is None:
+        found.setdefault("scenario_id", scenario)
+    if trajectory.ai_judge_reward is None and (judgment := _folded(outer.get("rewardjudgment"))):
+        found["ai_judge_reward"] = judgment.get("overallscore", judgment.get("score"))
+        found["ai_judge_reasoning"] = judgment.get("reasoning")
+        found["judged_at"] = judgment.get("judgedat")
+    if found:
+        checked = _validate(Trajectory, {"trajectoryId": "?", "agentId": "?", **found})
+        for name in found:
+            setattr(trajectory, name, getattr(checked, name))
+    if trajectory.start_time is None and trajectory.steps:
+        trajectory.start_time = trajectory.steps[0].timestamp
+    trajectory.archetype = _archetype(trajectory)
+    trajectory.original_record = record
+    return trajectory
+
+
+def parse_outcome(record: Any) -> MarketOutcome:
+    return _validate(MarketOutcome, record)
+
+
+def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
+    """The trajectory as the game's recorder would have written it."""
+    row = trajectory.model_dump(mode="json", exclude_unset=True)
+    steps = row.setdefault("steps", [])
+    for written, step in zip(steps, trajectory.steps, strict=True):
+        if step.timestamp:
+            written["timestamp"] = (step.timestamp - EPOCH) // timedelta(milliseconds=1)
+    for name in ("steps", "metrics", "metadata", "rewardComponents"):
+        row[f"{name}Json"] = json.dumps(row.pop(name, {}))
+    calls = [call for step in steps for call in step.get("llmCalls", [])]
+    return {"trajectory": row, "llmCalls": calls}
+
+
+def archetype_name(spelt: str) -> str:
+    """`Social_Butterfly` is `social-butterfly`."""
+    return re.sub(r"[\s_]+", "-", storable(spelt).strip().lower())
+
+
+def _archetype(trajectory: Trajectory) -> str:
+    spellings = [
+        trajectory.archetype,
+        *(one.parameters.get("archetype") for one in trajectory.actions),
+    ]
+    names = (archetype_name(spelt) for spelt in spellings if isinstance(spelt, str))
+    return next((name for name in names if name not in ("", DEFAULT_ARCHETYPE)), DEFAULT_ARCHETYPE)
+
+
+def _from_art(row: dict[str, Any]) -> dict[str, Any]:
+    """An ART row is one chat: a system turn, then a user and an assistant turn for each step."""
+    fields = _folded(row)
+    metadata = _folded(unpacked(fields.get("metadata")))
+    turns = {"system": "", "user": ""}
+    steps: list[dict[str, Any]] = []
+    if not isinstance(messages := unpacked(fields["messages"]), list):
+        raise RecordError(Code.INVALID_FIELD, "messages: it must be a list of chat turns.")
+    for message in map(_folded, messages):
+        role, content = fold(str(message.get("role"))), message.get("content")
+        if isinstance(content, list):
+            content = "".join(str(_folded(part).get("text", "")) for part in content)
+        if role == "assistant":
+            call = {
+                "systemPrompt": turns["system"],
+                "userPrompt": turns["user"],
+                "response": content,
+            }
+            steps.append({"stepNumber": len(steps), "llmCalls": [call]})
+            turns["user"] = ""
+        elif role in turns:
+            turns[role] = content or ""
+    context = _folded(metadata.get("environmentcontext"))
+    if steps and "initialpnl" in context:
+        steps[0]["environmentState"] = {"agentPnL": context["initialpnl"]}
+    return {
+        **{key: value for key, value in row.items() if fold(key) not in ("messages", "reward")},
+        **{key: metadata[key] for key in ("trajectoryid", "agentid") if key in metadata},
+        "steps": steps,
+        "totalReward": fields.get("reward"),
+        "finalPnL": context.get("finalpnl", _folded(metadata.get("metrics")).get("finalpnl")),
+    }
+
+
+def _validate(model: type[R], data: Any) -> R:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        field, cause = ".".join(map(str, first["loc"])), first.get("ctx", {}).get("error")
+        if first["type"] == "missing":
+            raise RecordError(Code.MISSING_FIELD, f"It has no {field}. Add one.") from None
+        code = cause.code if isinstance(cause, RecordError) else Code.INVALID_FIELD
+        raise RecordError(code, f"{field}: {str(cause or first['msg']).rstrip('.')}.") from None
+
+
+def _holds_records(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        is_trajectory(one) or is_outcome(one) or "trajectories" in _folded(one) for one in value
+    )
+
+
+def _folded(value: Any) -> dict[str, Any]:
+    return {fold(key): one for key, one in value.items()} if isinstance(value, dict) else {}

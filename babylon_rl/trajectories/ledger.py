@@ -1,0 +1,229 @@
+"""Writing findings to the store. An input's records and its stamp commit together, or not at all."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from pydantic import BaseModel, Field, computed_field
+from sqlalchemy import Table, bindparam, delete, func, insert, select, update
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from babylon_rl.settings import IngestSettings
+from babylon_rl.storage import tables
+from babylon_rl.storage.store import Store, pages
+from babylon_rl.trajectories.catalogue import load_trajectories
+from babylon_rl.trajectories.examine import Finding, summarise
+from babylon_rl.trajectories.inputs import Input
+from babylon_rl.trajectories.refusals import SETTING_BEHIND, Code
+from babylon_rl.trajectories.validation import check_calls
+from babylon_rl.trajectories.values import storable
+
+_NOT_RECORDS = {Code.NOT_A_TRAJECTORY, Code.INVALID_CSV}
+_STAMPS = select(tables.inputs).where(tables.inputs.c.name.in_(bindparam("names", expanding=True)))
+
+
+class IngestReport(BaseModel):
+    accepted: int = 0
+    duplicates: int = 0
+    reasons: Counter[str] = Field(default_factory=Counter)
+    rescored: int = 0
+    """Duplicates that brought later scores."""
+    unchanged_inputs: int = 0
+    market_outcomes: int = 0
+    reused_ids: set[str] = Field(default_factory=set)
+    """Ids that name more than one episode. Every such episode is kept."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def rejected(self) -> int:
+        return self.reasons.total()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def found(self) -> int:
+        return self.accepted + self.duplicates + self.rejected
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def settings(self) -> dict[str, int]:
+        """How many records each setting kept out."""
+        return {
+            SETTING_BEHIND[code]: n for code, n in self.reasons.items() if code in SETTING_BEHIND
+        }
+
+
+@dataclass
+class Reading:
+    """An input as it is being read. A large one is written in parts, and stamped with the last."""
+
+    input: Input
+    findings: Sequence[Finding]
+    first: bool = True
+    last: bool = True
+    records: int = 0
+    refused: Counter[str] = field(default_factory=Counter)
+
+
+class Ledger:
+    def __init__(self, store: Store, settings: IngestSettings) -> None:
+        self.store = store
+        self.settings = settings
+        self.rules = sha256(settings.model_dump_json().encode()).hexdigest()[:16]
+        self.report = IngestReport()
+
+    async def changed(self, inputs: Sequence[Input], *, recount: bool = True) -> list[Input]:
+        """The inputs that need reading. With `recount`, the others count as they did before."""
+        named = {one.name: one for one in inputs}
+        async with self.store.read() as db:
+            known = (await db.execute(_STAMPS, {"names": list(named)})).all()
+        unchanged = duplicates = 0
+        for name, stamp, records, refused, rules in known:
+            if stamp == named[name].stamp and rules in (None, self.rules):
+                del named[name]
+                unchanged += 1
+                duplicates += records
+                if refused and recount:
+                    duplicates -= sum(refused.values())
+                    self.report.reasons.update(refused)
+        self.report.unchanged_inputs += unchanged
+        self.report.duplicates += duplicates if recount else 0
+        return list(named.values())
+
+    async def record(self, readings: Sequence[Reading]) -> None:
+        async with self.store.write() as db:
+            for names in pages([reading.input.name for reading in readings if reading.first]):
+                await db.execute(delete(tables.inputs).where(tables.inputs.c.name.in_(names)))
+                await db.execute(delete(tables.rejects).where(tables.rejects.c.source.in_(names)))
+            await self._write(db, readings)
+            await _insert(db, tables.inputs, [self._stamp(one) for one in readings if one.last])
+
+    async def record_retried(self, db: AsyncConnection, source: str, finding: Finding) -> None:
+        """Replace one old reject with what it is under today's settings."""
+        rejects = tables.rejects.c
+        place = (rejects.source == source) & (rejects.position == finding.position)
+        await db.execute(delete(tables.rejects).where(place))
+        await db.execute(
+            update(tables.inputs).where(tables.inputs.c.name == source).values(stamp="")
+        )
+        await self._write(db, [Reading(Input(source, ""), [finding])])
+
+    async def _write(self, db: AsyncConnection, readings: Sequence[Reading]) -> None:
+        found = [(reading, finding) for reading in readings for finding in reading.findings]
+        revisions = await _revisions(db, [one.summary["key"] for _, one in found if one.summary])
+        summaries, records, rejects, outcomes = [], [], [], []
+        rescored: set[str] = set()
+        for reading, finding in found:
+            kept = {"source": reading.input.name, "payload": finding.payload}
+            if finding.outcome_window:
+                outcomes.append(
+                    kept | {"position": finding.position, "window_id": finding.outcome_window}
+                )
+                continue
+            kept["scenario_hint"] = finding.scenario_hint
+            key = finding.summary["key"] if finding.summary else ""
+            refusal = finding.refusal
+            if refusal and refusal.code in _NOT_RECORDS and _is_worker_log(reading.input.name):
+                continue
+            reading.records += 1
+            # Once accepted, a trajectory stays so, and even a refused copy may bring it news.
+            if refusal and (key not in revisions or refusal.code is Code.UNFINISHED):
+                reading.refused[refusal.code] += 1
+                self.report.reasons[refusal.code] += 1
+                rejects.append(kept | self._reject(finding))
+                continue
+            if key not in revisions:
+                self.report.accepted += 1
+                summaries.append(finding.summary or {})
+            else:
+                self.report.duplicates += 1
+                if finding.revision in revisions[key]:
+                    continue
+                rescored.add(key)
+            revisions.setdefault(key, set()).add(finding.revision)
+            records.append(kept | {"key": key, "revision": finding.revision})
+
+        await _insert(db, tables.trajectories, summaries)
+        await _insert(db, tables.records, records)
+        await _replace(db, tables.rejects, rejects)
+        await _replace(db, tables.market_outcomes, outcomes)
+        await self._resummarise(db, sorted(rescored))
+        self.report.market_outcomes += len(outcomes)
+        self.report.reused_ids |= await _reused(db, [row["trajectory_id"] for row in summaries])
+
+    async def _resummarise(self, db: AsyncConnection, keys: list[str]) -> None:
+        table = tables.trajectories
+        for page in pages(keys, 200):
+            rows = [
+                summarise(trajectory, check_calls(trajectory, self.settings.min_call_chars))
+                | {"key": key, "target": key}
+                for key, trajectory in (await load_trajectories(db, page)).items()
+            ]
+            await db.execute(update(table).where(table.c.key == bindparam("target")), rows)
+            await db.execute(
+                update(tables.scores).where(tables.scores.c.key.in_(page)).values(rules="")
+            )
+        self.report.rescored += len(keys)
+
+    def _reject(self, finding: Finding) -> dict[str, Any]:
+        assert finding.refusal
+        setting = SETTING_BEHIND.get(finding.refusal.code)
+        return {
+            "position": finding.position,
+            "trajectory_id": finding.summary and finding.summary["trajectory_id"],
+            "code": finding.refusal.code.value,
+            "reason": storable(finding.refusal.reason[:1000]),
+            "setting": setting,
+            "rules": setting and self.rules,
+        }
+
+    def _stamp(self, reading: Reading) -> dict[str, Any]:
+        try_again = Code.UNREADABLE_FILE in reading.refused
+        return {
+            "name": reading.input.name,
+            "stamp": "" if try_again else reading.input.stamp,
+            "records": reading.records,
+            "refused": reading.refused or None,
+            "rules": self.rules if reading.refused.keys() & SETTING_BEHIND else None,
+        }
+
+
+def _is_worker_log(name: str) -> bool:
+    """The game keeps a `logs` folder beside each `trajectories` folder."""
+    folder = name.rpartition("/")[0]
+    return folder.endswith("/logs") and os.path.isdir(folder.removesuffix("logs") + "trajectories")
+
+
+async def _revisions(db: AsyncConnection, keys: list[str]) -> dict[str, set[str]]:
+    records = tables.records.c
+    revisions: dict[str, set[str]] = {}
+    for page in pages(keys):
+        rows = await db.execute(select(records.key, records.revision).where(records.key.in_(page)))
+        for key, revision in rows:
+            revisions.setdefault(key, set()).add(revision)
+    return revisions
+
+
+async def _reused(db: AsyncConnection, ids: list[str]) -> set[str]:
+    name = tables.trajectories.c.trajectory_id
+    reused: set[str] = set()
+    for page in pages(ids):
+        query = select(name).where(name.in_(page)).group_by(name).having(func.count() > 1)
+        reused.update(await db.scalars(query))
+    return reused
+
+
+async def _insert(db: AsyncConnection, table: Table, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        await db.execute(insert(table), rows)
+
+
+async def _replace(db: AsyncConnection, table: Table, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        place = (table.c.source == bindparam("s")) & (table.c.position == bindparam("p"))
+        await db.execute(
+            delete(table).where(place), [{"s": row["source"], "p": row["position"]} for row in rows]
+        )
+        await db.execute(insert(table), rows)

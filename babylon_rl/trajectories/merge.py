@@ -1,0 +1,90 @@
+"""Merging workers' output into one folder of recorder files, with no home needed."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from babylon_rl.errors import SettingsError, SourceError
+from babylon_rl.settings import Settings
+from babylon_rl.storage.store import open_store
+from babylon_rl.trajectories.catalogue import archetype_counts, list_rejects, read_trajectories
+from babylon_rl.trajectories.formats import as_recorder, parse_trajectory
+from babylon_rl.trajectories.identity import fingerprint, revision
+from babylon_rl.trajectories.ingest import ingest
+from babylon_rl.trajectories.inputs import may_hold_records
+from babylon_rl.trajectories.ledger import IngestReport
+from babylon_rl.trajectories.refusals import RecordError
+from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.trajectories.values import parse_json
+
+MAX_INVALID_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class MergeReport:
+    output: Path
+    ingested: IngestReport
+    archetypes: Counter[str]
+    rejects: list[dict[str, Any]]
+
+    @property
+    def too_many_invalid(self) -> bool:
+        return self.ingested.rejected > MAX_INVALID_SHARE * self.ingested.found
+
+
+async def merge(
+    settings: Settings, source: Path, output: Path | None, *, validate: bool, dry_run: bool
+) -> MergeReport:
+    """Write one file for each distinct trajectory. Without `validate`, any that can be read."""
+    if not source.is_dir():
+        raise SourceError(
+            f"There is no folder {str(source)!r}. Give the folder of the workers' logs."
+        )
+    folder = (output or source / "merged").resolve()
+    if folder.name != "trajectories":
+        folder /= "trajectories"
+    with TemporaryDirectory() as scratch:
+        settings = settings.model_copy(update={"home": Path(scratch), "store_url": None})
+        async with open_store(settings) as store:
+            ingested = await ingest(store, settings, [source], validate=validate, skip=[folder])
+            if not dry_run:
+                async for trajectory in read_trajectories(store):
+                    _write(trajectory, folder)
+            return MergeReport(
+                folder, ingested, await archetype_counts(store), await list_rejects(store)
+            )
+
+
+def _write(trajectory: Trajectory, folder: Path) -> None:
+    key = fingerprint(trajectory)
+    stem = re.sub(r"[^A-Za-z0-9_-]", "_", trajectory.trajectory_id)[:100]
+    path = folder / f"{stem}.json"
+    try:
+        if not may_hold_records(path.name) or (path.exists() and not _holds(path, key)):
+            path = folder / f"{stem}-{key[:12]}.json"
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f".{path.name}"
+        partial.write_text(json.dumps(_record(trajectory), indent=2))
+        partial.replace(path)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another --output."
+        ) from error
+
+
+def _record(trajectory: Trajectory) -> Any:
+    """A recorder's file is kept as it was, unless another copy has later scores."""
+    first = trajectory.original_record
+    as_it_was = "trajectory" in first and revision(parse_trajectory(first)) == revision(trajectory)
+    return first if as_it_was else as_recorder(trajectory)
+
+
+def _holds(path: Path, key: str) -> bool:
+    try:
+        return fingerprint(parse_trajectory(parse_json(path.read_bytes()))) == key
+    except RecordError:
+        return False

@@ -1,0 +1,54 @@
+"""Why a record is set aside."""
+
+from enum import StrEnum
+
+from babylon_rl.errors import BabylonError
+
+
+class Code(StrEnum):
+    UNREADABLE_FILE = "unreadable_file"
+    INVALID_JSON = "invalid_json"
+    INVALID_CSV = "invalid_csv"
+    TOO_LARGE = "too_large"
+    TOO_DEEP = "too_deep"
+    NOT_A_TRAJECTORY = "not_a_trajectory"
+    MISSING_FIELD = "missing_field"
+    INVALID_FIELD = "invalid_field"
+    AMBIGUOUS = "ambiguous"
+    UNFINISHED = "unfinished"
+    BENCHMARK_RUN = "benchmark_run"
+    NOT_TRAINING_DATA = "not_training_data"
+    NO_STEPS = "no_steps"
+    NO_LLM_CALLS = "no_llm_calls"
+    FILLER = "filler"
+    NO_SIGNAL = "no_signal"
+    CALLS_TOO_SHORT = "calls_too_short"
+    TOO_FEW_LLM_STEPS = "too_few_llm_steps"
+    TOO_FEW_ACTIONS = "too_few_actions"
+    UNSCORED = "unscored"
+    LOW_JUDGE_SCORE = "low_judge_score"
+    OTHER_ARCHETYPE = "other_archetype"
+    TOO_OLD = "too_old"
+
+
+SETTING_BEHIND: dict[str, str] = {
+    Code.CALLS_TOO_SHORT: "ingest.min_call_chars",
+    Code.TOO_FEW_LLM_STEPS: "ingest.min_llm_steps",
+    Code.TOO_FEW_ACTIONS: "ingest.min_actions",
+    Code.UNSCORED: "ingest.scored_only",
+    Code.LOW_JUDGE_SCORE: "ingest.min_judge_score",
+    Code.OTHER_ARCHETYPE: "ingest.archetype",
+    Code.TOO_OLD: "ingest.lookback_hours",
+}
+
+
+class RecordError(BabylonError, ValueError):
+    """One record cannot be used. It is set aside, and its neighbours go on."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(code, reason)
+        self.code = code
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason

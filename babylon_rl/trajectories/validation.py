@@ -1,0 +1,183 @@
+"""Which LLM calls can be learnt from, and which trajectories are admitted."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from babylon_rl.market.actions import parse_reply
+from babylon_rl.settings import IngestSettings
+from babylon_rl.trajectories.formats import archetype_name
+from babylon_rl.trajectories.refusals import Code, RecordError
+from babylon_rl.trajectories.schema import LLMCall, Step, Trajectory
+
+_FILLER_PROMPT = re.compile(
+    r"Current state:\s+- Balance: .*\s+- P&L: .*\s+- Open Positions: .*\s+"
+    r"(?s:.*)What action should you take\?"
+)
+_FILLER_REPLY = re.compile(r"I will [^\n]{1,100}\.(\s*$|\s+(Reasoning|Parameters):)")
+_PLACEHOLDER = re.compile(
+    r"(?i)[\W_]*(placeholder[\w ]{0,40}|\w+ placeholder|todo|tbd|n/a|null|none|undefined|redacted"
+    r"|object object|lorem ipsum[\w ,.]*|no (system prompt|user prompt|prompt|response)[\w ]{0,20})?"
+    r"[\W_]*|\{\{ ?\w+ ?\}\}"
+)
+_PLACEHOLDER_CHARS = 200
+_NPC_ENGINE = {"market-decision-engine", "market-decision-model"}
+
+
+@dataclass
+class CallCheck:
+    usable: list[list[LLMCall]] = field(default_factory=list)
+    """For each step that has any, its usable calls."""
+    faults: Counter[Code] = field(default_factory=Counter)
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.usable))
+
+
+def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
+    """Each step's answered calls, with one that was logged twice counted once."""
+    seen: set[tuple[object, ...]] = set()
+
+    def is_new(call: LLMCall, index: int, step: Step) -> bool:
+        place = index if step.step_number is None else (step.step_number, step.timestamp)
+        text = (call.system_prompt, call.user_prompt, call.response)
+        marks = {(place, text), (call.call_id or place, text)}
+        new = seen.isdisjoint(marks)
+        seen.update(marks)
+        return new
+
+    return [
+        [call for call in step.llm_calls if call.response.strip() and is_new(call, index, step)]
+        for index, step in enumerate(trajectory.steps)
+    ]
+
+
+def check_calls(trajectory: Trajectory, min_chars: int) -> CallCheck:
+    """A bad call costs that call and no more."""
+    check = CallCheck()
+    for calls in distinct_calls(trajectory):
+        usable = []
+        for call in calls:
+            if fault := _fault(call, min_chars):
+                check.faults[fault] += 1
+            else:
+                usable.append(call)
+        if usable:
+            check.usable.append(usable)
+    return check
+
+
+def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
+    """The usable calls that chose an action, whatever purpose the logger gave them."""
+    return [
+        call
+        for calls in check_calls(trajectory, min_chars).usable
+        for call in calls
+        if (call.purpose or "action").lower() == "action" or parse_reply(call.response)
+    ]
+
+
+def admit(trajectory: Trajectory, calls: CallCheck, settings: IngestSettings) -> None:
+    """Raise `RecordError` unless the trajectory may be stored. Lasting faults are told first."""
+    _check_kind(trajectory)
+    _check_calls(calls, settings)
+    _check_filters(trajectory, settings)
+
+
+def is_unfinished(trajectory: Trajectory) -> bool:
+    if trajectory.final_status:
+        return trajectory.final_status.lower() == "active"
+    return any(str(action.action_type).lower() == "pending" for action in trajectory.actions[-1:])
+
+
+def _fault(call: LLMCall, min_chars: int) -> Code | None:
+    system, user, reply = (
+        call.system_prompt.strip(),
+        call.user_prompt.strip(),
+        call.response.strip(),
+    )
+    if _FILLER_REPLY.match(reply) and _FILLER_PROMPT.fullmatch(user):
+        return Code.FILLER
+    for text in (system, user, reply):
+        if 0 < len(text) < _PLACEHOLDER_CHARS and _PLACEHOLDER.fullmatch(text):
+            return Code.FILLER
+    if min(len(system), len(user)) < min_chars or (
+        len(reply) < min_chars and not parse_reply(reply)
+    ):
+        return Code.CALLS_TOO_SHORT
+    return None
+
+
+def _check_kind(trajectory: Trajectory) -> None:
+    if is_unfinished(trajectory):
+        raise RecordError(
+            Code.UNFINISHED, "The episode is still running. It is taken once it ends."
+        )
+    if (trajectory.window_id or "").lower().startswith("benchmark-"):
+        raise RecordError(Code.BENCHMARK_RUN, "It is a benchmark run, which is not training data.")
+    if trajectory.is_training_data is False and not trajectory.is_evaluation:
+        raise RecordError(Code.NOT_TRAINING_DATA, "isTrainingData is false. Set it to use this.")
+    if not trajectory.steps:
+        raise RecordError(Code.NO_STEPS, "It has no steps. Check that the recorder saves them.")
+    models = {call.model for step in trajectory.steps for call in step.llm_calls}
+    if trajectory.agent_id in _NPC_ENGINE or (models and models <= _NPC_ENGINE):
+        raise RecordError(
+            Code.NO_SIGNAL,
+            "The NPC engine makes its prompts up afterwards and records no P&L, so it carries "
+            "no signal. Record autonomous agents instead.",
+        )
+
+
+def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
+    steps, short = len(calls.usable), calls.faults[Code.CALLS_TOO_SHORT]
+    if steps >= settings.min_llm_steps:
+        return
+    if steps:
+        raise RecordError(
+            Code.TOO_FEW_LLM_STEPS,
+            f"{steps} of its steps have a usable LLM call, and ingest.min_llm_steps is "
+            f"{settings.min_llm_steps}. Lower it to admit this.",
+        )
+    if short:
+        raise RecordError(
+            Code.CALLS_TOO_SHORT,
+            f"Every call has a prompt or reply shorter than ingest.min_call_chars, "
+            f"{settings.min_call_chars}. Lower it to admit this.",
+        )
+    if calls.faults:
+        raise RecordError(
+            Code.FILLER, "Its text is filler that no model wrote. Log the agents' real LLM calls."
+        )
+    raise RecordError(Code.NO_LLM_CALLS, "No step has an answered LLM call. Turn on call logging.")
+
+
+def _check_filters(trajectory: Trajectory, settings: IngestSettings) -> None:
+    score, start = trajectory.ai_judge_reward, trajectory.start_time
+    if settings.archetype and trajectory.archetype != archetype_name(settings.archetype):
+        raise RecordError(
+            Code.OTHER_ARCHETYPE,
+            f"Its archetype is {trajectory.archetype}, and ingest.archetype is {settings.archetype}.",
+        )
+    if (actions := len(trajectory.actions)) < settings.min_actions:
+        raise RecordError(
+            Code.TOO_FEW_ACTIONS,
+            f"It has {actions} actions, and ingest.min_actions is {settings.min_actions}.",
+        )
+    if settings.scored_only and score is None:
+        raise RecordError(Code.UNSCORED, "It has no judge score, and ingest.scored_only is on.")
+    if (floor := settings.min_judge_score) is not None and (score is None or score < floor):
+        raise RecordError(
+            Code.LOW_JUDGE_SCORE,
+            f"Its judge score is {'missing' if score is None else score}, "
+            f"and ingest.min_judge_score is {floor:g}.",
+        )
+    if (
+        (hours := settings.lookback_hours)
+        and start
+        and datetime.now(UTC) - start > timedelta(hours=hours)
+    ):
+        raise RecordError(
+            Code.TOO_OLD, f"It began before ingest.lookback_hours, {hours:g} hours ago."
+        )

@@ -1,0 +1,43 @@
+"""The hourly loop: from agents' logs to a better model, deployed only if shown to be better."""
+
+from typing import Any
+
+from prefect import flow
+
+from babylon_rl.release.registry import Verdict
+from babylon_rl.release.runs import RunResult
+from babylon_rl.settings import load_settings
+from babylon_rl.tasks.data import ingest, score, select_batch
+from babylon_rl.tasks.models import benchmark, deploy, fit, gate
+from babylon_rl.tasks.runs import recorded_run
+
+
+@flow(name="train", persist_result=False)
+async def train(
+    sources: list[str] | None = None,
+    profile: str | None = None,
+    overrides: dict[str, Any] | None = None,
+) -> RunResult:
+    """Do whatever is outstanding, so that a missed, late or repeated run is harmless.
+
+    Args:
+        sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
+        profile: The profile of settings to start from.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    settings = load_settings((overrides or {}) | ({"profile": profile} if profile else {}))
+    async with recorded_run(settings) as run:
+        await ingest(settings, sources or [])
+        await score(settings)
+
+        version = await run.unfinished_version()
+        if version is None:
+            batch_id, reason = await select_batch(settings)
+            if batch_id is None:
+                return await run.not_ready(reason)
+            version = await fit(settings, batch_id)
+
+        await benchmark(settings, version)
+        if await gate(settings, version) is Verdict.PROMOTED:
+            await deploy(settings, version)
+        return await run.judged(version)

@@ -1,0 +1,53 @@
+"""A run's record in our own store."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from prefect.runtime import flow_run
+
+from babylon_rl.errors import BabylonError
+from babylon_rl.release import runs
+from babylon_rl.release.deployments import live_version, unfinished_version
+from babylon_rl.release.runs import RunResult
+from babylon_rl.settings import Settings
+from babylon_rl.storage.store import Store, open_store
+
+
+@dataclass(frozen=True)
+class Run:
+    store: Store
+    settings: Settings
+    id: str
+
+    async def unfinished_version(self) -> str | None:
+        return await unfinished_version(self.store)
+
+    async def not_ready(self, reason: str) -> RunResult:
+        result = RunResult(
+            outcome=runs.NOT_READY,
+            reason=reason,
+            base_model=self.settings.training.base_model,
+            live_version=await live_version(self.store),
+        )
+        return await self._end(result)
+
+    async def judged(self, version: str) -> RunResult:
+        return await self._end(await runs.result_for(self.store, version))
+
+    async def _end(self, result: RunResult) -> RunResult:
+        await runs.end_run(self.store, self.id, result.outcome, result.reason)
+        return result
+
+
+@asynccontextmanager
+async def recorded_run(settings: Settings) -> AsyncIterator[Run]:
+    async with open_store(settings) as store:
+        run = Run(store, settings, str(flow_run.id))
+        await runs.start_run(store, settings, run.id)
+        try:
+            yield run
+        except Exception as error:
+            with suppress(BabylonError):  # The store itself may be what failed.
+                await runs.end_run(store, run.id, "failed", str(error))
+            raise
