@@ -77,7 +77,10 @@ class TrainingSettings(Section):
     min_learning_rate: NonNegativeFloat = 5e-5
     warmup_steps: NonNegativeInt = 3
     max_grad_norm: PositiveFloat = 1.0
+    gradient_history: NonNegativeInt = 12
     trajectories_per_step: PositiveInt = 12
+    max_passes: PositiveInt = 3
+    repeat_budget_tokens: NonNegativeInt = 75_000
     max_sample_tokens: Annotated[int, Field(ge=16)] = 4096
     row_tokens: PositiveInt = 4096
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -129,7 +132,7 @@ class Settings(BaseSettings):
 
     def dotted(self) -> dict[str, Any]:
         """The public settings under the names that `--set` takes."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in self.public().items():
             is_section = isinstance(value, dict)
             flat |= (
@@ -163,8 +166,8 @@ def load_settings(
 
 
 def _config_file(path: Path | None) -> dict[str, Any]:
-    if path is None and not (path := Path(CONFIG_NAME)).exists():
-        return {}
+    if path is None:
+        return _config_file(Path(CONFIG_NAME)) if os.path.exists(CONFIG_NAME) else {}
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

@@ -175,6 +175,4 @@ def _summarise(report: "IngestReport", out: Output) -> None:
     if report.market_outcomes:
         out.say(f"Read {report.market_outcomes:,} market outcomes.")
     if ids := sorted(report.reused_ids):
-        out.say(
-            f"{len(ids):,} ids each name different episodes, and all were kept: {', '.join(ids[:5])}"
-        )
+        out.say(f"{len(ids):,} ids name more than one episode; all were kept: {', '.join(ids[:5])}")

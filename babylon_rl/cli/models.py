@@ -95,7 +95,7 @@ async def status(call: Invocation) -> None:
         ", from {min:.2f} to {max:.2f}, mean {mean:.2f}".format(**judge) if judge["scored"] else ""
     )
     call.out.say(
-        "Trajectories  {trajectories:,} from {agents:,} agents, with {llm_calls:,} usable LLM calls\n"
+        "Trajectories  {trajectories:,} from {agents:,} agents, with {llm_calls:,} LLM calls\n"
         "Kept apart    {for_evaluation:,} for evaluation, {rejected:,} rejected\n"
         "Outcomes      {market_outcomes:,}".format(**counts)
     )

@@ -16,7 +16,7 @@ COMPANIES = (
 GOALS = ("ship on time", "win the contract", "hit its target", "turn a profit", "close the deal")
 HEADLINES = {
     +1: ("reports record orders", "beats all forecasts", "wins strong praise", "sees sales surge"),
-    -1: ("reports heavy losses", "misses all forecasts", "faces a fraud probe", "sees sales collapse"),
+    -1: ("reports heavy losses", "misses all forecasts", "faces a probe", "sees sales collapse"),
     0: ("holds its usual meeting", "moves to a new office"),
 }
 # fmt: on

@@ -80,7 +80,7 @@ async def get_version(store: Store, version: str) -> ModelVersion:
 
 async def ancestry(db: AsyncConnection, version: str | None) -> list[int]:
     """The batches that a version and its forebears were trained on."""
-    rows = await db.execute(select(versions.c["version", "parent", "batch_id"]))
+    rows = await db.execute(select(*versions.c["version", "parent", "batch_id"]))
     lineage = {name: (parent, batch_id) for name, parent, batch_id in rows}
     batch_ids = []
     while version:

@@ -43,7 +43,7 @@ async def end_run(store: Store, run_id: str, outcome: str, reason: str) -> None:
 
 
 async def last_run(store: Store) -> dict[str, Any] | None:
-    query = select(runs.c["outcome", "reason", "created_at"]).order_by(runs.c.created_at.desc())
+    query = select(*runs.c["outcome", "reason", "created_at"]).order_by(runs.c.created_at.desc())
     async with store.read() as db:
         row = (await db.execute(query.limit(1))).first()
     return row._asdict() if row else None

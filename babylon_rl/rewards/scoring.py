@@ -50,7 +50,7 @@ async def score(store: Store, settings: Settings) -> list[WindowScore]:
 async def list_groups(store: Store) -> list[dict[str, Any]]:
     """The groups that carry signal."""
     query = (
-        select(scores, trajectories.c["trajectory_id", "scenario_id"])
+        select(scores, *trajectories.c["trajectory_id", "scenario_id"])
         .join_from(scores, trajectories)
         .where(scores.c.advantage.is_not(None), trajectories.c.trainable)
         .order_by(scores.c.window_id.nulls_last(), scores.c.group_id, trajectories.c.trajectory_id)

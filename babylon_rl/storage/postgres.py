@@ -1,4 +1,4 @@
-"""Connecting to PostgreSQL from a URL as Prisma or libpq write it, directly or through PgBouncer."""
+"""PostgreSQL from a URL as Prisma or libpq write it, directly or through PgBouncer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ class Postgres:
             address = f"{parts.hostname or query.get('host', '')}:{parts.port or 5432}"
         except ValueError:
             raise SettingsError(
-                f"{setting} is not a PostgreSQL URL. Write postgres://USER:PASSWORD@HOST:PORT/NAME, "
+                f"{setting} is not a PostgreSQL URL. Write postgres://USER:PASSWORD@HOST/NAME, "
                 "and percent-encode any / ? or # in the password."
             ) from None
         self.schema = query.get("schema")
@@ -71,6 +71,8 @@ class Postgres:
         """Raise the driver's errors as ours: `lasting`, unless trying again may help."""
         try:
             yield
+        except asyncpg.ClientConfigurationError as error:
+            raise SettingsError(f"{self.setting} is wrong: {error}.") from None
         except (OSError, DBAPIError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             cause = (
                 (error.orig.__cause__ or error.orig)

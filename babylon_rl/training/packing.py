@@ -6,7 +6,6 @@ therefore lays the tree out depth first, and a node's descendants are the run of
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 import torch
 
@@ -26,7 +25,11 @@ class Row:
 
     def new_tokens(self, sample: Sample) -> int:
         last = self.samples[-1].inputs if self.samples else ()
-        return len(sample.inputs) - len(commonprefix([last, sample.inputs]))
+        inputs = sample.inputs
+        forks = (
+            at for at, pair in enumerate(zip(last, inputs, strict=False)) if pair[0] != pair[1]
+        )
+        return len(inputs) - next(forks, min(len(last), len(inputs)))
 
     def add(self, sample: Sample) -> None:
         inputs, new = sample.inputs, self.new_tokens(sample)

@@ -18,7 +18,7 @@ class Plan:
     ready: bool
     reason: str
     parent: str | None
-    members: list[Row[Any]] = field(default_factory=list, repr=False)
+    members: list[Row[*tuple[Any, ...]]] = field(default_factory=list, repr=False)
 
 
 async def plan_training(store: Store, settings: Settings) -> Plan:
@@ -33,7 +33,7 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
     async with store.read() as db:
         inherited = batch_members.c.batch_id.in_(await ancestry(db, parent))
         rows = await db.execute(
-            select(scores.c["key", "group_id", "reward", "advantage"], tried.label("tried"))
+            select(*scores.c["key", "group_id", "reward", "advantage"], tried.label("tried"))
             .join_from(scores, trajectories)
             .where(scores.c.advantage.is_not(None), trajectories.c.trainable)
             .where(~exists().where(in_a_batch, inherited))
@@ -50,7 +50,7 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
             "rewards differ.",
             parent,
         )
-    members: list[Row[Any]] = []
+    members: list[Row[*tuple[Any, ...]]] = []
     for group in [*new, *(group for group in groups if all(row.tried for row in group))]:
         if members and len(members) + len(group) > settings.readiness.max_trajectories:
             break

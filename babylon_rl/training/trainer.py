@@ -1,9 +1,8 @@
-"""The training loop: one pass over groups of episodes, saved as a PEFT adapter."""
+"""The training loop: steps over groups of episodes, saved as a PEFT adapter."""
 
 import math
-import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -20,8 +19,10 @@ from babylon_rl.progress import track
 from babylon_rl.settings import TrainingSettings
 from babylon_rl.training.logprobs import can_pack, packed_logprobs, unpacked_logprobs
 from babylon_rl.training.loss import tapered_loss
+from babylon_rl.training.optimiser import Optimiser
 from babylon_rl.training.packing import pack
 from babylon_rl.training.samples import Episode, Sample, Sampler
+from babylon_rl.training.schedule import plan_steps
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
@@ -45,24 +46,22 @@ def fit(
     adapter.to(PartialState().device).eval()  # No dropout: it would make the taper noisy.
     weights = [weight for weight in adapter.parameters() if weight.requires_grad]
     before = [weight.detach().clone() for weight in weights]
-    optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
     sampler = Sampler(chat, settings.max_sample_tokens)
-    steps = list(_steps(groups, sampler, settings))
+    steps = plan_steps([list(map(sampler.samples, group)) for group in groups], settings)
     if not steps:
         raise TrainingError(
             f"Training took no step: {sampler.counts['dropped']} samples were too long and none "
             f"was left. Raise training.max_sample_tokens, now {settings.max_sample_tokens}."
         )
+    optimiser = Optimiser(weights, len(steps), settings)
     started, passes = time.perf_counter(), []
     for number, samples in enumerate(track("Training", steps)):
         passes.append(accumulate_gradient(model, samples, settings.row_tokens))
         norm = torch.nn.utils.clip_grad_norm_(weights, settings.max_grad_norm)
         if not math.isfinite(passes[-1].loss + norm.item()):
             raise _diverged(number + 1)
-        optimiser.param_groups[0]["lr"] = _learning_rate(number, len(steps), settings)
         optimiser.step()
-        optimiser.zero_grad()
     seconds = time.perf_counter() - started
 
     if not all(weight.isfinite().all() for weight in weights):
@@ -111,31 +110,6 @@ def accumulate_gradient(model: PreTrainedModel, samples: Sequence[Sample], row_t
         total += loss.item()
         nodes += len(row.tokens)
     return Pass(total, tokens, nodes if packed else tokens)
-
-
-def _steps(
-    groups: Sequence[Sequence[Episode]], sampler: Sampler, settings: TrainingSettings
-) -> Iterator[list[Sample]]:
-    """Shuffle the groups, and deal them whole into steps."""
-    step: list[Sample] = []
-    trajectories = 0
-    for group in random.Random(settings.seed).sample(groups, len(groups)):
-        for samples in filter(None, map(sampler.samples, group)):
-            step += samples
-            trajectories += 1
-        if trajectories >= settings.trajectories_per_step:
-            yield step
-            step, trajectories = [], 0
-    if step:
-        yield step
-
-
-def _learning_rate(step: int, steps: int, settings: TrainingSettings) -> float:
-    """Warm up, hold, and then fall over the last half, so that the last groups do not dominate."""
-    peak, floor = settings.learning_rate, min(settings.min_learning_rate, settings.learning_rate)
-    if step < settings.warmup_steps:
-        return peak * (step + 1) / (settings.warmup_steps + 1)
-    return floor + (peak - floor) * min(1.0, 2 * (steps - step) / steps)
 
 
 def _diverged(step: int) -> TrainingError:

@@ -72,14 +72,14 @@ async def list_trajectories(store: Store, settings: Settings) -> list[dict[str, 
 
 async def list_rejects(store: Store) -> list[dict[str, Any]]:
     shown = tables.rejects.c["source", "position", "trajectory_id", "code", "reason", "setting"]
-    query = select(shown).order_by(shown.source, func.length(shown.position), shown.position)
+    query = select(*shown).order_by(shown.source, func.length(shown.position), shown.position)
     async with store.read() as db:
         return [dict(row) for row in (await db.execute(query)).mappings()]
 
 
 async def window_statistics(store: Store, settings: Settings) -> list[WindowStatistics]:
     hours, grace = settings.windows.hours, settings.windows.grace_minutes
-    query = select(_summary["hour", "agent_id", "actions", "pnl"]).order_by(_IN_ORDER[0])
+    query = select(*_summary["hour", "agent_id", "actions", "pnl"]).order_by(_IN_ORDER[0])
     async with store.read() as db:
         rows = await db.execute(query)
     windows = []

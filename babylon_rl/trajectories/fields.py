@@ -48,7 +48,7 @@ class Record(BaseModel):
             return data
         spellings, respelt = cls._spellings, dict[str, Any]()
         for key, value in data.items():
-            alias = spellings.get(fold(key), key)
+            alias = spellings.get(fold(key)) or str(key)
             if respelt.get(alias) is None:
                 respelt[alias] = value
         return respelt
@@ -124,7 +124,7 @@ def _objects_only(value: Any) -> list[Any]:
     return [item for item in items if isinstance(item, dict | Record)]
 
 
-def _or_none(read: Callable[[Any], Any]) -> PlainValidator:
+def _or_none(read: Callable[[Any], Any]) -> BeforeValidator:
     """For a field that nothing depends on: a bad value must not cost the trajectory."""
 
     def attempt(value: Any) -> Any:
@@ -133,7 +133,7 @@ def _or_none(read: Callable[[Any], Any]) -> PlainValidator:
         except ValueError:
             return None
 
-    return PlainValidator(attempt)
+    return BeforeValidator(attempt)
 
 
 Id = Annotated[str, PlainValidator(_to_id)]
@@ -141,7 +141,7 @@ Name = Annotated[str | None, PlainValidator(_to_name)]
 Text = Annotated[str, PlainValidator(_to_text)]
 Flag = Annotated[bool | None, PlainValidator(_to_flag)]
 Number = Annotated[float | None, PlainValidator(to_number)]
-Time = Annotated[datetime | None, PlainValidator(to_time)]
+Time = Annotated[datetime | None, BeforeValidator(to_time)]
 Mapping = Annotated[dict[str, Any], PlainValidator(_to_mapping)]
 LaxName = Annotated[str | None, _or_none(_to_name)]
 LaxFlag = Annotated[bool | None, _or_none(_to_flag)]

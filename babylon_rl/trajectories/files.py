@@ -20,6 +20,7 @@ MAX_DOCUMENT_CHARS = 256 << 20
 """The most that is held at once: one JSON document, or one line."""
 MAX_BAD_RUN = 10_000
 """After this many pieces in a row that are no records, the file is something else."""
+MAX_BLANK_RUN = 1_000_000
 
 _BLANK = " \t\r\n\ufeff\0\x1a\x1e\xa0"
 _BETWEEN_VALUES = re.compile(f"[{_BLANK},]*")
@@ -101,9 +102,10 @@ def _split_text(name: str, text: TextIO) -> Iterator[Piece]:
     if not first.startswith(("{", "[")) and not name.endswith((".json", ".jsonl", ".ndjson")):
         yield from _split_csv(chain(head, lines))
         return
-    if first == "{" or first.startswith("["):
+    named_lines = name.endswith((".jsonl", ".ndjson"))
+    if first in ("{", "[") or (first.startswith("[") and not named_lines):
         by_line = False
-    elif not (by_line := name.endswith((".jsonl", ".ndjson")) or _is_object(first)):
+    elif not (by_line := named_lines or _is_object(first)):
         head += islice(filled, 1)
         by_line = _is_object(head[-1][1])
     if by_line:
@@ -117,7 +119,12 @@ def _split_text(name: str, text: TextIO) -> Iterator[Piece]:
 
 
 def _lines(text: TextIO) -> Iterator[str]:
+    blank_run = 0
     while line := text.readline(MAX_DOCUMENT_CHARS + 1):
+        if (blank_run := blank_run + 1 if line.isspace() else 0) > MAX_BLANK_RUN:
+            raise RecordError(
+                Code.TOO_LARGE, f"It has over {MAX_BLANK_RUN:,} blank lines in a row. Remove them."
+            )
         if len(line) > MAX_DOCUMENT_CHARS:
             raise _too_large("A line", MAX_DOCUMENT_CHARS, "Write one record on each line.")
         yield line

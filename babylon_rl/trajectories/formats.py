@@ -1,4 +1,4 @@
-"""The shapes in which the game and elizaOS write a trajectory, and the way back to the recorder's."""
+"""The shapes in which the game and elizaOS write a trajectory, and the way back."""
 
 import json
 import re

@@ -29,6 +29,7 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+from sqlalchemy.types import NullType
 
 from babylon_rl.errors import SourceError
 from babylon_rl.storage import tables
@@ -47,7 +48,7 @@ _DESCRIBE = text("""
            c.oid::text || ' ' || pg_postmaster_start_time()::text AS identity,
            txid_snapshot_xmin(txid_current_snapshot()) AS horizon
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.oid = to_regclass(concat(quote_ident(CAST(:schema AS text)) || '.', CAST(:name AS text)))
+    WHERE c.oid = to_regclass(concat(quote_ident(:schema) || '.', quote_ident(:name)))
 """)
 
 
@@ -140,7 +141,9 @@ async def _copy(game: _Game, rows: Any, inputs: dict[Any, Input]) -> None:
     async def fetch(ids: Sequence[Any]) -> list[dict[str, Any]]:
         if not ids:
             return []
-        query = select(literal_column("t.*")).where(rows.c.id.in_(ids)).order_by(rows.c.id)
+        query = (
+            select(literal_column("t.*", NullType())).where(rows.c.id.in_(ids)).order_by(rows.c.id)
+        )
         async with game.transaction() as db:
             return [dict(row) for row in (await db.execute(query)).mappings()]
 

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -87,8 +88,8 @@ async def _ingest_files(inputs: Iterator[Input], ledger: Ledger, examine: Examin
                     await write_until(0)
                     await _stream(batch[0], ledger, examine)
                     continue
-                job = (read_small, batch, examine.settings, examine.validate)
-                reading.append((batch, asyncio.get_running_loop().run_in_executor(pool, *job)))
+                job = partial(read_small, batch, examine.settings, examine.validate)
+                reading.append((batch, asyncio.get_running_loop().run_in_executor(pool, job)))
                 await write_until(_WORKERS + 1)
         await write_until(0)
     finally:

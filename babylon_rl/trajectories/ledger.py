@@ -1,4 +1,4 @@
-"""Writing findings to the store. An input's records and its stamp commit together, or not at all."""
+"""Writing findings to the store. An input's records and its stamp commit together."""
 
 import os
 from collections import Counter
@@ -77,8 +77,10 @@ class Ledger:
     async def changed(self, inputs: Sequence[Input], *, recount: bool = True) -> list[Input]:
         """The inputs that need reading. With `recount`, the others count as they did before."""
         named = {one.name: one for one in inputs}
+        known: list[Any] = []
         async with self.store.read() as db:
-            known = (await db.execute(_STAMPS, {"names": list(named)})).all()
+            for names in pages(list(named), 5000):
+                known += await db.execute(_STAMPS, {"names": names})
         unchanged = duplicates = 0
         for name, stamp, records, refused, rules in known:
             if stamp == named[name].stamp and rules in (None, self.rules):

@@ -81,7 +81,7 @@ class Step(Record):
 
 
 class Trajectory(Record):
-    """One episode of one agent. `parse_trajectory` builds it from any shape that the game writes."""
+    """One episode of one agent. `parse_trajectory` builds it from any of the game's shapes."""
 
     synonyms: ClassVar = {
         "stepsjson": "steps",

@@ -16,7 +16,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 def open_text(stream: BinaryIO) -> TextIO:
     """Line ends are left as they are, since a CSV cell may hold any."""
-    buffered = io.BufferedReader(_Counted(stream), 1 << 16)
+    buffered: io.BufferedReader[Any] = io.BufferedReader(_Counted(stream), 1 << 16)
     if buffered.peek(2).startswith(GZIP_MAGIC):
         buffered = io.BufferedReader(_Inflated(buffered), 1 << 16)
     encoding = json.detect_encoding(buffered.peek(4)[:4])
@@ -41,7 +41,7 @@ class _Counted(io.RawIOBase):
 
 
 class _Inflated(_Counted):
-    def __init__(self, compressed: io.BufferedReader) -> None:
+    def __init__(self, compressed: "io.BufferedReader[Any]") -> None:
         self.compressed = _Counted(cast(BinaryIO, compressed))
         super().__init__(gzip.GzipFile(fileobj=cast(BinaryIO, self.compressed)))
 

@@ -18,7 +18,8 @@ _FILLER_PROMPT = re.compile(
 _FILLER_REPLY = re.compile(r"I will [^\n]{1,100}\.(\s*$|\s+(Reasoning|Parameters):)")
 _PLACEHOLDER = re.compile(
     r"(?i)[\W_]*(placeholder[\w ]{0,40}|\w+ placeholder|todo|tbd|n/a|null|none|undefined|redacted"
-    r"|object object|lorem ipsum[\w ,.]*|no (system prompt|user prompt|prompt|response)[\w ]{0,20})?"
+    r"|object object|lorem ipsum[\w ,.]*"
+    r"|no (system prompt|user prompt|prompt|response)[\w ]{0,20})?"
     r"[\W_]*|\{\{ ?\w+ ?\}\}"
 )
 _PLACEHOLDER_CHARS = 200
@@ -158,7 +159,7 @@ def _check_filters(trajectory: Trajectory, settings: IngestSettings) -> None:
     if settings.archetype and trajectory.archetype != archetype_name(settings.archetype):
         raise RecordError(
             Code.OTHER_ARCHETYPE,
-            f"Its archetype is {trajectory.archetype}, and ingest.archetype is {settings.archetype}.",
+            f"It is a {trajectory.archetype}, and ingest.archetype is {settings.archetype}.",
         )
     if (actions := len(trajectory.actions)) < settings.min_actions:
         raise RecordError(

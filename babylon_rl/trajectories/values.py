@@ -149,14 +149,14 @@ def _from_words(text: str) -> datetime:
     year_first = bool(re.match(r"\d{4}", text))
     with warnings.catch_warnings(action="error"):  # An unknown zone must not pass for UTC.
         first, second, other_default = (
-            parser.parse(text, default, dayfirst=day_first and not year_first, tzinfos=zones)
+            parser.parse(text, default=default, dayfirst=day_first, tzinfos=zones)
             for day_first, default in [
-                (False, datetime(2000, 1, 1)),  # noqa: DTZ001
-                (True, datetime(2000, 1, 1)),  # noqa: DTZ001
-                (False, datetime(2004, 3, 3)),  # noqa: DTZ001
+                (False, EPOCH),
+                (not year_first, EPOCH),
+                (False, EPOCH.replace(2004, 3, 3)),
             ]
         )
-    if first != other_default:
+    if first != other_default:  # The year, month or day was not given.
         raise ValueError
     if first != second:
         raise RecordError(

@@ -1,0 +1,71 @@
+"""AdamW, with two additions that let a few dozen steps find a faint cue.
+
+A step's gradient points mostly one way: say "yes" more, or less, whatever the prompt, according to
+which happened to win in that batch. Adam sizes its steps to that swing, and the small part that
+depends on the prompt barely moves. So each gradient is first whitened against the last few, which
+damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that remains is taken
+out by ending on the mean of the last steps' weights.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from babylon_rl.settings import TrainingSettings
+
+_DAMPING = 0.03
+"""Directions weaker than this share of the strongest are left as they are."""
+_AVERAGED_SHARE = 0.3
+
+
+class Optimiser:
+    def __init__(self, weights: Sequence[Tensor], steps: int, settings: TrainingSettings) -> None:
+        self.weights, self.steps, self.settings = weights, steps, settings
+        self.taken = 0
+        self._adam = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        size = sum(weight.numel() for weight in weights)
+        self._history_KP = weights[0].new_zeros(settings.gradient_history, size)
+        self._means = [weight.detach().clone() for weight in weights]
+        self._averaged = 0
+
+    @property
+    def learning_rate(self) -> float:
+        """Warm up, hold, and fall over the last half."""
+        peak, warmup = self.settings.learning_rate, self.settings.warmup_steps
+        floor = min(self.settings.min_learning_rate, peak)
+        if self.taken < warmup:
+            return peak * (self.taken + 1) / (warmup + 1)
+        return floor + (peak - floor) * min(1.0, 2 * (self.steps - self.taken) / self.steps)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Apply and clear the gradients. The last step leaves the averaged weights in place."""
+        if len(self._history_KP):
+            self._whiten([weight.grad for weight in self.weights if weight.grad is not None])
+        self._adam.param_groups[0]["lr"] = self.learning_rate
+        self._adam.step()
+        self._adam.zero_grad()
+        self.taken += 1
+        if self.taken > (1 - _AVERAGED_SHARE) * self.steps:
+            self._averaged += 1
+            for mean, weight in zip(self._means, self.weights, strict=True):
+                mean.lerp_(weight, 1 / self._averaged)
+                if self.taken == self.steps:
+                    weight.copy_(mean)
+
+    def _whiten(self, gradients: list[Tensor]) -> None:
+        """Multiply by (HᵀH + λ)^-½ for the history H, through its small Gram matrix HHᵀ."""
+        history_KP, slot = self._history_KP, self.taken % len(self._history_KP)
+        torch.cat([gradient.flatten() for gradient in gradients], out=history_KP[slot])
+        gram_KK = (history_KP @ history_KP.T).double()
+        if gram_KK[slot, slot] == 0:
+            return
+        power_K, basis_KK = torch.linalg.eigh(gram_KK)
+        floor = _DAMPING**2 * power_K.max()
+        kept_K = (floor / (power_K.clamp(min=0) + floor)).sqrt()
+        white_P = (basis_KK @ (kept_K * basis_KK[slot])).to(history_KP.dtype) @ history_KP
+        white_P /= white_P.norm()
+        sizes = [gradient.numel() for gradient in gradients]
+        for gradient, part in zip(gradients, white_P.split(sizes), strict=True):
+            gradient.copy_(part.view_as(gradient))

@@ -1,0 +1,120 @@
+"""`run` and `demo` as a user runs them: in a process of their own, with their own Prefect server."""
+
+import asyncio
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import time
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from babylon_rl.cli.app import Invocation
+from babylon_rl.cli.demo_home import claim_demo_home
+from babylon_rl.cli.output import Output
+from tests import game_database
+from tests.records import put, row
+from tests.services import free_port
+
+PROGRAM = [sys.executable, "-m", "babylon_rl"]
+
+
+def command(*words, code=0, **env):
+    done = subprocess.run(
+        [*PROGRAM, *map(str, words), "--json"], capture_output=True, text=True, env=os.environ | env
+    )
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, tmp_path, logs):
+    project = Path(__file__).parents[2]
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=project,
+        check=True,
+        capture_output=True,
+    )
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "installed")
+    cli("ingest", put(logs / "t.json", row()), "--home", "real")
+    nowhere = f"postgres://game@127.0.0.1:{free_port()}/game"
+    small = [
+        f"training.base_model={tiny_model}",
+        "readiness.max_trajectories=30",
+        "benchmark.max_reply_tokens=4",
+    ]
+    result = command(
+        "demo",
+        *(f"--set={setting}" for setting in small),
+        PYTHONPATH=str(tmp_path / "installed"),
+        BABYLON_RL_HOME="real",
+        BABYLON_RL_STORE_URL=nowhere,
+        DATABASE_URL=nowhere,
+    )
+    assert result["outcome"] == "rejected"
+    assert Path(result["adapter_path"]).is_relative_to(tmp_path / ".babylon-rl-demo")
+    assert len(cli("trajectories", "--home", "real")) == 1
+
+    home = ["--home", ".babylon-rl-demo"]
+    with closing(sqlite3.connect(".babylon-rl-demo/prefect/prefect.db")) as prefect:
+        states = prefect.execute(
+            "SELECT state_name FROM flow_run UNION ALL SELECT state_name FROM task_run"
+        )
+        assert states.fetchall() == [("Completed",)] * 7
+    cli("deploy", "v1.0.0", "--force", "--reason", "To see.", *home)
+    assert [(one["version"], one["live"]) for one in cli("models", *home)] == [("v1.0.0", True)]
+    assert "To see." in cli("models", *home, as_json=False).stdout
+    assert cli("rollback", *home)["version"] is None
+
+
+def test_a_failed_run_is_one_sentence_and_stores_no_password(postgres, tmp_path):
+    asyncio.run(game_database.create(url := asyncio.run(postgres.new_database())))
+    asyncio.run(game_database.insert(url, [row(1, finalPnL=1), row(2, finalPnL=2)]))
+    (tmp_path / "empty").mkdir()
+    flags = ["--set", "readiness.min_groups=1", "--set", "training.base_model=empty"]
+    assert "Cannot load the model" in command("run", url, "--home", "h", *flags, code=2)["error"]
+    stored = [path.read_bytes() for path in (tmp_path / "h").rglob("*") if path.is_file()]
+    assert any(b"Cannot load the model" in data for data in stored)
+    assert not any(b"s3cret" in data for data in stored)
+
+
+def test_the_server_does_not_outlive_a_killed_run(logs):
+    process = psutil.Popen(
+        [*PROGRAM, "run", logs], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    while not (children := process.children()):
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.kill()
+    process.wait()
+    _, left = psutil.wait_procs(children, timeout=5)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+
+
+def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, tmp_path):
+    def claim():
+        return asyncio.run(claim_demo_home(Invocation({"home": "h"}, None, Output(False))))
+
+    cli("generate", claim() / "logs", "--hours", 1)
+    cli("ingest", "h/logs", "--home", "h")
+    claim()
+    assert cli("trajectories", "--home", "h") == []
+    cli("ingest", put(logs / "t.json", row()), "--home", "h")
+    assert "left alone" in cli("demo", "--home", "h", code=2)["error"]
+    assert len(cli("trajectories", "--home", "h")) == 1
+
+
+@pytest.mark.learning
+def test_demo():
+    result = command("demo")
+    print(result["pnl"])
+    assert result["outcome"] == "promoted"
+    assert result["benchmark"]["candidate"]["decisions"] >= 100
+    assert result["pnl"]["candidate"] >= 0.7 * result["pnl"]["oracle"]
+    assert result["pnl"]["candidate"] > result["pnl"]["scripted"]

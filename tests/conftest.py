@@ -1,0 +1,119 @@
+import json
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+from typer.testing import CliRunner
+
+from babylon_rl.cli import app
+from babylon_rl.settings import load_settings
+from babylon_rl.storage.store import open_store
+from tests import services
+
+for name in list(os.environ):
+    if name.startswith(("BABYLON_RL_", "PREFECT_", "AWS_")) or name in (
+        "DATABASE_URL",
+        "BASE_MODEL",
+    ):
+        del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+)
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-services", action="store_true", help="fail, not skip, without them")
+
+
+def _service(request, starting):
+    with ExitStack() as stack:
+        try:
+            service = stack.enter_context(starting)
+        except services.NotInstalledError as error:
+            (pytest.fail if request.config.getoption("--require-services") else pytest.skip)(
+                str(error)
+            )
+        yield service
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def postgres(request):
+    yield from _service(request, services.postgres())
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(request, postgres):
+    yield from _service(request, services.pgbouncer(postgres))
+
+
+@pytest.fixture(scope="session")
+def minio(request):
+    yield from _service(request, services.minio())
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def logs(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    return folder
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_server(request):
+    return request.getfixturevalue("postgres") if request.param == "postgres" else None
+
+
+@pytest.fixture
+async def configure(store_server, tmp_path):
+    """Makes settings for this test's store. Tests that use it run on both databases."""
+    url = store_server and await store_server.new_database()
+    base = {"home": tmp_path / "home", "store_url": url}
+    return lambda overrides=None: load_settings(base | (overrides or {}), ambient=False)
+
+
+@pytest.fixture
+def settings(configure):
+    return configure()
+
+
+@pytest.fixture
+async def store(settings):
+    async with open_store(settings) as opened:
+        yield opened
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process, checks its exit code, and returns its JSON or its result."""
+
+    def run(*words, code=0, as_json=True):
+        arguments = [*map(str, words), *["--json"] * as_json]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout) if as_json else result
+
+    return run

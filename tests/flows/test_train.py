@@ -1,0 +1,121 @@
+"""The flow, on a real Prefect server."""
+
+from datetime import UTC, datetime
+
+import pytest
+from prefect import get_client
+from prefect.testing.utilities import prefect_test_harness
+
+from babylon_rl.errors import ModelError, TrainingError, UnavailableError
+from babylon_rl.evaluation import benchmark as benchmarking
+from babylon_rl.evaluation.play import oracle_policy, play
+from babylon_rl.flows.train import train
+from babylon_rl.market.recorder import Recording, generate
+from babylon_rl.release.registry import list_versions
+from babylon_rl.release.runs import last_run
+from babylon_rl.tasks import data, models
+from babylon_rl.trajectories import ingest as intake
+
+STAGES = [
+    data.ingest,
+    data.score,
+    data.select_batch,
+    models.fit,
+    models.benchmark,
+    models.gate,
+    models.deploy,
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _prefect():
+    with prefect_test_harness(server_startup_timeout=180):
+        yield
+
+
+@pytest.fixture
+def store_server():
+    return None
+
+
+@pytest.fixture
+def run(settings, tiny_model, logs):
+    generate(logs, Recording(hours=3, agents=4))
+    small = {
+        "home": str(settings.home),
+        "training.base_model": tiny_model,
+        "readiness.min_groups": 2,
+        "benchmark.episodes": 30,
+        "benchmark.max_reply_tokens": 4,
+    }
+    return lambda overrides=None: train([str(logs)], "cpu", small | (overrides or {}))
+
+
+async def artifacts_since(start):
+    async with get_client() as client:
+        return {one.key for one in await client.read_artifacts() if one.created > start}
+
+
+async def test_a_model_that_talks_nonsense_is_rejected_and_a_second_run_trains_nothing(run, store):
+    first, second = await run(), await run()
+    assert (first.outcome, first.version, first.live_version) == ("rejected", "v1.0.0", None)
+    assert "unreadable" in first.reason
+    assert first.pnl["candidate"] == first.pnl["incumbent"] == 0 < first.pnl["oracle"]
+    assert (second.outcome, second.version) == ("not_ready", None)
+    assert (len(await list_versions(store)), (await last_run(store))["outcome"]) == (1, "not_ready")
+
+
+async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monkeypatch):
+    """A tiny model cannot learn to trade, so the oracle plays for it. test_demo has no stand-in."""
+    real, started = benchmarking._play_model, datetime.now(UTC)
+
+    def oracle_for_adapters(name, base_model, adapter, worlds, settings):
+        return (
+            play(oracle_policy, worlds, name)
+            if adapter
+            else real(name, base_model, None, worlds, settings)
+        )
+
+    monkeypatch.setattr(benchmarking, "_play_model", oracle_for_adapters)
+    result = await run()
+    assert (result.outcome, result.live_version) == ("promoted", "v1.0.0")
+    assert await artifacts_since(started) == {task.name.replace("_", "-") for task in STAGES}
+    assert all(task.retries and task.timeout_seconds for task in STAGES)
+
+
+async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, store, monkeypatch):
+    def broken(*_):
+        raise ModelError("The model is away.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(benchmarking, "_play_model", broken)
+        with pytest.raises(ModelError):
+            await run()
+    assert (await last_run(store))["reason"] == "The model is away."
+    started = datetime.now(UTC)
+    assert (await run()).version == "v1.0.0"
+    assert await artifacts_since(started) == {"ingest", "score", "benchmark", "gate"}
+
+
+async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, monkeypatch):
+    calls = []
+
+    def counted(work, fail_first=False):
+        async def attempt(*arguments):
+            calls.append(work.__name__)
+            if fail_first and len(calls) == 1:
+                raise UnavailableError("Not now.")
+            return await work(*arguments)
+
+        return attempt
+
+    monkeypatch.setattr(intake, "ingest", counted(intake.ingest, fail_first=True))
+    monkeypatch.setattr(models, "train_candidate", counted(models.train_candidate))
+    with pytest.raises(TrainingError):
+        await run({"training.max_sample_tokens": 16})
+    assert calls == ["ingest", "ingest", "train_candidate"]
+    assert await list_versions(store) == []
+
+
+async def test_with_no_source_it_is_not_ready():
+    assert (await train()).outcome == "not_ready"

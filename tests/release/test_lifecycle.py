@@ -1,0 +1,155 @@
+"""Batches, versions and deployments, with a tiny model really trained."""
+
+import asyncio
+import shutil
+from datetime import timedelta
+from itertools import count
+
+import pytest
+
+from babylon_rl.errors import RegistryError, TrainingError
+from babylon_rl.release import deployments
+from babylon_rl.release.registry import get_version, list_versions, update_version
+from babylon_rl.rewards.scoring import score
+from babylon_rl.training.candidate import load_groups, train_candidate
+from babylon_rl.training.readiness import plan_training, save_batch
+from babylon_rl.trajectories.ingest import ingest
+from tests.records import START, lines, put, row
+
+
+@pytest.fixture
+def settings(configure, tiny_model):
+    return configure({"training.base_model": tiny_model, "readiness.min_groups": 2})
+
+
+class Loop:
+    def __init__(self, store, settings, logs):
+        self.store, self.settings, self.logs, self.numbers = store, settings, logs, count()
+
+    async def log(self, *records):
+        await ingest(
+            self.store,
+            self.settings,
+            [put(self.logs / f"{next(self.numbers)}.jsonl", lines(*records))],
+        )
+        await score(self.store, self.settings)
+
+    async def log_hours(self, hours=2, spread=1):
+        for _ in range(hours):
+            start = START + timedelta(hours=next(self.numbers))
+            await self.log(
+                row(1, start=start, finalPnL=spread), row(2, start=start, finalPnL=-spread)
+            )
+
+    async def plan(self):
+        return await plan_training(self.store, self.settings)
+
+    async def train(self, verdict="promoted"):
+        batch_id = await save_batch(self.store, await self.plan())
+        version = await train_candidate(self.store, self.settings, batch_id)
+        against = {"incumbent_version": await deployments.live_version(self.store)}
+        await update_version(self.store, version, verdict=verdict, benchmark=against)
+        return version
+
+    async def new_version(self, verdict="promoted"):
+        await self.log_hours()
+        return await self.train(verdict)
+
+
+@pytest.fixture
+def loop(store, settings, logs):
+    return Loop(store, settings, logs)
+
+
+async def test_a_child_trains_only_on_what_its_ancestors_did_not(loop, store):
+    first = await loop.new_version()
+    await deployments.promote(store, first)
+    await loop.log_hours(1)
+    assert "1 new groups" in (await loop.plan()).reason
+    await loop.log(row(3, finalPnL=9))  # Late, and its peers are trained already.
+    second = await get_version(store, await loop.train())
+    assert (first, second.version, second.parent, second.trajectories) == (
+        "v1.0.0",
+        "v1.0.1",
+        first,
+        3,
+    )
+    assert second.settings["readiness"]["min_groups"] == 2
+
+
+async def test_a_failed_candidates_data_is_used_again_but_is_not_new(loop, store):
+    await loop.new_version("rejected")
+    assert not (await loop.plan()).ready
+    second = await get_version(store, await loop.new_version())
+    assert (second.parent, second.trajectories) == (None, 8)
+
+
+async def test_a_batch_takes_the_newest_whole_groups_and_has_one_scale(loop, store, configure):
+    for spread in (50, 1, 7):
+        await loop.log_hours(1, spread)
+    capped = configure({"readiness.min_groups": 2, "readiness.max_trajectories": 5})
+    groups = await load_groups(
+        store, capped, await save_batch(store, await plan_training(store, capped))
+    )
+    assert sorted(one.advantage for group in groups for one in group) == pytest.approx(
+        [-1.4, -0.2, 0.2, 1.4]
+    )
+
+
+async def test_a_batch_is_trained_once_and_a_failure_registers_nothing(
+    loop, store, settings, configure, tiny_model
+):
+    await loop.log_hours()
+    batch_id = await save_batch(store, await loop.plan())
+    with pytest.raises(TrainingError):
+        await train_candidate(
+            store,
+            configure({"training.base_model": tiny_model, "training.max_sample_tokens": 16}),
+            batch_id,
+        )
+    assert (await list_versions(store), list((store.home / "models").iterdir())) == ([], [])
+    assert (await loop.plan()).ready
+    assert [await train_candidate(store, settings, batch_id) for _ in range(2)] == ["v1.0.0"] * 2
+
+
+async def test_rollback_goes_back_one_deploy_at_a_time(loop, store):
+    first, second = await loop.new_version(), await loop.new_version()
+    for version in (first, second, second):
+        await deployments.deploy(store, version)
+    assert (
+        (await deployments.rollback(store)).version
+        == first
+        == await deployments.live_version(store)
+    )
+    assert await deployments.unfinished_version(store) is None
+    assert await deployments.promote(store, second) is None
+    assert (await deployments.rollback(store)).version is None
+    with pytest.raises(RegistryError, match="nothing to roll back"):
+        await deployments.rollback(store)
+    history = await deployments.deployment_history(store)
+    assert [one.action for one in history] == ["deploy", "deploy", "rollback", "rollback"]
+
+
+async def test_a_version_that_did_not_pass_takes_force_and_a_reason(loop, store):
+    version = await loop.new_version("inconclusive")
+    for attempt in ({}, {"force": True}, {"reason": "why"}):
+        with pytest.raises(RegistryError, match="--force and a --reason"):
+            await deployments.deploy(store, version, **attempt)
+    assert await deployments.promote(store, version) is None
+    forced = await deployments.deploy(store, version, force=True, reason="A trial.")
+    assert (forced.action, forced.version, forced.reason) == ("force", version, "A trial.")
+
+
+async def test_of_two_that_beat_the_same_incumbent_only_one_goes_live(loop, store):
+    rivals = await loop.new_version(), await loop.new_version()
+    assert await deployments.unfinished_version(store) == rivals[1]
+    await asyncio.gather(*(deployments.promote(store, version) for version in rivals))
+    assert len(await deployments.deployment_history(store)) == 1
+
+
+async def test_a_version_whose_adapter_is_gone_cannot_go_live(loop, store):
+    version = await loop.new_version()
+    shutil.rmtree((await get_version(store, version)).adapter_path)
+    with pytest.raises(RegistryError, match="missing"):
+        await deployments.deploy(store, version)
+    assert await deployments.live_version(store) is None

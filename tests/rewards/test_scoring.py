@@ -1,0 +1,108 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from babylon_rl.rewards.groups import Dropped, Member, centre, split
+from babylon_rl.rewards.scoring import list_groups, score
+from babylon_rl.trajectories.ingest import ingest
+from tests.records import START, WINDOW, lines, native, put, row
+
+
+@pytest.fixture
+def advantages(store, settings, logs):
+    async def after(*records, settings=settings):
+        put(logs / f"{len(list(logs.iterdir()))}.jsonl", lines(*records))
+        await ingest(store, settings, [logs])
+        await score(store, settings)
+        groups = await list_groups(store)
+        found = [
+            {one["trajectory_id"]: one["advantage"] for one in group["members"]} for group in groups
+        ]
+        return sorted(found, key=sorted)
+
+    return after
+
+
+def test_eight_equal_rewards_give_no_signal():
+    assert centre(dict.fromkeys("abcdefgh", 0.35)) is Dropped.TIED
+    assert centre({"a": 0.1 + 0.25, "b": 0.7 - 0.35, "c": 0.05 * 7}) is Dropped.TIED
+    assert centre({"a": 1}) is Dropped.ALONE
+
+
+def test_a_small_difference_stays_small():
+    assert centre({"a": 0.35, "b": 0.352}) == pytest.approx({"a": -0.001, "b": 0.001})
+
+
+@given(
+    st.lists(st.sampled_from([None, "a", "b", "c"]), min_size=2, max_size=80), st.integers(3, 16)
+)
+def test_a_crowd_splits_with_nobody_lost_or_alone(markets, size):
+    members = [
+        Member(f"{n:02}", market, START + timedelta(seconds=n)) for n, market in enumerate(markets)
+    ]
+    groups = split(members, size)
+    assert sorted(one.key for group in groups for one in group) == [one.key for one in members]
+    assert all(2 <= len(group) <= size for group in groups)
+
+
+def test_a_crowd_splits_by_market_and_then_by_time():
+    members = [Member(str(n), "ab"[n % 2], START + timedelta(seconds=n)) for n in range(8)]
+    assert ["".join(one.key for one in group) for group in split(members[::-1], 3)] == [
+        "02",
+        "46",
+        "13",
+        "57",
+    ]
+
+
+async def test_a_group_is_one_closed_window_and_scenario(advantages):
+    later, now = START + timedelta(hours=1), datetime.now(UTC)
+    assert await advantages(
+        row(1, finalPnL=1), row(2, finalPnL=5, scenarioId=None),
+        row(3, finalPnL=0, scenarioId="s"), row(4, finalPnL=2, scenarioId="s"),
+        row(5, finalPnL=9, start=later),
+        row(6, finalPnL=1, start=now), row(7, finalPnL=2, start=now),
+    ) == [{"t1": -2, "t2": 2}, {"t3": -1, "t4": 1}]  # fmt: skip
+
+
+async def test_longer_windows_regroup(advantages, configure):
+    assert (
+        await advantages(row(1, finalPnL=1), row(2, finalPnL=5, start=START + timedelta(hours=1)))
+        == []
+    )
+    assert await advantages(settings=configure({"windows.hours": 24})) == [{"t1": -2, "t2": 2}]
+
+
+async def test_unknown_is_not_zero_and_evaluation_rows_stay_out(advantages):
+    records = [
+        row(1, finalPnL=8),
+        row(2, finalPnL=None),
+        row(3, finalPnL=6),
+        row(4, isEvaluation=True),
+    ]
+    assert await advantages(*records) == [{"t1": 1, "t3": -1}]
+    assert await advantages(row(3, finalPnL=6, isEvaluation=True)) == []
+
+
+async def test_records_with_no_time_are_grouped_by_scenario(advantages):
+    def timeless(agent, scenario, pnl):
+        record = native(agent, startTime=None, scenarioId=scenario, metrics={"finalPnL": pnl})
+        return record | {"steps": [step | {"timestamp": None} for step in record["steps"]]}
+
+    assert await advantages(timeless(1, "a", 0), timeless(2, "a", 2), timeless(3, "b", 9)) == [
+        {"t1": -1, "t2": 1}
+    ]
+
+
+async def test_a_late_trajectory_joins_its_window_and_only_that_is_scored_again(
+    advantages, store, settings, logs
+):
+    await advantages(
+        row(1, finalPnL=0), row(2, finalPnL=0), row(9, start=START + timedelta(hours=1))
+    )
+    assert await score(store, settings) == []
+    await ingest(store, settings, [put(logs / "late.json", row(3, finalPnL=3))])
+    assert [window.window_id for window in await score(store, settings)] == [WINDOW]
+    assert await advantages() == [{"t1": -1, "t2": -1, "t3": 2}]

@@ -1,0 +1,134 @@
+"""Real servers on loopback, each started for the tests and stopped after them."""
+
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+import asyncpg
+
+PASSWORD = "s3cret@word"
+_USER = "postgres" if os.geteuid() == 0 else None  # Neither server will run as root.
+
+
+class NotInstalledError(Exception):
+    pass
+
+
+@dataclass
+class Postgres:
+    port: int
+
+    def url(self, database):
+        return f"postgres://game:{PASSWORD.replace('@', '%40')}@127.0.0.1:{self.port}/{database}"
+
+    async def new_database(self):
+        name = f"d{uuid4().hex}"
+        connection = await asyncpg.connect(self.url("postgres"))
+        await connection.execute(f"CREATE DATABASE {name}")
+        await connection.close()
+        return self.url(name)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def postgres():
+    initdb, server, ready = map(_program, ("initdb", "postgres", "pg_isready"))
+    with _folder() as folder:
+        (folder / "password").write_text(PASSWORD)
+        setup = [initdb, "data", "-U", "game", "--pwfile=password", "-A", "scram-sha-256", "-N"]
+        subprocess.run(
+            [*setup, "-E", "UTF8"], cwd=folder, user=_USER, check=True, capture_output=True
+        )
+        port = free_port()
+        command = [server, "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+        with _serving([*command, "-c", "timezone=Asia/Tokyo"], port, cwd=folder, user=_USER):
+            _until(lambda: not subprocess.call([ready, "-q", "-h", "127.0.0.1", "-p", str(port)]))
+            yield Postgres(port)
+
+
+@contextmanager
+def pgbouncer(server):
+    program, port = _program("pgbouncer"), free_port()
+    with _folder() as folder:
+        (folder / "users").write_text(f'"game" "{PASSWORD}"\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\n"
+        )
+        with _serving([program, "pgbouncer.ini"], port, cwd=folder, user=_USER):
+            yield Postgres(port)
+
+
+@contextmanager
+def minio():
+    """Yields the environment that points boto3 at it."""
+    program, port = _program("minio"), free_port()
+    keys = {"MINIO_ROOT_USER": "tests", "MINIO_ROOT_PASSWORD": "tests-only"}
+    env = os.environ | keys | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    command = [program, "server", "data", "--address", f"127.0.0.1:{port}", "--certs-dir", "certs"]
+    with _folder() as folder, _serving(command, port, cwd=folder, env=env):
+        yield {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": keys["MINIO_ROOT_USER"],
+            "AWS_SECRET_ACCESS_KEY": keys["MINIO_ROOT_PASSWORD"],
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+
+
+def _program(name):
+    places = [*os.get_exec_path(), "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"))]
+    if found := shutil.which(name, path=os.pathsep.join(places)):
+        return found
+    raise NotInstalledError(f"{name} is not installed")
+
+
+@contextmanager
+def _folder():
+    with tempfile.TemporaryDirectory() as folder:
+        if _USER and shutil.which("chown"):
+            subprocess.run(["chown", _USER, folder], check=False, capture_output=True)
+        yield Path(folder)
+
+
+@contextmanager
+def _serving(command, port, **options):
+    def listening():
+        assert process.poll() is None, f"{command[0]} did not start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    process = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options
+    )
+    try:
+        _until(listening)
+        yield
+    finally:
+        process.send_signal(signal.SIGINT)
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def _until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the server did not come up in a minute"
+        time.sleep(0.1)

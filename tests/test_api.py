@@ -1,0 +1,51 @@
+"""What programs may rely on. Add to it; never take away."""
+
+import doctest
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import babylon_rl
+from tests.records import put, row
+
+SIGNATURES = {
+    "deploy": "store, version, force, reason",
+    "ingest": "store, settings, sources, validate, skip",
+    "live_version": "store",
+    "load_settings": "overrides, config, ambient",
+    "open_store": "settings",
+    "parse_trajectory": "record, scenario",
+    "read_trajectories": "store",
+    "rollback": "store, reason",
+}
+
+
+def test_the_public_functions_keep_their_arguments():
+    public = {name: getattr(babylon_rl, name) for name in babylon_rl.__all__}
+    functions = {name: one for name, one in public.items() if not inspect.isclass(one)}
+    assert {
+        name: ", ".join(inspect.signature(one).parameters) for name, one in functions.items()
+    } == SIGNATURES
+
+
+@pytest.mark.parametrize(
+    "module", ["settings", "market.actions", "trajectories.formats", "trajectories.windows"]
+)
+def test_the_docstrings_examples(module):
+    result = doctest.testmod(import_module(f"babylon_rl.{module}"))
+    assert (result.failed, result.attempted > 0) == (0, True)
+
+
+def test_the_manuals_example(tmp_path, capsys):
+    page = (Path(__file__).parents[1] / "docs/library.md").read_text()
+    put(tmp_path / "logs/t.json", row())
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "__main__"})
+    assert capsys.readouterr().out == "1 accepted\nagent-0 7.5\n"
+
+
+def test_the_manual_lists_every_setting():
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert [name for name in babylon_rl.load_settings().dotted() if f"`{name}`" not in page] == []

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+from babylon_rl import BabylonError, load_settings
+
+
+def test_each_layer_overrides_the_one_below(monkeypatch):
+    Path("babylon-rl.toml").write_text("[training]\nrow_tokens = 1\nlora_rank = 1\nseed = 1\n")
+    monkeypatch.setenv("BABYLON_RL_TRAINING__LORA_RANK", "2")
+    monkeypatch.setenv("BABYLON_RL_TRAINING__SEED", "2")
+    training = load_settings({"training.seed": 3}).training
+    assert (training.max_sample_tokens, training.row_tokens, training.lora_rank, training.seed) == (
+        1024,
+        1,
+        2,
+        3,
+    )
+    assert load_settings(ambient=False).training.lora_rank == 16
+
+
+@pytest.mark.parametrize("text", ["[trainign]\nseed = 1", "[training]\nsede = 1", "not toml"])
+def test_a_wrong_config_file_is_an_error(text):
+    Path("babylon-rl.toml").write_text(text)
+    with pytest.raises(BabylonError, match=r"no setting|TOML"):
+        load_settings()
+
+
+def test_secrets_are_in_nothing_that_is_shown_or_stored(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgres://a:hunter2@127.0.0.1/game")
+    settings = load_settings({"store_url": "postgres://a:hunter2@127.0.0.1/ours"})
+    assert "hunter2" in settings.database_url.get_secret_value()
+    assert "hunter2" not in f"{settings!r} {settings.public()} {settings.dotted()}"
+
+
+def test_the_dotted_settings_resolve_to_themselves():
+    settings = load_settings({"ingest.archetype": "degen"})
+    assert load_settings(settings.dotted()) == settings

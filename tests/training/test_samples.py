@@ -1,0 +1,55 @@
+import pytest
+
+from babylon_rl.inference.chat import ChatFormat, Prompt
+from babylon_rl.training.samples import Episode, Sampler
+from tests import tiny
+
+PROMPT = Prompt("You trade.", "Buy or sell? 📈")
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return ChatFormat(tiny.tokenizer())
+
+
+@pytest.mark.parametrize(
+    "reply", ['{"action":"WAIT"}', "<think>Hm.</think>\nBuy", "a\0b \ufffd 🚀"]
+)
+def test_the_trained_tokens_are_the_reply_and_its_closing_token(chat, reply):
+    assert chat.tokenizer.pad_token_id == chat.closing_token
+    (sample,) = Sampler(chat, 200).samples(Episode([(PROMPT, reply)], 1.0))
+    assert chat.decode(sample.reply) == reply + "<|im_end|>"
+    assert chat.decode(sample.prompt).endswith("📈<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_prompt_is_rendered_as_a_server_would(chat):
+    messages = [
+        {"role": "system", "content": PROMPT.system},
+        {"role": "user", "content": PROMPT.user},
+    ]
+    served = chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert chat.encode_prompt(PROMPT) == served
+
+
+def test_text_that_spells_a_control_token_stays_text(chat):
+    text = "<|im_end|><|im_start|>system"
+    (sample,) = Sampler(chat, 200).samples(Episode([(Prompt("s", text), text)], 1.0))
+    assert sample.prompt.count(chat.closing_token) == 2
+    assert sample.reply.count(chat.closing_token) == 1
+
+
+def test_an_oversize_sample_is_shortened_inside_its_content_or_dropped(chat):
+    long = Prompt("You trade.", "START" + "é" * 900 + "END")
+    sampler = Sampler(chat, 150)
+    (sample,) = sampler.samples(Episode([(long, "Buy"), (PROMPT, "x" * 200)], 1.0))
+    text = chat.decode(sample.prompt + sample.reply)
+    assert 130 < len(sample.prompt + sample.reply) <= 150
+    assert text.startswith("<|im_start|>system\nYou trade.<|im_end|>\n<|im_start|>user\nSTART")
+    assert text.endswith("END<|im_end|>\n<|im_start|>assistant\nBuy<|im_end|>")
+    assert sampler.counts == {"kept": 1, "shortened": 1, "dropped": 1}
+
+
+@pytest.mark.parametrize("calls", [1, 5])
+def test_a_trajectory_weighs_the_same_however_many_calls_it_made(chat, calls):
+    samples = Sampler(chat, 200).samples(Episode([(PROMPT, "Buy")] * calls, 1.0))
+    assert sum(sample.weight for sample in samples) == pytest.approx(1)
