@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 Share = Annotated[float, Field(ge=0, le=1)]
 ENV_PREFIX = "BABYLON_RL_"
 CONFIG_NAME = "babylon-rl.toml"
+DEMO_MARKER = "DEMO"
 SECRETS = ("store_url", "database_url")
 
 
@@ -73,14 +74,14 @@ class TrainingSettings(Section):
     )
     lora_rank: PositiveInt = 16
     lora_alpha: PositiveInt = 32
-    learning_rate: PositiveFloat = 5e-4
+    learning_rate: PositiveFloat = 3e-4
     min_learning_rate: NonNegativeFloat = 5e-5
     warmup_steps: NonNegativeInt = 3
     max_grad_norm: PositiveFloat = 1.0
     gradient_history: NonNegativeInt = 12
-    trajectories_per_step: PositiveInt = 12
+    trajectories_per_step: PositiveInt = 6
     max_passes: PositiveInt = 3
-    repeat_budget_tokens: NonNegativeInt = 75_000
+    repeat_budget_tokens: NonNegativeInt = 60_000
     max_sample_tokens: Annotated[int, Field(ge=16)] = 4096
     row_tokens: PositiveInt = 4096
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -160,9 +161,13 @@ def load_settings(
     if name not in profiles:
         raise SettingsError(f"There is no profile {name!r}. Choose from: {', '.join(profiles)}.")
     try:
-        return Settings(**_merge(profiles[name], chosen))
+        settings = Settings(**_merge(profiles[name], chosen))
     except ValidationError as error:
         raise SettingsError(" ".join(map(_explain, error.errors()))) from None
+    # Whatever the environment says, a command in the demo's home must not reach production.
+    if os.path.exists(settings.home / DEMO_MARKER):
+        return settings.model_copy(update=dict.fromkeys(SECRETS))
+    return settings
 
 
 def _config_file(path: Path | None) -> dict[str, Any]:

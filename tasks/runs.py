@@ -11,6 +11,7 @@ from babylon_rl.release import runs
 from babylon_rl.release.deployments import live_version, unfinished_version
 from babylon_rl.release.runs import RunResult
 from babylon_rl.settings import Settings
+from babylon_rl.storage.locks import turn
 from babylon_rl.storage.store import Store, open_store
 
 
@@ -42,12 +43,13 @@ class Run:
 
 @asynccontextmanager
 async def recorded_run(settings: Settings) -> AsyncIterator[Run]:
-    async with open_store(settings) as store:
+    """Runs in one home take turns, so the second of two at once finds nothing left to do."""
+    async with open_store(settings) as store, turn(settings.home / "run.lock"):
         run = Run(store, settings, str(flow_run.id))
         await runs.start_run(store, settings, run.id)
         try:
             yield run
-        except Exception as error:
+        except BaseException as error:
             with suppress(BabylonError):  # The store itself may be what failed.
-                await runs.end_run(store, run.id, "failed", str(error))
+                await runs.end_run(store, run.id, "failed", str(error) or "It was interrupted.")
             raise

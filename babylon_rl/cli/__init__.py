@@ -1,8 +1,13 @@
 """The `babylon-rl` command. Each command imports what it needs, so the others start fast."""
 
+import io
+import sys
+
 from babylon_rl.cli import data, loop, models  # noqa: F401  They add their commands to the app.
 from babylon_rl.cli.app import app
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes every text.
     app(prog_name="babylon-rl")

@@ -41,6 +41,7 @@ async def generate(
     """Write the logs of scripted agents in a simulated market."""
     from babylon_rl.market import recorder
 
+    call.settings()  # None applies here, but a wrong one is still an error.
     count = recorder.generate(out, Recording(hours, agents, workers, seed, prompts, skill))
     call.out.say(f"Wrote {count:,} scripted trajectories to {out}.")
     call.out.result({"trajectories": count, "output": out.resolve()})
@@ -157,12 +158,17 @@ async def score(call: Invocation) -> None:
 
 
 def _summarise(report: "IngestReport", out: Output) -> None:
+    from babylon_rl.trajectories.inputs import SUFFIXES
     from babylon_rl.trajectories.refusals import SETTING_BEHIND
 
     out.say(
         f"Found {report.found:,} records: {report.accepted:,} accepted, "
         f"{report.duplicates:,} duplicates, {report.rejected:,} rejected."
     )
+    if not (report.found or report.unchanged_inputs or report.market_outcomes):
+        out.say(
+            f"In a folder or bucket, the files read are {', '.join(SUFFIXES)}, or those gzipped."
+        )
     for code, count in report.reasons.most_common():
         setting = SETTING_BEHIND.get(code, "")
         flag = "--" + setting.partition(".")[2].replace("_", "-")

@@ -8,13 +8,21 @@ from sqlalchemy import select
 
 from babylon_rl.cli.app import Invocation
 from babylon_rl.errors import SettingsError
-from babylon_rl.settings import ENV_PREFIX, load_settings
+from babylon_rl.settings import DEMO_MARKER, ENV_PREFIX, load_settings
 from babylon_rl.storage.store import open_store
 from babylon_rl.storage.tables import inputs
 
 DEFAULT = Path(".babylon-rl-demo")
-_MARKER = "DEMO"
-_OWN = {_MARKER, "logs", "models", "prefect", "store.db", "store.db-shm", "store.db-wal"}
+_OWN = {
+    DEMO_MARKER,
+    "logs",
+    "models",
+    "prefect",
+    "run.lock",
+    "store.db",
+    "store.db-shm",
+    "store.db-wal",
+}
 
 
 async def claim_demo_home(call: Invocation) -> Path:
@@ -41,7 +49,7 @@ async def _is_disposable(home: Path) -> bool:
     names = set(os.listdir(home)) if home.exists() else set()
     if not names:
         return True
-    if _MARKER not in names or not names <= _OWN:
+    if DEMO_MARKER not in names or not names <= _OWN:
         return False
     if any(not path.name.startswith("sim-") for path in home.glob("logs/**/*") if path.is_file()):
         return False
@@ -57,7 +65,7 @@ async def _is_disposable(home: Path) -> bool:
 
 def _reset(home: Path) -> None:
     home.mkdir(parents=True, exist_ok=True)
-    (home / _MARKER).write_text(
+    (home / DEMO_MARKER).write_text(
         "`babylon-rl demo` made this home, and empties it when it runs again.\n"
     )
     for folder in ("logs", "models"):

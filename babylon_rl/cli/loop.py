@@ -13,7 +13,7 @@ from typer import Option
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.data import Sources
 from babylon_rl.cli.output import Output, progress_bars
-from babylon_rl.errors import BabylonError, SourceError
+from babylon_rl.errors import BabylonError, SettingsError, SourceError
 from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import report
 from babylon_rl.settings import ENV_PREFIX, SECRETS, Settings, load_settings
@@ -28,10 +28,13 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
     """Simulate a day of agents' logs, and run the whole loop on them."""
     from babylon_rl.cli.demo_home import claim_demo_home
 
+    if call.config:
+        raise SettingsError("The demo reads no config file. Change its settings with --set.")
+    own = {"training.seed": seed} | call.overrides
+    load_settings(own, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
-    own = {"training.seed": seed} | call.overrides | {"home": home} | dict.fromkeys(SECRETS)
-    settings = load_settings(own, ambient=False)
-    count = generate(home / "logs", Recording(hours=24, agents=16, workers=5, seed=seed))
+    settings = load_settings(own | {"home": home}, ambient=False)
+    count = generate(home / "logs", Recording(hours=24, agents=12, workers=6, seed=seed))
     call.out.say(f"Scripted agents played {count:,} episodes in a simulated market.")
     _show(await _run_flow(settings, [str(home / "logs")]), call.out)
 
@@ -85,7 +88,9 @@ def _hush_prefect() -> None:
 
     def is_news(record: logging.LogRecord) -> bool:
         explained = record.exc_info and isinstance(record.exc_info[1], BabylonError)
-        routine = record.levelno < logging.WARNING or "Finished in state" in record.getMessage()
+        routine = record.levelno < logging.WARNING or record.getMessage().startswith(
+            ("Finished in state", "Crash detected")
+        )
         return not (explained or routine)
 
     for logger in (
@@ -112,6 +117,7 @@ def _show(result: "RunResult", out: Output) -> None:
                 "Player": name,
                 "P&L per episode": summary[player]["pnl"],
                 "95% interval": f"± {summary[player]['margin']:.2f}",
+                "Staked": summary[player]["staked"],
                 "Readable replies": f"{summary[player]['readable']:.0%}",
             }
             for player, name in names.items()

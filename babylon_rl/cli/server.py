@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 
 from babylon_rl.errors import UnavailableError
+from babylon_rl.storage.locks import turn
 
 _START_SECONDS = 180
 _QUIET = {
@@ -44,6 +45,12 @@ async def prefect_server(home: Path) -> AsyncIterator[None]:
         return
 
     (folder := home / "prefect").mkdir(parents=True, exist_ok=True)
+    async with turn(folder / "server.lock"), _own_server(folder):
+        yield
+
+
+@asynccontextmanager
+async def _own_server(folder: Path) -> AsyncIterator[None]:
     port = _free_port()
     url = f"http://127.0.0.1:{port}/api"
     os.environ.update(PREFECT_HOME=str(folder), PREFECT_API_URL=url)

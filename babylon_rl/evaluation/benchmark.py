@@ -35,6 +35,7 @@ class Benchmark(BaseModel):
                 "episodes": estimate.count,
                 "decisions": played.decisions,
                 "readable": 1 - played.unreadable / played.decisions,
+                "staked": played.staked / estimate.count,
                 "refused": played.refused,
             }
             for name, played in self

@@ -29,12 +29,15 @@ class Play(BaseModel):
     """Replies that were cut off, or were no action."""
     refused: int
     """Trades that the market would not take."""
+    staked: float
+    """The money put into new positions. P&L grows with it, whatever the skill."""
 
 
 def play(policy: Policy, worlds: Sequence[World], label: str) -> Play:
     simulations = [Simulation(world) for world in worlds]
     equities = [[world.rules.bankroll] for world in worlds]
     decisions = unreadable = refused = 0
+    staked = 0.0
     for _ in track(label, worlds[0].ticks):
         decided = policy([simulation.view() for simulation in simulations])
         for simulation, equity, decision in zip(simulations, equities, decided, strict=True):
@@ -43,12 +46,14 @@ def play(policy: Policy, worlds: Sequence[World], label: str) -> Play:
             decisions += 1
             unreadable += decision is None
             refused += fill.error is not None
+            staked += fill.opened.stake if fill.opened else 0
     return Play(
         pnl=[simulation.pnl for simulation in simulations],
         drawdown=[_drawdown(equity) for equity in equities],
         decisions=decisions,
         unreadable=unreadable,
         refused=refused,
+        staked=staked,
     )
 
 

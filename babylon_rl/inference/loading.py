@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from babylon_rl.errors import ModelError
@@ -21,9 +22,9 @@ def load_base(name: str) -> tuple[PreTrainedModel, ChatFormat]:
             use_safetensors=True,
             trust_remote_code=False,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise ModelError(
-            f"Cannot load the model {name!r}: {str(error).splitlines()[0].rstrip('.')}. "
+            f"Cannot load the model {name!r}: {_gist(error)}. "
             "Set training.base_model to a Hub name or a folder with safetensors weights, "
             "and check the connection to the Hub."
         ) from error
@@ -31,10 +32,17 @@ def load_base(name: str) -> tuple[PreTrainedModel, ChatFormat]:
 
 
 def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool = False) -> PeftModel:
+    remedy = "Restore the folder, or remove it and, if it is live, run `babylon-rl rollback`."
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         if not (folder / name).is_file():
-            raise ModelError(
-                f"The adapter in {folder} has no {name}. Restore the folder, "
-                "or run `babylon-rl rollback` to leave this version."
-            )
-    return PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+            raise ModelError(f"The adapter in {folder} has no {name}. {remedy}")
+    try:
+        return PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(
+            f"Cannot load the adapter in {folder}: {_gist(error)}. {remedy}"
+        ) from error
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".: ")

@@ -102,7 +102,7 @@ def parse_action(action: str, parameters: Mapping[str, Any]) -> Decision | None:
     stake = _positive(parameters.get("amount"))
     if stake is None and (size := _positive(parameters.get("size"))):
         stake = size / leverage
-    if stake is None and side.opens:
+    if stake is None and (side.opens or _first(parameters, "amount", "size") not in (None, 0)):
         return None
     return Decision(Trade(str(market), side, stake, leverage))
 

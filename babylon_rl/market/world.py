@@ -1,7 +1,8 @@
 """A world: every price, headline and outcome of one episode, drawn in advance from a seed.
 
 Each tick one company makes news, about a new prediction market or about its perpetual. The price
-is fair to anyone who ignores the headline, and catches up with it on the next tick.
+catches up with the headline on the next tick. Beside the headline, the only edge is a regime's
+drift, so trading a side at random loses the fees.
 """
 
 import random
@@ -48,7 +49,7 @@ class Rules:
     news_accuracy: float = 0.85
     """How often a headline with a tone points the right way."""
     idle_news_share: float = 0.1
-    market_life: int = 1
+    market_life: int = 2
     """Ticks from a prediction market's opening to its resolution."""
 
     def chance_up(self, prior: float, tone: int) -> float:

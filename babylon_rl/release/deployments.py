@@ -7,7 +7,7 @@ from sqlalchemy import insert, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import RegistryError
-from babylon_rl.release.registry import ModelVersion, Verdict, get_version
+from babylon_rl.release.registry import ModelVersion, Verdict, get_version, list_versions
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import deployments, versions
 
@@ -62,7 +62,11 @@ async def promote(store: Store, version: str) -> Deployment | None:
 
 
 async def rollback(store: Store, reason: str | None = None) -> Deployment:
-    """Undo the last deploy. Doing it again goes further back, and in the end to the base model."""
+    """Undo the last deploy. Doing it again goes further back, and in the end to the base model.
+
+    A version whose adapter is gone is passed over.
+    """
+    usable = {model.version for model in await list_versions(store) if model.has_adapter}
     async with store.write() as db:
         current = await _current(db)
         if current is None or current.version is None:
@@ -70,8 +74,10 @@ async def rollback(store: Store, reason: str | None = None) -> Deployment:
                 "The base model is live, so there is nothing to roll back. "
                 "`babylon-rl models` shows the history."
             )
-        query = select(deployments).where(deployments.c.id == current.fallback_id)
-        earlier = (await db.execute(query)).first()
+        history = {row.id: row for row in await db.execute(select(deployments))}
+        earlier = history.get(current.fallback_id)
+        while earlier and earlier.version and earlier.version not in usable:
+            earlier = history.get(earlier.fallback_id)
         version, fallback_id = (earlier.version, earlier.fallback_id) if earlier else (None, None)
         return await _append(db, "rollback", version, fallback_id, reason)
 
@@ -83,6 +89,8 @@ async def unfinished_version(store: Store) -> str | None:
     if newest is None:
         return None
     model = await get_version(store, newest)
+    if not model.has_adapter:
+        return None
     async with store.read() as db:
         unjudged = model.verdict is None and not await _was_deployed(db, newest)
         return newest if unjudged or await _awaits_promotion(db, model) else None
@@ -103,7 +111,7 @@ async def _was_deployed(db: AsyncConnection, version: str) -> bool:
 async def _go_live(
     db: AsyncConnection, model: ModelVersion, action: str, reason: str | None
 ) -> Deployment:
-    if not (model.adapter_path / "adapter_model.safetensors").is_file():
+    if not model.has_adapter:
         raise RegistryError(
             f"The adapter of {model.version} is missing from {model.adapter_path}. "
             "Restore it, or deploy another version."

@@ -36,6 +36,10 @@ class ModelVersion:
     reason: str | None
     created_at: datetime
 
+    @property
+    def has_adapter(self) -> bool:
+        return (self.adapter_path / "adapter_model.safetensors").is_file()
+
 
 _SIZE = select(func.count()).where(batch_members.c.batch_id == versions.c.batch_id)
 _VERSIONS = select(versions, _SIZE.scalar_subquery().label("trajectories"))

@@ -71,14 +71,14 @@ class Postgres:
         """Raise the driver's errors as ours: `lasting`, unless trying again may help."""
         try:
             yield
-        except asyncpg.ClientConfigurationError as error:
-            raise SettingsError(f"{self.setting} is wrong: {error}.") from None
         except (OSError, DBAPIError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             cause = (
                 (error.orig.__cause__ or error.orig)
                 if isinstance(error, DBAPIError) and error.orig
                 else error
             )
+            if isinstance(cause, asyncpg.ClientConfigurationError):
+                raise SettingsError(f"{self.setting} is wrong: {cause}.") from None
             state = getattr(cause, "sqlstate", None)
             kind = lasting if state and not state.startswith(_PASSING_FAULTS) else UnavailableError
             detail = str(cause).partition("\n")[0].rstrip(".") or "no answer in time"

@@ -110,6 +110,8 @@ rejects = Table(
     Column("source", Text, primary_key=True),
     Column("position", Text, primary_key=True),
     Column("trajectory_id", Text),
+    Column("key", Text, index=True),
+    Column("revision", Text),
     _required("code", Text),
     _required("reason", Text),
     Column("setting", Text),
@@ -121,8 +123,9 @@ rejects = Table(
 market_outcomes = Table(
     "market_outcomes",
     metadata,
-    Column("source", Text, primary_key=True),
-    Column("position", Text, primary_key=True),
+    _serial(),
+    Column("digest", Text, nullable=False, unique=True),
+    _required("source", Text),
     _required("window_id", Text, index=True),
     _required("payload", LargeBinary),
 )

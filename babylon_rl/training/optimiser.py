@@ -3,8 +3,8 @@
 A step's gradient points mostly one way: say "yes" more, or less, whatever the prompt, according to
 which happened to win in that batch. Adam sizes its steps to that swing, and the small part that
 depends on the prompt barely moves. So each gradient is first whitened against the last few, which
-damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that remains is taken
-out by ending on the mean of the last steps' weights.
+damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that
+remains is taken out by ending on the mean of the last steps' weights.
 """
 
 from collections.abc import Sequence

@@ -76,7 +76,9 @@ async def save_batch(store: Store, plan: Plan) -> int:
 
 
 async def _starting_point(store: Store, settings: Settings) -> str | None:
-    live = await live_version(store)
-    if live and (await get_version(store, live)).base_model == settings.training.base_model:
-        return live
-    return None
+    """The live version, unless the settings now ask for another model or shape of adapter."""
+    if (live := await live_version(store)) is None:
+        return None
+    then = (await get_version(store, live)).settings["training"]
+    shape = ("base_model", "lora_rank", "lora_alpha")
+    return live if all(then[name] == getattr(settings.training, name) for name in shape) else None

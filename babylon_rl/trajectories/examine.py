@@ -1,6 +1,7 @@
 """From a piece of input to the rows that the store keeps. No I/O, so any process can do it."""
 
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 import zstandard
@@ -30,8 +31,8 @@ class Finding:
     summary: dict[str, Any] | None = None
     """A row of the `trajectories` table, if it is a trajectory, admitted or not."""
     revision: str = ""
-    outcome_window: str | None = None
-    """Set if it is a market outcome instead."""
+    outcome: dict[str, str] | None = None
+    """Its digest and window, if it is a market outcome instead."""
     refusal: RecordError | None = None
 
 
@@ -48,7 +49,10 @@ class Examiner:
             return finding
         try:
             if not is_trajectory(piece.value) and is_outcome(piece.value):
-                finding.outcome_window = parse_outcome(piece.value).window_id
+                outcome = parse_outcome(piece.value)
+                facts = outcome.model_dump_json(include=set(type(outcome).model_fields))
+                digest = sha256(facts.encode()).hexdigest()[:32]
+                finding.outcome = {"digest": digest, "window_id": outcome.window_id}
                 return finding
             trajectory = parse_trajectory(piece.value, piece.scenario)
             calls = check_calls(trajectory, self.settings.min_call_chars)
@@ -81,7 +85,8 @@ def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:
         "llm_calls": calls.count,
         "actions": len(actions),
         "is_evaluation": bool(trajectory.is_evaluation),
-        "trainable": not trajectory.is_evaluation and trajectory.is_training_data is not False,
+        "trainable": not (trajectory.is_evaluation or trajectory.is_benchmark_run)
+        and trajectory.is_training_data is not False,
     }
 
 

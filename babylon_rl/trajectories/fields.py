@@ -12,6 +12,7 @@ from babylon_rl.trajectories.values import (
     fold,
     is_missing,
     parse_json,
+    refuse_if_rounded,
     storable,
     to_number,
     to_time,
@@ -69,6 +70,7 @@ def _to_name(value: Any) -> str | None:
 def _to_id(value: Any) -> str:
     if not (name := _to_name(value)):
         raise ValueError("it is empty")
+    refuse_if_rounded(name)
     return name
 
 

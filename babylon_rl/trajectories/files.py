@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -69,20 +70,31 @@ def split_stream(name: str, stream: BinaryIO) -> Iterator[Piece]:
 
 def split_json(position: str, payload: bytes, scenario: str | None = None) -> Iterator[Piece]:
     """One JSON value, which is a record or a collection of them."""
+    whole = _piece(position, payload, scenario)
+    if whole.error is None and not is_collection(whole.value):
+        yield whole
+        return
+    # The standard parser keeps half an emoji as it was, and can pass a member that is too deep.
     try:
-        if len(payload) > MAX_RECORD_BYTES and not is_collection(parse_json(payload)):
-            raise _too_large("A record", MAX_RECORD_BYTES, "Split the episode.")
-        value = parse_json(payload)
-    except RecordError as error:
-        yield Piece(position, payload if len(payload) <= MAX_RECORD_BYTES else None, error=error)
-        return
+        value = json.loads(payload)
+        found = [(json.dumps(one), under) for one, under in members(value)]
+    except (ValueError, RecursionError):
+        value, found = None, []
     if not is_collection(value):
-        yield Piece(position, payload, value, scenario)
+        yield whole
         return
-    # The standard parser keeps half an emoji as it was, so each member is saved as it came.
-    for number, (member, filed_under) in enumerate(members(json.loads(payload)), 1):
-        place = f"{position} record {number}".strip()
-        yield from split_json(place, json.dumps(member).encode(), filed_under)
+    for number, (member, filed_under) in enumerate(found, 1):
+        yield _piece(f"{position} record {number}".strip(), member.encode(), filed_under)
+
+
+def _piece(position: str, payload: bytes, scenario: str | None) -> Piece:
+    if len(payload) > MAX_RECORD_BYTES:
+        error = _too_large("A record", MAX_RECORD_BYTES, "Split the episode.")
+        return Piece(position, None, error=error)
+    try:
+        return Piece(position, payload, parse_json(payload), scenario)
+    except RecordError as error:
+        return Piece(position, payload, error=error)
 
 
 def unreadable(error: Exception) -> RecordError:
@@ -131,52 +143,66 @@ def _lines(text: TextIO) -> Iterator[str]:
 
 
 def _split_document(document: str) -> Iterator[Piece]:
-    """Walk value by value, so that a fault late in an array does not cost what came before it."""
+    """Walk value by value. After a fault, go on from the next line that opens a like value."""
     decoder, in_array = json.JSONDecoder(), document.startswith("[")
-    at, number = int(in_array), 0
+    at, number, sound = int(in_array), 0, True
     while (at := _skip(document, at)) < len(document):
         if document[at] == ("]" if in_array else "["):
             at, in_array = at + 1, not in_array
             continue
         number += 1
+        position = f"item {number}" if at else ""
         try:
             _, end = decoder.raw_decode(document, at)
         except (ValueError, RecursionError) as cause:
             error = too_deep() if isinstance(cause, RecursionError) else invalid_json(str(cause))
-            rest = _encoded(document[at : at + MAX_RECORD_BYTES])
-            yield Piece(f"item {number}" if in_array or at else "", rest, error=error)
-            return
-        yield from split_json(
-            f"item {number}" if in_array or at else "", _encoded(document[at:end])
-        )
+            indent = document[max(at - 16, 0) : at].rpartition("\n")[2]
+            end = document.find("\n" + (indent if indent.isspace() else "") + "{", at)
+            end, sound = len(document) if end < 0 else end, False
+            yield Piece(
+                position, _encoded(document[at : min(end, at + MAX_RECORD_BYTES)]), error=error
+            )
+        else:
+            yield from split_json(position, _encoded(document[at:end]))
         at = end
-    if in_array:
+    if in_array and sound:
         raise invalid_json("the array is never closed")
 
 
 def _split_csv(lines: Iterator[tuple[int, str]]) -> Iterator[Piece]:
-    header_line, delimiter, columns = _find_header(lines)
+    delimiter, columns = _find_header(lines)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
-    rows = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=True)
-    for cells in rows:
+    needed = max(index for index, name in enumerate(columns, 1) if name.strip())
+    taken: list[tuple[int, str]] = []
+    again: deque[tuple[int, str]] = deque()
+
+    def feed() -> Iterator[str]:
+        while line := again.popleft() if again else next(lines, None):
+            taken.append(line)
+            yield line[1]
+
+    while (
+        cells := next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True), None)
+    ) is not None:
+        (number, first_line), *more = taken
+        taken.clear()
         if not "".join(cells).strip(_BLANK) or cells == columns:
             continue
-        position = f"line {header_line + rows.line_num}"
-        named = [name for name in columns if name.strip()]
-        if len(cells) < len(named) or "".join(cells[len(columns) :]).strip(_BLANK):
+        if len(cells) < needed or "".join(cells[len(columns) :]).strip(_BLANK):
+            again.extendleft(reversed(more))  # An unclosed quote has swallowed the rows after it.
             error = RecordError(
                 Code.INVALID_CSV,
                 f"The row has {len(cells)} cells and the header {len(columns)}. Check its quotes.",
             )
-            yield Piece(position, json.dumps(cells).encode(), error=error)
+            yield Piece(f"line {number}", _encoded(first_line), error=error)
         else:
             row = {name: cell for name, cell in zip(columns, cells, strict=False) if name.strip()}
-            yield from split_json(position, json.dumps(row).encode())
+            yield from split_json(f"line {number}", json.dumps(row).encode())
 
 
-def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[int, str, list[str]]:
+def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
     """Look past a title or a `sep=` line, for one that names the table's columns."""
-    for number, line in islice(lines, 20):
+    for _, line in islice(lines, 20):
         for delimiter in ",;\t|":
             columns = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             names = [name for name in map(fold, columns) if name]
@@ -185,7 +211,7 @@ def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[int, str, list[str]]
                     raise RecordError(
                         Code.AMBIGUOUS, f"Two columns are named {twice[0]}. Remove one of them."
                     )
-                return number, delimiter, columns
+                return delimiter, columns
     raise RecordError(
         Code.INVALID_CSV,
         "It is not JSON, and no header names trajectoryId or stepsJson. Export it with a header.",

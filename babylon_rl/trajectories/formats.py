@@ -49,14 +49,17 @@ def members(value: Any, scenario: str | None = None) -> Iterator[tuple[Any, str 
         yield value, scenario
     elif isinstance(value, list):
         for member in value:
-            yield from members(member, scenario)
+            is_junk = isinstance(member, list) and not _holds_records(member)
+            yield from [(member, scenario)] if is_junk else members(member, scenario)
     elif isinstance((group := _folded(value)).get("trajectories"), list):
         name = group.get("scenarioid") or scenario
         yield from members(group["trajectories"], name and storable(str(name)))
     else:
         for name, listed in value.items():
-            if _holds_records(listed):
+            if isinstance(listed, list):
                 yield from members(listed, storable(name))
+            elif is_trajectory(listed):
+                yield listed, None
 
 
 def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
@@ -85,8 +88,10 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
     }
     if scenario and trajectory.scenario_id is None:
         found.setdefault("scenario_id", scenario)
-    if trajectory.ai_judge_reward is None and (judgment := _folded(outer.get("rewardjudgment"))):
-        found["ai_judge_reward"] = judgment.get("overallscore", judgment.get("score"))
+    judgment = _folded(outer.get("rewardjudgment"))
+    judged = judgment.get("overallscore", judgment.get("score"))
+    if judged is not None and (trajectory.ai_judge_reward is None or not trajectory.judged_at):
+        found["ai_judge_reward"] = judged
         found["ai_judge_reasoning"] = judgment.get("reasoning")
         found["judged_at"] = judgment.get("judgedat")
     if found:

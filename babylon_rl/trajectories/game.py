@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pydantic_core import to_json
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -21,6 +20,7 @@ from sqlalchemy import (
     cast,
     column,
     delete,
+    false,
     func,
     insert,
     literal_column,
@@ -29,7 +29,6 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
-from sqlalchemy.types import NullType
 
 from babylon_rl.errors import SourceError
 from babylon_rl.storage import tables
@@ -39,6 +38,7 @@ from babylon_rl.trajectories.examine import Examiner, Finding
 from babylon_rl.trajectories.files import split_json
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.ledger import Ledger, Reading
+from babylon_rl.trajectories.validation import too_old
 
 _IDS_AT_ONCE = 5000
 _ROWS_AT_ONCE = 250
@@ -92,11 +92,9 @@ async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) ->
     rows = table(name, column("id"), column("startTime", DateTime), schema=found.schema).alias("t")
     whole = literal_column("t", Text)
     stamp = cast(literal_column("t.xmin"), Text) if found.has_xmin else func.md5(cast(whole, Text))
-    listing = select(rows.c.id, stamp).order_by(rows.c.id).limit(_IDS_AT_ONCE)
-    if lookback_hours:
-        since = datetime.now(UTC).replace(tzinfo=None) - timedelta(hours=lookback_hours)
-        listing = listing.where(rows.c.startTime >= since)
-
+    since = datetime.now(UTC).replace(tzinfo=None) - timedelta(hours=lookback_hours or 0)
+    is_old = rows.c.startTime < since if lookback_hours else false()
+    listing = select(rows.c.id, stamp, is_old).order_by(rows.c.id).limit(_IDS_AT_ONCE)
     position = {"identity": found.identity, "lookback": lookback_hours, "horizon": found.horizon}
     async with game.ledger.store.read() as db:
         last = await db.scalar(select(cursors.c.position).where(cursors.c.name == label))
@@ -107,9 +105,12 @@ async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) ->
     while True:
         async with game.transaction() as db:
             listed = (await db.execute(page)).all()
-        ids = {Input(f"{label}/{row_id}", row_stamp): row_id for row_id, row_stamp in listed}
-        changed = await game.ledger.changed(list(ids), recount=False)
-        await _copy(game, rows, {ids[one]: one for one in changed})
+        known = {Input(f"{label}/{row[0]}", row[1]): row for row in listed}
+        changed = await game.ledger.changed(list(known), recount=False)
+        await _copy(game, rows, {known[one][0]: one for one in changed if not known[one][2]})
+        if lookback_hours:  # Old rows are set aside without being fetched.
+            unread = [Finding("", None, None, refusal=too_old(lookback_hours))]
+            await game.ledger.record([Reading(one, unread) for one in changed if known[one][2]])
         if len(listed) < _IDS_AT_ONCE:
             break
         page = listing.where(rows.c.id > listed[-1].id)
@@ -136,26 +137,23 @@ def _written_since(xmin: ColumnElement[Any], horizon: int) -> ColumnElement[bool
 
 
 async def _copy(game: _Game, rows: Any, inputs: dict[Any, Input]) -> None:
-    """Fetch whole rows, with whatever columns this version of the game has."""
+    """Fetch whole rows as JSON, so that no column's name, type or value can fail a page."""
+    whole = select(rows.c.id, cast(func.row_to_json(literal_column("t")), Text)).order_by(rows.c.id)
 
-    async def fetch(ids: Sequence[Any]) -> list[dict[str, Any]]:
+    async def fetch(ids: Sequence[Any]) -> Sequence[Any]:
         if not ids:
             return []
-        query = (
-            select(literal_column("t.*", NullType())).where(rows.c.id.in_(ids)).order_by(rows.c.id)
-        )
         async with game.transaction() as db:
-            return [dict(row) for row in (await db.execute(query)).mappings()]
+            return (await db.execute(whole.where(rows.c.id.in_(ids)))).all()
 
-    def examine(fetched: list[dict[str, Any]]) -> list[Reading]:
-        return [Reading(inputs[row["id"]], _findings(row, game.examine)) for row in fetched]
+    def examine(fetched: Sequence[Any]) -> list[Reading]:
+        return [
+            Reading(inputs[row_id], list(map(game.examine, split_json("", row.encode()))))
+            for row_id, row in fetched
+        ]
 
-    fetched: list[dict[str, Any]] = []
+    fetched: Sequence[Any] = []
     for ids in [*pages(list(inputs), _ROWS_AT_ONCE), ()]:
         readings, fetched = await asyncio.gather(asyncio.to_thread(examine, fetched), fetch(ids))
         if readings:
             await game.ledger.record(readings)
-
-
-def _findings(row: dict[str, Any], examine: Examiner) -> list[Finding]:
-    return list(map(examine, split_json("", to_json(row, fallback=str, bytes_mode="base64"))))

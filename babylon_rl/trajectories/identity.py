@@ -1,7 +1,7 @@
 """When two records are one trajectory, and what that trajectory is."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from hashlib import sha256
 
 from babylon_rl.trajectories.schema import DEFAULT_ARCHETYPE, Trajectory
@@ -41,27 +41,41 @@ def fingerprint(trajectory: Trajectory) -> str:
 def revision(trajectory: Trajectory) -> str:
     """Differs between two records of a trajectory when one of them has something to add."""
     parts = [getattr(trajectory, name) for name in _LATEST_WINS]
-    parts += [bool(trajectory.is_evaluation), *(step.reward for step in trajectory.steps)]
+    parts += [
+        trajectory.pnl,
+        bool(trajectory.is_evaluation),
+        *(step.reward for step in trajectory.steps),
+    ]
     return sha256(ascii([str(part) for part in parts]).encode()).hexdigest()[:16]
 
 
 def combine(copies: Sequence[Trajectory]) -> Trajectory:
-    """The first record, with the latest of each score. Records with no date go by arrival."""
+    """The first record, with the latest of each score. Any copy can keep it out of training."""
     if len(copies) == 1:
         return copies[0]
     merged = copies[0].model_copy(update={"steps": [step.model_copy() for step in copies[0].steps]})
-    for copy in sorted(copies, key=_last_changed):
+    for copy in _oldest_first(copies):
         for name in _LATEST_WINS:
             if getattr(copy, name) not in (None, "", DEFAULT_ARCHETYPE):
                 setattr(merged, name, getattr(copy, name))
         if len(copy.steps) == len(merged.steps):
             for step, later in zip(merged.steps, copy.steps, strict=True):
-                if later.reward is not None:
-                    step.reward = later.reward
-    if any(copy.is_evaluation for copy in copies):
-        merged.is_evaluation = True
+                step.reward = step.reward if later.reward is None else later.reward
+                if not (step.environment_state and step.environment_state.agent_pnl is not None):
+                    step.environment_state = later.environment_state or step.environment_state
+    for copy in copies:
+        if copy.is_evaluation:
+            merged.is_evaluation = True
+        if copy.is_benchmark_run:
+            merged.window_id = copy.window_id
     return merged
 
 
-def _last_changed(trajectory: Trajectory) -> datetime:
-    return max(trajectory.judged_at or EPOCH, trajectory.updated_at or EPOCH)
+def _oldest_first(copies: Sequence[Trajectory]) -> list[Trajectory]:
+    """By date, then by arrival. An undated copy outranks all before it but a dated judgment."""
+    dates, unjudged = [], EPOCH
+    for copy in copies:
+        dates.append(max(filter(None, [copy.judged_at, copy.updated_at]), default=unjudged))
+        if copy.judged_at is None:
+            unjudged = max(unjudged, dates[-1])
+    return [copies[index] for index in sorted(range(len(copies)), key=dates.__getitem__)]

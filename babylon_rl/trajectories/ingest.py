@@ -137,8 +137,9 @@ def _next_findings(pieces: Iterator[Piece], examine: Examiner) -> list[Finding]:
 
 async def _retry_rejects(ledger: Ledger, examine: Examiner) -> None:
     """Judge again what other settings kept out, from our own copy: its source may be gone."""
+    rejects = tables.rejects.c
     stale = select(tables.rejects).where(
-        (tables.rejects.c.rules < ledger.rules) | (tables.rejects.c.rules > ledger.rules)
+        rejects.rules != ledger.rules, rejects.payload.is_not(None)
     )
     while True:
         async with ledger.store.write() as db:

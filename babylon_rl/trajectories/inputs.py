@@ -12,7 +12,7 @@ from babylon_rl.trajectories.values import storable
 SMALL_BYTES = 4 << 20
 """A file up to this size is read whole, by a worker. A larger or gzipped one is streamed."""
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _NEIGHBOURS = {"state.json", "ground-truth.json", "metadata.json", "ruler_scores.json"}
 
 
@@ -42,7 +42,7 @@ def is_hidden(name: str) -> bool:
 
 def may_hold_records(file_name: str) -> bool:
     name = file_name.lower().removesuffix(".gz")
-    return name.endswith(_SUFFIXES) and name not in _NEIGHBOURS
+    return name.endswith(SUFFIXES) and name not in _NEIGHBOURS
 
 
 def read_small(

@@ -21,7 +21,6 @@ from babylon_rl.trajectories.refusals import SETTING_BEHIND, Code
 from babylon_rl.trajectories.validation import check_calls
 from babylon_rl.trajectories.values import storable
 
-_NOT_RECORDS = {Code.NOT_A_TRAJECTORY, Code.INVALID_CSV}
 _STAMPS = select(tables.inputs).where(tables.inputs.c.name.in_(bindparam("names", expanding=True)))
 
 
@@ -114,45 +113,50 @@ class Ledger:
 
     async def _write(self, db: AsyncConnection, readings: Sequence[Reading]) -> None:
         found = [(reading, finding) for reading in readings for finding in reading.findings]
-        revisions = await _revisions(db, [one.summary["key"] for _, one in found if one.summary])
+        stored = await _stored(db, [one.summary["key"] for _, one in found if one.summary])
         summaries, records, rejects, outcomes = [], [], [], []
         rescored: set[str] = set()
         for reading, finding in found:
-            kept = {"source": reading.input.name, "payload": finding.payload}
-            if finding.outcome_window:
-                outcomes.append(
-                    kept | {"position": finding.position, "window_id": finding.outcome_window}
-                )
+            source, refusal = reading.input.name, finding.refusal
+            kept = {"source": source, "payload": finding.payload}
+            if finding.outcome:
+                outcomes.append(kept | finding.outcome)
                 continue
-            kept["scenario_hint"] = finding.scenario_hint
-            key = finding.summary["key"] if finding.summary else ""
-            refusal = finding.refusal
-            if refusal and refusal.code in _NOT_RECORDS and _is_worker_log(reading.input.name):
+            if refusal and not finding.summary and _is_worker_log(source):
                 continue
             reading.records += 1
+            # An unfinished record may share its calls with the finished one, but not its scores.
+            is_copy = finding.summary and not (refusal and refusal.code is Code.UNFINISHED)
+            key = finding.summary["key"] if finding.summary and is_copy else None
+            kept |= {
+                "key": key,
+                "revision": finding.revision,
+                "scenario_hint": finding.scenario_hint,
+            }
             # Once accepted, a trajectory stays so, and even a refused copy may bring it news.
-            if refusal and (key not in revisions or refusal.code is Code.UNFINISHED):
+            if key in stored:
+                self.report.duplicates += 1
+                if not _is_news(finding, source, stored[key]):
+                    continue
+                rescored.add(key)
+            elif refusal:
                 reading.refused[refusal.code] += 1
                 self.report.reasons[refusal.code] += 1
                 rejects.append(kept | self._reject(finding))
                 continue
-            if key not in revisions:
+            else:
                 self.report.accepted += 1
                 summaries.append(finding.summary or {})
-            else:
-                self.report.duplicates += 1
-                if finding.revision in revisions[key]:
-                    continue
-                rescored.add(key)
-            revisions.setdefault(key, set()).add(finding.revision)
-            records.append(kept | {"key": key, "revision": finding.revision})
+            stored.setdefault(str(key), []).append((source, finding.revision))
+            records.append(kept)
 
         await _insert(db, tables.trajectories, summaries)
-        await _insert(db, tables.records, records)
-        await _replace(db, tables.rejects, rejects)
-        await _replace(db, tables.market_outcomes, outcomes)
-        await self._resummarise(db, sorted(rescored))
-        self.report.market_outcomes += len(outcomes)
+        await _replace_rejects(db, rejects)
+        refused_copies = await _refused_copies(db, [row["key"] for row in summaries])
+        await _insert(db, tables.records, refused_copies + records)
+        await self._resummarise(db, sorted(rescored | {row["key"] for row in refused_copies}))
+        self.report.rescored += len(rescored)
+        self.report.market_outcomes += await _add_outcomes(db, outcomes)
         self.report.reused_ids |= await _reused(db, [row["trajectory_id"] for row in summaries])
 
     async def _resummarise(self, db: AsyncConnection, keys: list[str]) -> None:
@@ -167,7 +171,6 @@ class Ledger:
             await db.execute(
                 update(tables.scores).where(tables.scores.c.key.in_(page)).values(rules="")
             )
-        self.report.rescored += len(keys)
 
     def _reject(self, finding: Finding) -> dict[str, Any]:
         assert finding.refusal
@@ -194,18 +197,46 @@ class Ledger:
 
 def _is_worker_log(name: str) -> bool:
     """The game keeps a `logs` folder beside each `trajectories` folder."""
-    folder = name.rpartition("/")[0]
-    return folder.endswith("/logs") and os.path.isdir(folder.removesuffix("logs") + "trajectories")
+    parent, found, below = name.rpartition("/logs/")
+    return bool(found) and "trajectories" not in below and os.path.isdir(f"{parent}/trajectories")
 
 
-async def _revisions(db: AsyncConnection, keys: list[str]) -> dict[str, set[str]]:
+def _is_news(finding: Finding, source: str, stored: list[tuple[str, str]]) -> bool:
+    """Scores not seen before, or a row or file of one record that has gone back to earlier ones."""
+    own = [revision for origin, revision in stored if origin == source]
+    if own and not finding.position:
+        return finding.revision != own[-1]
+    return all(finding.revision != revision for _, revision in stored)
+
+
+async def _stored(db: AsyncConnection, keys: list[str]) -> dict[str, list[tuple[str, str]]]:
+    """The source and revision of each trajectory's records, in order of arrival."""
     records = tables.records.c
-    revisions: dict[str, set[str]] = {}
+    query = select(records.key, records.source, records.revision).order_by(records.id)
+    stored: dict[str, list[tuple[str, str]]] = {}
     for page in pages(keys):
-        rows = await db.execute(select(records.key, records.revision).where(records.key.in_(page)))
-        for key, revision in rows:
-            revisions.setdefault(key, set()).add(revision)
-    return revisions
+        for key, source, revision in await db.execute(query.where(records.key.in_(page))):
+            stored.setdefault(key, []).append((source, revision))
+    return stored
+
+
+async def _refused_copies(db: AsyncConnection, keys: list[str]) -> list[dict[str, Any]]:
+    """A copy that was refused first may be the one that says never to train on this."""
+    rejects = tables.rejects.c
+    query = select(*rejects["source", "payload", "key", "revision", "scenario_hint"])
+    copies: list[dict[str, Any]] = []
+    for page in pages(keys):
+        copies += map(dict, (await db.execute(query.where(rejects.key.in_(page)))).mappings())
+    return copies
+
+
+async def _add_outcomes(db: AsyncConnection, rows: list[dict[str, Any]]) -> int:
+    digest, new = tables.market_outcomes.c.digest, {row["digest"]: row for row in rows}
+    for page in pages(list(new)):
+        for known in await db.scalars(select(digest).where(digest.in_(page))):
+            del new[known]
+    await _insert(db, tables.market_outcomes, list(new.values()))
+    return len(new)
 
 
 async def _reused(db: AsyncConnection, ids: list[str]) -> set[str]:
@@ -222,8 +253,9 @@ async def _insert(db: AsyncConnection, table: Table, rows: list[dict[str, Any]])
         await db.execute(insert(table), rows)
 
 
-async def _replace(db: AsyncConnection, table: Table, rows: list[dict[str, Any]]) -> None:
+async def _replace_rejects(db: AsyncConnection, rows: list[dict[str, Any]]) -> None:
     if rows:
+        table = tables.rejects
         place = (table.c.source == bindparam("s")) & (table.c.position == bindparam("p"))
         await db.execute(
             delete(table).where(place), [{"s": row["source"], "p": row["position"]} for row in rows]

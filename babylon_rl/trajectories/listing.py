@@ -1,6 +1,7 @@
 """Finding the inputs in a folder or a bucket."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,14 @@ def is_database(source: str) -> bool:
 
 def resolve_source(source: str) -> str:
     """Make a path absolute, and refuse one that is not there."""
-    if is_database(source) or bucket.is_url(source):
+    if is_database(source):
+        return source
+    if re.search(r"(?i)^\w+:/+[^/]*[:@]|password=", source):
+        raise SourceError(
+            "A source seems to hold a password, so it is not shown. Give a database as a "
+            "postgres:// URL, and S3 credentials through the AWS variables."
+        )
+    if bucket.is_url(source):
         return source
     if "://" in source:
         raise SourceError(

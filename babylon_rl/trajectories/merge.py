@@ -1,6 +1,7 @@
 """Merging workers' output into one folder of recorder files, with no home needed."""
 
 import json
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -9,15 +10,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.settings import Settings
+from babylon_rl.settings import IngestSettings, Settings
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories.catalogue import archetype_counts, list_rejects, read_trajectories
 from babylon_rl.trajectories.formats import as_recorder, parse_trajectory
-from babylon_rl.trajectories.identity import fingerprint, revision
+from babylon_rl.trajectories.identity import combine, fingerprint, revision
 from babylon_rl.trajectories.ingest import ingest
 from babylon_rl.trajectories.inputs import may_hold_records
 from babylon_rl.trajectories.ledger import IngestReport
-from babylon_rl.trajectories.refusals import RecordError
+from babylon_rl.trajectories.listing import is_database, resolve_source
+from babylon_rl.trajectories.refusals import FILTERS, RecordError
 from babylon_rl.trajectories.schema import Trajectory
 from babylon_rl.trajectories.values import parse_json
 
@@ -33,20 +35,23 @@ class MergeReport:
 
     @property
     def too_many_invalid(self) -> bool:
-        return self.ingested.rejected > MAX_INVALID_SHARE * self.ingested.found
+        """What a filter left out is not invalid."""
+        invalid = sum(count for code, count in self.ingested.reasons.items() if code not in FILTERS)
+        return invalid > MAX_INVALID_SHARE * self.ingested.found
 
 
 async def merge(
     settings: Settings, source: Path, output: Path | None, *, validate: bool, dry_run: bool
 ) -> MergeReport:
-    """Write one file for each distinct trajectory. Without `validate`, any that can be read."""
-    if not source.is_dir():
-        raise SourceError(
-            f"There is no folder {str(source)!r}. Give the folder of the workers' logs."
-        )
+    """Write one file for each distinct trajectory. Unless validated or filtered, any will do."""
+    if is_database(str(source)) or not os.path.isdir(resolve_source(str(source))):
+        raise SourceError("merge takes the folder of the workers' logs. `ingest` reads the rest.")
     folder = (output or source / "merged").resolve()
     if folder.name != "trajectories":
         folder /= "trajectories"
+    if source.resolve() in (folder, folder.parent):
+        raise SettingsError(f"{folder} is part of the source. Choose another --output.")
+    validate = validate or settings.ingest != IngestSettings()
     with TemporaryDirectory() as scratch:
         settings = settings.model_copy(update={"home": Path(scratch), "store_url": None})
         async with open_store(settings) as store:
@@ -60,12 +65,15 @@ async def merge(
 
 
 def _write(trajectory: Trajectory, folder: Path) -> None:
+    """Nothing already there is lost: another episode's file stays, and a copy's is merged."""
     key = fingerprint(trajectory)
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", trajectory.trajectory_id)[:100]
     path = folder / f"{stem}.json"
     try:
-        if not may_hold_records(path.name) or (path.exists() and not _holds(path, key)):
+        if not may_hold_records(path.name) or (path.exists() and not _copy_in(path, key)):
             path = folder / f"{stem}-{key[:12]}.json"
+        if earlier := _copy_in(path, key):
+            trajectory = combine([earlier, trajectory])
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{path.name}"
         partial.write_text(json.dumps(_record(trajectory), indent=2))
@@ -83,8 +91,9 @@ def _record(trajectory: Trajectory) -> Any:
     return first if as_it_was else as_recorder(trajectory)
 
 
-def _holds(path: Path, key: str) -> bool:
+def _copy_in(path: Path, key: str) -> Trajectory | None:
     try:
-        return fingerprint(parse_trajectory(parse_json(path.read_bytes()))) == key
-    except RecordError:
-        return False
+        held = parse_trajectory(parse_json(path.read_bytes()))
+    except (FileNotFoundError, RecordError):
+        return None
+    return held if fingerprint(held) == key else None

@@ -31,15 +31,18 @@ class Code(StrEnum):
     TOO_OLD = "too_old"
 
 
-SETTING_BEHIND: dict[str, str] = {
+_CHECKS: dict[str, str] = {
     Code.CALLS_TOO_SHORT: "ingest.min_call_chars",
     Code.TOO_FEW_LLM_STEPS: "ingest.min_llm_steps",
+}
+FILTERS: dict[str, str] = {
     Code.TOO_FEW_ACTIONS: "ingest.min_actions",
     Code.UNSCORED: "ingest.scored_only",
     Code.LOW_JUDGE_SCORE: "ingest.min_judge_score",
     Code.OTHER_ARCHETYPE: "ingest.archetype",
     Code.TOO_OLD: "ingest.lookback_hours",
 }
+SETTING_BEHIND = _CHECKS | FILTERS
 
 
 class RecordError(BabylonError, ValueError):

@@ -128,7 +128,7 @@ class Trajectory(Record):
         if self.final_pnl is None or opening is None:
             return None
         # Rounding takes off what subtracting two large totals adds, so that equal P&L stays equal.
-        return round(pnl, 8) if abs(pnl := self.final_pnl - opening) < 1e100 else None
+        return round(self.final_pnl - opening, 8)
 
     @property
     def hour(self) -> datetime | None:
@@ -138,6 +138,10 @@ class Trajectory(Record):
         except ValueError:
             time = self.start_time
         return time and time.replace(minute=0, second=0, microsecond=0)
+
+    @property
+    def is_benchmark_run(self) -> bool:
+        return (self.window_id or "").lower().startswith("benchmark-")
 
     @property
     def actions(self) -> list[Action]:

@@ -11,10 +11,6 @@ from babylon_rl.trajectories.formats import archetype_name
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.schema import LLMCall, Step, Trajectory
 
-_FILLER_PROMPT = re.compile(
-    r"Current state:\s+- Balance: .*\s+- P&L: .*\s+- Open Positions: .*\s+"
-    r"(?s:.*)What action should you take\?"
-)
 _FILLER_REPLY = re.compile(r"I will [^\n]{1,100}\.(\s*$|\s+(Reasoning|Parameters):)")
 _PLACEHOLDER = re.compile(
     r"(?i)[\W_]*(placeholder[\w ]{0,40}|\w+ placeholder|todo|tbd|n/a|null|none|undefined|redacted"
@@ -99,7 +95,8 @@ def _fault(call: LLMCall, min_chars: int) -> Code | None:
         call.user_prompt.strip(),
         call.response.strip(),
     )
-    if _FILLER_REPLY.match(reply) and _FILLER_PROMPT.fullmatch(user):
+    made_up = user.startswith("Current state:") and user.endswith("What action should you take?")
+    if made_up and _FILLER_REPLY.match(reply):
         return Code.FILLER
     for text in (system, user, reply):
         if 0 < len(text) < _PLACEHOLDER_CHARS and _PLACEHOLDER.fullmatch(text):
@@ -116,7 +113,7 @@ def _check_kind(trajectory: Trajectory) -> None:
         raise RecordError(
             Code.UNFINISHED, "The episode is still running. It is taken once it ends."
         )
-    if (trajectory.window_id or "").lower().startswith("benchmark-"):
+    if trajectory.is_benchmark_run:
         raise RecordError(Code.BENCHMARK_RUN, "It is a benchmark run, which is not training data.")
     if trajectory.is_training_data is False and not trajectory.is_evaluation:
         raise RecordError(Code.NOT_TRAINING_DATA, "isTrainingData is false. Set it to use this.")
@@ -179,6 +176,8 @@ def _check_filters(trajectory: Trajectory, settings: IngestSettings) -> None:
         and start
         and datetime.now(UTC) - start > timedelta(hours=hours)
     ):
-        raise RecordError(
-            Code.TOO_OLD, f"It began before ingest.lookback_hours, {hours:g} hours ago."
-        )
+        raise too_old(hours)
+
+
+def too_old(hours: float) -> RecordError:
+    return RecordError(Code.TOO_OLD, f"It began before ingest.lookback_hours, {hours:g} hours ago.")

@@ -4,8 +4,9 @@ import math
 import re
 import reprlib
 import warnings
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -20,6 +21,8 @@ _MISSING = {"", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "-", "undefin
 _ESCAPE = re.compile(rb"(?is)\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2})|.)")
 _DECIMAL_POINT = re.compile(r"[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
 _DECIMAL_COMMA = re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+(e[-+]?\d+)?")
+_SCIENTIFIC = re.compile(r"\d[.,](\d+)[Ee]\+(\d{1,2})")
+_LARGEST = 1e30
 _ZONE_HOURS = {"EST": -5, "EDT": -4, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2, "JST": 9}
 
 
@@ -78,7 +81,19 @@ def to_number(value: Any) -> float | None:
             raise
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{reprlib.repr(value)} is not a number") from None
-    return float(value) if math.isfinite(value) else None
+    if -_LARGEST < value < _LARGEST:
+        return float(value)
+    if math.isfinite(value):
+        raise ValueError(f"{value:g} is out of range")
+    return None
+
+
+def refuse_if_rounded(text: str) -> None:
+    """Spreadsheets turn long ids and times into 1.74194E+12, and the lost digits do not return."""
+    if (match := _SCIENTIFIC.fullmatch(text)) and len(match[1]) < int(match[2]):
+        raise RecordError(
+            Code.AMBIGUOUS, f"a spreadsheet has rounded it to {text}. Export the column as text"
+        )
 
 
 def _plain_number(spelt: str) -> str:
@@ -119,14 +134,15 @@ def to_time(value: Any) -> datetime | None:
 def _parse_time(value: Any) -> datetime | None:
     if not isinstance(value, str):
         return _from_epoch(value)
+    text = value.strip()
+    if len(text) == 8 or not text.replace(".", "", 1).isdigit():  # Some epochs pass for ISO dates.
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
+    refuse_if_rounded(text)
     try:
-        return datetime.fromisoformat(value.strip())
+        number = to_number(text)
     except ValueError:
-        pass
-    try:
-        number = to_number(value)
-    except ValueError:
-        return _from_words(value.strip())
+        return _from_words(text)
     return _from_epoch(number or 0)
 
 
@@ -146,21 +162,16 @@ def _from_words(text: str) -> datetime:
     # dateutil reads JavaScript's "GMT+0530 (India Standard Time)" with the opposite sign.
     text = re.sub(r"(?i)(?:GMT|UTC)(?=[-+]\d)| \(.*\)$", "", text[:100])
     zones = {name: hours * 3600 for name, hours in _ZONE_HOURS.items()}
-    year_first = bool(re.match(r"\d{4}", text))
+    read = partial(parser.parse, text, default=EPOCH, tzinfos=zones)
     with warnings.catch_warnings(action="error"):  # An unknown zone must not pass for UTC.
-        first, second, other_default = (
-            parser.parse(text, default=default, dayfirst=day_first, tzinfos=zones)
-            for day_first, default in [
-                (False, EPOCH),
-                (not year_first, EPOCH),
-                (False, EPOCH.replace(2004, 3, 3)),
-            ]
-        )
-    if first != other_default:  # The year, month or day was not given.
-        raise ValueError
-    if first != second:
-        raise RecordError(
-            Code.AMBIGUOUS,
-            f"{text!r} may be {first:%d %B %Y} or {second:%d %B %Y}. Write it as YYYY-MM-DD",
-        )
-    return first
+        time = read()
+        if time != read(default=EPOCH.replace(2004, 3, 3)):  # A year, month or day is not given.
+            raise ValueError
+        others = [] if re.match(r"\d{4}", text) else [read(dayfirst=True), read(yearfirst=True)]
+    for other in others:
+        if other != time:
+            raise RecordError(
+                Code.AMBIGUOUS,
+                f"{text!r} may be {time:%d %B %Y} or {other:%d %B %Y}. Write it as YYYY-MM-DD",
+            )
+    return time

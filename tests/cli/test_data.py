@@ -114,7 +114,9 @@ def test_every_listing_works_on_an_empty_home(cli, command):
         (["ingest", "typo"], "no file or folder"),
         (["run", "typo"], "no file or folder"),
         (["run", "--profile", "tpu"], "Choose from"),
-        (["merge", "typo"], "no folder"),
+        (["merge", "typo"], "no file or folder"),
+        (["merge", ".", "--output", "."], "part of the source"),
+        (["generate", "out", "--profile", "tpu"], "Choose from"),
         (["status", "--set", "training.lora_rnak=2"], "Did you mean training.lora_rank?"),
         (["ingest", ".", "--min-llm-steps", "0"], "ingest.min_llm_steps is wrong"),
         (["status", "--home", "/dev/null/home"], "Choose another --home"),
@@ -138,3 +140,16 @@ def test_light_commands_import_neither_torch_nor_prefect(logs):
         )
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert imported & {"sqlalchemy", "torch", "prefect"} == {"sqlalchemy"}
+
+
+@pytest.mark.parametrize("command", ["ingest", "merge"])
+@pytest.mark.parametrize(
+    "source", ["mysql://a:hunter2@127.0.0.1/b", "s3://a:hunter2@b/c", "user=a password=hunter2"]
+)
+def test_a_wrong_source_with_a_password_is_not_echoed(cli, command, source):
+    assert "hunter2" not in cli(command, source, code=2, as_json=False).output
+
+
+def test_what_a_filter_leaves_out_of_a_merge_is_not_invalid(cli, logs):
+    put(logs / "a.jsonl", lines(row(1), row(2, archetype="degen")))
+    assert cli("merge", logs, "--archetype", "degen")["archetypes"] == {"degen": 1}

@@ -1,4 +1,4 @@
-"""`run` and `demo` as a user runs them: in a process of their own, with their own Prefect server."""
+"""`run` and `demo` as a user runs them: in a process of their own, with their own server."""
 
 import asyncio
 import json
@@ -97,13 +97,14 @@ def test_the_server_does_not_outlive_a_killed_run(logs):
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
 
 
-def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, tmp_path):
+def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, monkeypatch):
     def claim():
         return asyncio.run(claim_demo_home(Invocation({"home": "h"}, None, Output(False))))
 
     cli("generate", claim() / "logs", "--hours", 1)
     cli("ingest", "h/logs", "--home", "h")
     claim()
+    monkeypatch.setenv("BABYLON_RL_STORE_URL", f"postgres://game@127.0.0.1:{free_port()}/ours")
     assert cli("trajectories", "--home", "h") == []
     cli("ingest", put(logs / "t.json", row()), "--home", "h")
     assert "left alone" in cli("demo", "--home", "h", code=2)["error"]

@@ -13,7 +13,12 @@ WORLDS = [make_world(f"gate/{number}") for number in range(50)]
 
 def played(pnl, unreadable=0, drawdown=0.0):
     return Play(
-        pnl=pnl, drawdown=[drawdown] * len(pnl), decisions=100, unreadable=unreadable, refused=0
+        pnl=pnl,
+        drawdown=[drawdown] * len(pnl),
+        decisions=100,
+        unreadable=unreadable,
+        refused=0,
+        staked=0,
     )
 
 

@@ -1,5 +1,6 @@
 """The flow, on a real Prefect server."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import pytest
@@ -119,3 +120,8 @@ async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, m
 
 async def test_with_no_source_it_is_not_ready():
     assert (await train()).outcome == "not_ready"
+
+
+async def test_two_runs_at_once_train_once(run):
+    results = await asyncio.gather(run(), run())
+    assert sorted(result.outcome for result in results) == ["not_ready", "rejected"]

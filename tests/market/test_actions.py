@@ -13,17 +13,37 @@ from babylon_rl.market.actions import HOLD, Side, Trade, parse_action, parse_rep
         ("TRADE", {"marketId": "7", "side": "buy_yes", "amount": 5}, Trade("7", Side.BUY_YES, 5)),
         ("TRADE", {"marketId": 7, "side": "SELL_NO"}, Trade("7", Side.SELL_NO)),
         ("TRADE", {"marketId": "X", "side": "close_position"}, Trade("X", Side.CLOSE_POSITION)),
-        ("TRADING_DECISION", {"marketId": "7", "side": "NO", "amount": "5"}, Trade("7", Side.BUY_NO, 5)),
-        ("TRADING_DECISION", {"ticker": "X", "side": "short", "amount": 5}, Trade("X", Side.OPEN_SHORT, 5)),
+        (
+            "TRADING_DECISION",
+            {"marketId": "7", "side": "NO", "amount": "5"},
+            Trade("7", Side.BUY_NO, 5),
+        ),
+        (
+            "TRADING_DECISION",
+            {"ticker": "X", "side": "short", "amount": 5},
+            Trade("X", Side.OPEN_SHORT, 5),
+        ),
         ("open_long", {"marketId": "", "ticker": "X", "amount": 5}, Trade("X", Side.OPEN_LONG, 5)),
         ("buy", {"market": "7", "side": "yes", "amount": 5}, Trade("7", Side.BUY_YES, 5)),
         ("sell", {"market": "7", "side": "yes", "amount": 5}, Trade("7", Side.SELL_YES, 5)),
-        ("open_perp", {"ticker": "X", "size": 5, "direction": "long"}, Trade("X", Side.OPEN_LONG, 5)),
-        ("open_perp", {"ticker": "X", "size": 50, "side": "SHORT", "leverage": 5}, Trade("X", Side.OPEN_SHORT, 10, 5)),
-        ("buy_prediction", {"marketId": "7", "outcome": "NO", "amount": 5}, Trade("7", Side.BUY_NO, 5)),
+        (
+            "open_perp",
+            {"ticker": "X", "size": 5, "direction": "long"},
+            Trade("X", Side.OPEN_LONG, 5),
+        ),
+        (
+            "open_perp",
+            {"ticker": "X", "size": 50, "side": "SHORT", "leverage": 5},
+            Trade("X", Side.OPEN_SHORT, 10, 5),
+        ),
+        (
+            "buy_prediction",
+            {"marketId": "7", "outcome": "NO", "amount": 5},
+            Trade("7", Side.BUY_NO, 5),
+        ),
         ("close_perp", {"positionId": "p1"}, Trade("p1", Side.CLOSE_POSITION)),
     ],
-)  # fmt: skip
+)
 def test_every_vocabulary_gives_the_same_kind_of_trade(action, parameters, trade):
     assert parse_action(action, parameters).trade == trade
     assert parse_reply(json.dumps({"action": action, "parameters": parameters})).trade == trade
@@ -62,6 +82,7 @@ def test_holding_and_talking_are_readable(reply):
             f'{{"action": "buy_yes", "marketId": 1, "amount": {n}}}'
             for n in ("-5", "0", "NaN", "1e999", "true")
         ),
+        '{"action": "sell_yes", "marketId": 1, "amount": -5}',
         "[" * 5000,
     ],
 )

@@ -153,3 +153,21 @@ async def test_a_version_whose_adapter_is_gone_cannot_go_live(loop, store):
     with pytest.raises(RegistryError, match="missing"):
         await deployments.deploy(store, version)
     assert await deployments.live_version(store) is None
+    assert await deployments.unfinished_version(store) is None
+
+
+async def test_rollback_passes_over_a_version_whose_adapter_is_gone(loop, store):
+    versions = [await loop.new_version() for _ in range(3)]
+    for version in versions:
+        await deployments.deploy(store, version)
+    shutil.rmtree((await get_version(store, versions[1])).adapter_path)
+    assert (await deployments.rollback(store)).version == versions[0]
+
+
+async def test_another_rank_starts_from_the_base_model(loop, store, configure, tiny_model):
+    await deployments.deploy(store, version := await loop.new_version())
+    narrow = configure({"training.base_model": tiny_model, "training.lora_rank": 4})
+    assert ((await loop.plan()).parent, (await plan_training(store, narrow)).parent) == (
+        version,
+        None,
+    )

@@ -93,3 +93,10 @@ def test_pickled_weights_are_never_loaded(tiny_model, tmp_path):
 def test_a_missing_adapter_never_falls_back_to_the_base_model(tiny_model, tmp_path):
     with pytest.raises(ModelError, match="has no adapter_config"):
         LocalModel(tiny_model, tmp_path / "gone")
+
+
+def test_a_truncated_adapter_is_explained(train, tiny_model, tmp_path):
+    train(groups(2))
+    (tmp_path / "adapter/adapter_model.safetensors").write_bytes(b"cut")
+    with pytest.raises(ModelError, match="Restore the folder"):
+        LocalModel(tiny_model, tmp_path / "adapter")

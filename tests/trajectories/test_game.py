@@ -13,7 +13,10 @@ from tests import game_database as db
 from tests.records import WINDOW, put, recorded, row
 from tests.services import PASSWORD, free_port
 
-PRISMA = "?schema=public&sslmode=prefer&pgbouncer=true&connection_limit=1&pool_timeout=5&connect_timeout=5&channel_binding=prefer"
+PRISMA = (
+    "?schema=public&sslmode=prefer&pgbouncer=true&connection_limit=1&pool_timeout=5"
+    "&connect_timeout=5&channel_binding=prefer"
+)
 
 
 @pytest.fixture
@@ -89,7 +92,8 @@ async def test_flags_nan_and_outcomes(intake, game, store):
 
 async def test_a_longer_look_back_reaches_what_a_short_one_left(intake, game):
     await db.insert(game, [row(1), row(2, start=datetime.now(UTC))])
-    assert (await intake(game, lookback_hours=1)).found == 1
+    short = await intake(game, lookback_hours=1)
+    assert (short.accepted, short.settings) == (1, {"ingest.lookback_hours": 1})
     assert (await intake(game)).found == 1
     assert await intake.listed() == ["t1", "t2"]
 
@@ -98,7 +102,8 @@ async def test_a_view_in_another_schema(intake, game):
     await db.insert(game, [row(1)])
     await db.execute(
         game,
-        'CREATE SCHEMA "My game"; CREATE VIEW "My game".trajectories AS SELECT * FROM public.trajectories',
+        'CREATE SCHEMA "My game"; '
+        'CREATE VIEW "My game".trajectories AS SELECT * FROM public.trajectories',
     )
     assert (await intake(game + "?schema=My%20game")).accepted == 1
     assert (await intake(game + "?schema=My%20game")).found == 0
@@ -143,3 +148,12 @@ def test_the_command_reads_database_url(cli, postgres, monkeypatch):
     assert "DATABASE_URL is not set" in cli("ingest", code=2)["error"]
     monkeypatch.setenv("DATABASE_URL", game)
     assert cli("ingest")["found"] == 0
+
+
+async def test_a_value_that_python_cannot_hold_stops_no_row(intake, game):
+    await db.insert(game, [row(1), row(2)])
+    await db.execute(
+        game, """UPDATE trajectories SET "startTime" = '57000-01-01' WHERE id = 't1'"""
+    )
+    report = await intake(game)
+    assert (report.accepted, report.reasons) == (1, {"invalid_field": 1})

@@ -9,8 +9,10 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from sqlalchemy import select
 
 from babylon_rl.errors import SourceError
+from babylon_rl.storage import tables
 from babylon_rl.trajectories.catalogue import read_originals, read_trajectories, totals
 from tests.records import WINDOW, call, hugging_face, lines, native, put, recorded, row, steps
 
@@ -146,7 +148,8 @@ async def test_half_an_emoji_and_a_nul_are_stored_and_exported_as_they_came(inta
 
 
 async def test_market_outcomes_beside_the_logs_are_not_rejects(intake, logs):
-    put(logs / "outcomes.json", [{"windowId": WINDOW, "predictionMarketId": "31", "outcome": "NO"}])
+    for name in ("outcomes.json", "copy.json"):
+        put(logs / name, [{"windowId": WINDOW, "predictionMarketId": "31", "outcome": "NO"}])
     report = await intake()
     assert (report.found, report.market_outcomes) == (0, 1)
 
@@ -191,3 +194,34 @@ def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(cli, logs, tmp_pa
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
     report = cli("ingest", logs, "--home", "h")
     assert (report["accepted"], report["duplicates"], stored()) == (total - before, before, total)
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+@pytest.mark.parametrize(
+    "mark",
+    [{"isEvaluation": True}, {"isTrainingData": False}, {"windowId": "benchmark-1"}],
+    ids=str,
+)
+async def test_a_copy_without_the_flags_does_not_make_it_trainable(
+    intake, logs, store, names, mark
+):
+    put(logs / f"{names[0]}.json", row(**mark))
+    put(logs / f"{names[1]}.json", hugging_face() | {"ai_judge_reward": 0.8})
+    await intake(scored_only=True)
+    async with store.read() as db:
+        assert (await db.scalars(select(tables.trajectories.c.trainable))).all() == [False]
+
+
+async def test_a_score_can_be_changed_back_and_an_export_can_replace_a_prefilled_one(intake, logs):
+    for score in (0.2, 0.95, 0.2):
+        await intake(put(logs / "t.json", row(aiJudgeReward=score, updatedAt=EARLY)))
+        assert await intake.listed("judge_score") == [score]
+    await intake(put(logs / "export.json", hugging_face() | {"ai_judge_reward": 0.8}))
+    assert await intake.listed("judge_score") == [0.8]
+
+
+async def test_a_fuller_copy_turns_lifetime_pnl_into_the_episodes(intake, logs):
+    bare = [step | {"environmentState": None} for step in steps()]
+    full = [step | {"environmentState": {"agentPnL": 5}} for step in steps()]
+    await intake(put(logs / "a.jsonl", lines(row(episode=bare), row(episode=full))))
+    assert await intake.listed("pnl") == [2.5]

@@ -10,7 +10,8 @@ from babylon_rl.trajectories.validation import admit, check_calls, decision_call
 from tests.records import art, call, hugging_face, native, recorded, row, steps
 
 FILLER = call(
-    userPrompt="Current state:\n- Balance: $5\n- P&L: $0\n- Open Positions: 1\n\nWhat action should you take?",
+    userPrompt="Current state:\n- Balance: $5\n- P&L: $0\n- Open Positions: 1\n\n"
+    "What action should you take?",
     response="I will look_around.\nReasoning: There was nothing else to do.",
 )
 

@@ -16,7 +16,8 @@ from tests.records import START, millis
         (0, 0), ("0", 0), (" 12.5 ", 12.5), ("-1e3", -1000), ("12,5", 12.5), ("0,125", 0.125),
         ("$1,234.50", 1234.5), ("1.234,50", 1234.5), ("1,234,567", 1234567), ("(7)", -7),
         ("\u22127", -7), ("1 234,5", 1234.5),
-        (None, None), ("", None), ("NULL", None), ("NaN", None), (float("nan"), None), ("inf", None),
+        (None, None), ("", None), ("NULL", None), ("NaN", None),
+        (float("nan"), None), ("inf", None),
     ],
 )  # fmt: skip
 def test_numbers(spelt, number):
@@ -32,7 +33,8 @@ def test_what_is_not_a_number_is_an_error(spelt):
 @pytest.mark.parametrize(
     "spelt",
     [
-        "2025-03-14T09:20:00.000Z", "2025-03-14 09:20:00", "2025-03-14t09:20z", "2025-03-14 09:20:00+00",
+        "2025-03-14T09:20:00.000Z", "2025-03-14 09:20:00", "2025-03-14t09:20z",
+        "2025-03-14 09:20:00+00",
         "2025-03-14T14:50:00+05:30", "2025/03/14 09:20", "14/03/2025 09:20", "3/14/2025 9:20 AM",
         "14.03.2025 09:20:00", "Fri, 14 Mar 2025 09:20:00 GMT", "March 14, 2025 4:20 am EST",
         "Fri Mar 14 2025 14:50:00 GMT+0530 (India Standard Time)",
@@ -75,3 +77,14 @@ def test_the_stated_depth_is_the_parsers():
     assert parse_json(b"[" * MAX_DEPTH + b"]" * MAX_DEPTH)
     with pytest.raises(RecordError, match="nests"):
         parse_json(b"[" * (MAX_DEPTH + 2) + b"]" * (MAX_DEPTH + 2))
+
+
+@pytest.mark.parametrize("spelt", ["25-03-14 09:20", "1.74194E+12"])
+def test_a_short_year_or_a_rounded_epoch_is_ambiguous(spelt):
+    with pytest.raises(RecordError) as caught:
+        to_time(spelt)
+    assert caught.value.code == "ambiguous"
+
+
+def test_an_epoch_that_could_pass_for_an_iso_date():
+    assert to_time("1765101200123") == to_time(1765101200123)

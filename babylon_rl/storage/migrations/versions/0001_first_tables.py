@@ -33,11 +33,13 @@ def upgrade() -> None:
     )
     op.create_table(
         "market_outcomes",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("source", sa.Text(), nullable=False),
-        sa.Column("position", sa.Text(), nullable=False),
         sa.Column("window_id", sa.Text(), nullable=False),
         sa.Column("payload", sa.LargeBinary(), nullable=False),
-        sa.PrimaryKeyConstraint("source", "position"),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("digest"),
     )
     op.create_index("ix_market_outcomes_window_id", "market_outcomes", ["window_id"])
     op.create_table(
@@ -45,6 +47,8 @@ def upgrade() -> None:
         sa.Column("source", sa.Text(), nullable=False),
         sa.Column("position", sa.Text(), nullable=False),
         sa.Column("trajectory_id", sa.Text(), nullable=True),
+        sa.Column("key", sa.Text(), nullable=True),
+        sa.Column("revision", sa.Text(), nullable=True),
         sa.Column("code", sa.Text(), nullable=False),
         sa.Column("reason", sa.Text(), nullable=False),
         sa.Column("setting", sa.Text(), nullable=True),
@@ -53,6 +57,7 @@ def upgrade() -> None:
         sa.Column("payload", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("source", "position"),
     )
+    op.create_index("ix_rejects_key", "rejects", ["key"])
     op.create_index("ix_rejects_rules", "rejects", ["rules"])
     op.create_table(
         "runs",
