@@ -36,7 +36,7 @@ def run(folder: Path, seed: int) -> dict:
 
 
 def random_traders(folder: Path, seed: int, *, shuffle: bool) -> dict:
-    command("generate", folder / "logs", "--workers", 6, "--skill", 0, "--seed", seed)
+    command("generate", folder / "logs", "--skill", 0, "--seed", seed)
     if shuffle:
         files = {path: json.loads(path.read_text()) for path in sorted(folder.rglob("*.json"))}
         pnls = [record["trajectory"]["finalPnL"] for record in files.values()]

@@ -1,5 +1,7 @@
 """The `babylon-rl` command. Each command imports what it needs, so the others start fast."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -10,4 +12,7 @@ from babylon_rl.cli.app import app
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes every text.
+    # The imports leave many objects and no garbage. Searching them, above all at exit, is slow.
+    gc.freeze()
+    atexit.register(gc.freeze)
     app(prog_name="babylon-rl")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @command()
 async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> None:
-    """Simulate a day of agents' logs, and run the whole loop on them."""
+    """Simulate agents' logs, and run the whole loop on them."""
     from babylon_rl.cli.demo_home import claim_demo_home
 
     if call.config:
@@ -34,7 +34,7 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
     load_settings(own, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(own | {"home": home}, ambient=False)
-    count = generate(home / "logs", Recording(hours=24, agents=12, workers=6, seed=seed))
+    count = generate(home / "logs", Recording(seed=seed))
     call.out.say(f"Scripted agents played {count:,} episodes in a simulated market.")
     _show(await _run_flow(settings, [str(home / "logs")]), call.out)
 

@@ -23,7 +23,7 @@ START = datetime(2025, 1, 1, tzinfo=UTC)
 class Recording:
     """What to simulate. Each worker plays one world an hour, and all its agents face that world."""
 
-    hours: int = 24
+    hours: int = 144
     agents: int = 12
     workers: int = 1
     seed: int = 0

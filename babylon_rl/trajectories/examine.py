@@ -72,7 +72,7 @@ def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:
     # The recorder's default scenario is the window's id, which says no more than the window does.
     scenario = None if trajectory.scenario_id == trajectory.window_id else trajectory.scenario_id
     return {
-        "key": fingerprint(trajectory),
+        "key": fingerprint(trajectory, calls),
         "trajectory_id": trajectory.trajectory_id,
         "agent_id": trajectory.agent_id,
         "archetype": trajectory.archetype,

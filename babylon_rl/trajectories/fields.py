@@ -5,8 +5,17 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetPydanticSchema,
+    PlainValidator,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
+from pydantic_core import CoreSchema
+from pydantic_core import core_schema as schemas
 
 from babylon_rl.trajectories.values import (
     fold,
@@ -30,7 +39,7 @@ class Record(BaseModel):
         validate_by_name=True,
         serialize_by_alias=True,
         defer_build=True,
-        cache_strings="keys",
+        cache_strings="none",
     )
 
     synonyms: ClassVar[dict[str, str]] = {}
@@ -55,6 +64,9 @@ class Record(BaseModel):
         return respelt
 
 
+_OBJECT = (dict, Record)
+
+
 def _to_name(value: Any) -> str | None:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
@@ -75,7 +87,7 @@ def _to_id(value: Any) -> str:
 
 
 def _to_text(value: Any) -> str:
-    if isinstance(value, str):
+    if isinstance(value, str):  # With half an emoji, which Rust would not take.
         return value
     return "" if is_missing(value) else json.dumps(value, ensure_ascii=False)
 
@@ -94,16 +106,15 @@ def _to_flag(value: Any) -> bool | None:
 
 
 def _to_count(value: Any) -> int | None:
-    if type(value) is int:
-        return value
     return None if (number := to_number(value)) is None else int(number)
 
 
 def unpacked(value: Any) -> Any:
     """The game's `*Json` columns hold JSON as text, and some writers encode it twice."""
     for _ in range(2):
-        if isinstance(value, str):
-            value = None if is_missing(value) else parse_json(value.encode(errors="replace"))
+        if not isinstance(value, str):
+            break
+        value = None if is_missing(value) else parse_json(value.encode(errors="replace"))
     return value
 
 
@@ -123,11 +134,11 @@ def _objects_only(value: Any) -> list[Any]:
         items = value if isinstance(value := unpacked(value), list) else [value]
     except ValueError:
         return []
-    return [item for item in items if isinstance(item, dict | Record)]
+    return [item for item in items if isinstance(item, _OBJECT)]
 
 
-def _or_none(read: Callable[[Any], Any]) -> BeforeValidator:
-    """For a field that nothing depends on: a bad value must not cost the trajectory."""
+def _lax(usual: CoreSchema, read: Callable[[Any], Any]) -> GetPydanticSchema:
+    """A field whose bad value must not cost the trajectory. The usual value never leaves Rust."""
 
     def attempt(value: Any) -> Any:
         try:
@@ -135,21 +146,34 @@ def _or_none(read: Callable[[Any], Any]) -> BeforeValidator:
         except ValueError:
             return None
 
-    return BeforeValidator(attempt)
+    choices = [usual, schemas.no_info_plain_validator_function(attempt)]
+    schema = schemas.union_schema(list(choices), mode="left_to_right", serialization=_AS_IT_IS)
+    return GetPydanticSchema(
+        lambda *_: schema, lambda _, handler: handler(schemas.nullable_schema(usual))
+    )
 
+
+_AS_IT_IS = schemas.simple_ser_schema("any")
+_PLAIN_NAME = r"^[a-tA-T][A-Za-z0-9_./:-]{4,99}$"  # Too long for "null", and not "undefined".
 
 Id = Annotated[str, PlainValidator(_to_id)]
 Name = Annotated[str | None, PlainValidator(_to_name)]
-Text = Annotated[str, PlainValidator(_to_text)]
 Flag = Annotated[bool | None, PlainValidator(_to_flag)]
 Number = Annotated[float | None, PlainValidator(to_number)]
 Time = Annotated[datetime | None, BeforeValidator(to_time)]
-Mapping = Annotated[dict[str, Any], PlainValidator(_to_mapping)]
-LaxName = Annotated[str | None, _or_none(_to_name)]
-LaxFlag = Annotated[bool | None, _or_none(_to_flag)]
-LaxNumber = Annotated[float | None, _or_none(to_number)]
-LaxCount = Annotated[int | None, _or_none(_to_count)]
-LaxTime = Annotated[datetime | None, _or_none(to_time)]
+Mapping = Annotated[dict[str, Any], _lax(schemas.dict_schema(strict=True), _to_mapping)]
+Text = Annotated[str, _lax(schemas.str_schema(strict=True), _to_text)]
+LaxName = Annotated[
+    str | None, _lax(schemas.str_schema(strict=True, pattern=_PLAIN_NAME), _to_name)
+]
+LaxFlag = Annotated[bool | None, _lax(schemas.bool_schema(strict=True), _to_flag)]
+LaxNumber = Annotated[
+    float | None, _lax(schemas.float_schema(strict=True, gt=-1e30, lt=1e30), to_number)
+]
+LaxCount = Annotated[int | None, _lax(schemas.int_schema(strict=True), _to_count)]
+LaxTime = Annotated[
+    datetime | None, _lax(schemas.datetime_schema(strict=True, tz_constraint=0), to_time)
+]
 AS_LIST = BeforeValidator(_to_list)
 OBJECTS_ONLY = BeforeValidator(_objects_only)
-OBJECT_OR_NONE = BeforeValidator(lambda value: value if isinstance(value, dict | Record) else None)
+OBJECT_OR_NONE = BeforeValidator(lambda value: value if isinstance(value, _OBJECT) else None)

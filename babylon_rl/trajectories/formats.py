@@ -82,7 +82,7 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
     found = {
         name: value
         for holder, names in _ELSEWHERE.items()
-        for inner in [_folded(getattr(trajectory, holder))]
+        if (inner := _folded(getattr(trajectory, holder)))
         for name in names
         if getattr(trajectory, name) is None and not is_missing(value := inner.get(fold(name)))
     }

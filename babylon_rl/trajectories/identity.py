@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from hashlib import sha256
 
+from pydantic_core import to_json
+
 from babylon_rl.trajectories.schema import DEFAULT_ARCHETYPE, Trajectory
-from babylon_rl.trajectories.validation import distinct_calls
+from babylon_rl.trajectories.validation import CallCheck, distinct_calls
 from babylon_rl.trajectories.values import EPOCH
 
 _LATEST_WINS = (
@@ -22,12 +24,12 @@ _LATEST_WINS = (
 )
 
 
-def fingerprint(trajectory: Trajectory) -> str:
+def fingerprint(trajectory: Trajectory, checked: CallCheck | None = None) -> str:
     """Agent, start and LLM calls. Ids are no guide: two workers can give out the same one."""
     start = trajectory.start_time
     when = (start - EPOCH) // timedelta(milliseconds=1) if start else trajectory.scenario_id
     digest = sha256(f"{trajectory.agent_id}\0{when}".encode())
-    for calls in distinct_calls(trajectory):
+    for calls in checked.distinct if checked else distinct_calls(trajectory):
         for call in calls:
             for text in (call.system_prompt, call.user_prompt, call.response):
                 data = text.encode(errors="replace")
@@ -46,7 +48,7 @@ def revision(trajectory: Trajectory) -> str:
         bool(trajectory.is_evaluation),
         *(step.reward for step in trajectory.steps),
     ]
-    return sha256(ascii([str(part) for part in parts]).encode()).hexdigest()[:16]
+    return sha256(to_json(parts)).hexdigest()[:16]
 
 
 def combine(copies: Sequence[Trajectory]) -> Trajectory:

@@ -1,6 +1,7 @@
 """Ingest: read what has changed in the sources, dedupe it, validate it and store it."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import signal
@@ -82,7 +83,7 @@ async def _ingest_files(inputs: Iterator[Input], ledger: Ledger, examine: Examin
         while listed := list(islice(inputs, _LISTED_AT_ONCE)):
             changed = await ledger.changed(listed)
             if pool is None and len(changed) > _BATCH_RECORDS:
-                pool = ProcessPoolExecutor(_WORKERS, initializer=_die_with_parent)
+                pool = ProcessPoolExecutor(_WORKERS, initializer=_start_worker)
             for batch in _batches(changed):
                 if not batch[0].is_small:
                     await write_until(0)
@@ -150,11 +151,12 @@ async def _retry_rejects(ledger: Ledger, examine: Examiner) -> None:
                 await ledger.record_retried(db, row.source, examine(piece))
 
 
-def _die_with_parent() -> None:
-    def watch() -> None:
+def _start_worker() -> None:
+    def die_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
+    gc.freeze()  # What came from the parent is never garbage, so do not search it for any.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends the pool.
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()

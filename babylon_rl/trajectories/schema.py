@@ -1,6 +1,7 @@
 """The one schema that every source is read into."""
 
 from datetime import datetime
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -26,6 +27,14 @@ from babylon_rl.trajectories.fields import (
 from babylon_rl.trajectories.values import to_time
 
 DEFAULT_ARCHETYPE = "default"
+
+
+@lru_cache(maxsize=1024)
+def _hour_of(when: str | datetime | None) -> datetime | None:
+    try:
+        return (time := to_time(when)) and time.replace(minute=0, second=0, microsecond=0)
+    except ValueError:
+        return None
 
 
 class LLMCall(Record):
@@ -133,11 +142,7 @@ class Trajectory(Record):
     @property
     def hour(self) -> datetime | None:
         """The UTC hour that the game filed it under, else the one in which it began."""
-        try:
-            time = to_time(self.window_id) or self.start_time
-        except ValueError:
-            time = self.start_time
-        return time and time.replace(minute=0, second=0, microsecond=0)
+        return _hour_of(self.window_id) or _hour_of(self.start_time)
 
     @property
     def is_benchmark_run(self) -> bool:

@@ -1,7 +1,6 @@
 """Which LLM calls can be learnt from, and which trajectories are admitted."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
@@ -24,9 +23,10 @@ _NPC_ENGINE = {"market-decision-engine", "market-decision-model"}
 
 @dataclass
 class CallCheck:
+    distinct: list[list[LLMCall]]
     usable: list[list[LLMCall]] = field(default_factory=list)
     """For each step that has any, its usable calls."""
-    faults: Counter[Code] = field(default_factory=Counter)
+    faults: set[Code] = field(default_factory=set)
 
     @property
     def count(self) -> int:
@@ -53,12 +53,12 @@ def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
 
 def check_calls(trajectory: Trajectory, min_chars: int) -> CallCheck:
     """A bad call costs that call and no more."""
-    check = CallCheck()
-    for calls in distinct_calls(trajectory):
+    check = CallCheck(distinct_calls(trajectory))
+    for calls in check.distinct:
         usable = []
         for call in calls:
             if fault := _fault(call, min_chars):
-                check.faults[fault] += 1
+                check.faults.add(fault)
             else:
                 usable.append(call)
         if usable:
@@ -129,7 +129,7 @@ def _check_kind(trajectory: Trajectory) -> None:
 
 
 def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
-    steps, short = len(calls.usable), calls.faults[Code.CALLS_TOO_SHORT]
+    steps = len(calls.usable)
     if steps >= settings.min_llm_steps:
         return
     if steps:
@@ -138,7 +138,7 @@ def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
             f"{steps} of its steps have a usable LLM call, and ingest.min_llm_steps is "
             f"{settings.min_llm_steps}. Lower it to admit this.",
         )
-    if short:
+    if Code.CALLS_TOO_SHORT in calls.faults:
         raise RecordError(
             Code.CALLS_TOO_SHORT,
             f"Every call has a prompt or reply shorter than ingest.min_call_chars, "

@@ -115,6 +115,8 @@ def _plain_number(spelt: str) -> str:
 
 def to_time(value: Any) -> datetime | None:
     """A time with no zone is UTC. A number counts seconds, or thousandths, millionths or less."""
+    if type(value) is int and 10**12 < value < 10**13:  # What every step has.
+        return EPOCH + timedelta(0, 0, 0, value)
     if is_missing(value):
         return None
     try:
