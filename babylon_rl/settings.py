@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +22,7 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     ValidationError,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
@@ -28,16 +31,32 @@ from babylon_rl.errors import SettingsError
 logger = logging.getLogger(__name__)
 
 Share = Annotated[float, Field(ge=0, le=1)]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+DEFAULT_ARCHETYPE = "default"
 ENV_PREFIX = "BABYLON_RL_"
 CONFIG_NAME = "babylon-rl.toml"
 DEMO_MARKER = "DEMO"
-SECRETS = ("store_url", "database_url")
+SECRETS = ("store_url", "database_url", "judge_api_key")
 
 
 def _absolute_if_local(model: str) -> str:
     """A run may start in another folder than the one where the model was named."""
     folder = Path(model).expanduser()
     return str(folder.resolve()) if folder.is_dir() else model
+
+
+def _public_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write it as https://HOST/v1")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("it is stored, so give any key as BABYLON_RL_JUDGE_API_KEY instead")
+    return url
+
+
+def archetype_name(spelt: str) -> str:
+    """`Social_Butterfly` is `social-butterfly`."""
+    return re.sub(r"[\s_]+", "-", spelt.strip().lower())
 
 
 class Section(BaseModel):
@@ -61,16 +80,50 @@ class WindowSettings(Section):
 
 class RewardSettings(Section):
     max_group_size: Annotated[int, Field(ge=3)] = 16
+    horizon_hours: Annotated[float, Field(ge=0, le=100_000)] = 72
+    pnl_scale: PositiveFloat = 10
+    default_bankroll: PositiveFloat = 1000
+    archetypes_file: AbsolutePath | None = None
+    quote_parser: str = "babylon_rl.rewards.quotes:parse_quote"
+    function: str | None = None
+    function_weight: NonNegativeFloat = 1
+
+
+class JudgeSettings(Section):
+    url: Annotated[str, AfterValidator(_public_url)] | None = None
+    model: str | None = None
+    use_recorded: bool = False
+    weight: NonNegativeFloat = 0.5
+    context_tokens: Annotated[int, Field(ge=1000)] = 16_000
+    reply_tokens: PositiveInt = 1500
+    tokens_per_run: NonNegativeInt = 2_000_000
+    concurrency: PositiveInt = 4
+    attempts: PositiveInt = 3
+    backoff_seconds: NonNegativeFloat = 1
+    timeout_seconds: PositiveFloat = 120
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.url and not self.model:
+            raise ValueError("judge.url needs a judge.model too")
+        return self
 
 
 class ReadinessSettings(Section):
     min_groups: PositiveInt = 10
+    min_scored: NonNegativeInt = 100
+    continue_from: NonNegativeInt = 1000
     max_trajectories: PositiveInt = 2000
+    force: bool = False
 
 
 class TrainingSettings(Section):
     base_model: Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_local)] = (
         "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    archetype: Annotated[str, Field(min_length=1), AfterValidator(archetype_name)] = (
+        DEFAULT_ARCHETYPE
     )
     lora_rank: PositiveInt = 16
     lora_alpha: PositiveInt = 32
@@ -78,6 +131,7 @@ class TrainingSettings(Section):
     min_learning_rate: NonNegativeFloat = 5e-5
     warmup_steps: NonNegativeInt = 3
     max_grad_norm: PositiveFloat = 1.0
+    even_stakes: bool = True
     gradient_history: NonNegativeInt = 12
     trajectories_per_step: PositiveInt = 6
     max_passes: PositiveInt = 3
@@ -89,8 +143,8 @@ class TrainingSettings(Section):
 
 class BenchmarkSettings(Section):
     episodes: Annotated[int, Field(ge=2)] = 50
-    prompts: Literal["compact", "full"] = "full"
-    max_reply_tokens: PositiveInt = 256
+    prompts: Literal["compact", "full"] | None = None
+    max_reply_tokens: PositiveInt | None = None
     batch_size: PositiveInt = 50
 
 
@@ -108,15 +162,15 @@ class Settings(BaseSettings):
         env_prefix=ENV_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, frozen=True
     )
 
-    home: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Path(
-        ".babylon-rl"
-    )
+    home: AbsolutePath = Path(".babylon-rl")
     profile: str = "cpu"
     store_url: SecretStr | None = None
     database_url: SecretStr | None = None
+    judge_api_key: SecretStr | None = None
     ingest: IngestSettings = IngestSettings()
     windows: WindowSettings = WindowSettings()
     rewards: RewardSettings = RewardSettings()
+    judge: JudgeSettings = JudgeSettings()
     readiness: ReadinessSettings = ReadinessSettings()
     training: TrainingSettings = TrainingSettings()
     benchmark: BenchmarkSettings = BenchmarkSettings()
@@ -216,7 +270,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         return f"There is no setting {key}.{_suggestion(key)}"
-    return f"The setting {key} is wrong: {error['msg'][0].lower()}{error['msg'][1:]}."
+    problem = error["msg"].removeprefix("Value error, ")
+    return f"The setting {key} is wrong: {problem[0].lower()}{problem[1:]}."
 
 
 def _suggestion(key: str) -> str:

@@ -1,9 +1,10 @@
 """Does the loop learn what the rewards say, and only that? Each case runs `babylon-rl run` whole.
 
-true      Agents trade at random in the simulator. The model should be promoted.
+true      Agents trade at random, and only episode P&L is logged. The model should be promoted.
 shuffled  The same logs, with P&L shuffled among the trajectories. It should not be.
 cue       702 three-step trajectories that owe nothing to the simulator. Profit follows the colour
           of a light 85% of the time. The adapter is loaded in plain PEFT and asked 100 new prompts.
+game      Three random traders' logs in the live game's shape, where only hindsight has signal.
 """
 
 import argparse
@@ -30,13 +31,13 @@ def command(*words: object) -> dict:
     return json.loads(subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def run(folder: Path, seed: int) -> dict:
+def run(folder: Path, seed: int, *flags: str) -> dict:
     home = ["--home", folder / "home", "--set", f"training.seed={seed}"]
-    return command("run", folder / "logs", "--profile", "cpu", *home)
+    return command("run", folder / "logs", "--profile", "cpu", *home, *flags)
 
 
 def random_traders(folder: Path, seed: int, *, shuffle: bool) -> dict:
-    command("generate", folder / "logs", "--skill", 0, "--seed", seed)
+    command("generate", folder / "logs", "--skill", 0, "--no-outcomes", "--seed", seed)
     if shuffle:
         files = {path: json.loads(path.read_text()) for path in sorted(folder.rglob("*.json"))}
         pnls = [record["trajectory"]["finalPnL"] for record in files.values()]
@@ -48,6 +49,27 @@ def random_traders(folder: Path, seed: int, *, shuffle: bool) -> dict:
     return {key: result[key] for key in ("outcome", "reason", "pnl")} | {
         "second_run": run(folder, seed)["outcome"]
     }
+
+
+def game(folder: Path, seed: int) -> dict:
+    command(
+        "generate",
+        folder / "logs",
+        "--shape",
+        "game",
+        "--hours",
+        240,
+        "--agents",
+        3,
+        "--skill",
+        0,
+        "--seed",
+        seed,
+    )
+    result = run(
+        folder, seed, "--set", "benchmark.episodes=34", "--set", "benchmark.max_reply_tokens=96"
+    )
+    return {key: result[key] for key in ("outcome", "reason", "benchmark")}
 
 
 def situation(rng: random.Random) -> tuple[str, str]:
@@ -96,6 +118,7 @@ CASES = {
     "true": lambda folder, seed: random_traders(folder, seed, shuffle=False),
     "shuffled": lambda folder, seed: random_traders(folder, seed, shuffle=True),
     "cue": cue,
+    "game": game,
 }
 
 if __name__ == "__main__":

@@ -35,19 +35,21 @@ async def ingest(settings: Settings, sources: list[str]) -> None:
     cache_policy=NO_CACHE,
 )
 async def score(settings: Settings) -> None:
-    """Group the closed windows, and centre the rewards within each group."""
+    """Group the closed windows, and give each decision its reward and advantage."""
     async with open_store(settings) as store:
-        windows = await scoring.score(store, settings)
-    rows = [
-        {
-            "window": one.window_id,
-            "groups": one.groups,
-            "trajectories": one.trajectories,
-            "dropped": dict(one.dropped),
-        }
-        for one in windows
-    ]
-    await publish("score", f"Scored {len(windows)} windows.", rows)
+        report = await scoring.score(store, settings)
+    for window in report.windows:
+        rows = [
+            {"what": what.replace("_", " "), "detail": detail, "value": value}
+            for what, figures in vars(window).items()
+            if what != "window_id"
+            for detail, value in (figures.items() if isinstance(figures, dict) else [("", figures)])
+        ]
+        key = (window.window_id or "none").lower().removesuffix(":00")
+        await publish(f"window-{key}", f"Window {window.window_id or 'with no time'}.", rows)
+    totals = {"groups_kept": sum(window.groups_kept for window in report.windows)}
+    judge = {f"judge_{name}": n for name, n in vars(report.judge).items()} if report.judge else {}
+    await publish("score", f"Scored {len(report.windows)} windows.", [totals | judge])
 
 
 @task(
@@ -62,6 +64,6 @@ async def select_batch(settings: Settings) -> tuple[int | None, str]:
     async with open_store(settings) as store:
         plan = await plan_training(store, settings)
         batch_id = await save_batch(store, plan) if plan.ready else None
-    row = {"ready": plan.ready, "parent": plan.parent, "trajectories": len(plan.members)}
+    row = {"ready": plan.ready, "trajectories": len(plan.keys), **vars(plan.start)}
     await publish("select-batch", plan.reason, [row])
     return batch_id, plan.reason

@@ -22,14 +22,14 @@ class Run:
     id: str
 
     async def unfinished_version(self) -> str | None:
-        return await unfinished_version(self.store)
+        return await unfinished_version(self.store, self.settings.training.archetype)
 
     async def not_ready(self, reason: str) -> RunResult:
         result = RunResult(
             outcome=runs.NOT_READY,
             reason=reason,
             base_model=self.settings.training.base_model,
-            live_version=await live_version(self.store),
+            live_version=await live_version(self.store, self.settings.training.archetype),
         )
         return await self._end(result)
 

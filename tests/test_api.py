@@ -14,12 +14,12 @@ from tests.records import put, row
 SIGNATURES = {
     "deploy": "store, version, force, reason",
     "ingest": "store, settings, sources, validate, skip",
-    "live_version": "store",
+    "live_version": "store, archetype",
     "load_settings": "overrides, config, ambient",
     "open_store": "settings",
     "parse_trajectory": "record, scenario",
     "read_trajectories": "store",
-    "rollback": "store, reason",
+    "rollback": "store, reason, archetype",
 }
 
 
@@ -32,7 +32,14 @@ def test_the_public_functions_keep_their_arguments():
 
 
 @pytest.mark.parametrize(
-    "module", ["settings", "market.actions", "trajectories.formats", "trajectories.windows"]
+    "module",
+    [
+        "settings",
+        "market.actions",
+        "rewards.quotes",
+        "trajectories.formats",
+        "trajectories.windows",
+    ],
 )
 def test_the_docstrings_examples(module):
     result = doctest.testmod(import_module(f"babylon_rl.{module}"))

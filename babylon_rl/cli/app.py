@@ -38,6 +38,11 @@ INGEST_FLAGS: Flags = {
     "ingest.lookback_hours": (float, Option(help="Admit only what began this recently.")),
 }
 WINDOW_FLAGS: Flags = {"windows.hours": (int, Option("--window-hours", help="A window's length."))}
+ARCHETYPE_FLAG: Flags = {"training.archetype": (str, Option(help="That archetype's own adapter."))}
+TRAINING_FLAGS: Flags = {
+    **ARCHETYPE_FLAG,
+    "readiness.force": (bool, Option("--force", help="Train on whatever carries signal.")),
+}
 _COMMON_FLAGS: Flags = {
     "home": (Path, Option(help="Where state lives. Default: BABYLON_RL_HOME, or .babylon-rl.")),
     "profile": (str, Option(help="The profile of settings to start from. Default: cpu.")),
@@ -74,6 +79,7 @@ def _before_the_command(
 
 def command(flags: Flags | None = None) -> Callable[[Command], Command]:
     """Add a coroutine as a command. It takes an `Invocation` first, and may return an exit code."""
+    # Of two flags with one name, the later is kept.
     by_name = {key.rpartition(".")[2]: key for key in {**(flags or {}), **_COMMON_FLAGS}}
     options = {name: {**(flags or {}), **_COMMON_FLAGS}[key] for name, key in by_name.items()}
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
 from babylon_rl.market.prompts import Form
-from babylon_rl.market.recorder import Recording
+from babylon_rl.market.recorder import Recording, Shape
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories import catalogue
 
@@ -31,18 +31,24 @@ async def generate(
     agents: Annotated[int, Option(min=1, help="Agents in each world.")] = Recording.agents,
     workers: Annotated[int, Option(min=1, help="Worlds played each hour.")] = Recording.workers,
     seed: int = Recording.seed,
+    shape: Annotated[
+        Shape, Option(help="Whole episodes, or single ticks as the game's.")
+    ] = Recording.shape,
     prompts: Annotated[
-        Form, Option(help="Short prompts, or the game's layout.")
-    ] = Recording.prompts,
+        Form | None, Option(help="Default: compact, or full for the game's shape.")
+    ] = None,
     skill: Annotated[
         float | None, Option(min=0, max=1, help="One skill for all. 0 is random.")
     ] = None,
+    outcomes: Annotated[bool, Option(help="Write what the markets did beside the logs.")] = True,
 ) -> None:
     """Write the logs of scripted agents in a simulated market."""
     from babylon_rl.market import recorder
 
     call.settings()  # None applies here, but a wrong one is still an error.
-    count = recorder.generate(out, Recording(hours, agents, workers, seed, prompts, skill))
+    count = recorder.generate(
+        out, Recording(hours, agents, workers, seed, shape, prompts, skill, outcomes)
+    )
     call.out.say(f"Wrote {count:,} scripted trajectories to {out}.")
     call.out.result({"trajectories": count, "output": out.resolve()})
 
@@ -136,25 +142,6 @@ async def windows(call: Invocation) -> None:
     async with open_store(settings := call.settings()) as store:
         found = await catalogue.window_statistics(store, settings)
     call.out.listing([window.model_dump(by_alias=False) for window in found], _NOTHING_YET)
-
-
-@command(WINDOW_FLAGS)
-async def score(call: Invocation) -> None:
-    """Score the closed windows, and list the groups that carry signal."""
-    from babylon_rl.rewards import scoring
-
-    async with open_store(settings := call.settings()) as store:
-        await scoring.score(store, settings)
-        groups = await scoring.list_groups(store)
-    if call.out.as_json:
-        call.out.result(groups)
-        return
-    rows = (
-        {"group": number, "window_id": group["window_id"], **member}
-        for number, group in enumerate(groups, 1)
-        for member in group["members"]
-    )
-    call.out.table(rows, "No closed window has a group whose rewards differ.")
 
 
 def _summarise(report: "IngestReport", out: Output) -> None:

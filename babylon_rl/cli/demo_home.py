@@ -51,7 +51,11 @@ async def _is_disposable(home: Path) -> bool:
         return True
     if DEMO_MARKER not in names or not names <= _OWN:
         return False
-    if any(not path.name.startswith("sim-") for path in home.glob("logs/**/*") if path.is_file()):
+    if any(
+        not path.name.startswith(("sim-", "market_outcomes"))
+        for path in home.glob("logs/**/*")
+        if path.is_file()
+    ):
         return False
     foreign = select(inputs.c.name).where(
         ~inputs.c.name.startswith(f"{home}/logs/", autoescape=True)

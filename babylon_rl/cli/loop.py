@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import SecretStr
 from typer import Option
 
-from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
+from babylon_rl.cli.app import INGEST_FLAGS, TRAINING_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.data import Sources
 from babylon_rl.cli.output import Output, progress_bars
 from babylon_rl.errors import BabylonError, SettingsError, SourceError
@@ -45,7 +45,7 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
     call.out.say(f"  {shlex.quote(program)} run YOUR_LOGS --profile cpu")
 
 
-@command({**INGEST_FLAGS, **WINDOW_FLAGS})
+@command({**INGEST_FLAGS, **WINDOW_FLAGS, **TRAINING_FLAGS})
 async def run(call: Invocation, sources: Sources = None) -> None:
     """Run the loop once: ingest, score, train, benchmark, gate and deploy."""
     from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, resolve_source
@@ -68,7 +68,7 @@ async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
     overrides = settings.dotted()
     for name in SECRETS:
         if secret := getattr(settings, name):
-            os.environ[ENV_PREFIX + name.upper().replace(".", "__")] = secret.get_secret_value()
+            os.environ[ENV_PREFIX + name.upper()] = secret.get_secret_value()
         else:
             overrides[name] = None
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

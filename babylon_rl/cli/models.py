@@ -1,11 +1,11 @@
-"""Commands for the registry, and for the state of the whole."""
+"""Commands for the registry and the settings."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
-from babylon_rl.cli.app import Invocation, command
+from babylon_rl.cli.app import ARCHETYPE_FLAG, Invocation, command
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import list_versions
 from babylon_rl.storage.store import open_store
@@ -18,13 +18,13 @@ async def models(call: Invocation) -> None:
     """List the model versions, and the history of deployments."""
     async with open_store(call.settings()) as store:
         versions, history = await list_versions(store), await deployments.deployment_history(store)
-    live = history[-1].version if history else None
+    live = {event.archetype: event.version for event in history}.values()
     if call.out.as_json:
         call.out.result(
             [
                 asdict(one)
                 | {
-                    "live": one.version == live,
+                    "live": one.version in live,
                     "deployments": [event for event in history if event.version == one.version],
                 }
                 for one in versions
@@ -34,7 +34,8 @@ async def models(call: Invocation) -> None:
     rows = (
         {
             "version": one.version,
-            "live": one.version == live,
+            "live": one.version in live,
+            "archetype": one.archetype,
             "verdict": one.verdict,
             "parent": one.parent or "base",
             "trajectories": one.trajectories,
@@ -47,6 +48,7 @@ async def models(call: Invocation) -> None:
     call.out.table(
         {
             "when": one.created_at,
+            "archetype": one.archetype,
             "action": one.action,
             "live": one.version or "base",
             "reason": one.reason,
@@ -69,46 +71,14 @@ async def deploy(
     call.out.result(deployment)
 
 
-@command()
+@command(ARCHETYPE_FLAG)
 async def rollback(call: Invocation, reason: Reason = None) -> None:
     """Go back to what was live before the last deploy."""
-    async with open_store(call.settings()) as store:
-        deployment = await deployments.rollback(store, reason)
-    call.out.say(f"Rolled back. {deployment.version or 'The base model'} is live.")
+    async with open_store(resolved := call.settings()) as store:
+        deployment = await deployments.rollback(store, reason, resolved.training.archetype)
+        live = await deployments.live_version(store, deployment.archetype)
+    call.out.say(f"Rolled back. {live or 'The base model'} is live.")
     call.out.result(deployment)
-
-
-@command()
-async def status(call: Invocation) -> None:
-    """Show totals, judge scores, the live version, and whether training would start."""
-    from babylon_rl.release.runs import last_run
-    from babylon_rl.rewards.scoring import score
-    from babylon_rl.training.readiness import plan_training
-    from babylon_rl.trajectories.catalogue import totals
-
-    async with open_store(settings := call.settings()) as store:
-        await score(store, settings)
-        counts, plan = await totals(store), await plan_training(store, settings)
-        live, run = await deployments.live_version(store), await last_run(store)
-    judge = counts["judge_scores"]
-    spread = (
-        ", from {min:.2f} to {max:.2f}, mean {mean:.2f}".format(**judge) if judge["scored"] else ""
-    )
-    call.out.say(
-        "Trajectories  {trajectories:,} from {agents:,} agents, with {llm_calls:,} LLM calls\n"
-        "Kept apart    {for_evaluation:,} for evaluation, {rejected:,} rejected\n"
-        "Outcomes      {market_outcomes:,}".format(**counts)
-    )
-    call.out.say(f"Judge scores  {judge['scored']:,}{spread}")
-    call.out.say(f"Live          {live or 'the base model'}")
-    call.out.say(f"Training      {'ready' if plan.ready else 'not ready'}: {plan.reason}")
-    if run:
-        call.out.say(
-            f"Last run      {run['created_at']:%Y-%m-%d %H:%M} UTC, {run['outcome'] or 'not ended'}"
-        )
-    call.out.result(
-        counts | {"live_version": live, "ready": plan.ready, "reason": plan.reason, "last_run": run}
-    )
 
 
 @command()

@@ -27,7 +27,9 @@ class Output:
     def say(self, text: str = "") -> None:
         print(_plain(text), file=sys.stderr if self.as_json else sys.stdout)
 
-    def table(self, rows: Iterable[Mapping[str, Any]], if_empty: str = "") -> None:
+    def table(
+        self, rows: Iterable[Mapping[str, Any]], if_empty: str = "", decimals: int = 2
+    ) -> None:
         from rich import box
         from rich.console import Console
         from rich.table import Table
@@ -43,7 +45,7 @@ class Output:
                 name.replace("_", " "), justify="right" if is_number else "left", overflow="fold"
             )
         for row in rows:
-            table.add_row(*(Text(_cell(value)) for value in row.values()))
+            table.add_row(*(Text(_cell(value, decimals)) for value in row.values()))
         console = Console(stderr=self.as_json)
         if not console.is_terminal:
             console.width = 10_000  # One row on one line, for grep.
@@ -87,11 +89,11 @@ def progress_bars() -> Iterator[None]:
         yield
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, decimals: int) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:,.2f}"
+        return f"{value:,.{decimals}f}"
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%d %H:%M}"
     return "-" if value is None else _plain(str(value))

@@ -10,7 +10,7 @@ from babylon_rl.evaluation.statistics import Estimate
 from babylon_rl.market.world import World, make_world
 from babylon_rl.progress import in_thread
 from babylon_rl.release.deployments import live_version
-from babylon_rl.release.registry import get_version, update_version
+from babylon_rl.release.registry import ModelVersion, get_version, update_version
 from babylon_rl.settings import BenchmarkSettings, Settings
 from babylon_rl.storage.store import Store
 
@@ -45,7 +45,8 @@ class Benchmark(BaseModel):
 
 async def benchmark(store: Store, settings: Settings, version: str) -> Benchmark:
     """Play and store a version's benchmark, unless it has one against the model now live."""
-    candidate, live = await get_version(store, version), await live_version(store)
+    candidate = await get_version(store, version)
+    live = await live_version(store, candidate.archetype)
     if candidate.benchmark and candidate.benchmark["incumbent_version"] == live:
         return Benchmark.model_validate(candidate.benchmark)
     incumbent = await get_version(store, live) if live else None
@@ -54,8 +55,10 @@ async def benchmark(store: Store, settings: Settings, version: str) -> Benchmark
     seed = f"benchmark/{settings.training.seed}/{version}"
     worlds = [make_world(f"{seed}/{number}") for number in range(settings.benchmark.episodes)]
 
+    chosen = _suited(settings.benchmark, candidate)
+
     async def play_model(label: str, base_model: str, adapter: Path | None) -> Play:
-        return await in_thread(_play_model, label, base_model, adapter, worlds, settings.benchmark)
+        return await in_thread(_play_model, label, base_model, adapter, worlds, chosen)
 
     result = Benchmark(
         seed=seed,
@@ -73,6 +76,13 @@ async def benchmark(store: Store, settings: Settings, version: str) -> Benchmark
     return result
 
 
+def _suited(settings: BenchmarkSettings, candidate: ModelVersion) -> BenchmarkSettings:
+    """Unless they are set, prompts are in the form nearer in length to those it was trained on."""
+    form = settings.prompts or ("compact" if candidate.metrics["prompt_tokens"] < 250 else "full")
+    reply_tokens = settings.max_reply_tokens or {"compact": 64, "full": 192}[form]
+    return settings.model_copy(update={"prompts": form, "max_reply_tokens": reply_tokens})
+
+
 def _play_model(
     name: str,
     base_model: str,
@@ -82,9 +92,10 @@ def _play_model(
 ) -> Play:
     from babylon_rl.inference.local import LocalModel  # A run with nothing to do needs no torch.
 
-    model = LocalModel(base_model, adapter)
+    model, reply_tokens = LocalModel(base_model, adapter), settings.max_reply_tokens
+    assert settings.prompts and reply_tokens  # noqa: PT018
     policy = model_policy(
-        lambda prompts: model.answer(prompts, settings.max_reply_tokens, settings.batch_size),
+        lambda prompts: model.answer(prompts, reply_tokens, settings.batch_size),
         settings.prompts,
     )
     return play(policy, worlds, f"Playing {name}")

@@ -1,6 +1,5 @@
 """The one parser of what agents say, in every vocabulary that the game has used."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -69,24 +68,44 @@ _SIDES: dict[tuple[str, str], Side] = {
     ("close_perp", ""): Side.CLOSE_POSITION,
 }
 # fmt: on
-_WRAPPING = re.compile(r"(?:<think>.*?</think>)?\s*(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
+_WRAPPING = re.compile(r"(?:<think>(.*?)</think>)?\s*(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ReplyJson:
+    """A reply's JSON object, which has an `action`, whether or not that can be carried out."""
+
+    fields: dict[str, Any]
+    thought: str
+    bare: bool
+
+
+def read_reply(text: str) -> ReplyJson | None:
+    """One JSON object, perhaps fenced or after a `<think>` block."""
+    if not (match := _WRAPPING.fullmatch(text := text.strip())):
+        return None
+    try:
+        fields = from_json(match[2].encode())
+    except ValueError:
+        return None
+    if not isinstance(fields, dict) or not isinstance(fields.get("action"), str):
+        return None
+    thought = _first(fields, "thought", "reasoning") or match[1] or ""
+    return ReplyJson(fields, str(thought), bare=match[2] == text)
 
 
 def parse_reply(text: str) -> Decision | None:
-    """Read a reply: one JSON object, perhaps fenced or after a `<think>` block. None if unreadable.
+    """What a reply asks for, or None if it is unreadable.
 
     >>> parse_reply('{"action": "buy_yes", "marketId": 7, "amount": 5}').trade
     Trade(market='7', side=<Side.BUY_YES: 'buy_yes'>, stake=5.0, leverage=1.0)
     """
-    unwrapped = _WRAPPING.fullmatch(text.strip())
-    try:
-        reply = from_json(unwrapped[1].encode()) if unwrapped else None
-    except ValueError:
+    if (reply := read_reply(text)) is None:
         return None
-    if not isinstance(reply, dict) or not isinstance(action := reply.get("action"), str):
-        return None
-    nested = reply.get("parameters") or reply.get("trade")
-    return parse_action(action, nested if isinstance(nested, dict) else reply)
+    nested = reply.fields.get("parameters") or reply.fields.get("trade")
+    return parse_action(
+        reply.fields["action"], nested if isinstance(nested, dict) else reply.fields
+    )
 
 
 def parse_action(action: str, parameters: Mapping[str, Any]) -> Decision | None:
@@ -96,11 +115,11 @@ def parse_action(action: str, parameters: Mapping[str, Any]) -> Decision | None:
     word = str(_first(parameters, "side", "outcome", "direction", "action") or "").lower()
     side = _SIDES.get((verb, word)) or _SIDES.get((verb, ""))
     market = _first(parameters, "marketId", "market_id", "market", "ticker", "positionId")
-    leverage = _positive(parameters.get("leverage") or 1)
+    leverage = positive(parameters.get("leverage") or 1)
     if side is None or not isinstance(market, str | int) or leverage is None:
         return None
-    stake = _positive(parameters.get("amount"))
-    if stake is None and (size := _positive(parameters.get("size"))):
+    stake = positive(parameters.get("amount"))
+    if stake is None and (size := positive(parameters.get("size"))):
         stake = size / leverage
     if stake is None and (side.opens or _first(parameters, "amount", "size") not in (None, 0)):
         return None
@@ -111,9 +130,9 @@ def _first(parameters: Mapping[str, Any], *keys: str) -> Any:
     return next((parameters[key] for key in keys if parameters.get(key) not in (None, "")), None)
 
 
-def _positive(value: Any) -> float | None:
+def positive(value: Any) -> float | None:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return number if 0 < number < math.inf and not isinstance(value, bool) else None
+    return number if 1e-9 < number < 1e30 and not isinstance(value, bool) else None

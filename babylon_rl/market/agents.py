@@ -26,13 +26,15 @@ class ScriptedAgent:
         return None if rng.random() < self.patience else rng.choice(_both_sides(view))
 
 
-CAST = (
-    ScriptedAgent("trader", skill=0.3, patience=0.1),
-    ScriptedAgent("degen", skill=0.0, patience=0.0),
-    ScriptedAgent("researcher", skill=0.4, patience=0.3),
-    ScriptedAgent("perps-trader", skill=0.2, patience=0.1),
-    ScriptedAgent("social-butterfly", skill=0.0, patience=0.3),
-    ScriptedAgent("super-predictor", skill=0.5, patience=0.1),
+CAST = tuple(
+    ScriptedAgent(archetype, skill, patience)
+    for archetype, patience, skills in [
+        ("trader", 0.1, (0.1, 0.3, 0.5)),
+        ("degen", 0.0, (0.0, 0.0, 0.1)),
+        ("researcher", 0.3, (0.2, 0.3, 0.5)),
+        ("super-predictor", 0.1, (0.2, 0.3, 0.5)),
+    ]
+    for skill in skills
 )
 
 

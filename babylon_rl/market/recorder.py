@@ -2,135 +2,137 @@
 
 import json
 import random
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from babylon_rl.errors import SettingsError
-from babylon_rl.market.actions import Trade
 from babylon_rl.market.agents import CAST, ScriptedAgent
-from babylon_rl.market.prompts import Form, as_action, render_prompt, render_reply
-from babylon_rl.market.simulation import Fill, Simulation, View
-from babylon_rl.market.world import World, make_world
+from babylon_rl.market.prompts import Form
+from babylon_rl.market.records import Json, outcome_rows, step_record, trajectory_record
+from babylon_rl.market.simulation import Simulation
+from babylon_rl.market.world import Rules, make_world
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
 """Fixed, so that one seed always gives the same files."""
+_GAME_RULES = Rules(ticks=12, market_life=3, bankroll=5000)
+
+Shape = Literal["episodes", "game"]
 
 
 @dataclass(frozen=True)
 class Recording:
-    """What to simulate. Each worker plays one world an hour, and all its agents face that world."""
+    """What to simulate. Each worker has worlds of its own, and all its agents face them."""
 
     hours: int = 144
     agents: int = 12
     workers: int = 1
     seed: int = 0
-    prompts: Form = "compact"
+    shape: Shape = "episodes"
+    """`episodes`: a world each hour, and a trajectory is all of it. `game`: as the live game, a
+    trajectory is one tick, P&L covers the account's life, and markets resolve hours later."""
+    prompts: Form | None = None
+    """By default compact for episodes, and full for the game's shape."""
     skill: float | None = None
     """One skill for every agent, where 0 trades at random. By default their skills differ."""
+    outcomes: bool = True
+
+    @property
+    def cast(self) -> list[ScriptedAgent]:
+        cast = [CAST[number % len(CAST)] for number in range(self.agents)]
+        return cast if self.skill is None else [replace(one, skill=self.skill) for one in cast]
 
 
 def generate(out: Path, recording: Recording | None = None) -> int:
-    """Write simulated logs under `out`, and return how many trajectories they hold.
-
-    >>> generate(Path("logs"), Recording(hours=2, agents=6))  # doctest: +SKIP
-    12
-    """
+    """Write simulated logs under `out`, and return how many trajectories they hold."""
     plan = recording or Recording()
-    workers = range(1, plan.workers + 1)
     try:
         with ThreadPoolExecutor() as pool:
-            return sum(pool.map(lambda worker: _write_batch(out, plan, worker), workers))
+            list(
+                pool.map(
+                    lambda worker: _write(_folder(out, plan, worker), plan, worker),
+                    range(1, plan.workers + 1),
+                )
+            )
     except OSError as error:
         raise SettingsError(
             f"Cannot write logs to {out}: {error.strerror}. Choose a folder that can be written."
         ) from error
+    return plan.workers * plan.hours * plan.agents
 
 
-def _write_batch(out: Path, plan: Recording, worker: int) -> int:
-    folder = (out / f"batch_{worker}" if plan.workers > 1 else out) / "trajectories"
-    folder.mkdir(parents=True, exist_ok=True)
-    for hour in range(plan.hours):
-        scenario = f"sim-{plan.seed}-{worker}-{hour}"
-        world = make_world(f"logs/{scenario}")
-        for number in range(plan.agents):
-            agent = CAST[number % len(CAST)]
-            if plan.skill is not None:
-                agent = replace(agent, skill=plan.skill)
-            start = START + timedelta(hours=hour, minutes=1)
-            record = _play(world, scenario, agent, number, start, plan.prompts)
-            path = folder / f"{record['trajectory']['trajectoryId']}.json"
+def _folder(out: Path, plan: Recording, worker: int) -> Path:
+    """Outcomes apply to the logs in their folder, so other worlds' logs must not share it."""
+    folder = out / f"batch_{worker}" if plan.workers > 1 else out
+    own = f"{_name(plan, worker)}-"
+    if any(not path.name.startswith(own) for path in folder.glob("trajectories/*.json")):
+        return out / f"batch_{own[:-1]}"
+    return folder
+
+
+def _name(plan: Recording, worker: int) -> str:
+    return f"sim-{plan.shape}-{plan.seed}-{worker}"
+
+
+def _write(folder: Path, plan: Recording, worker: int) -> None:
+    (folder / "trajectories").mkdir(parents=True, exist_ok=True)
+    hours = (_episodes if plan.shape == "episodes" else _ticks)(plan, _name(plan, worker))
+    outcomes = []
+    for records, rows in islice(hours, plan.hours):
+        outcomes += rows
+        for record in records:
+            path = folder / "trajectories" / f"{record['trajectory']['trajectoryId']}.json"
             path.write_text(json.dumps(record, indent=2), encoding="utf-8")
-    return plan.hours * plan.agents
+    if plan.outcomes:
+        lines = "".join(json.dumps(row) + "\n" for row in outcomes)
+        (folder / "market_outcomes.jsonl").write_text(lines, encoding="utf-8")
 
 
-def _play(
-    world: World, scenario: str, agent: ScriptedAgent, number: int, start: datetime, form: Form
-) -> dict[str, Any]:
-    trajectory_id = f"{scenario}-{number}"
-    simulation, rng = Simulation(world), random.Random(trajectory_id)
-    steps: list[dict[str, Any]] = []
-    while not simulation.done:
-        view = simulation.view()
-        trade = agent.decide(view, rng)
-        when = start + timedelta(minutes=len(steps))
-        timing = {"stepNumber": len(steps), "timestamp": int(when.timestamp() * 1000)}
-        steps.append(timing | _step(view, trade, simulation.step(trade), agent.archetype, form))
-    trajectory = {
-        "trajectoryId": trajectory_id,
-        "agentId": f"scripted-{agent.archetype}-{number}",
-        "archetype": agent.archetype,
-        "startTime": f"{start:%Y-%m-%dT%H:%M:%S}.000Z",
-        "endTime": f"{start + timedelta(minutes=len(steps)):%Y-%m-%dT%H:%M:%S}.000Z",
-        "durationMs": 60_000 * len(steps),
-        "windowId": f"{start:%Y-%m-%dT%H}:00",
-        "windowHours": 1,
-        "scenarioId": scenario,
-        "stepsJson": json.dumps(steps),
-        "rewardComponentsJson": "{}",
-        "metricsJson": "{}",
-        "metadataJson": json.dumps({"isTrainingData": True, "scripted": True}),
-        "totalReward": round(sum(step["reward"] for step in steps), 6),
-        "episodeLength": len(steps),
-        "finalStatus": "completed",
-        "finalBalance": round(simulation.balance, 2),
-        "finalPnL": round(simulation.pnl, 2),
-        "tradesExecuted": sum("result" in step["action"] for step in steps),
-        "isTrainingData": True,
-        "isEvaluation": False,
-    }
-    return {"trajectory": trajectory, "llmCalls": [step["llmCalls"][0] for step in steps]}
+def _episodes(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Json]]]:
+    for hour in count():
+        scenario, start = f"{name}-{hour}", START + timedelta(hours=hour, minutes=1)
+        world, records = make_world(f"logs/{scenario}"), []
+        for number, agent in enumerate(plan.cast):
+            simulation, rng, steps = Simulation(world), random.Random(f"{scenario}-{number}"), []
+            while not simulation.done:
+                view = simulation.view()
+                trade = agent.decide(view, rng)
+                fill = simulation.step(trade)
+                steps.append(
+                    step_record(view, trade, fill, agent.archetype, plan.prompts or "compact")
+                )
+            ids = {"trajectoryId": f"{scenario}-{number}", "scenarioId": scenario}
+            records.append(
+                trajectory_record(ids, agent.archetype, number, start, steps, simulation)
+            )
+        yield records, outcome_rows(world, 0, len(world.ticks), start)
 
 
-def _step(
-    view: View, trade: Trade | None, fill: Fill, archetype: str, form: Form
-) -> dict[str, Any]:
-    system, user = render_prompt(view, form, archetype)
-    action_type, parameters = as_action(trade)
-    action = {"actionType": action_type, "parameters": parameters, "success": fill.error is None}
-    if fill.error:
-        action["error"] = fill.error
-    if opened := fill.opened:
-        action["result"] = {"marketId": opened.market, "side": opened.side, "shares": opened.shares}
-    call = {
-        "model": "scripted",
-        "systemPrompt": system,
-        "userPrompt": user,
-        "response": render_reply(trade, form, f"The news says: {view.tick.news.headline}"),
-        "temperature": 1.0,
-        "maxTokens": 256,
-        "purpose": "action",
-    }
-    return {
-        "environmentState": {
-            "agentBalance": round(view.balance, 2),
-            "agentPnL": round(view.pnl, 2),
-            "openPositions": len(view.positions),
-        },
-        "providerAccesses": [],
-        "llmCalls": [call],
-        "action": action,
-        "reward": -0.1 if fill.error else 0.1,
-    }
+def _ticks(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Json]]]:
+    """One tick an hour. Its change in P&L is its own fee, and what earlier positions did."""
+    rng, length = random.Random(name), _GAME_RULES.ticks
+    balances, recorded_pnl = [_GAME_RULES.bankroll] * plan.agents, [0.0] * plan.agents
+    for season in count():
+        world = make_world(f"logs/{name}-{season}", _GAME_RULES)
+        simulations = [Simulation(world, balance) for balance in balances]
+        for tick in range(length):
+            hour, records = season * length + tick, []
+            start = START + timedelta(hours=hour, minutes=1)
+            for number, (agent, simulation) in enumerate(zip(plan.cast, simulations, strict=True)):
+                view = replace(simulation.view(), pnl=recorded_pnl[number])
+                trade = agent.decide(view, rng)
+                step = step_record(
+                    view, trade, simulation.execute(trade), agent.archetype, plan.prompts or "full"
+                )
+                ids = {"trajectoryId": f"{name}-{hour}-{number}"}
+                records.append(
+                    trajectory_record(ids, agent.archetype, number, start, [step], simulation)
+                )
+                recorded_pnl[number] = simulation.pnl
+                simulation.advance()
+            yield records, outcome_rows(world, tick, tick + 1, start)
+        balances = [simulation.balance for simulation in simulations]

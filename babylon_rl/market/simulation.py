@@ -37,10 +37,10 @@ class Fill:
 class Simulation:
     """Its state is immutable values only, so a fork is a shallow copy."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, balance: float | None = None) -> None:
         self.world = world
         self.number = 0
-        self.balance = world.rules.bankroll
+        self.balance = world.rules.bankroll if balance is None else balance
         self.positions: tuple[Position, ...] = ()
 
     def fork(self) -> "Simulation":
@@ -62,11 +62,13 @@ class Simulation:
 
     def step(self, trade: Trade | None) -> Fill:
         """Execute a trade, or none, and move to the next tick."""
-        fill = self.execute(trade) if trade else Fill()
+        fill = self.execute(trade)
         self.advance()
         return fill
 
-    def execute(self, trade: Trade) -> Fill:
+    def execute(self, trade: Trade | None) -> Fill:
+        if trade is None:
+            return Fill()
         quote = self.world.ticks[self.number].quotes.get(trade.market.upper())
         if quote is None:
             return Fill(error=f"No market {trade.market} is open.")

@@ -44,6 +44,7 @@ class Regime(Enum):
 class Rules:
     ticks: int = 3
     bankroll: float = 1000.0
+    companies: int = 4
     max_leverage: float = 10.0
     perp_share: float = 0.3
     news_accuracy: float = 0.85
@@ -96,10 +97,10 @@ class World:
 def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = None) -> World:
     rules, rng = rules or Rules(), random.Random(seed)
     regime = regime or rng.choice(list(Regime))
-    companies = rng.sample(COMPANIES, len(COMPANIES))
+    companies = rng.sample(COMPANIES, rules.companies)
     quotes = {
         name.upper(): Quote(name.upper(), name, float(rng.randint(20, 99)), is_prediction=False)
-        for name in COMPANIES
+        for name in sorted(companies)
     }
     first_id = rng.randint(10, 90)
     outcomes: dict[str, float] = {}

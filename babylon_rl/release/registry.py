@@ -25,6 +25,7 @@ class Verdict(StrEnum):
 class ModelVersion:
     version: str
     parent: str | None
+    archetype: str
     base_model: str
     adapter_path: Path
     batch_id: int
@@ -58,6 +59,7 @@ async def register(
                 version=version,
                 batch_id=batch_id,
                 parent=select(batches.c.parent).where(batches.c.id == batch_id).scalar_subquery(),
+                archetype=settings.training.archetype,
                 base_model=settings.training.base_model,
                 folder=folder.as_posix(),
                 settings=settings.public(),

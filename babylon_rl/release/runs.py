@@ -60,7 +60,7 @@ async def result_for(store: Store, version: str) -> RunResult:
         version=version,
         adapter_path=str(model.adapter_path),
         incumbent_version=model.benchmark["incumbent_version"],
-        live_version=await live_version(store),
+        live_version=await live_version(store, model.archetype),
         pnl={player: summary[player]["pnl"] for player in PLAYERS},
         benchmark=summary,
     )

@@ -1,134 +1,191 @@
-"""Scoring closed windows. Only a window and scenario that has changed is scored again."""
+"""Scoring closed windows. One is scored again only when something that it depends on changes."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
-from hashlib import sha256
-from itertools import groupby
-from typing import Any
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass
+from datetime import datetime, timedelta
+from statistics import pstdev
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Row, delete, insert, select
+from sqlalchemy import delete, func, insert, select, update
 
-from babylon_rl.rewards.groups import Dropped, Member, centre, split
+from babylon_rl.rewards.hindsight import State
+from babylon_rl.rewards.reward import Basis, Sheet
+from babylon_rl.rewards.scorer import Group, Scorer
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import scores, trajectories
+from babylon_rl.storage.tables import cursors, market_outcomes, scores, trajectories
+from babylon_rl.trajectories.schema import Trajectory
 from babylon_rl.trajectories.windows import Window
 
+if TYPE_CHECKING:
+    from babylon_rl.rewards.judge import Judge, Usage
 
-@dataclass
+logger = logging.getLogger(__name__)
+
+SINGLE_TICK_WARNING = (
+    "Most episodes are single ticks, whose P&L is mostly fees and earlier positions, and says "
+    "little about their own decisions. Ingest the game's market_outcomes, to settle each trade."
+)
+_OUTCOMES_SEEN = "outcomes scored"
+
+
+@dataclass(frozen=True)
 class WindowScore:
     window_id: str | None
-    groups: int = 0
-    trajectories: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    """Trajectories with no advantage, by reason."""
+    groups_kept: int
+    groups_dropped: Counter[str]
+    trajectories_dropped: Counter[str]
+    unjudged: Counter[str]
+    """Trajectories that the judge did not score, by reason."""
+    rewards: dict[str, float]
+    """The lowest, the highest, and their standard deviation."""
+    single_ticks: bool
 
 
-async def score(store: Store, settings: Settings) -> list[WindowScore]:
-    """Give every trajectory in a closed window its group, reward and advantage."""
-    rules = _digest(settings.windows.hours, settings.rewards.model_dump_json())
-    unscored = (
+@dataclass(frozen=True)
+class ScoreReport:
+    windows: list[WindowScore]
+    judge: "Usage | None"
+
+
+async def score(store: Store, settings: Settings, *, ask_judge: bool = True) -> ScoreReport:
+    """Give every trajectory in a closed window its group, reward and advantages."""
+    async with _judge(store, settings, ask_judge) as judge:
+        scorer = Scorer(settings, judge)
+        await _notice_new_outcomes(store, settings)
+        windows = [
+            await _score_window(store, scorer, window) for window in await _due(store, scorer)
+        ]
+    if any(window.single_ticks for window in windows):
+        logger.warning(SINGLE_TICK_WARNING)
+    for reason, count in sum((window.unjudged for window in windows), Counter[str]()).items():
+        logger.warning("%d trajectories are unjudged. %s", count, reason)
+    return ScoreReport(windows, judge.usage if judge else None)
+
+
+@asynccontextmanager
+async def _judge(store: Store, settings: Settings, ask: bool) -> AsyncIterator["Judge | None"]:
+    if settings.judge.url is None or settings.judge.use_recorded:
+        yield None
+        return
+    import httpx  # Slow to import.
+
+    from babylon_rl.rewards.judge import Judge
+
+    async with httpx.AsyncClient(timeout=None) as client:  # The judge times the whole request.
+        yield Judge(store, settings, client if ask else None)
+
+
+async def _notice_new_outcomes(store: Store, settings: Settings) -> None:
+    """Mark for scoring whatever a new outcome could settle."""
+    outcomes, seen = market_outcomes.c, cursors.c.name == _OUTCOMES_SEEN
+    async with store.write() as db:
+        last = await db.scalar(select(cursors.c.position).where(seen)) or {"id": 0}
+        span = select(func.max(outcomes.id), func.min(outcomes.hour), func.max(outcomes.hour))
+        newest, first, final = (await db.execute(span.where(outcomes.id > last["id"]))).one()
+        if first is None:
+            return
+        earliest = first - timedelta(hours=settings.rewards.horizon_hours)
+        in_reach = select(trajectories.c.key).where(trajectories.c.hour.between(earliest, final))
+        open_ended = (scores.c.basis != Basis.HINDSIGHT) | (
+            scores.c.waiting + scores.c.unsettled > 0
+        )
+        await db.execute(
+            update(scores).where(open_ended, scores.c.key.in_(in_reach)).values(rules="")
+        )
+        await db.execute(delete(cursors).where(seen))
+        await db.execute(insert(cursors).values(name=_OUTCOMES_SEEN, position={"id": newest}))
+
+
+async def _due(store: Store, scorer: Scorer) -> list[Window | None]:
+    """Newest first, so that a judge's budget goes to what will be trained on. None has no time."""
+    query = (
         select(trajectories.c.hour)
         .select_from(trajectories.outerjoin(scores))
-        .where(scores.c.rules.is_distinct_from(rules))
+        .where(scores.c.rules.is_distinct_from(scorer.rules) | (scores.c.recheck_at <= scorer.now))
         .where(trajectories.c.trainable | scores.c.key.is_not(None))
         .distinct()
     )
     async with store.read() as db:
-        hours: Sequence[datetime | None] = (await db.scalars(unscored)).all()
-    windows = sorted({Window.containing(hour, settings.windows.hours) for hour in hours if hour})
-    closed: list[Window | None] = [
-        w for w in windows if w.is_complete(settings.windows.grace_minutes)
-    ]
-    if None in hours:
-        closed.append(None)
-    return [await _score_window(store, settings, window, rules) for window in closed]
+        hours: Sequence[datetime | None] = (await db.scalars(query)).all()
+    settings = scorer.settings.windows
+    windows = sorted(
+        {Window.containing(hour, settings.hours) for hour in hours if hour}, reverse=True
+    )
+    closed = [window for window in windows if window.is_complete(settings.grace_minutes)]
+    return [*closed, None] if None in hours else [*closed]
 
 
-async def list_groups(store: Store) -> list[dict[str, Any]]:
-    """The groups that carry signal."""
+async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> WindowScore:
+    """A late trajectory regroups its window, so it has peers even if they are already trained."""
+    hour, window_id = trajectories.c.hour, window.id if window else None
+    inside = (hour >= window.start) & (hour < window.end) if window else hour.is_(None)
     query = (
-        select(scores, *trajectories.c["trajectory_id", "scenario_id"])
-        .join_from(scores, trajectories)
-        .where(scores.c.advantage.is_not(None), trajectories.c.trainable)
-        .order_by(scores.c.window_id.nulls_last(), scores.c.group_id, trajectories.c.trajectory_id)
+        select(trajectories).where(inside, trajectories.c.trainable).order_by(trajectories.c.key)
     )
     async with store.read() as db:
-        rows = await db.execute(query)
-    return [
-        {
-            "window_id": window_id,
-            "scenario_id": scenario_id,
-            "members": [
-                {
-                    "trajectory_id": row.trajectory_id,
-                    "reward": row.reward,
-                    "advantage": row.advantage,
-                }
-                for row in members
-            ],
-        }
-        for (window_id, scenario_id, _), members in groupby(
-            rows, lambda row: (row.window_id, row.scenario_id, row.group_id)
-        )
+        groups = await scorer.form_groups(db, (await db.execute(query)).all(), window)
+    await asyncio.gather(*map(scorer.finish, groups))
+    rows = [
+        {"rules": scorer.rules, "window_id": window_id} | _row(group, sheet, scorer.now)
+        for group in groups
+        for sheet in group.sheets
     ]
-
-
-async def _score_window(
-    store: Store, settings: Settings, window: Window | None, rules: str
-) -> WindowScore:
-    """A late trajectory regroups its window, so it has peers even if they are already trained."""
-    hour = trajectories.c.hour
-    inside = (hour >= window.start) & (hour < window.end) if window else hour.is_(None)
-    report = WindowScore(window.id if window else None)
     async with store.write() as db:
-        scenarios = defaultdict[str | None, list[Row[Any]]](list)
-        for row in await db.execute(select(trajectories).where(inside, trajectories.c.trainable)):
-            scenarios[row.scenario_id].append(row)
-        rows = [
-            {"rules": rules, "window_id": report.window_id, **placed}
-            for members in scenarios.values()
-            for placed in _place(members, settings.rewards.max_group_size)
-        ]
         await db.execute(
             delete(scores).where(scores.c.key.in_(select(trajectories.c.key).where(inside)))
         )
         if rows:
             await db.execute(insert(scores), rows)
-    report.dropped.update(row["dropped"] for row in rows if row["dropped"])
-    report.trajectories = len(rows) - report.dropped.total()
-    report.groups = len({row["group_id"] for row in rows if not row["dropped"]})
-    return report
+    return _summary(window_id, groups)
 
 
-def _place(rows: Sequence[Row[Any]], max_size: int) -> Iterator[dict[str, Any]]:
-    rewards = {row.key: row.pnl for row in rows if row.pnl is not None}
-    for row in rows:
-        if row.key not in rewards:  # Unknown is not zero.
-            yield _score_row(row.key, "", None, Dropped.NO_REWARD)
-    members = [Member(row.key, row.market, row.start_time) for row in rows if row.key in rewards]
-    for group in split(members, max_size):
-        keys = [member.key for member in group]
-        advantages = centre({key: rewards[key] for key in keys})
-        for key in keys:
-            result = advantages if isinstance(advantages, Dropped) else advantages[key]
-            yield _score_row(key, _digest(*keys), rewards[key], result)
-
-
-def _score_row(
-    key: str, group: str, reward: float | None, result: float | Dropped
-) -> dict[str, Any]:
-    advantage, dropped = (None, result.value) if isinstance(result, Dropped) else (result, None)
+def _row(group: Group, sheet: Sheet, now: datetime) -> dict[str, Any]:
+    recheck_at = now if sheet.unjudged else None
+    if sheet.hindsight and sheet.trajectory.hour and sheet.count(State.WAITING):
+        recheck_at = sheet.hindsight.deadline(sheet.trajectory.hour)
     return {
-        "key": key,
-        "group_id": group,
-        "reward": reward,
-        "advantage": advantage,
-        "dropped": dropped,
+        "key": sheet.key,
+        "group_id": group.id,
+        "basis": group.basis.value,
+        "reward": sheet.reward,
+        "advantage": sheet.advantage,
+        "dropped": sheet.dropped and sheet.dropped.value,
+        "decisions": list(map(asdict, sheet.decisions)),
+        "opinions": sheet.opinions | {"bonus": sheet.bonus, "explanation": sheet.explanation},
+        "unjudged": sheet.unjudged,
+        "single_tick": group.basis is Basis.EPISODE and _is_single_tick(sheet.trajectory),
+        "recheck_at": recheck_at,
+        **{
+            state.value: sheet.count(state)
+            for state in (State.SETTLED, State.WAITING, State.UNSETTLED)
+        },
     }
 
 
-def _digest(*parts: object) -> str:
-    return sha256(repr(parts).encode()).hexdigest()[:16]
+def _summary(window_id: str | None, groups: list[Group]) -> WindowScore:
+    sheets = [sheet for group in groups for sheet in group.sheets]
+    lost = [group for group in groups if all(sheet.dropped for sheet in group.sheets)]
+    rewards = [sheet.reward for sheet in sheets if sheet.reward is not None]
+    episodes = [sheet for group in groups if group.basis is Basis.EPISODE for sheet in group.sheets]
+    return WindowScore(
+        window_id,
+        groups_kept=len(groups) - len(lost),
+        groups_dropped=Counter(str(group.sheets[0].dropped) for group in lost),
+        trajectories_dropped=Counter(str(sheet.dropped) for sheet in sheets if sheet.dropped),
+        unjudged=Counter(sheet.unjudged for sheet in sheets if sheet.unjudged),
+        rewards={"min": min(rewards), "max": max(rewards), "spread": pstdev(rewards)}
+        if rewards
+        else {},
+        single_ticks=2 * sum(_is_single_tick(one.trajectory) for one in episodes) > len(episodes),
+    )
+
+
+def _is_single_tick(trajectory: Trajectory) -> bool:
+    """No field says so, but a tick is one step, or a few in under two minutes."""
+    start, end = trajectory.start_time, trajectory.end_time
+    return len(trajectory.steps) == 1 or bool(start and end and end - start < timedelta(minutes=2))

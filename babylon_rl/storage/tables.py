@@ -63,7 +63,7 @@ inputs = Table(
     sqlite_with_rowid=False,
 )
 
-# How far each of the game's tables has been read.
+# How far each of the game's tables has been read, and the outcomes scored.
 cursors = Table(
     "cursors",
     metadata,
@@ -124,9 +124,13 @@ market_outcomes = Table(
     "market_outcomes",
     metadata,
     _serial(),
-    Column("digest", Text, nullable=False, unique=True),
+    _required("digest", Text, index=True),
     _required("source", Text),
-    _required("window_id", Text, index=True),
+    _required("scope", Text, index=True),
+    Column("hour", UtcTime, index=True),
+    _required("market", Text),
+    _required("is_prediction", Boolean),
+    Column("price", Double),
     _required("payload", LargeBinary),
 )
 
@@ -141,6 +145,23 @@ scores = Table(
     Column("reward", Double),
     Column("advantage", Double),
     Column("dropped", Text),
+    _required("basis", Text),
+    _required("decisions", JSON),
+    _required("opinions", JSON),
+    Column("unjudged", Text),
+    _required("single_tick", Boolean),
+    _required("settled", Integer),
+    _required("waiting", Integer),
+    _required("unsettled", Integer),
+    Column("recheck_at", UtcTime),
+)
+
+# The judge's answers, by a digest of the request.
+judgments = Table(
+    "judgments",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    _required("marks", JSON),
 )
 
 # The data chosen for one training, and the version that it starts from.
@@ -160,6 +181,7 @@ batch_members = Table(
     _required("group_id", Text),
     _required("reward", Double),
     _required("advantage", Double),
+    _required("decisions", JSON),
 )
 
 versions = Table(
@@ -168,6 +190,7 @@ versions = Table(
     Column("version", Text, primary_key=True),
     Column("batch_id", BigInteger, ForeignKey("batches.id"), nullable=False, unique=True),
     Column("parent", Text, ForeignKey("versions.version")),
+    _required("archetype", Text),
     _required("base_model", Text),
     _required("folder", Text),
     _required("settings", JSON),
@@ -178,11 +201,12 @@ versions = Table(
     _created(),
 )
 
-# Only ever added to. The newest row is live, and no version means the base model.
+# Only ever added to. An archetype's newest row is live, and no version means the base model.
 deployments = Table(
     "deployments",
     metadata,
     _serial(),
+    _required("archetype", Text),
     _required("action", Text),
     Column("version", Text, ForeignKey("versions.version")),
     Column("fallback_id", BigInteger, ForeignKey("deployments.id")),

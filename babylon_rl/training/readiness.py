@@ -1,24 +1,42 @@
 """Whether there is enough to train on, from which model, and on which trajectories."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Row, exists, insert, select
+from sqlalchemy import ColumnElement, Row, exists, func, insert, select
 
-from babylon_rl.release.deployments import live_version
-from babylon_rl.release.registry import ancestry, get_version
-from babylon_rl.settings import Settings
-from babylon_rl.storage.store import Store
+from babylon_rl.release.deployments import live_version, rolled_back
+from babylon_rl.release.registry import Verdict, ancestry, list_versions
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, batches, scores, trajectories, versions
+
+_Member = Row[*tuple[Any, ...]]
+
+
+class Strategy(StrEnum):
+    FORCE_FIRST = "force_first"
+    BASE = "base"
+    CONTINUE = "continue"
+
+
+@dataclass(frozen=True)
+class Start:
+    strategy: Strategy
+    parent: str | None
+    reason: str
 
 
 @dataclass(frozen=True)
 class Plan:
     ready: bool
     reason: str
-    parent: str | None
-    members: list[Row[*tuple[Any, ...]]] = field(default_factory=list, repr=False)
+    start: Start
+    missing: dict[str, int]
+    """How many more `groups` and `trajectories` are needed, where any are."""
+    keys: list[str] = field(default_factory=list, repr=False)
 
 
 async def plan_training(store: Store, settings: Settings) -> Plan:
@@ -27,58 +45,108 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
     A failed candidate's data stays available, but does not count as new: otherwise the same data
     would be tried every hour, until it passed the gate by luck.
     """
-    parent = await _starting_point(store, settings)
-    in_a_batch = batch_members.c.key == scores.c.key
-    tried = exists().where(in_a_batch, batch_members.c.batch_id == versions.c.batch_id)
+    needs = settings.readiness
+    count = select(func.count(scores.c.reward)).join_from(scores, trajectories)
     async with store.read() as db:
-        inherited = batch_members.c.batch_id.in_(await ancestry(db, parent))
-        rows = await db.execute(
-            select(*scores.c["key", "group_id", "reward", "advantage"], tried.label("tried"))
-            .join_from(scores, trajectories)
-            .where(scores.c.advantage.is_not(None), trajectories.c.trainable)
-            .where(~exists().where(in_a_batch, inherited))
-            .order_by(scores.c.window_id.desc().nulls_last(), scores.c.group_id, scores.c.key)
+        scored = (await db.execute(count.where(*_in_scope(settings)))).scalar_one()
+    start = await _starting_point(store, settings, scored)
+    new, tried = await _available_groups(store, settings, start.parent)
+
+    missing, lacks = {}, []
+    if len(new) < needs.min_groups and not (needs.force and (new or tried)):
+        missing["groups"] = (1 if needs.force else needs.min_groups) - len(new)
+        lacks.append(
+            f"{len(new)} new groups carry signal, {missing['groups']} too few "
+            "(readiness.min_groups). A group is two or more trajectories of one closed window, "
+            "scenario and archetype whose rewards differ."
         )
-    groups = [list(group) for _, group in groupby(rows, lambda row: row.group_id)]
-    new = [group for group in groups if not all(row.tried for row in group)]
-    needed = settings.readiness.min_groups
-    if len(new) < needed:
-        return Plan(
-            False,
-            f"{len(new)} new groups carry signal, and readiness.min_groups asks for {needed}. "
-            "A group is two or more trajectories of one closed window and scenario whose "
-            "rewards differ.",
-            parent,
+    if start.strategy is not Strategy.FORCE_FIRST and scored < needs.min_scored and not needs.force:
+        missing["trajectories"] = needs.min_scored - scored
+        lacks.append(
+            f"{scored} trajectories are scored, {missing['trajectories']} too few "
+            "(readiness.min_scored)."
         )
-    members: list[Row[*tuple[Any, ...]]] = []
-    for group in [*new, *(group for group in groups if all(row.tried for row in group))]:
-        if members and len(members) + len(group) > settings.readiness.max_trajectories:
+    if missing:
+        return Plan(False, " ".join(lacks), start, missing)
+
+    keys: list[str] = []
+    for group in new + tried:
+        if keys and len(keys) + len(group) > needs.max_trajectories:
             break
-        members += group
-    start = parent or "the base model"
-    reason = f"{len(new)} new groups carry signal. {len(members)} trajectories will train {start}."
-    return Plan(True, reason, parent, members)
+        keys += (member.key for member in group)
+    reason = f"{len(new)} new groups carry signal, and {len(keys)} trajectories will be trained on."
+    return Plan(True, reason, start, {}, keys)
 
 
 async def save_batch(store: Store, plan: Plan) -> int:
     """Fix the plan's data, so that a retry trains on the same and a version can name it."""
+    copied = ("key", "group_id", "reward", "advantage", "decisions")
     async with store.write() as db:
-        batch_id: int = (
-            await db.execute(insert(batches).values(parent=plan.parent).returning(batches.c.id))
-        ).scalar_one()
-        kept = ("key", "group_id", "reward", "advantage")
-        rows = [
-            {"batch_id": batch_id, **{name: getattr(row, name) for name in kept}}
-            for row in plan.members
-        ]
-        await db.execute(insert(batch_members), rows)
+        created = insert(batches).values(parent=plan.start.parent).returning(batches.c.id)
+        batch_id: int = (await db.execute(created)).scalar_one()
+        rows = select(batches.c.id, *scores.c[copied]).join(scores, batches.c.id == batch_id)
+        for keys in pages(plan.keys):
+            chosen = rows.where(scores.c.key.in_(keys), scores.c.advantage.is_not(None))
+            await db.execute(insert(batch_members).from_select(("batch_id", *copied), chosen))
     return batch_id
 
 
-async def _starting_point(store: Store, settings: Settings) -> str | None:
-    """The live version, unless the settings now ask for another model or shape of adapter."""
-    if (live := await live_version(store)) is None:
-        return None
-    then = (await get_version(store, live)).settings["training"]
-    shape = ("base_model", "lora_rank", "lora_alpha")
-    return live if all(then[name] == getattr(settings.training, name) for name in shape) else None
+def _in_scope(settings: Settings) -> list[ColumnElement[bool]]:
+    archetype = settings.training.archetype
+    own = [] if archetype == DEFAULT_ARCHETYPE else [trajectories.c.archetype == archetype]
+    return [trajectories.c.trainable, *own]
+
+
+async def _starting_point(store: Store, settings: Settings, scored: int) -> Start:
+    training, threshold = settings.training, settings.readiness.continue_from
+    passed = [
+        model
+        for model in await list_versions(store)
+        if model.archetype == training.archetype and model.verdict is Verdict.PROMOTED
+    ]
+    if not passed:
+        return Start(Strategy.FORCE_FIRST, None, "No model has passed the gate yet.")
+    if scored < threshold:
+        reason = f"{scored} trajectories are scored, and readiness.continue_from is {threshold}."
+        return Start(Strategy.BASE, None, reason)
+    withdrawn, shape = await rolled_back(store), ("base_model", "lora_rank", "lora_alpha")
+    fit = [
+        model.version
+        for model in passed
+        if model.version not in withdrawn
+        and model.has_adapter
+        and all(model.settings["training"][name] == getattr(training, name) for name in shape)
+    ]
+    if not fit:
+        reason = "Each model that passed was rolled back, is gone, or has another base or shape."
+        return Start(Strategy.BASE, None, reason)
+    # Each beat the one before it, so the newest is the best, unless an operator chose otherwise.
+    live = await live_version(store, training.archetype)
+    parent = live if live in fit else fit[-1]
+    return Start(Strategy.CONTINUE, parent, f"{parent} passed the gate and was not rolled back.")
+
+
+async def _available_groups(
+    store: Store, settings: Settings, parent: str | None
+) -> tuple[list[list[_Member]], list[list[_Member]]]:
+    """Newest first: the groups with something new to every candidate, and the others."""
+    in_a_batch = batch_members.c.key == scores.c.key
+    tried = exists().where(
+        in_a_batch,
+        batch_members.c.batch_id == versions.c.batch_id,
+        versions.c.archetype == settings.training.archetype,
+    )
+    async with store.read() as db:
+        inherited = batch_members.c.batch_id.in_(await ancestry(db, parent))
+        rows = await db.execute(
+            select(scores.c.key, scores.c.group_id, tried.label("tried"))
+            .join_from(scores, trajectories)
+            .where(scores.c.advantage.is_not(None), *_in_scope(settings))
+            .where(~exists().where(in_a_batch, inherited))
+            .order_by(scores.c.window_id.desc().nulls_last(), scores.c.group_id, scores.c.key)
+        )
+    groups: list[list[_Member]] = [
+        list(group) for _, group in groupby(rows, lambda row: row.group_id)
+    ]
+    old = [group for group in groups if all(row.tried for row in group)]
+    return [group for group in groups if not all(row.tried for row in group)], old

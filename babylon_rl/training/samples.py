@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from babylon_rl.inference.chat import ChatFormat, Prompt
 
 _GAP = "\n…\n"
 
 
-@dataclass(frozen=True)
-class Episode:
-    """A trajectory as the trainer needs it."""
-
-    exchanges: Sequence[tuple[Prompt, str]]
+class Exchange(NamedTuple):
+    prompt: Prompt
+    reply: str
     advantage: float
+
+
+Episode = Sequence[Exchange]
+"""A trajectory as the trainer needs it."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,13 @@ class Sampler:
 
     def samples(self, episode: Episode) -> list[Sample]:
         fitted = []
-        for prompt, text in episode.exchanges:
+        for prompt, text, advantage in episode:
             reply = self.chat.encode_reply(text)
             tokens = self._fit(prompt, self.max_tokens - len(reply))
             self.counts["kept" if tokens else "dropped"] += 1
             if tokens:
-                fitted.append((tuple(tokens), tuple(reply)))
-        return [Sample(*pair, episode.advantage, 1 / len(fitted)) for pair in fitted]
+                fitted.append((tuple(tokens), tuple(reply), advantage))
+        return [Sample(*fields, 1 / len(fitted)) for fields in fitted]
 
     def _fit(self, prompt: Prompt, room: int) -> list[int] | None:
         """Cut from the middle of the user's text, never from the role markers or the reply."""

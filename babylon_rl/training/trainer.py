@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any, cast
 
 import torch
@@ -77,6 +78,7 @@ def fit(
         "samples": dict(sampler.counts),
         "tokens": sum(one.tokens for one in passes),
         "computed_tokens": sum(one.computed_tokens for one in passes),
+        "prompt_tokens": median(len(sample.prompt) for step in steps for sample in step),
         "seconds": seconds,
         "losses": [one.loss for one in passes],
     }

@@ -105,7 +105,7 @@ async def window_statistics(store: Store, settings: Settings) -> list[WindowStat
 async def archetype_counts(store: Store) -> Counter[str]:
     query = select(_summary.archetype, func.count()).group_by(_summary.archetype)
     async with store.read() as db:
-        return Counter(dict((await db.execute(query)).tuples().all()))
+        return Counter(dict((await db.execute(query)).all()))
 
 
 async def totals(store: Store) -> dict[str, Any]:
@@ -116,7 +116,7 @@ async def totals(store: Store) -> dict[str, Any]:
         func.coalesce(func.sum(_summary.llm_calls), 0).label("llm_calls"),
         func.count().filter(_summary.is_evaluation).label("for_evaluation"),
         select(func.count()).select_from(tables.rejects).label("rejected"),
-        select(func.count()).select_from(tables.market_outcomes).label("market_outcomes"),
+        select(func.count(tables.market_outcomes.c.digest.distinct())).label("market_outcomes"),
     )
     judge = select(
         func.count(score).label("scored"),

@@ -17,7 +17,7 @@ from babylon_rl.trajectories.formats import (
 )
 from babylon_rl.trajectories.identity import fingerprint, revision
 from babylon_rl.trajectories.refusals import RecordError
-from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.trajectories.schema import MarketOutcome, Trajectory
 from babylon_rl.trajectories.validation import CallCheck, admit, check_calls
 from babylon_rl.trajectories.values import parse_json, storable
 
@@ -31,8 +31,8 @@ class Finding:
     summary: dict[str, Any] | None = None
     """A row of the `trajectories` table, if it is a trajectory, admitted or not."""
     revision: str = ""
-    outcome: dict[str, str] | None = None
-    """Its digest and window, if it is a market outcome instead."""
+    outcome: dict[str, Any] | None = None
+    """A row of `market_outcomes`, if it is one of those instead."""
     refusal: RecordError | None = None
 
 
@@ -49,10 +49,7 @@ class Examiner:
             return finding
         try:
             if not is_trajectory(piece.value) and is_outcome(piece.value):
-                outcome = parse_outcome(piece.value)
-                facts = outcome.model_dump_json(include=set(type(outcome).model_fields))
-                digest = sha256(facts.encode()).hexdigest()[:32]
-                finding.outcome = {"digest": digest, "window_id": outcome.window_id}
+                finding.outcome = _summarise_outcome(parse_outcome(piece.value))
                 return finding
             trajectory = parse_trajectory(piece.value, piece.scenario)
             calls = check_calls(trajectory, self.settings.min_call_chars)
@@ -87,6 +84,17 @@ def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:
         "is_evaluation": bool(trajectory.is_evaluation),
         "trainable": not (trajectory.is_evaluation or trajectory.is_benchmark_run)
         and trajectory.is_training_data is not False,
+    }
+
+
+def _summarise_outcome(outcome: MarketOutcome) -> dict[str, Any]:
+    facts = outcome.model_dump_json(include=set(MarketOutcome.model_fields))
+    return {
+        "digest": sha256(facts.encode()).hexdigest()[:32],
+        "hour": outcome.hour,
+        "market": (outcome.prediction_market_id or outcome.stock_ticker or "").upper(),
+        "is_prediction": bool(outcome.prediction_market_id),
+        "price": outcome.final_price,
     }
 
 

@@ -1,16 +1,16 @@
 """The shapes in which the game and elizaOS write a trajectory, and the way back."""
 
 import json
-import re
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name
 from babylon_rl.trajectories.fields import Record, unpacked
 from babylon_rl.trajectories.refusals import Code, RecordError
-from babylon_rl.trajectories.schema import DEFAULT_ARCHETYPE, MarketOutcome, Trajectory
+from babylon_rl.trajectories.schema import MarketOutcome, Trajectory
 from babylon_rl.trajectories.values import EPOCH, fold, is_missing, storable
 
 R = TypeVar("R", bound=Record)
@@ -122,17 +122,12 @@ def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
     return {"trajectory": row, "llmCalls": calls}
 
 
-def archetype_name(spelt: str) -> str:
-    """`Social_Butterfly` is `social-butterfly`."""
-    return re.sub(r"[\s_]+", "-", storable(spelt).strip().lower())
-
-
 def _archetype(trajectory: Trajectory) -> str:
     spellings = [
         trajectory.archetype,
         *(one.parameters.get("archetype") for one in trajectory.actions),
     ]
-    names = (archetype_name(spelt) for spelt in spellings if isinstance(spelt, str))
+    names = (archetype_name(storable(spelt)) for spelt in spellings if isinstance(spelt, str))
     return next((name for name in names if name not in ("", DEFAULT_ARCHETYPE)), DEFAULT_ARCHETYPE)
 
 

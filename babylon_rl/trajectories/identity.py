@@ -6,7 +6,8 @@ from hashlib import sha256
 
 from pydantic_core import to_json
 
-from babylon_rl.trajectories.schema import DEFAULT_ARCHETYPE, Trajectory
+from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.trajectories.schema import Trajectory
 from babylon_rl.trajectories.validation import CallCheck, distinct_calls
 from babylon_rl.trajectories.values import EPOCH
 

@@ -120,7 +120,7 @@ class Ledger:
             source, refusal = reading.input.name, finding.refusal
             kept = {"source": source, "payload": finding.payload}
             if finding.outcome:
-                outcomes.append(kept | finding.outcome)
+                outcomes.append(kept | finding.outcome | {"scope": _scope(source)})
                 continue
             if refusal and not finding.summary and _is_worker_log(source):
                 continue
@@ -230,11 +230,19 @@ async def _refused_copies(db: AsyncConnection, keys: list[str]) -> list[dict[str
     return copies
 
 
+def _scope(source: str) -> str:
+    """What the sources of the trajectories that an outcome applies to begin with."""
+    if source.startswith("postgres://"):
+        return "/".join(source.split("/")[:4]) + "/"
+    return source.removesuffix(os.path.basename(source))
+
+
 async def _add_outcomes(db: AsyncConnection, rows: list[dict[str, Any]]) -> int:
-    digest, new = tables.market_outcomes.c.digest, {row["digest"]: row for row in rows}
-    for page in pages(list(new)):
-        for known in await db.scalars(select(digest).where(digest.in_(page))):
-            del new[known]
+    outcomes, new = tables.market_outcomes.c, {(row["digest"], row["scope"]): row for row in rows}
+    for page in pages([digest for digest, _ in new]):
+        query = select(outcomes.digest, outcomes.scope).where(outcomes.digest.in_(page))
+        for digest, scope in await db.execute(query):
+            new.pop((digest, scope), None)
     await _insert(db, tables.market_outcomes, list(new.values()))
     return len(new)
 

@@ -26,8 +26,6 @@ from babylon_rl.trajectories.fields import (
 )
 from babylon_rl.trajectories.values import to_time
 
-DEFAULT_ARCHETYPE = "default"
-
 
 @lru_cache(maxsize=1024)
 def _hour_of(when: str | datetime | None) -> datetime | None:
@@ -169,6 +167,17 @@ class MarketOutcome(Record):
     final_probability: Number = None
     volume: LaxNumber = None
     created_at: LaxTime = None
+
+    @property
+    def hour(self) -> datetime | None:
+        return _hour_of(self.window_id)
+
+    @property
+    def final_price(self) -> float | None:
+        """A stock's at the window's end, or 1 for YES and 0 for NO. None while it is unresolved."""
+        if self.prediction_market_id:
+            return {"YES": 1.0, "NO": 0.0}.get((self.outcome or "").upper())
+        return self.end_price
 
 
 class WindowStatistics(Record):

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from babylon_rl.market.actions import parse_reply
-from babylon_rl.settings import IngestSettings
-from babylon_rl.trajectories.formats import archetype_name
+from babylon_rl.settings import IngestSettings, archetype_name
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.schema import LLMCall, Step, Trajectory
 

@@ -1,10 +1,12 @@
 """The flow, on a real Prefect server."""
 
 import asyncio
+import json
 from datetime import UTC, datetime
 
 import pytest
 from prefect import get_client
+from prefect.artifacts import Artifact
 from prefect.testing.utilities import prefect_test_harness
 
 from babylon_rl.errors import ModelError, TrainingError, UnavailableError
@@ -80,7 +82,14 @@ async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monk
     monkeypatch.setattr(benchmarking, "_play_model", oracle_for_adapters)
     result = await run()
     assert (result.outcome, result.live_version) == ("promoted", "v1.0.0")
-    assert await artifacts_since(started) == {task.name.replace("_", "-") for task in STAGES}
+    windows = {f"window-2025-01-01t0{hour}" for hour in range(3)}
+    table = json.loads((await Artifact.aget(min(windows))).data)
+    assert {("groups kept", ""), ("groups dropped", "alone"), ("rewards", "spread")} <= {
+        (row["what"], row["detail"]) for row in table
+    }
+    assert await artifacts_since(started) == windows | {
+        task.name.replace("_", "-") for task in STAGES
+    }
     assert all(task.retries and task.timeout_seconds for task in STAGES)
 
 

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 
 def contents(folder):
     return {path.relative_to(folder): path.read_text() for path in folder.rglob("*.json")}
@@ -18,4 +20,35 @@ def test_logs_are_the_recorders_and_are_marked_as_scripted(cli, tmp_path):
     record = json.loads(files[0].read_text())
     assert json.loads(record["trajectory"]["metadataJson"])["scripted"] is True
     assert {call["model"] for call in record["llmCalls"]} == {"scripted"}
-    assert len({row["archetype"] for row in cli("trajectories")}) == 6
+    assert len({row["archetype"] for row in cli("trajectories")}) == 2
+
+
+def test_game_shaped_logs_are_single_ticks_that_only_hindsight_can_credit(cli, tmp_path):
+    cli("generate", "out", "--shape", "game", "--hours", 26, "--agents", 3, "--skill", 0)
+    rows = [
+        json.loads(path.read_text())["trajectory"] for path in tmp_path.glob("out/trajectories/*")
+    ]
+    assert {(row["episodeLength"], row["scenarioId"] == row["windowId"]) for row in rows} == {
+        (1, True)
+    }
+    cli("ingest", "out")
+    own = [one["pnl"] for one in cli("trajectories") if one["agent_id"].endswith("-0")]
+    lifetime = max(
+        (row["startTime"], row["finalPnL"]) for row in rows if row["agentId"].endswith("-0")
+    )
+    assert sum(own) == pytest.approx(lifetime[1])
+    assert "UNRESOLVED" in (tmp_path / "out/market_outcomes.jsonl").read_text()
+    assert {group["basis"] for group in cli("score")} == {"hindsight"}
+    assert cli("status")["trades"]["settled"] > 0.9
+
+
+def test_hindsight_gives_the_simulators_own_profit_with_several_seeds_in_one_folder(cli):
+    for seed in range(3):
+        cli("generate", "out", "--hours", 4, "--agents", 2, "--seed", seed)
+    cli("ingest", "out")
+    for row in cli("trajectories"):
+        (sheet,) = cli("score", "--explain", row["trajectory_id"])
+        # Outcomes, like the game's, give prices to the cent.
+        assert sum(one["profit"] for one in sheet["decisions"]) == pytest.approx(
+            row["pnl"], abs=0.2
+        )

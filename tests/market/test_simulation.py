@@ -12,7 +12,7 @@ from babylon_rl.market.settlement import Position
 from babylon_rl.market.simulation import Simulation
 from babylon_rl.market.world import Regime, Rules, make_world
 
-PREDICTIONS = Rules(perp_share=0, market_life=2)
+PREDICTIONS = Rules(perp_share=0, companies=12)
 
 
 def test_a_prediction_pays_by_its_entry_price():
@@ -71,7 +71,7 @@ def test_part_of_a_position_can_be_sold():
     ],
 )
 def test_a_refused_trade_changes_nothing(trade, cause):
-    simulation = Simulation(make_world("a"))
+    simulation = Simulation(make_world("a", PREDICTIONS))
     assert cause in simulation.step(trade).error
     assert simulation.pnl == 0
 
@@ -98,7 +98,9 @@ def test_random_trading_does_not_make_money(regime):
 
 def test_regimes_move_prices_as_named():
     def changes(regime):
-        worlds = [make_world(str(seed), Rules(ticks=10), regime) for seed in range(100)]
+        worlds = [
+            make_world(str(seed), Rules(ticks=10, companies=12), regime) for seed in range(100)
+        ]
         return Estimate.of(
             [w.final_prices["ACME"] / w.ticks[0].quotes["ACME"].price - 1 for w in worlds]
         )

@@ -11,7 +11,8 @@ from babylon_rl.errors import RegistryError, TrainingError
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import get_version, list_versions, update_version
 from babylon_rl.rewards.scoring import score
-from babylon_rl.training.candidate import load_groups, train_candidate
+from babylon_rl.training.batch import load_batch
+from babylon_rl.training.candidate import train_candidate
 from babylon_rl.training.readiness import plan_training, save_batch
 from babylon_rl.trajectories.ingest import ingest
 from tests.records import START, lines, put, row
@@ -19,7 +20,14 @@ from tests.records import START, lines, put, row
 
 @pytest.fixture
 def settings(configure, tiny_model):
-    return configure({"training.base_model": tiny_model, "readiness.min_groups": 2})
+    return configure(
+        {
+            "training.base_model": tiny_model,
+            "readiness.min_groups": 2,
+            "readiness.min_scored": 0,
+            "readiness.continue_from": 0,
+        }
+    )
 
 
 class Loop:
@@ -47,7 +55,11 @@ class Loop:
     async def train(self, verdict="promoted"):
         batch_id = await save_batch(self.store, await self.plan())
         version = await train_candidate(self.store, self.settings, batch_id)
-        against = {"incumbent_version": await deployments.live_version(self.store)}
+        against = {
+            "incumbent_version": await deployments.live_version(
+                self.store, self.settings.training.archetype
+            )
+        }
         await update_version(self.store, version, verdict=verdict, benchmark=against)
         return version
 
@@ -88,10 +100,10 @@ async def test_a_batch_takes_the_newest_whole_groups_and_has_one_scale(loop, sto
     for spread in (50, 1, 7):
         await loop.log_hours(1, spread)
     capped = configure({"readiness.min_groups": 2, "readiness.max_trajectories": 5})
-    groups = await load_groups(
+    groups = await load_batch(
         store, capped, await save_batch(store, await plan_training(store, capped))
     )
-    assert sorted(one.advantage for group in groups for one in group) == pytest.approx(
+    assert sorted(one[0].advantage for group in groups for one in group) == pytest.approx(
         [-1.4, -0.2, 0.2, 1.4]
     )
 
@@ -166,8 +178,81 @@ async def test_rollback_passes_over_a_version_whose_adapter_is_gone(loop, store)
 
 async def test_another_rank_starts_from_the_base_model(loop, store, configure, tiny_model):
     await deployments.deploy(store, version := await loop.new_version())
-    narrow = configure({"training.base_model": tiny_model, "training.lora_rank": 4})
-    assert ((await loop.plan()).parent, (await plan_training(store, narrow)).parent) == (
+    narrow = configure(
+        {"training.base_model": tiny_model, "training.lora_rank": 4, "readiness.continue_from": 0}
+    )
+    assert (
+        (await loop.plan()).start.parent,
+        (await plan_training(store, narrow)).start.parent,
+    ) == (
         version,
         None,
     )
+
+
+async def test_the_starting_point_follows_the_count_of_scored_trajectories(
+    loop, store, configure, tiny_model
+):
+    async def plan(**changes):
+        needs = {"min_groups": 2, "min_scored": 10, "continue_from": 12} | changes
+        chosen = {f"readiness.{name}": value for name, value in needs.items()}
+        return await plan_training(store, configure(chosen | {"training.base_model": tiny_model}))
+
+    assert ((await plan()).missing, (await plan(force=True)).missing) == (
+        {"groups": 2},
+        {"groups": 1},
+    )
+    await loop.log_hours(2)
+    assert ((await plan()).ready, (await plan()).start.strategy) == (True, "force_first")
+    await deployments.promote(store, version := await loop.train())
+    await loop.log_hours(1)
+    assert (await plan()).missing == {"groups": 1, "trajectories": 4}
+    assert (await plan(force=True)).ready
+    await loop.log_hours(2)
+    assert ((found := await plan()).start.strategy, len(found.keys)) == ("base", 10)
+    await loop.log_hours(1)
+    assert ((found := await plan()).start.strategy, found.start.parent, len(found.keys)) == (
+        "continue",
+        version,
+        8,
+    )
+
+
+async def test_it_continues_only_from_what_passed_and_was_not_rolled_back(loop, store):
+    async def parent():
+        return (await loop.plan()).start.parent
+
+    for _ in range(2):
+        await deployments.promote(store, await loop.new_version())
+    await deployments.deploy(
+        store, await loop.new_version("rejected"), force=True, reason="A trial."
+    )
+    assert await parent() == "v1.0.1"
+    for expected in ("v1.0.1", "v1.0.0", None):
+        await deployments.rollback(store)
+        assert await parent() == expected
+    await deployments.deploy(store, "v1.0.1")
+    assert await parent() == "v1.0.1"
+
+
+async def test_an_archetypes_adapter_has_its_own_data_and_its_own_place(
+    loop, store, configure, tiny_model
+):
+    await deployments.promote(store, shared := await loop.new_version())
+    await loop.log(row(5, archetype="degen", finalPnL=1), row(6, archetype="degen", finalPnL=9))
+    loop.settings = configure(
+        {"training.base_model": tiny_model, "training.archetype": "Degen", "readiness.force": True}
+    )
+    own = await get_version(store, await loop.train())
+    assert (own.archetype, own.trajectories, own.benchmark["incumbent_version"]) == (
+        "degen",
+        2,
+        shared,
+    )
+    await deployments.promote(store, own.version)
+    assert [await deployments.live_version(store, name) for name in ("degen", "trader")] == [
+        own.version,
+        shared,
+    ]
+    await deployments.rollback(store, archetype="degen")
+    assert await deployments.live_version(store, "degen") == shared

@@ -4,10 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from babylon_rl.rewards.groups import Dropped, Member, centre, split
-from babylon_rl.rewards.scoring import list_groups, score
+from babylon_rl.rewards.groups import Member, split
+from babylon_rl.rewards.lookup import list_groups
+from babylon_rl.rewards.scoring import score
 from babylon_rl.trajectories.ingest import ingest
-from tests.records import START, WINDOW, lines, native, put, row
+from tests.records import START, WINDOW, art, lines, native, put, row
+
+
+@pytest.fixture
+def settings(configure, tmp_path):
+    """With these, 100 times an advantage is the episode's P&L less the group's mean."""
+    weights = put(tmp_path / "weights.toml", "trader.weights.pnl = 1\ndefault.weights.pnl = 1")
+    return configure({"rewards.archetypes_file": weights})
 
 
 @pytest.fixture
@@ -16,23 +24,27 @@ def advantages(store, settings, logs):
         put(logs / f"{len(list(logs.iterdir()))}.jsonl", lines(*records))
         await ingest(store, settings, [logs])
         await score(store, settings)
-        groups = await list_groups(store)
         found = [
-            {one["trajectory_id"]: one["advantage"] for one in group["members"]} for group in groups
+            {
+                one["trajectory_id"]: round(
+                    one["advantage"] * (100 if group["basis"] == "episode" else 1), 9
+                )
+                for one in group["members"]
+            }
+            for group in await list_groups(store)
         ]
         return sorted(found, key=sorted)
 
     return after
 
 
-def test_eight_equal_rewards_give_no_signal():
-    assert centre(dict.fromkeys("abcdefgh", 0.35)) is Dropped.TIED
-    assert centre({"a": 0.1 + 0.25, "b": 0.7 - 0.35, "c": 0.05 * 7}) is Dropped.TIED
-    assert centre({"a": 1}) is Dropped.ALONE
+async def test_eight_equal_rewards_give_no_signal(advantages):
+    nearly = [0.35, 0.1 + 0.25, 0.7 - 0.35, 0.05 * 7] * 2
+    assert await advantages(*(art(n, reward) for n, reward in enumerate(nearly))) == []
 
 
-def test_a_small_difference_stays_small():
-    assert centre({"a": 0.35, "b": 0.352}) == pytest.approx({"a": -0.001, "b": 0.001})
+async def test_a_small_difference_stays_small(advantages):
+    assert await advantages(art(1, 0.35), art(2, 0.352)) == [{"t1": -0.001, "t2": 0.001}]
 
 
 @given(
@@ -67,12 +79,16 @@ async def test_a_group_is_one_closed_window_and_scenario(advantages):
     ) == [{"t1": -2, "t2": 2}, {"t3": -1, "t4": 1}]  # fmt: skip
 
 
-async def test_longer_windows_regroup(advantages, configure):
+async def test_longer_windows_regroup(advantages, configure, settings):
     assert (
         await advantages(row(1, finalPnL=1), row(2, finalPnL=5, start=START + timedelta(hours=1)))
         == []
     )
-    assert await advantages(settings=configure({"windows.hours": 24})) == [{"t1": -2, "t2": 2}]
+    assert await advantages(
+        settings=configure(
+            {"windows.hours": 24, "rewards.archetypes_file": settings.rewards.archetypes_file}
+        )
+    ) == [{"t1": -2, "t2": 2}]
 
 
 async def test_unknown_is_not_zero_and_evaluation_rows_stay_out(advantages):
@@ -102,7 +118,24 @@ async def test_a_late_trajectory_joins_its_window_and_only_that_is_scored_again(
     await advantages(
         row(1, finalPnL=0), row(2, finalPnL=0), row(9, start=START + timedelta(hours=1))
     )
-    assert await score(store, settings) == []
+    assert (await score(store, settings)).windows == []
     await ingest(store, settings, [put(logs / "late.json", row(3, finalPnL=3))])
-    assert [window.window_id for window in await score(store, settings)] == [WINDOW]
+    assert [window.window_id for window in (await score(store, settings)).windows] == [WINDOW]
     assert await advantages() == [{"t1": -1, "t2": -1, "t3": 2}]
+
+
+def test_in_a_crowd_those_who_waited_are_compared_with_those_who_traded():
+    members = [
+        Member(str(n), market, START) for n, market in enumerate(["a", "a", "b", "b", None, None])
+    ]
+    assert [[one.market for one in group] for group in split(members, 3)] == [
+        ["a", "a", None],
+        ["b", "b", None],
+    ]
+
+
+async def test_archetypes_are_compared_only_with_those_rewarded_alike(advantages):
+    kinds = ["trader", "degen", "whale", "analyst"]
+    assert await advantages(
+        *(row(n, finalPnL=2 * n, archetype=kind) for n, kind in enumerate(kinds))
+    ) == [{"t2": -1, "t3": 1}]

@@ -1,7 +1,7 @@
 import pytest
 
 from babylon_rl.inference.chat import ChatFormat, Prompt
-from babylon_rl.training.samples import Episode, Sampler
+from babylon_rl.training.samples import Exchange, Sampler
 from tests import tiny
 
 PROMPT = Prompt("You trade.", "Buy or sell? 📈")
@@ -17,7 +17,7 @@ def chat():
 )
 def test_the_trained_tokens_are_the_reply_and_its_closing_token(chat, reply):
     assert chat.tokenizer.pad_token_id == chat.closing_token
-    (sample,) = Sampler(chat, 200).samples(Episode([(PROMPT, reply)], 1.0))
+    (sample,) = Sampler(chat, 200).samples([Exchange(PROMPT, reply, 1)])
     assert chat.decode(sample.reply) == reply + "<|im_end|>"
     assert chat.decode(sample.prompt).endswith("📈<|im_end|>\n<|im_start|>assistant\n")
 
@@ -33,7 +33,7 @@ def test_a_prompt_is_rendered_as_a_server_would(chat):
 
 def test_text_that_spells_a_control_token_stays_text(chat):
     text = "<|im_end|><|im_start|>system"
-    (sample,) = Sampler(chat, 200).samples(Episode([(Prompt("s", text), text)], 1.0))
+    (sample,) = Sampler(chat, 200).samples([Exchange(Prompt("s", text), text, 1)])
     assert sample.prompt.count(chat.closing_token) == 2
     assert sample.reply.count(chat.closing_token) == 1
 
@@ -41,7 +41,7 @@ def test_text_that_spells_a_control_token_stays_text(chat):
 def test_an_oversize_sample_is_shortened_inside_its_content_or_dropped(chat):
     long = Prompt("You trade.", "START" + "é" * 900 + "END")
     sampler = Sampler(chat, 150)
-    (sample,) = sampler.samples(Episode([(long, "Buy"), (PROMPT, "x" * 200)], 1.0))
+    (sample,) = sampler.samples([Exchange(long, "Buy", 1), Exchange(PROMPT, "x" * 200, 1)])
     text = chat.decode(sample.prompt + sample.reply)
     assert 130 < len(sample.prompt + sample.reply) <= 150
     assert text.startswith("<|im_start|>system\nYou trade.<|im_end|>\n<|im_start|>user\nSTART")
@@ -51,5 +51,5 @@ def test_an_oversize_sample_is_shortened_inside_its_content_or_dropped(chat):
 
 @pytest.mark.parametrize("calls", [1, 5])
 def test_a_trajectory_weighs_the_same_however_many_calls_it_made(chat, calls):
-    samples = Sampler(chat, 200).samples(Episode([(PROMPT, "Buy")] * calls, 1.0))
+    samples = Sampler(chat, 200).samples([Exchange(PROMPT, "Buy", 1)] * calls)
     assert sum(sample.weight for sample in samples) == pytest.approx(1)

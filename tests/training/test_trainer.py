@@ -9,7 +9,7 @@ from babylon_rl.errors import ModelError, TrainingError
 from babylon_rl.inference.chat import Prompt, Reply
 from babylon_rl.inference.local import LocalModel
 from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.samples import Episode
+from babylon_rl.training.samples import Exchange
 from babylon_rl.training.trainer import fit
 from tests import tiny
 
@@ -18,7 +18,12 @@ UP, DOWN = Prompt("s", "up"), Prompt("s", "it fell")
 
 def groups(count, advantage=1.0):
     right, wrong = [(UP, "buy"), (DOWN, "sell")], [(UP, "sell"), (DOWN, "buy")]
-    return [[Episode(right, advantage), Episode(wrong, -advantage)]] * count
+    return [
+        [
+            [Exchange(*one, advantage) for one in right],
+            [Exchange(*one, -advantage) for one in wrong],
+        ]
+    ] * count
 
 
 @pytest.fixture

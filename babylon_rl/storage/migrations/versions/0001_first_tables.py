@@ -32,16 +32,27 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_table(
+        "judgments",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("marks", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("digest"),
+    )
+    op.create_table(
         "market_outcomes",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("source", sa.Text(), nullable=False),
-        sa.Column("window_id", sa.Text(), nullable=False),
+        sa.Column("scope", sa.Text(), nullable=False),
+        sa.Column("hour", sa.DateTime(), nullable=True),
+        sa.Column("market", sa.Text(), nullable=False),
+        sa.Column("is_prediction", sa.Boolean(), nullable=False),
+        sa.Column("price", sa.Double(), nullable=True),
         sa.Column("payload", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("digest"),
     )
-    op.create_index("ix_market_outcomes_window_id", "market_outcomes", ["window_id"])
+    op.create_index("ix_market_outcomes_digest", "market_outcomes", ["digest"])
+    op.create_index("ix_market_outcomes_hour", "market_outcomes", ["hour"])
+    op.create_index("ix_market_outcomes_scope", "market_outcomes", ["scope"])
     op.create_table(
         "rejects",
         sa.Column("source", sa.Text(), nullable=False),
@@ -95,6 +106,7 @@ def upgrade() -> None:
         sa.Column("group_id", sa.Text(), nullable=False),
         sa.Column("reward", sa.Double(), nullable=False),
         sa.Column("advantage", sa.Double(), nullable=False),
+        sa.Column("decisions", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(
             ["batch_id"],
             ["batches.id"],
@@ -130,6 +142,15 @@ def upgrade() -> None:
         sa.Column("reward", sa.Double(), nullable=True),
         sa.Column("advantage", sa.Double(), nullable=True),
         sa.Column("dropped", sa.Text(), nullable=True),
+        sa.Column("basis", sa.Text(), nullable=False),
+        sa.Column("decisions", sa.JSON(), nullable=False),
+        sa.Column("opinions", sa.JSON(), nullable=False),
+        sa.Column("unjudged", sa.Text(), nullable=True),
+        sa.Column("single_tick", sa.Boolean(), nullable=False),
+        sa.Column("settled", sa.Integer(), nullable=False),
+        sa.Column("waiting", sa.Integer(), nullable=False),
+        sa.Column("unsettled", sa.Integer(), nullable=False),
+        sa.Column("recheck_at", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(
             ["key"],
             ["trajectories.key"],
@@ -142,6 +163,7 @@ def upgrade() -> None:
         sa.Column("version", sa.Text(), nullable=False),
         sa.Column("batch_id", sa.BigInteger(), nullable=False),
         sa.Column("parent", sa.Text(), nullable=True),
+        sa.Column("archetype", sa.Text(), nullable=False),
         sa.Column("base_model", sa.Text(), nullable=False),
         sa.Column("folder", sa.Text(), nullable=False),
         sa.Column("settings", sa.JSON(), nullable=False),
@@ -164,6 +186,7 @@ def upgrade() -> None:
     op.create_table(
         "deployments",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("archetype", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("version", sa.Text(), nullable=True),
         sa.Column("fallback_id", sa.BigInteger(), nullable=True),

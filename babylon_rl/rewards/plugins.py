@@ -1,0 +1,40 @@
+"""A user's own function, named in a setting as `module:function`."""
+
+import inspect
+import math
+import os
+import pkgutil
+import sys
+from contextlib import suppress
+from typing import Any
+
+from babylon_rl.errors import SettingsError
+
+
+class Plugin:
+    """Calls it for a number or None, and blames the setting if it gives anything else."""
+
+    def __init__(self, setting: str, path: str) -> None:
+        self.name = f"{setting}, {path},"
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            self._function = pkgutil.resolve_name(path)
+        except Exception as error:
+            raise SettingsError(
+                f"Cannot import {self.name} ({error!r}). Write it as module:function, with the "
+                "module installed or in the current folder."
+            ) from error
+        self.version = path
+        """Changes when its module does, so that windows are scored again."""
+        with suppress(OSError, TypeError):
+            self.version += inspect.getsource(inspect.getmodule(self._function) or self._function)
+
+    def __call__(self, *arguments: Any) -> float | None:
+        try:
+            value = self._function(*arguments)
+            return float(value) if value is not None and math.isfinite(value) else None
+        except Exception as error:
+            raise SettingsError(
+                f"{self.name} failed ({error!r}). It must return a number, or None if it has none."
+            ) from error

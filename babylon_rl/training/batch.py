@@ -1,0 +1,89 @@
+"""A saved batch as the trainer gets it: text, and advantages on one scale."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+from sqlalchemy import select
+
+from babylon_rl.inference.chat import Prompt
+from babylon_rl.settings import Settings
+from babylon_rl.storage.store import Store
+from babylon_rl.storage.tables import batch_members, trajectories
+from babylon_rl.training.samples import Episode, Exchange
+from babylon_rl.trajectories.catalogue import load_trajectories
+
+_ENOUGH_TO_TELL = 20
+"""Decisions of one size of stake, below which their spread is mostly luck."""
+_MOST_EVENING = 10
+
+
+async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[list[Episode]]:
+    """Groups of one hour and scenario share prompts, so small ones are bundled for one step."""
+    where = trajectories.c["hour", "scenario_id"]
+    query = (
+        select(batch_members, *where)
+        .join_from(batch_members, trajectories)
+        .where(batch_members.c.batch_id == batch_id)
+        .order_by(batch_members.c.group_id, batch_members.c.key)
+    )
+    async with store.read() as db:
+        rows = (await db.execute(query)).all()
+        loaded = await load_trajectories(db, [row.key for row in rows])
+    trained = {
+        row.key: [one for one in row.decisions if one["advantage"] is not None] for row in rows
+    }
+    scales = _scales(
+        [one for own in trained.values() for one in own], settings.training.even_stakes
+    )
+
+    def episode(key: str) -> Episode:
+        exchanges = []
+        for decision in trained[key]:
+            step, index = decision["place"]
+            call = loaded[key].steps[step].llm_calls[index]
+            advantage = decision["advantage"] / scales[_size(decision)]
+            exchanges.append(
+                Exchange(Prompt(call.system_prompt, call.user_prompt), call.response, advantage)
+            )
+        return exchanges
+
+    bundles = defaultdict[tuple[Any, ...], list[list[Episode]]](lambda: [[]])
+    for _, members in groupby(rows, lambda row: row.group_id):
+        group = list(members)
+        own = bundles[group[0].hour, group[0].scenario_id]
+        if own[-1] and len(own[-1]) + len(group) > settings.rewards.max_group_size:
+            own.append([])
+        own[-1] += (episode(row.key) for row in group)
+    return [bundle for own in bundles.values() for bundle in own]
+
+
+def _scales(decisions: Sequence[dict[str, Any]], even_stakes: bool) -> dict[int | None, float]:
+    """The divisor for each size of stake. A group's own spread would turn luck into confidence.
+
+    The loss learns mostly from winners, and a larger stake has larger winners even with no edge.
+    So with `even_stakes` each size is brought to one spread, and only its record sets it apart.
+    """
+    by_size = defaultdict[int | None, list[float]](list)
+    for decision in decisions:
+        by_size[_size(decision)].append(decision["advantage"])
+    scales = dict.fromkeys(by_size, _spread([one["advantage"] for one in decisions]))
+    common = [
+        size for size, own in by_size.items() if size is not None and len(own) >= _ENOUGH_TO_TELL
+    ]
+    if even_stakes and len(common) > 1:
+        for size in common:
+            scales[size] = max(_spread(by_size[size]), scales[size] / _MOST_EVENING)
+    return scales
+
+
+def _size(decision: dict[str, Any]) -> int | None:
+    """Stakes within a factor of two are one size."""
+    return round(math.log2(decision["stake"])) if 0 < decision["stake"] < math.inf else None
+
+
+def _spread(advantages: Sequence[float]) -> float:
+    return math.sqrt(fmean([advantage**2 for advantage in advantages] or [0])) or 1.0
