@@ -14,7 +14,7 @@ demo: install ## Run the whole loop on simulated logs (SEED=N for other logs)
 	$(BIN)/babylon-rl demo $(if $(SEED),--seed $(SEED))
 
 test: install ## Run the tests, on tiny models
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 test-learning: install ## Run the demo as a test, on the real model
 	$(BIN)/pytest -m learning $(PYTEST_ARGS)

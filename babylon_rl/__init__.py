@@ -1,7 +1,7 @@
 """Turns Babylon agents' logs into a better model, and ships it only if it is shown to be better.
 
-The public API is `__all__`, and the flow `babylon_rl.flows.train.train`. Each name is imported when
-it is first used, so that a command starts quickly.
+The public API is `__all__`, and the flows in `babylon_rl.flows`. Each name is imported when it is
+first used, so that a command starts quickly.
 """
 
 from importlib import import_module

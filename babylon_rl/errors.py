@@ -25,6 +25,14 @@ class TrainingError(BabylonError):
     """Training gave nothing that may be registered."""
 
 
+class OutOfMemoryError(TrainingError):
+    """A step did not fit."""
+
+
+class StoppedError(TrainingError):
+    """Training was told to stop, and saved first. The next run goes on from there."""
+
+
 class RegistryError(BabylonError):
     """A version is unknown, or may not go live."""
 

@@ -13,23 +13,28 @@ T = TypeVar("T")
 Listener = Callable[[str, int, int], None]
 """Takes a loop's label, the items done and their total."""
 
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 _abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
 @contextmanager
 def reporting_to(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
+    token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _listeners.reset(token)
+
+
+def keep_alive() -> None:
+    """Raises if the caller has given up."""
+    if (abandoned := _abandoned.get()) and abandoned.is_set():
+        raise asyncio.CancelledError
 
 
 def report(label: str, done: int, total: int) -> None:
-    if (abandoned := _abandoned.get()) and abandoned.is_set():
-        raise asyncio.CancelledError
-    if listener := _listener.get():
+    keep_alive()
+    for listener in _listeners.get():
         listener(label, done, total)
 
 
@@ -41,11 +46,16 @@ def track(label: str, items: Sequence[T]) -> Iterator[T]:
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run blocking work off the event loop. If cancelled, it ends at its next `report`."""
+    """Run blocking work off the event loop. If cancelled, it ends at its next `report`.
+
+    That end is awaited, so that its child processes are gone before any lock is given up.
+    """
     abandoned = Event()
     token = _abandoned.set(abandoned)
+    running = asyncio.ensure_future(asyncio.to_thread(work, *args, **kwargs))
     try:
-        return await asyncio.to_thread(work, *args, **kwargs)
+        return await asyncio.shield(running)
     finally:
         abandoned.set()
         _abandoned.reset(token)
+        await asyncio.gather(running, return_exceptions=True)

@@ -5,6 +5,7 @@ shuffled  The same logs, with P&L shuffled among the trajectories. It should not
 cue       702 three-step trajectories that owe nothing to the simulator. Profit follows the colour
           of a light 85% of the time. The adapter is loaded in plain PEFT and asked 100 new prompts.
 game      Three random traders' logs in the live game's shape, where only hindsight has signal.
+game-full The same with full prompts, which is seven times the work.
 """
 
 import argparse
@@ -51,25 +52,11 @@ def random_traders(folder: Path, seed: int, *, shuffle: bool) -> dict:
     }
 
 
-def game(folder: Path, seed: int) -> dict:
-    command(
-        "generate",
-        folder / "logs",
-        "--shape",
-        "game",
-        "--hours",
-        240,
-        "--agents",
-        3,
-        "--skill",
-        0,
-        "--seed",
-        seed,
-    )
-    result = run(
-        folder, seed, "--set", "benchmark.episodes=34", "--set", "benchmark.max_reply_tokens=96"
-    )
-    return {key: result[key] for key in ("outcome", "reason", "benchmark")}
+def game(folder: Path, seed: int, prompts: str) -> dict:
+    shape = ["--shape", "game", "--prompts", prompts, "--hours", 540, "--agents", 3, "--skill", 0]
+    command("generate", folder / "logs", *shape, "--seed", seed)
+    result = run(folder, seed, "--batch-size", "9", "--minutes", "600")
+    return {key: result[key] for key in ("outcome", "reason", "pnl")}
 
 
 def situation(rng: random.Random) -> tuple[str, str]:
@@ -118,7 +105,8 @@ CASES = {
     "true": lambda folder, seed: random_traders(folder, seed, shuffle=False),
     "shuffled": lambda folder, seed: random_traders(folder, seed, shuffle=True),
     "cue": cue,
-    "game": game,
+    "game": lambda folder, seed: game(folder, seed, "compact"),
+    "game-full": lambda folder, seed: game(folder, seed, "full"),
 }
 
 if __name__ == "__main__":

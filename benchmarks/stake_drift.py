@@ -19,9 +19,9 @@ import torch
 from babylon_rl import ingest, load_settings, open_store
 from babylon_rl.inference.chat import Prompt
 from babylon_rl.inference.local import LocalModel
+from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release.registry import get_version
 from babylon_rl.rewards.scoring import score
-from babylon_rl.training.candidate import train_candidate
 from babylon_rl.training.logprobs import packed_logprobs
 from babylon_rl.training.packing import pack
 from babylon_rl.training.readiness import plan_training, save_batch
@@ -89,7 +89,8 @@ def chance_of_large(model: LocalModel, rng: random.Random) -> float:
         ]
         (row,) = pack(sampler.samples(both), 1024)
         with torch.no_grad():
-            logprobs = torch.stack([one.sum() for one in packed_logprobs(model.model, row)])
+            each = packed_logprobs(model.model, row)[0].split([len(s.reply) for s in row.samples])
+        logprobs = torch.stack([one.sum() for one in each])
         chances.append(
             logprobs.softmax(0)[[one.advantage for one in row.samples].index(LARGE)].item()
         )
@@ -108,7 +109,8 @@ async def drift(folder: Path, hours: int, seed: int, even_stakes: bool) -> float
         await score(store, settings)
         batch_id = await save_batch(store, await plan_training(store, settings))
         trained = await get_version(store, await train_candidate(store, settings, batch_id))
-    return chance_of_large(LocalModel(trained.base_model, trained.adapter_path), random.Random(-1))
+    (model := LocalModel(trained.base_model)).load("trained", trained.adapter_path)
+    return chance_of_large(model, random.Random(-1))
 
 
 if __name__ == "__main__":

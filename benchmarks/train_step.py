@@ -1,30 +1,41 @@
 """Time a forward and backward pass of our trainer beside TRL's GRPOTrainer, in one run.
 
 Both get the same tokens, weights and LoRA shape. TRL runs without gradient checkpointing and is
-tried at each micro-batch size, with samples sorted by length so that padding is least; its best
-counts. Generation and the optimiser's step are left out on both sides.
+tried at each micro-batch size, with samples sorted by length so that padding is least; its fastest
+counts, and its memory is measured there. Generation and the optimiser are left out on both sides.
+
+The floor is 4 x parameters x distinct tokens, with the head for reply tokens only, over the rate
+of a large matrix product. Memory is the peak of tensors allocated in the pass, beyond the weights.
 """
 
 import argparse
 import json
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 
 import torch
-from datasets import Dataset
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.utils import pad
+from transformers import AutoConfig, AutoModelForCausalLM
+from trl import GRPOTrainer
 
-from babylon_rl.inference.loading import load_base
-from babylon_rl.settings import load_settings
+from babylon_rl.settings import Settings, load_settings
+from babylon_rl.training.gradient import Gradient
+from babylon_rl.training.learner import add_lora
+from babylon_rl.training.packing import distinct_tokens, in_order
+from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
-from babylon_rl.training.trainer import accumulate_gradient, add_lora
+from babylon_rl.training.shapes import SHAPES
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests import trl_oracle
 
 CUDA = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
 
 
 def shapes() -> dict[str, list[Sample]]:
@@ -33,107 +44,115 @@ def shapes() -> dict[str, list[Sample]]:
     def tokens(low: int, high: int) -> tuple[int, ...]:
         return tuple(rng.randrange(100, 30_000) for _ in range(rng.randint(low, high)))
 
-    prompt, shared = tokens(300, 300), tokens(200, 200)
+    def samples(count: int, prompt: Callable[[], tuple[int, ...]]) -> list[Sample]:
+        return [Sample(prompt(), tokens(20, 60), (-1) ** n) for n in range(count)]
+
+    prompt, shared, feed = tokens(300, 300), tokens(200, 200), tokens(1500, 1500)
     return {
-        "rollouts": [Sample(prompt, tokens(20, 60), (-1) ** n) for n in range(8)],
-        "logs": [Sample(shared + tokens(40, 200), tokens(20, 60), (-1) ** n) for n in range(6)],
+        "rollouts": samples(8, lambda: prompt),
+        "logs": samples(6, lambda: shared + tokens(40, 200)),
+        "unshared": samples(6, lambda: tokens(240, 400)),
+        "game": samples(4, lambda: feed + tokens(500, 500)),
     }
 
 
-def build_model(name: str, random_weights: bool):
+def build_model(settings: Settings, random_weights: bool):
     torch.manual_seed(0)
+    name = settings.training.base_model
     if random_weights:
-        dtype = torch.bfloat16 if CUDA else torch.float32
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=dtype)
+        config = SHAPES[name].config() if name in SHAPES else AutoConfig.from_pretrained(name)
+        with torch.device(DEVICE):
+            model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
     else:
-        model, _ = load_base(name)
-    return model, add_lora(model, load_settings(ambient=False).training).to(
-        "cuda" if CUDA else "cpu"
-    )
-
-
-def trl_trainer(adapter, name: str, scratch: str) -> GRPOTrainer:
-    config = GRPOConfig(
-        scratch, use_cpu=not CUDA, bf16=CUDA, gradient_checkpointing=False, beta=0.0, report_to=[]
-    )
-    trainer = GRPOTrainer(
-        adapter.train(),
-        reward_funcs=lambda completions, **_: [0.0] * len(completions),
-        args=config,
-        train_dataset=Dataset.from_dict({"prompt": ["unused"] * 8}),
-        processing_class=AutoTokenizer.from_pretrained(name),
-    )
-    trainer.current_gradient_accumulation_steps = 1
-    return trainer
-
-
-def trl_pass(trainer: GRPOTrainer, samples: list[Sample], batch_size: int) -> None:
-    device = trainer.accelerator.device
-    ordered = sorted(samples, key=lambda sample: len(sample.inputs))
-    for start in range(0, len(ordered), batch_size):
-        batch = ordered[start : start + batch_size]
-        inputs = {
-            "advantages": torch.tensor([float(sample.advantage) for sample in batch]),
-            "num_items_in_batch": torch.tensor(sum(len(sample.reply) for sample in samples)),
-        }
-        for name, part, side in [("prompt", "prompt", "left"), ("completion", "reply", "right")]:
-            ids = [torch.tensor(getattr(sample, part)) for sample in batch]
-            inputs[f"{name}_ids"] = pad(ids, padding_side=side)
-            inputs[f"{name}_mask"] = pad([torch.ones_like(one) for one in ids], padding_side=side)
-        trainer.compute_loss(trainer.model, {k: v.to(device) for k, v in inputs.items()}).backward()
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE)
+    return model, add_lora(model, settings.training).to(DEVICE)
 
 
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
-    work()
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        return float("inf")
     if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
+def peak_megabytes(work: Callable[[], object], model) -> float:
+    model.zero_grad()
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
+    return max(accumulate(one.nbytes() for one in sorted(events, key=lambda e: e.start_ns()))) / 1e6
+
+
+def floor_seconds(model, samples: list[Sample]) -> float:
+    size = 8192 if CUDA else 2048
+    square = torch.randn(size, size, device=DEVICE, dtype=DTYPE)
+    rate = 2 * size**3 / min(seconds(lambda: square @ square) for _ in range(5))
+    layers = model.get_decoder().layers.named_parameters()
+    body = sum(weight.numel() for name, weight in layers if "lora_" not in name)
+    head, replies = model.get_output_embeddings().weight, sum(len(one.reply) for one in samples)
+    return 4 * (body * distinct_tokens(in_order(samples)) + head.numel() * replies) / rate
+
+
+def measure(ours: Gradient, trl: GRPOTrainer, samples: list[Sample], repeats: int) -> dict:
+    runs = {"ours": partial(ours.compute, samples)} | {
+        size: partial(trl_oracle.backward, trl, samples, size)
+        for size in range(1, len(samples) + 1)
+        if len(samples) % size == 0
+    }
+    rounds = [{who: seconds(run) for who, run in runs.items()} for _ in range(repeats)]
+    times = {who: min(one[who] for one in rounds) for who in runs}
+    our_seconds, best, work = times.pop("ours"), min(times, key=times.get), runs["ours"]()
+    return {
+        "tokens": int(work.tokens),
+        "computed_tokens": int(work.computed_tokens),
+        "seconds": our_seconds,
+        "trl_seconds_by_batch_size": {k: v for k, v in times.items() if v < float("inf")},
+        "speedup": times[best] / our_seconds,
+        "floor_share": floor_seconds(ours.model, samples) / our_seconds,
+        "peak_mb": peak_megabytes(runs["ours"], ours.model),
+        "trl_peak_mb": peak_megabytes(runs[best], trl.model),
+    }
+
+
 def main() -> None:
-    settings = load_settings(ambient=False).training
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=settings.base_model)
-    parser.add_argument("--random-weights", action="store_true", help="read only its config")
+    parser.add_argument("--profile", default="cpu", help="for the model and the size of a row")
+    parser.add_argument("--random-weights", action="store_true", help="download no weights")
+    parser.add_argument("--shape", action="append", choices=shapes(), help="default: all")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
 
-    ours, _ = build_model(args.model, args.random_weights)
-    results = {}
+    settings = load_settings({"profile": args.profile}, ambient=False)
     with tempfile.TemporaryDirectory() as scratch:
-        trainer = trl_trainer(build_model(args.model, args.random_weights)[1], args.model, scratch)
-        warm_up = shapes()["logs"][:1]
-        accumulate_gradient(ours, warm_up, settings.row_tokens)
-        trl_pass(trainer, warm_up, 1)
-        for name, samples in shapes().items():
-            runs = {"ours": partial(accumulate_gradient, ours, samples, settings.row_tokens)} | {
-                size: partial(trl_pass, trainer, samples, size)
-                for size in range(1, len(samples) + 1)
-                if len(samples) % size == 0
-            }
-            rounds = [{who: seconds(run) for who, run in runs.items()} for _ in range(args.repeats)]
-            trl = {who: min(times[who] for times in rounds) for who in runs}
-            our_seconds, work = trl.pop("ours"), runs["ours"]()
-            results[name] = {
-                "tokens": work.tokens,
-                "computed_tokens": work.computed_tokens,
-                "seconds": our_seconds,
-                "trl_seconds_by_batch_size": trl,
-                "speedup": min(trl.values()) / our_seconds,
-            }
+        trl = trl_oracle.trainer(build_model(settings, args.random_weights)[1], scratch)
+        model = build_model(settings, args.random_weights)[0]
+        ours = Gradient(model, settings.training.row_tokens, settings.online, Ranks())
+        ours.compute(warm_up := shapes()["logs"][:1])
+        trl_oracle.backward(trl, warm_up, 1)
+        results = {
+            name: measure(ours, trl, shapes()[name], args.repeats)
+            for name in args.shape or shapes()
+        }
     if args.json:
         print(json.dumps(results, indent=2))
         return
-    for name, result in results.items():
-        size, best = min(result["trl_seconds_by_batch_size"].items(), key=lambda item: item[1])
+    for name, one in results.items():
         print(
-            f"{name}: {result['tokens']} tokens, {result['computed_tokens']} computed. "
-            f"Ours {result['seconds']:.2f} s, TRL {best:.2f} s at batch size {size}: "
-            f"{result['speedup']:.2f}x"
+            f"{name}: {one['computed_tokens']} of {one['tokens']} tokens computed in "
+            f"{one['seconds']:.2f} s, {one['speedup']:.2f}x TRL and {one['floor_share']:.0%} of "
+            f"the floor, in {one['peak_mb']:.0f} MB to TRL's {one['trl_peak_mb']:.0f}"
         )
 
 

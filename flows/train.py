@@ -9,6 +9,7 @@ from babylon_rl.release.runs import RunResult
 from babylon_rl.settings import load_settings
 from babylon_rl.tasks.data import ingest, score, select_batch
 from babylon_rl.tasks.models import benchmark, deploy, fit, gate
+from babylon_rl.tasks.release import archive
 from babylon_rl.tasks.runs import recorded_run
 
 
@@ -30,14 +31,15 @@ async def train(
         await ingest(settings, sources or [])
         await score(settings)
 
-        version = await run.unfinished_version()
+        version = await run.unfinished_version() or await run.version_with_new_evidence()
         if version is None:
             batch_id, reason = await select_batch(settings)
             if batch_id is None:
                 return await run.not_ready(reason)
             version = await fit(settings, batch_id)
 
+        await archive(settings, version)
         await benchmark(settings, version)
-        if await gate(settings, version) is Verdict.PROMOTED:
+        if await gate(settings, version) is Verdict.PROMOTED and not settings.gate.judge_only:
             await deploy(settings, version)
         return await run.judged(version)

@@ -3,6 +3,7 @@
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from babylon_rl.jobs.candidate import interrupted_batch
 from babylon_rl.rewards import scoring
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import open_store
@@ -62,6 +63,9 @@ async def score(settings: Settings) -> None:
 async def select_batch(settings: Settings) -> tuple[int | None, str]:
     """The batch to train on, if there is enough that is new, and why."""
     async with open_store(settings) as store:
+        if batch_id := await interrupted_batch(store, settings):
+            await publish("select-batch", reason := "Training resumes.", [{"batch": batch_id}])
+            return batch_id, reason
         plan = await plan_training(store, settings)
         batch_id = await save_batch(store, plan) if plan.ready else None
     row = {"ready": plan.ready, "trajectories": len(plan.keys), **vars(plan.start)}

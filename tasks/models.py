@@ -3,30 +3,31 @@
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from babylon_rl.evaluation import benchmark as benchmarking
-from babylon_rl.evaluation import gate as gating
+from babylon_rl.evaluation import trial
+from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release.deployments import promote
 from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import open_store
-from babylon_rl.tasks.policy import HOUR, MINUTE, may_pass, publish
-from babylon_rl.training.candidate import train_candidate
+from babylon_rl.tasks.policy import HOUR, MINUTE, may_pass, progress_artifact, publish
 
 
 @task(
-    retries=1,
-    retry_delay_seconds=10,
+    retries=2,
+    retry_delay_seconds=[5, 30],
     retry_condition_fn=may_pass,
     timeout_seconds=24 * HOUR,
     cache_policy=NO_CACHE,
 )
 async def fit(settings: Settings, batch_id: int) -> str:
     """Train an adapter and register it."""
-    async with open_store(settings) as store:
+    async with open_store(settings) as store, progress_artifact("fit-progress", "Training"):
         model = await get_version(store, await train_candidate(store, settings, batch_id))
     row = {name: model.metrics[name] for name in ("steps", "tokens", "computed_tokens", "seconds")}
     description = f"Trained {model.version} on {model.trajectories} trajectories."
     await publish("fit", description, [row | model.metrics["samples"]])
+    curve = model.metrics["curve"]
+    await publish("fit-curve", "Training, step by step.", curve[:: 1 + len(curve) // 100])
     return model.version
 
 
@@ -38,13 +39,11 @@ async def fit(settings: Settings, batch_id: int) -> str:
     cache_policy=NO_CACHE,
 )
 async def benchmark(settings: Settings, version: str) -> None:
-    """Play the candidate and the live model through the same fresh scenarios."""
+    """Play the candidate and the live model through the same fresh evidence."""
     async with open_store(settings) as store:
-        result = await benchmarking.benchmark(store, settings, version)
-    rows = [{"player": player, **figures} for player, figures in result.summary.items()]
-    await publish(
-        "benchmark", f"{version} against {result.incumbent_version or 'the base model'}.", rows
-    )
+        result = await trial.benchmark(store, settings, version)
+    rows = [{"player": player, **figures} for player, figures in result["summary"].items()]
+    await publish("benchmark", f"{version}, on {result['evidence']}.", rows)
 
 
 @task(
@@ -57,7 +56,7 @@ async def benchmark(settings: Settings, version: str) -> None:
 async def gate(settings: Settings, version: str) -> Verdict:
     """Judge the paired P&L."""
     async with open_store(settings) as store:
-        verdict, reason = await gating.gate(store, settings, version)
+        verdict, reason = await trial.gate(store, settings, version)
     await publish("gate", reason, [{"version": version, "verdict": verdict.value}])
     return verdict
 
@@ -66,16 +65,16 @@ async def gate(settings: Settings, version: str) -> Verdict:
     retries=3,
     retry_delay_seconds=[2, 10, 30],
     retry_condition_fn=may_pass,
-    timeout_seconds=5 * MINUTE,
+    timeout_seconds=30 * MINUTE,
     cache_policy=NO_CACHE,
 )
 async def deploy(settings: Settings, version: str) -> None:
-    """Make the version live."""
+    """Make the version live, or a canary, by `deploy.strategy`."""
     async with open_store(settings) as store:
-        deployed = await promote(store, version) is not None
-    news = (
-        "is live"
-        if deployed
-        else "was not deployed, as the live model has changed since its benchmark"
+        deployment = await promote(store, version)
+    news = "was not deployed, as a canary is running or the live model has changed"
+    if deployment:
+        news = "is a canary" if deployment.canary else "is live"
+    await publish(
+        "deploy", f"{version} {news}.", [{"version": version, "deployed": bool(deployment)}]
     )
-    await publish("deploy", f"{version} {news}.", [{"version": version, "deployed": deployed}])

@@ -3,16 +3,20 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from prefect.runtime import flow_run
 
 from babylon_rl.errors import BabylonError
+from babylon_rl.evaluation.report import write_run_report
+from babylon_rl.evaluation.trial import version_with_new_evidence
 from babylon_rl.release import runs
-from babylon_rl.release.deployments import live_version, unfinished_version
+from babylon_rl.release.deployments import live_version, tell_the_game, unfinished_version
 from babylon_rl.release.runs import RunResult
 from babylon_rl.settings import Settings
 from babylon_rl.storage.locks import turn
 from babylon_rl.storage.store import Store, open_store
+from babylon_rl.tasks.policy import publish
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Run:
 
     async def unfinished_version(self) -> str | None:
         return await unfinished_version(self.store, self.settings.training.archetype)
+
+    async def version_with_new_evidence(self) -> str | None:
+        return await version_with_new_evidence(self.store, self.settings)
 
     async def not_ready(self, reason: str) -> RunResult:
         result = RunResult(
@@ -37,6 +44,11 @@ class Run:
         return await self._end(await runs.result_for(self.store, version))
 
     async def _end(self, result: RunResult) -> RunResult:
+        await tell_the_game(self.store)
+        name = f"{datetime.now(UTC):%Y-%m-%dT%H%M}-{self.id[:8]}"
+        counts = await write_run_report(self.store, result, name)
+        rows = [{"stage": stage, "count": count} for stage, count in counts.items()]
+        await publish("report", f"{result.reason} The report is at {result.report_path}.", rows)
         await runs.end_run(self.store, self.id, result.outcome, result.reason)
         return result
 

@@ -1,20 +1,28 @@
+import asyncio
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from uuid import uuid4
 
+import boto3
 import pytest
 from hypothesis import settings as hypothesis_settings
 from typer.testing import CliRunner
 
 from babylon_rl.cli import app
 from babylon_rl.settings import load_settings
+from babylon_rl.storage import bucket
 from babylon_rl.storage.store import open_store
 from tests import services
 
 for name in list(os.environ):
-    if name.startswith(("BABYLON_RL_", "PREFECT_", "AWS_")) or name in (
+    if name.startswith(
+        ("BABYLON_RL_", "PREFECT_", "AWS_", "WANDB_", "SIMULATION_", "GROQ_")
+    ) or name in (
         "DATABASE_URL",
         "BASE_MODEL",
+        "VLLM_BASE_URL",
     ):
         del os.environ[name]
 os.environ.update(
@@ -22,6 +30,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",  # Tiny models gain nothing from threads, which spin against each other.
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
@@ -65,10 +74,42 @@ def minio(request):
 
 
 @pytest.fixture(scope="session")
+def browser(request):
+    yield from _service(request, services.chromium())
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests import tiny
 
     return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def s3(minio, monkeypatch):
+    for name, value in minio.items():
+        monkeypatch.setenv(name, value)
+    bucket._client.cache_clear()
+    created = boto3.Session().resource("s3").Bucket(uuid4().hex)
+    created.create()
+    return created
+
+
+@pytest.fixture
+def vllm(tiny_model):
+    from tests.vllm_stand_in import StandIn
+
+    stand_in = StandIn(tiny_model)
+    with services.web_app(stand_in.app) as stand_in.url:
+        yield stand_in
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Train with no child process, whose start would be most of a test's time."""
+    from babylon_rl.jobs import launch, worker
+
+    monkeypatch.setattr(launch, "run_ranks", lambda folder, *_: worker.work(folder))
 
 
 @pytest.fixture(autouse=True)
@@ -88,9 +129,10 @@ def store_server(request):
 
 
 @pytest.fixture
-async def configure(store_server, tmp_path):
+def configure(store_server, tmp_path):
     """Makes settings for this test's store. Tests that use it run on both databases."""
-    url = store_server and await store_server.new_database()
+    with ThreadPoolExecutor() as apart:  # An event loop may be running in this thread.
+        url = store_server and apart.submit(asyncio.run, store_server.new_database()).result()
     base = {"home": tmp_path / "home", "store_url": url}
     return lambda overrides=None: load_settings(base | (overrides or {}), ambient=False)
 

@@ -26,8 +26,39 @@ CREATE TABLE market_outcomes (
     outcome varchar(20), "finalProbability" numeric(5,4), volume numeric(15,2),
     "createdAt" timestamp NOT NULL DEFAULT now()
 );
+CREATE TABLE trained_models (
+    id text PRIMARY KEY, "modelId" text NOT NULL UNIQUE, version text NOT NULL,
+    "baseModel" text NOT NULL, "trainingBatch" text, status text NOT NULL DEFAULT 'training',
+    "deployedAt" timestamp, "archivedAt" timestamp, "storagePath" text NOT NULL,
+    "benchmarkScore" float8, accuracy float8, "avgReward" float8, "evalMetrics" json,
+    "wandbRunId" text, "wandbArtifactId" text, "agentsUsing" int NOT NULL DEFAULT 0,
+    "totalInferences" int NOT NULL DEFAULT 0, "createdAt" timestamp NOT NULL DEFAULT now(),
+    "updatedAt" timestamp NOT NULL
+);
+CREATE TABLE training_batches (
+    id text PRIMARY KEY, "batchId" text NOT NULL UNIQUE, "scenarioId" text,
+    "baseModel" text NOT NULL, "modelVersion" text NOT NULL, "trajectoryIds" text NOT NULL,
+    "rankingsJson" text, "rewardsJson" text NOT NULL, "trainingLoss" float8,
+    "policyImprovement" float8, status text NOT NULL DEFAULT 'pending', error text,
+    "createdAt" timestamp NOT NULL DEFAULT now(), "startedAt" timestamp, "completedAt" timestamp
+);
+CREATE TABLE llm_call_logs (
+    "trajectoryId" text NOT NULL, timestamp timestamp NOT NULL, model text NOT NULL,
+    purpose text NOT NULL
+);
 """
-_NEWER = 'ALTER TABLE trajectories ADD archetype varchar(50), ADD "worldStateJson" text'
+_NEWER = """
+ALTER TABLE trajectories ADD archetype varchar(50), ADD "worldStateJson" text;
+ALTER TABLE trained_models ALTER "evalMetrics" TYPE jsonb, ADD "benchmarkCount" int DEFAULT 0;
+CREATE TABLE benchmark_results (
+    id text PRIMARY KEY, "modelId" text NOT NULL, "benchmarkId" text NOT NULL,
+    "benchmarkPath" text NOT NULL, "runAt" timestamp NOT NULL DEFAULT now(),
+    "totalPnl" float8 NOT NULL, "predictionAccuracy" float8 NOT NULL,
+    "perpWinRate" float8 NOT NULL, "optimalityScore" float8 NOT NULL,
+    "detailedMetrics" json NOT NULL, "baselinePnlDelta" float8, "baselineAccuracyDelta" float8,
+    improved bool, duration int NOT NULL, "createdAt" timestamp NOT NULL DEFAULT now()
+);
+"""
 
 
 @asynccontextmanager

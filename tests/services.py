@@ -8,12 +8,18 @@ import socket
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Thread
 from uuid import uuid4
 
 import asyncpg
+import uvicorn
+from playwright.sync_api import sync_playwright
+
+from babylon_rl.processes import free_port
 
 PASSWORD = "s3cret@word"
 _USER = "postgres" if os.geteuid() == 0 else None  # Neither server will run as root.
@@ -38,12 +44,6 @@ class Postgres:
         return self.url(name)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @contextmanager
 def postgres():
     initdb, server, ready = map(_program, ("initdb", "postgres", "pg_isready"))
@@ -56,7 +56,7 @@ def postgres():
         port = free_port()
         command = [server, "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
         with _serving([*command, "-c", "timezone=Asia/Tokyo"], port, cwd=folder, user=_USER):
-            _until(lambda: not subprocess.call([ready, "-q", "-h", "127.0.0.1", "-p", str(port)]))
+            until(lambda: not subprocess.call([ready, "-q", "-h", "127.0.0.1", "-p", str(port)]))
             yield Postgres(port)
 
 
@@ -91,6 +91,36 @@ def minio():
         }
 
 
+@contextmanager
+def chromium():
+    """Yields a function that opens a file and gives the page to another, in a thread of its own."""
+    program, quiet = _program("chromium"), ["--disable-background-networking", "--disable-gpu"]
+
+    def visit(path, read):
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=program, args=quiet).new_page()
+            page.on("request", lambda request: requests.append(request.url))
+            requests = []
+            page.goto(Path(path).as_uri())
+            return read(page), requests
+
+    with ThreadPoolExecutor() as pool:
+        yield lambda path, read: pool.submit(visit, path, read).result()
+
+
+@contextmanager
+def web_app(app):
+    """Serves an ASGI app from a thread, and yields its URL."""
+    server = uvicorn.Server(uvicorn.Config(app, port=(port := free_port()), log_level="error"))
+    (thread := Thread(target=server.run, daemon=True)).start()
+    try:
+        until(lambda: server.started)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
 def _program(name):
     places = [*os.get_exec_path(), "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"))]
     if found := shutil.which(name, path=os.pathsep.join(places)):
@@ -117,7 +147,7 @@ def _serving(command, port, **options):
         command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options
     )
     try:
-        _until(listening)
+        until(listening)
         yield
     finally:
         process.send_signal(signal.SIGINT)
@@ -127,8 +157,8 @@ def _serving(command, port, **options):
             process.kill()
 
 
-def _until(condition):
-    deadline = time.monotonic() + 60
+def until(condition):
+    deadline = time.monotonic() + 120
     while not condition():
-        assert time.monotonic() < deadline, "the server did not come up in a minute"
-        time.sleep(0.1)
+        assert time.monotonic() < deadline, "it did not happen in two minutes"
+        time.sleep(0.02)

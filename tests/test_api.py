@@ -12,14 +12,14 @@ import babylon_rl
 from tests.records import put, row
 
 SIGNATURES = {
-    "deploy": "store, version, force, reason",
+    "deploy": "store, version, force, reason, percent, agents",
     "ingest": "store, settings, sources, validate, skip",
     "live_version": "store, archetype",
     "load_settings": "overrides, config, ambient",
     "open_store": "settings",
     "parse_trajectory": "record, scenario",
     "read_trajectories": "store",
-    "rollback": "store, reason, archetype",
+    "rollback": "store, reason, archetype, version",
 }
 
 
@@ -34,7 +34,7 @@ def test_the_public_functions_keep_their_arguments():
 @pytest.mark.parametrize(
     "module",
     [
-        "settings",
+        "settings.loading",
         "market.actions",
         "rewards.quotes",
         "trajectories.formats",

@@ -4,6 +4,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from babylon_rl.settings import TrainingSettings
+from babylon_rl.training.learner import add_lora
+
 # Like Qwen3's, this template drops the reasoning from any assistant turn that it is given.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -44,6 +47,22 @@ def model(architecture="llama", **changes):
         shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape | changes))
+
+
+def adapted(architecture="llama", seed=0, **changes):
+    """A model, and the PEFT wrapper of its adapter."""
+    base = model(architecture, **changes)
+    adapter = add_lora(base, TrainingSettings(lora_rank=4)).eval()
+    torch.manual_seed(seed)
+    for name, weight in base.named_parameters():
+        if "lora_B" in name:  # At zero, half of the gradients would agree trivially.
+            torch.nn.init.normal_(weight, std=0.05)
+    return base, adapter
+
+
+def save_adapter(folder, seed=0):
+    adapted(seed=seed)[1].save_pretrained(folder)
+    return folder
 
 
 def save(folder, **changes):

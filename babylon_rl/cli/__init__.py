@@ -5,7 +5,7 @@ import gc
 import io
 import sys
 
-from babylon_rl.cli import data, loop, models, rewards  # noqa: F401  They add their commands.
+from babylon_rl.cli import data, evaluation, loop, models, rewards, serving, storage, training  # noqa: F401  They add their commands.
 from babylon_rl.cli.app import app
 
 

@@ -77,11 +77,22 @@ def _before_the_command(
     logging.basicConfig(format="%(message)s")
 
 
-def command(flags: Flags | None = None) -> Callable[[Command], Command]:
-    """Add a coroutine as a command. It takes an `Invocation` first, and may return an exit code."""
+def group(name: str, summary: str) -> typer.Typer:
+    app.add_typer(commands := typer.Typer(help=summary), name=name)
+    return commands
+
+
+def command(
+    flags: Flags | None = None, under: typer.Typer = app, name: str | None = None
+) -> Callable[[Command], Command]:
+    """Add a coroutine as a command. It takes an `Invocation` first, and may return an exit code.
+
+    With an empty name it is what its group does when given no command.
+    """
     # Of two flags with one name, the later is kept.
-    by_name = {key.rpartition(".")[2]: key for key in {**(flags or {}), **_COMMON_FLAGS}}
-    options = {name: {**(flags or {}), **_COMMON_FLAGS}[key] for name, key in by_name.items()}
+    every = {**(flags or {}), **_COMMON_FLAGS}
+    by_name = {_parameter(key, option): key for key, (_, option) in every.items()}
+    options = {name: every[key] for name, key in by_name.items()}
 
     def add(function: Command) -> Command:
         def invoke(context: typer.Context, **given: Any) -> None:
@@ -89,6 +100,9 @@ def command(flags: Flags | None = None) -> Callable[[Command], Command]:
             shared = context.obj | {
                 name: value for name, value in shared.items() if value is not None
             }
+            if context.invoked_subcommand:
+                context.obj = shared
+                return
             out = Output(shared["as_json"])
             try:
                 overrides = dict(map(_assignment, shared.get("assignments", [])))
@@ -100,7 +114,12 @@ def command(flags: Flags | None = None) -> Callable[[Command], Command]:
                 code = asyncio.run(
                     function(Invocation(overrides, shared.get("config"), out), **given)
                 )
-            except BabylonError as error:
+            except BaseException as error:
+                if type(error).__name__ == "TerminationSignal":  # Prefect's word for SIGTERM.
+                    complain("Stopped. The next run goes on from here.")
+                    raise typer.Exit(143) from None
+                if not isinstance(error, BabylonError):
+                    raise
                 complain(str(error))
                 out.result({"error": str(error)})
                 code = 2
@@ -120,10 +139,20 @@ def command(flags: Flags | None = None) -> Callable[[Command], Command]:
         parameters = [context, *own, *added]
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         invoke.__annotations__ = {one.name: one.annotation for one in parameters}
-        app.command(function.__name__, help=function.__doc__)(invoke)
+        if name == "":
+            under.callback(invoke_without_command=True)(invoke)
+        else:
+            under.command(name or function.__name__.replace("_", "-"), help=function.__doc__)(
+                invoke
+            )
         return function
 
     return add
+
+
+def _parameter(key: str, option: Any) -> str:
+    """An option that spells out no flag takes the last part of its setting's name."""
+    return key.replace(".", "_") if isinstance(option.default, str) else key.rpartition(".")[2]
 
 
 def _assignment(text: str) -> tuple[str, str]:

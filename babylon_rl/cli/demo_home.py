@@ -15,10 +15,13 @@ from babylon_rl.storage.tables import inputs
 DEFAULT = Path(".babylon-rl-demo")
 _OWN = {
     DEMO_MARKER,
+    "checkpoints",
     "logs",
     "models",
     "prefect",
+    "reports",
     "run.lock",
+    "storage",
     "store.db",
     "store.db-shm",
     "store.db-wal",
@@ -72,7 +75,7 @@ def _reset(home: Path) -> None:
     (home / DEMO_MARKER).write_text(
         "`babylon-rl demo` made this home, and empties it when it runs again.\n"
     )
-    for folder in ("logs", "models"):
+    for folder in ("checkpoints", "logs", "models", "reports", "storage"):
         shutil.rmtree(home / folder, ignore_errors=True)
     for file in home.glob("store.db*"):
         file.unlink()

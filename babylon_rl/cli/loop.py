@@ -12,7 +12,10 @@ from typer import Option
 
 from babylon_rl.cli.app import INGEST_FLAGS, TRAINING_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.data import Sources
-from babylon_rl.cli.output import Output, progress_bars
+from babylon_rl.cli.evaluation import DEPLOY_FLAG, EVIDENCE_FLAGS, show_run
+from babylon_rl.cli.models import STRATEGY_FLAGS
+from babylon_rl.cli.output import progress_bars
+from babylon_rl.cli.training import TRAINER_FLAGS, list_profiles
 from babylon_rl.errors import BabylonError, SettingsError, SourceError
 from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import report
@@ -30,26 +33,52 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
 
     if call.config:
         raise SettingsError("The demo reads no config file. Change its settings with --set.")
-    own = {"training.seed": seed} | call.overrides
+    own = {
+        "training.seed": seed,
+        "gate.stop_early": False,
+    } | call.overrides
     load_settings(own, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(own | {"home": home}, ambient=False)
     count = generate(home / "logs", Recording(seed=seed))
     call.out.say(f"Scripted agents played {count:,} episodes in a simulated market.")
-    _show(await _run_flow(settings, [str(home / "logs")]), call.out)
+    show_run(await _run_flow(settings, [str(home / "logs")]), call.out)
 
     program = sys.argv[0] if os.path.basename(sys.argv[0]) == "babylon-rl" else "babylon-rl"
     call.out.say("\nNext, try:")
-    for words in ("models", "windows", "score", "rollback"):
+    for words in ("serve", "models", "score", "rollback"):
         call.out.say("  " + shlex.join([program, words, "--home", os.path.relpath(home)]))
     call.out.say(f"  {shlex.quote(program)} run YOUR_LOGS --profile cpu")
 
 
-@command({**INGEST_FLAGS, **WINDOW_FLAGS, **TRAINING_FLAGS})
-async def run(call: Invocation, sources: Sources = None) -> None:
+@command(
+    {
+        **INGEST_FLAGS,
+        **WINDOW_FLAGS,
+        **TRAINING_FLAGS,
+        **TRAINER_FLAGS,
+        **EVIDENCE_FLAGS,
+        **STRATEGY_FLAGS,
+        **DEPLOY_FLAG,
+    }
+)
+async def run(
+    call: Invocation,
+    sources: Sources = None,
+    no_wandb: Annotated[bool, Option("--no-wandb", help="Send nothing to W&B.")] = False,
+    unchecked: Annotated[
+        bool, Option("--skip-validation", help="Train even if the memory estimate says no.")
+    ] = False,
+    only_list: Annotated[bool, Option("--list-profiles", help="As `profiles`.")] = False,
+) -> None:
     """Run the loop once: ingest, score, train, benchmark, gate and deploy."""
+    from babylon_rl.training.memory import check_hardware, visible_cards
     from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, resolve_source
 
+    if only_list:
+        return list_profiles(call)
+    call.overrides |= {"wandb.mode": "off"} if no_wandb else {}
+    call.overrides |= {"hardware.check": False} if unchecked else {}
     settings, resolved = call.settings(), [resolve_source(source) for source in sources or []]
     # Prefect stores a flow's parameters, so a URL with a password travels as DATABASE_URL does.
     if urls := {source for source in resolved if is_database(source)} - {GAME_DATABASE}:
@@ -57,7 +86,8 @@ async def run(call: Invocation, sources: Sources = None) -> None:
             raise SourceError("A run reads one database. `babylon-rl ingest` the others first.")
         settings = settings.model_copy(update={"database_url": SecretStr(urls.pop())})
     resolved = [GAME_DATABASE if is_database(source) else source for source in resolved]
-    _show(await _run_flow(settings, resolved), call.out)
+    check_hardware(settings, visible_cards(settings))
+    return show_run(await _run_flow(settings, resolved), call.out)
 
 
 async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
@@ -100,31 +130,3 @@ def _hush_prefect() -> None:
         for handler in logger.handlers:
             if isinstance(handler, logging.StreamHandler):
                 handler.addFilter(is_news)
-
-
-def _show(result: "RunResult", out: Output) -> None:
-    if summary := result.benchmark:
-        names = {
-            "incumbent": f"Live model {result.incumbent_version}"
-            if result.incumbent_version
-            else "Base model",
-            "scripted": "Scripted agents",
-            "candidate": f"Trained model {result.version}",
-            "oracle": "Oracle",
-        }
-        out.table(
-            {
-                "Player": name,
-                "P&L per episode": summary[player]["pnl"],
-                "95% interval": f"± {summary[player]['margin']:.2f}",
-                "Staked": summary[player]["staked"],
-                "Readable replies": f"{summary[player]['readable']:.0%}",
-            }
-            for player, name in names.items()
-        )
-        out.say(
-            f"Each made {summary['candidate']['decisions']} unseen decisions in a simulated market."
-        )
-    out.say(f"{result.outcome.replace('_', ' ').capitalize()}. {result.reason}")
-    out.say(f"{result.live_version or 'The base model'} is live.")
-    out.result(result)

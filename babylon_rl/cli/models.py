@@ -5,15 +5,23 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from babylon_rl.cli.app import ARCHETYPE_FLAG, Invocation, command
+from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import list_versions
+from babylon_rl.release.routes import Deployment
 from babylon_rl.storage.store import open_store
 
+MODELS = group("models", "List the model versions and their deployments, or work on them.")
+STRATEGY_FLAGS: Flags = {
+    "deploy.strategy": (str, Option(help="immediate, gradual or test.")),
+    "deploy.percent": (int, Option(help="For gradual: the share of agents to begin with.")),
+    "deploy.agents": (str, Option(help="For test: their ids, with commas between.")),
+}
+Version = Annotated[str, Argument(help="Such as v1.0.0.")]
 Reason = Annotated[str | None, Option(help="Why, for the history.")]
 
 
-@command()
+@command(under=MODELS, name="")
 async def models(call: Invocation) -> None:
     """List the model versions, and the history of deployments."""
     async with open_store(call.settings()) as store:
@@ -25,7 +33,9 @@ async def models(call: Invocation) -> None:
                 asdict(one)
                 | {
                     "live": one.version in live,
-                    "deployments": [event for event in history if event.version == one.version],
+                    "deployments": [
+                        event for event in history if one.version in (event.version, event.canary)
+                    ],
                 }
                 for one in versions
             ]
@@ -51,34 +61,59 @@ async def models(call: Invocation) -> None:
             "archetype": one.archetype,
             "action": one.action,
             "live": one.version or "base",
+            "canary": one.canary and f"{one.canary} for {_audience(one)}",
             "reason": one.reason,
         }
         for one in history
     )
 
 
-@command()
+@command(under=MODELS)
+async def usage(call: Invocation) -> int:
+    """Show which agents used which version in the last day. Exits 1 if that is not as deployed."""
+    from babylon_rl.release import usage as used
+
+    async with open_store(call.settings()) as store:
+        call.out.listing(rows := await used.usage(store), "No call was made in the last day.")
+    return int(any(row["not_as_deployed"] for row in rows))
+
+
+@command(STRATEGY_FLAGS)
 async def deploy(
     call: Invocation,
-    version: Annotated[str, Argument(help="Such as v1.0.0.")],
+    version: Version,
     force: Annotated[bool, Option("--force", help="Even if it did not pass the gate.")] = False,
     reason: Reason = None,
 ) -> None:
-    """Make a version the live one."""
+    """Make a version the live one, for all agents or for some."""
+    for flag, strategy in {"deploy.percent": "gradual", "deploy.agents": "test"}.items():
+        if flag in call.overrides:
+            call.overrides.setdefault("deploy.strategy", strategy)
     async with open_store(call.settings()) as store:
-        deployment = await deployments.deploy(store, version, force=force, reason=reason)
-    call.out.say(f"{version} is live.")
-    call.out.result(deployment)
+        percent, agents = store.settings.deploy.audience
+        done = await deployments.deploy(
+            store, version, force=force, reason=reason, percent=percent, agents=agents
+        )
+    call.out.say(f"{version} is live{f' for {_audience(done)}' if done.canary else ''}.")
+    call.out.result(done)
 
 
 @command(ARCHETYPE_FLAG)
-async def rollback(call: Invocation, reason: Reason = None) -> None:
-    """Go back to what was live before the last deploy."""
+async def rollback(
+    call: Invocation,
+    version: Annotated[str | None, Argument(help="One that was live. Default: the last.")] = None,
+    reason: Reason = None,
+) -> None:
+    """Withdraw the canary, or go back to what was live before."""
     async with open_store(resolved := call.settings()) as store:
-        deployment = await deployments.rollback(store, reason, resolved.training.archetype)
+        deployment = await deployments.rollback(store, reason, resolved.training.archetype, version)
         live = await deployments.live_version(store, deployment.archetype)
     call.out.say(f"Rolled back. {live or 'The base model'} is live.")
     call.out.result(deployment)
+
+
+def _audience(route: Deployment) -> str:
+    return ", ".join([f"{route.percent}% of agents"] * bool(route.percent) + route.agents)
 
 
 @command()

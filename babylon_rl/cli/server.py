@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -13,6 +11,7 @@ from pathlib import Path
 import httpx
 
 from babylon_rl.errors import UnavailableError
+from babylon_rl.processes import free_port, tethered
 from babylon_rl.storage.locks import turn
 
 _START_SECONDS = 180
@@ -22,12 +21,6 @@ _QUIET = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
-# The server's input is a pipe from us. However we end, the pipe closes and the server ends too.
-_SERVE_UNTIL_ORPHANED = """
-import os, runpy, sys, threading
-threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
-runpy.run_module("prefect", run_name="__main__")
-"""
 
 
 @asynccontextmanager
@@ -51,37 +44,23 @@ async def prefect_server(home: Path) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def _own_server(folder: Path) -> AsyncIterator[None]:
-    port = _free_port()
+    port = free_port()
     url = f"http://127.0.0.1:{port}/api"
     os.environ.update(PREFECT_HOME=str(folder), PREFECT_API_URL=url)
     for name in ("NO_PROXY", "no_proxy"):
         os.environ[name] = ",".join(filter(None, [os.getenv(name), "127.0.0.1"]))
     arguments = f"server start --host 127.0.0.1 --port {port} --analytics-off --no-ui".split()
-    with (folder / "server.log").open("w") as log:
-        server = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SERVE_UNTIL_ORPHANED, *arguments],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # On Ctrl-C it must outlast the flow, to record how that ended.
-        )
-    try:
+    (log := folder / "server.log").unlink(missing_ok=True)
+    with tethered([sys.executable, "-P", "-m", "prefect", *arguments], log) as server:
         deadline = time.monotonic() + _START_SECONDS
         while not await _answers(url):
             if server.poll() is not None or time.monotonic() > deadline:
-                raise UnavailableError(f"The Prefect server did not start. See {log.name}.")
+                raise UnavailableError(f"The Prefect server did not start. See {log}.")
             await asyncio.sleep(0.25)
         try:
             yield
         finally:
             await _flush()
-    finally:
-        server.terminate()
-        try:
-            server.wait(10)
-        except subprocess.TimeoutExpired:
-            server.kill()
-            server.wait()
 
 
 async def _answers(url: str) -> bool:
@@ -99,9 +78,3 @@ async def _flush() -> None:
 
     await APILogHandler.aflush()
     await asyncio.to_thread(EventsWorker.drain_all)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

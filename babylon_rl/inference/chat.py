@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
 from babylon_rl.errors import ModelError
+from babylon_rl.market.actions import Trade, parse_reply
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,6 +24,31 @@ class Prompt:
 class Reply:
     text: str
     cut_off: bool = False
+    tokens: tuple[int, ...] = field(default=(), compare=False)
+    """As they were sampled, with the closing token."""
+    logprobs: tuple[float, ...] = field(default=(), compare=False)
+    prompt: tuple[int, ...] = field(default=(), compare=False)
+
+    @property
+    def is_readable(self) -> bool:
+        """One that ran out of tokens is a failure, and not a decision to hold."""
+        return not self.cut_off and parse_reply(self.text) is not None
+
+    @property
+    def trade(self) -> Trade | None:
+        decision = None if self.cut_off else parse_reply(self.text)
+        return decision.trade if decision else None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    """0 is greedy."""
+    seed: int | None = None
+    top_p: float = 1.0
+    give_up: bool = False
+    """Whether a reply may be cut off once no ending could make it readable."""
 
 
 class ChatFormat:
@@ -39,10 +65,10 @@ class ChatFormat:
         self._control = re.compile("|".join(map(re.escape, sorted(control))))
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
-        messages = [
-            {"role": "system", "content": self._as_text(prompt.system)},
-            {"role": "user", "content": self._as_text(prompt.user)},
-        ]
+        return self.encode_chat([("system", prompt.system), ("user", prompt.user)])
+
+    def encode_chat(self, turns: Sequence[tuple[str, str]]) -> list[int]:
+        messages = [{"role": role, "content": self._as_text(text)} for role, text in turns]
         rendered = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
@@ -55,6 +81,11 @@ class ChatFormat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return cast(str, self.tokenizer.decode(list(tokens)))
+
+    def read(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Reply:
+        closed = bool(tokens) and tokens[-1] == self.closing_token
+        text = self.decode(tokens[:-1] if closed else tokens)
+        return Reply(text, not closed, tuple(tokens), tuple(logprobs))
 
     def _as_text(self, content: str) -> str:
         """Keep a post that spells a control token from ending its turn and opening another."""

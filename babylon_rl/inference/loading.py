@@ -1,26 +1,38 @@
 """Models and adapters are loaded here, from safetensors only: a pickle can run code."""
 
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
 
 from babylon_rl.errors import ModelError
 from babylon_rl.inference.chat import ChatFormat
+from babylon_rl.settings import HardwareSettings
 
 
-def load_base(name: str) -> tuple[PreTrainedModel, ChatFormat]:
-    """Load a model from the Hugging Face Hub or from a folder, onto the CPU."""
+def load_base(
+    name: str, hardware: HardwareSettings | None = None, device: torch.device | None = None
+) -> tuple[PreTrainedModel, ChatFormat]:
+    """Load a model from the Hugging Face Hub or from a folder.
+
+    It is left on the CPU, unless it is quantised: that happens on the way to `device`.
+    """
+    hardware = hardware or HardwareSettings()
+    quantised: dict[str, Any] = {}
+    if hardware.quantisation != "none":
+        quantised = {"quantization_config": _quantisation(hardware), "device_map": {"": device}}
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32,
-            attn_implementation="sdpa",
+            dtype=hardware.dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            **quantised,
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise ModelError(
@@ -31,17 +43,35 @@ def load_base(name: str) -> tuple[PreTrainedModel, ChatFormat]:
     return model, ChatFormat(tokenizer)
 
 
-def load_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool = False) -> PeftModel:
+def load_adapter(
+    model: PreTrainedModel | PeftModel, folder: Path, name: str = "default", trainable: bool = False
+) -> PeftModel:
     remedy = "Restore the folder, or remove it and, if it is live, run `babylon-rl rollback`."
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        if not (folder / name).is_file():
-            raise ModelError(f"The adapter in {folder} has no {name}. {remedy}")
+    for file in ("adapter_config.json", "adapter_model.safetensors"):
+        if not (folder / file).is_file():
+            raise ModelError(f"The adapter in {folder} has no {file}. {remedy}")
     try:
-        return PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+        if not isinstance(model, PeftModel):
+            return PeftModel.from_pretrained(model, folder, name, is_trainable=trainable)
+        model.load_adapter(folder, name)
+        return model
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ModelError(
             f"Cannot load the adapter in {folder}: {_gist(error)}. {remedy}"
         ) from error
+
+
+def _quantisation(hardware: HardwareSettings) -> BitsAndBytesConfig:
+    if not find_spec("bitsandbytes"):
+        raise ModelError("hardware.quantisation needs bitsandbytes. Install the `gpu` extra.")
+    if hardware.quantisation == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=hardware.dtype,
+    )
 
 
 def _gist(error: Exception) -> str:

@@ -1,49 +1,71 @@
 """Generation in this process."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
+from peft import PeftModel
+from transformers import PreTrainedModel
 
-from babylon_rl.inference.chat import Prompt, Reply
+from babylon_rl.inference.chat import Prompt, Reply, Sampling
+from babylon_rl.inference.generation import answer
+from babylon_rl.inference.host import PROBE
 from babylon_rl.inference.loading import load_adapter, load_base
+from babylon_rl.settings import HardwareSettings
 
 
 class LocalModel:
-    """A model, perhaps with an adapter, that answers greedily and with no constraint on form."""
+    """One copy of a base model, under any number of adapters. One thread may use it at a time."""
 
-    def __init__(self, base_model: str, adapter: Path | None = None) -> None:
-        model, self.chat = load_base(base_model)
-        if adapter:
-            model = load_adapter(model, adapter).merge_and_unload()
-        self.model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
-        # A checkpoint's own config may ask for sampling or a repetition penalty.
-        self.model.generation_config = GenerationConfig(
-            do_sample=False,
-            eos_token_id=self.chat.closing_token,
-            pad_token_id=self.chat.closing_token,
-        )
+    def __init__(
+        self, base_model: str, hardware: HardwareSettings | None = None, batch_size: int = 64
+    ) -> None:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.model, self.chat = load_base(base_model, hardware, device)
+        if not getattr(self.model, "is_quantized", False):
+            self.model.to(device)
+        self.batch_size = batch_size
+        self._adapted: PeftModel | None = None
+        self._slots: dict[str, str] = {}  # PEFT's own names may have no dot in them.
+        self._numbers = count()
 
-    def answer(self, prompts: Sequence[Prompt], max_tokens: int, batch_size: int) -> list[Reply]:
-        encoded = [self.chat.encode_prompt(prompt) for prompt in prompts]
-        return [
-            reply
-            for start in range(0, len(encoded), batch_size)
-            for reply in self._generate(encoded[start : start + batch_size], max_tokens)
-        ]
+    def load(self, name: str, folder: Path) -> None:
+        if name not in self._slots:
+            slot = f"adapter{next(self._numbers)}"
+            self._adapted = load_adapter(self._adapted or self.model, folder, slot).eval()
+            self._slots[name] = slot
 
-    def _generate(self, prompts: list[list[int]], max_tokens: int) -> Iterator[Reply]:
-        closing, width = self.chat.closing_token, max(map(len, prompts))
-        tokens_BT = torch.tensor([[closing] * (width - len(one)) + one for one in prompts])
-        mask_BT = torch.tensor([[0] * (width - len(one)) + [1] * len(one) for one in prompts])
-        output_BT = self.model.generate(
-            tokens_BT.to(self.model.device),
-            attention_mask=mask_BT.to(self.model.device),
-            max_new_tokens=max_tokens,
-        )
-        for reply in output_BT[:, width:].tolist():
-            if closing in reply:
-                yield Reply(self.chat.decode(reply[: reply.index(closing)]))
+    def unload(self, name: str) -> None:
+        if self._adapted and (slot := self._slots.pop(name, None)):
+            if self._slots:
+                self._adapted.set_adapter(next(iter(self._slots.values())))
+                self._adapted.delete_adapter(slot)
             else:
-                yield Reply(self.chat.decode(reply), cut_off=True)
+                self._adapted.unload()
+                self._adapted = None
+
+    @contextmanager
+    def using(self, name: str | None) -> Iterator[PreTrainedModel]:
+        if name is None and self._adapted:
+            with self._adapted.disable_adapter():
+                yield self.model
+            return
+        if name is not None:
+            slot = self._slots[name]
+            assert self._adapted
+            self._adapted.set_adapter(slot)
+        yield self.model
+
+    def answer(
+        self, name: str | None, prompts: Sequence[Prompt], sampling: Sampling
+    ) -> list[Reply]:
+        with self.using(name) as model:
+            return answer(model, self.chat, prompts, sampling, self.batch_size)
+
+    def probe(self, name: str | None) -> list[float]:
+        token_T = torch.tensor(self.chat.encode_reply(PROBE), device=self.model.device)
+        with self.using(name) as model, torch.no_grad():
+            logprob_TV = model(token_T[None, :-1]).logits[0].float().log_softmax(-1)
+        return list(logprob_TV.gather(1, token_T[1:, None])[:, 0].tolist())

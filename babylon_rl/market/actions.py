@@ -94,6 +94,10 @@ def read_reply(text: str) -> ReplyJson | None:
     return ReplyJson(fields, str(thought), bare=match[2] == text)
 
 
+def could_be_read(beginning: str) -> bool:
+    return beginning.lstrip()[:1] in ("", "{", "<", "`")
+
+
 def parse_reply(text: str) -> Decision | None:
     """What a reply asks for, or None if it is unreadable.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from babylon_rl.market.actions import Side, Trade
 from babylon_rl.market.settlement import Position
 from babylon_rl.market.simulation import View
+from babylon_rl.market.world import Regime
 
 STAKE = 50.0
 LEVERAGE = 5.0
@@ -23,7 +24,7 @@ class ScriptedAgent:
     def decide(self, view: View, rng: random.Random) -> Trade | None:
         if rng.random() < self.skill:
             return oracle(view)
-        return None if rng.random() < self.patience else rng.choice(_both_sides(view))
+        return None if rng.random() < self.patience else rng.choice(both_sides(view))
 
 
 CAST = tuple(
@@ -40,13 +41,13 @@ CAST = tuple(
 
 def oracle(view: View) -> Trade | None:
     """The best that can be done with what is visible: it knows the odds, not the outcome."""
-    best = max(_both_sides(view), key=lambda trade: expected_profit(view, trade))
+    best = max(both_sides(view), key=lambda trade: expected_profit(view, trade))
     return best if expected_profit(view, best) > 0 else None
 
 
 def expected_profit(view: View, trade: Trade) -> float:
     """The mean profit of opening a position in the market that is in the news."""
-    quote, climate = view.tick.quotes[trade.market], view.regime.value
+    quote, climate = view.tick.quotes[trade.market], (view.regime or Regime.CALM).value
     if quote.is_prediction:
         prior, high, low = quote.price, 1.0, 0.0
     else:
@@ -57,7 +58,7 @@ def expected_profit(view: View, trade: Trade) -> float:
     return up * position.profit(high) + (1 - up) * position.profit(low)
 
 
-def _both_sides(view: View) -> list[Trade]:
+def both_sides(view: View) -> list[Trade]:
     quote = view.tick.quotes[view.tick.news.market]
     if quote.is_prediction:
         return [Trade(quote.market, side, STAKE) for side in (Side.BUY_YES, Side.BUY_NO)]

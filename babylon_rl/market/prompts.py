@@ -37,8 +37,7 @@ Opening a position costs a fee, and you cannot stake more than your balance.
 "marketId": "12", "side": "buy_yes", "amount": 50}}, "isFinish": true}}
 
 # Perpetual markets
-The market is {regime}.
-{perps}
+{climate}{perps}
 
 # Prediction markets
 {predictions}
@@ -53,15 +52,19 @@ Balance: ${balance:.2f} | P&L: ${pnl:+.2f}
 
 def render_prompt(view: View, form: Form, archetype: str = "trader") -> tuple[str, str]:
     """The system prompt and the user prompt. The compact form shows only the market in the news."""
-    quotes, news, regime = view.tick.quotes, view.tick.news, view.regime.name.lower()
+    quotes, news, regime = (
+        view.tick.quotes,
+        view.tick.news,
+        view.regime and view.regime.name.lower(),
+    )
     if form == "compact":
         quote = quotes[news.market]
         line = _quote_line(quote) + ("" if quote.is_prediction else f" ({regime} market)")
         return _COMPACT_SYSTEM, f"{line}\nNews: {news.headline}"
     positions = [f"- {held.market}: {held.side} ${held.stake:.2f}" for held in view.positions]
-    return _FULL_SYSTEM.format(archetype=archetype), _FULL_USER.format(
+    return _FULL_SYSTEM.format(archetype=archetype.replace("default", "trader")), _FULL_USER.format(
         max_leverage=view.rules.max_leverage,
-        regime=regime,
+        climate=f"The market is {regime}.\n" if regime else "",
         perps="\n".join(_quote_line(one) for one in quotes.values() if not one.is_prediction),
         predictions="\n".join(_quote_line(one) for one in quotes.values() if one.is_prediction)
         or "None is open.",

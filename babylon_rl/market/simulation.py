@@ -19,7 +19,8 @@ class View:
     """What an agent may see. Prompts and agents get this and never the world: it has no future."""
 
     rules: Rules
-    regime: Regime
+    regime: Regime | None
+    """None in a game that does not say."""
     tick: Tick
     balance: float
     pnl: float
@@ -66,6 +67,16 @@ class Simulation:
         self.advance()
         return fill
 
+    def gain_from(self, trade: Trade | None) -> float:
+        """What a trade would add by the world's end, beside doing nothing. It runs in a fork."""
+        ends = []
+        for choice in (trade, None):
+            (fork := self.fork()).step(choice)
+            while not fork.done:
+                fork.advance()
+            ends.append(fork.pnl)
+        return ends[0] - ends[1]
+
     def execute(self, trade: Trade | None) -> Fill:
         if trade is None:
             return Fill()
@@ -99,6 +110,8 @@ class Simulation:
         leverage = 1.0 if trade.side.is_prediction else trade.leverage
         if not 1 <= leverage <= self.world.rules.max_leverage:
             return Fill(error=f"Leverage must be from 1 to {self.world.rules.max_leverage:g}.")
+        if depth := self.world.rules.depth:
+            price = _moved(price, trade.side, 1 + (trade.stake or 0) * leverage / depth)
         position = Position(trade.market, trade.side, trade.stake or 0.0, price, leverage)
         if not 0 < position.stake + position.fee <= self.balance:
             return Fill(error="The balance does not cover the stake and its fee.")
@@ -125,3 +138,10 @@ class Simulation:
     def _price(self, market: str) -> float:
         quote = None if self.done else self.world.ticks[self.number].quotes.get(market)
         return quote.price if quote else self.world.final_prices[market]
+
+
+def _moved(price: float, side: Side, impact: float) -> float:
+    """The price, pushed against the trader."""
+    if side is Side.BUY_NO:
+        return 1 - (1 - price) * impact
+    return price / impact if side is Side.OPEN_SHORT else price * impact

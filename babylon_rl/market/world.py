@@ -7,7 +7,7 @@ drift, so trading a side at random loses the fees.
 
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 # fmt: off
@@ -31,6 +31,8 @@ class Climate:
     """The size of the move that follows news, as a share of the price."""
     noise: float
     """The size of the move on other ticks."""
+    persistence: float | None = None
+    """The chance that such a move goes the way of the one before, where that plays a part."""
 
 
 class Regime(Enum):
@@ -38,6 +40,13 @@ class Regime(Enum):
     BULL = Climate(rising=0.6, jump=0.10, noise=0.01)
     BEAR = Climate(rising=0.4, jump=0.10, noise=0.01)
     VOLATILE = Climate(rising=0.5, jump=0.16, noise=0.02)
+    CHOPPY = Climate(rising=0.5, jump=0.06, noise=0.03, persistence=0.1)
+    TRENDING = Climate(rising=0.5, jump=0.10, noise=0.03, persistence=0.9)
+    BREAKOUT = Climate(rising=0.5, jump=0.15, noise=0.001)
+    PUMP = Climate(rising=0.75, jump=0.12, noise=0.04)
+
+
+_USUAL = [Regime.CALM, Regime.BULL, Regime.BEAR, Regime.VOLATILE]
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,10 @@ class Rules:
     idle_news_share: float = 0.1
     market_life: int = 2
     """Ticks from a prediction market's opening to its resolution."""
+    depth: float | None = None
+    """Opening a position of this size would double the price paid. By default nothing moves it."""
+    posted_share: float = 0.0
+    """How much of the news comes as somebody's post."""
 
     def chance_up(self, prior: float, tone: int) -> float:
         """Bayes' rule: the chance of YES, or of a rise, given a headline's tone."""
@@ -67,6 +80,7 @@ class Quote:
     title: str
     price: float
     is_prediction: bool
+    rose: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -89,14 +103,14 @@ class Tick:
 @dataclass(frozen=True)
 class World:
     rules: Rules
-    regime: Regime
+    regime: Regime | None
     ticks: tuple[Tick, ...]
     final_prices: Mapping[str, float]
 
 
 def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = None) -> World:
     rules, rng = rules or Rules(), random.Random(seed)
-    regime = regime or rng.choice(list(Regime))
+    regime = regime or rng.choice(_USUAL)
     companies = rng.sample(COMPANIES, rules.companies)
     quotes = {
         name.upper(): Quote(name.upper(), name, float(rng.randint(20, 99)), is_prediction=False)
@@ -116,7 +130,10 @@ def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = No
             quotes[market] = Quote(market, f"Will {company} {rng.choice(GOALS)}?", prior, True)
         up = rng.random() < prior
         tone = _draw_tone(up, rules, rng)
-        news = News(market, f"{company} {rng.choice(HEADLINES[tone])}.", tone)
+        headline = f"{company} {rng.choice(HEADLINES[tone])}."
+        if rules.posted_share and rng.random() < rules.posted_share:
+            headline = f"@insider{rng.randint(1, 9)} posts: {headline}"
+        news = News(market, headline, tone)
         ticks.append(Tick(quotes, news, resolved))
         if quotes[market].is_prediction:
             outcomes[market] = float(up)
@@ -140,10 +157,12 @@ def _next_quote(
 ) -> Quote:
     in_the_news = quote.market == news.market
     if quote.is_prediction:
-        price = rules.chance_up(quote.price, news.tone) if in_the_news else quote.price
-    elif in_the_news:
-        price = quote.price * (1 + (climate.jump if up else -climate.jump))
-    else:
-        rises = rng.random() < climate.rising
-        price = quote.price * (1 + (climate.noise if rises else -climate.noise))
-    return Quote(quote.market, quote.title, price, quote.is_prediction)
+        chance = rules.chance_up(quote.price, news.tone) if in_the_news else quote.price
+        return replace(quote, price=chance)
+    if not in_the_news:
+        rising = climate.rising
+        if climate.persistence is not None and quote.rose is not None:
+            rising = climate.persistence if quote.rose else 1 - climate.persistence
+        up = rng.random() < rising
+    move = climate.jump if in_the_news else climate.noise
+    return replace(quote, price=quote.price * (1 + (move if up else -move)), rose=up)

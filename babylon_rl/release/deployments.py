@@ -1,48 +1,34 @@
 """Which version is live. Each change is one new row, added in one transaction."""
 
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import insert, select
+from sqlalchemy import func, insert, or_, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from babylon_rl.errors import RegistryError
-from babylon_rl.release.registry import ModelVersion, Verdict, get_version, list_versions
+from babylon_rl.errors import BabylonError, RegistryError, SettingsError
+from babylon_rl.release.registry import (
+    ModelVersion,
+    Verdict,
+    get_version,
+    list_versions,
+    newest_version,
+)
+from babylon_rl.release.replicas import make_ready
+from babylon_rl.release.routes import Deployment, Routes
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import deployments, versions
-
-
-@dataclass(frozen=True)
-class Deployment:
-    id: int
-    archetype: str
-    action: str
-    """`deploy`, `force` or `rollback`."""
-    version: str | None
-    """None is the base model."""
-    fallback_id: int | None
-    """The deployment that a rollback from this one returns to."""
-    reason: str | None
-    created_at: datetime
+from babylon_rl.storage.tables import deployments
 
 
 async def live_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
     """The archetype's own live version, else the default's. None is the base model."""
+    return _serving(await current_routes(store), archetype)
+
+
+async def current_routes(store: Store) -> Routes:
     async with store.read() as db:
-        return await _serving(db, archetype)
-
-
-async def rolled_back(store: Store) -> set[str | None]:
-    """The versions that a rollback took down, and that nobody has deployed since."""
-    live: dict[str, str | None] = {}
-    withdrawn: set[str | None] = set()
-    for event in await deployment_history(store):
-        if event.action == "rollback":
-            withdrawn.add(live[event.archetype])
-        withdrawn.discard(event.version)
-        live[event.archetype] = event.version
-    return withdrawn
+        return await _routes(db)
 
 
 async def deployment_history(store: Store) -> list[Deployment]:
@@ -51,10 +37,31 @@ async def deployment_history(store: Store) -> list[Deployment]:
     return [Deployment(**row._asdict()) for row in rows]
 
 
+async def rolled_back(store: Store) -> set[str | None]:
+    """The versions that a rollback took down, and that nobody has deployed since."""
+    routes, withdrawn = dict[str, Deployment](), set[str | None]()
+    for event in await deployment_history(store):
+        if event.action in ("rollback", "withdraw"):
+            before = routes[event.archetype]
+            withdrawn |= {before.version, before.canary}
+        withdrawn -= {event.version, event.canary}
+        routes[event.archetype] = event
+    return withdrawn
+
+
 async def deploy(
-    store: Store, version: str, *, force: bool = False, reason: str | None = None
+    store: Store,
+    version: str,
+    *,
+    force: bool = False,
+    reason: str | None = None,
+    percent: int | None = None,
+    agents: Sequence[str] = (),
 ) -> Deployment:
-    """Make a version live. One that did not pass the gate takes `force` and a reason."""
+    """Make a version live, or with `percent` or `agents` a canary for some.
+
+    One that did not pass the gate takes `force` and a reason.
+    """
     model = await get_version(store, version)
     forced = model.verdict is not Verdict.PROMOTED
     if forced and not (force and reason and reason.strip()):
@@ -62,114 +69,190 @@ async def deploy(
             f"{version} did not pass the gate ({model.verdict or 'not judged yet'}). "
             "To deploy it anyway, give --force and a --reason."
         )
+    if percent is not None and not 0 < percent <= 100:
+        raise SettingsError(f"A canary takes from 1 to 100 percent of the agents, not {percent}.")
+    await make_ready(model, store.settings)
     async with store.write() as db:
-        return await _go_live(db, model, "force" if forced else "deploy", reason)
+        deployment = await _go_live(db, model, forced, reason, percent, agents)
+    return await _announced(store, deployment)
 
 
 async def promote(store: Store, version: str) -> Deployment | None:
-    """Deploy what the gate passed, unless the model that it beat is no longer the live one."""
+    """Deploy what the gate passed, by `deploy.strategy`, unless the live model has since changed.
+
+    While a canary runs, the next candidate waits.
+    """
     model = await get_version(store, version)
-    async with store.write() as db:
-        if not await _awaits_promotion(db, model):
+    async with store.read() as db:
+        if not await _may_go_now(db, model):
             return None
-        return await _go_live(db, model, "deploy", model.reason)
+    await make_ready(model, store.settings)
+    async with store.write() as db:
+        if not await _may_go_now(db, model):
+            return None
+        deployment = await _go_live(db, model, False, model.reason, *store.settings.deploy.audience)
+    return await _announced(store, deployment)
+
+
+async def move_canary(
+    store: Store, seen: Deployment, percent: int, reason: str
+) -> Deployment | None:
+    """To a percentage, where 0 withdraws it. Not if the route is no longer as `seen`."""
+    model = await get_version(store, seen.canary or "")
+    if percent:
+        await make_ready(model, store.settings)
+    async with store.write() as db:
+        if (await _routes(db))[seen.archetype].id != seen.id:
+            return None
+        if percent:
+            deployment = await _go_live(db, model, False, reason, percent, seen.agents)
+        else:
+            deployment = await _withdraw(db, seen, reason)
+    return await _announced(store, deployment)
 
 
 async def rollback(
-    store: Store, reason: str | None = None, archetype: str = DEFAULT_ARCHETYPE
+    store: Store,
+    reason: str | None = None,
+    archetype: str = DEFAULT_ARCHETYPE,
+    version: str | None = None,
 ) -> Deployment:
-    """Undo the last deploy. Doing it again goes further back, and in the end to the base model.
+    """Withdraw the canary, else undo the last deploy; or go back to a `version` that was live.
 
-    A version whose adapter is gone is passed over.
+    Doing it again goes further back, and in the end to the base model. It waits for no server.
     """
-    usable = {model.version for model in await list_versions(store) if model.has_adapter}
+    usable = {
+        one.version
+        for one in await list_versions(store)
+        if one.has_adapter or store.settings.storage.url
+    }
+    archetype = (await get_version(store, version)).archetype if version else archetype
     async with store.write() as db:
-        current = await _current(db, archetype)
-        if current is None or current.version is None:
+        current = (await _routes(db)).get(archetype)
+        if current is None or not (current.version or current.canary):
             raise RegistryError(
                 f"No {archetype} adapter is live, so there is nothing to roll back. "
                 "`babylon-rl models` shows the history."
             )
-        history = {row.id: row for row in await db.execute(select(deployments))}
-        earlier = history.get(current.fallback_id)
-        while earlier and earlier.version and earlier.version not in usable:
-            earlier = history.get(earlier.fallback_id)
-        version, fallback_id = (earlier.version, earlier.fallback_id) if earlier else (None, None)
-        return await _append(db, archetype, "rollback", version, fallback_id, reason)
+        if current.canary and version in (None, current.version):
+            deployment = await _withdraw(db, current, reason)
+        else:
+            history = {row.id: row for row in await db.execute(select(deployments))}
+            wanted = usable & {version} if version else usable | {None}
+            earlier = history.get(current.fallback_id)
+            while earlier and earlier.version not in wanted:
+                earlier = history.get(earlier.fallback_id)
+            if version and not earlier:
+                raise RegistryError(
+                    f"{version} was not live before {current.version}, or its adapter is gone. "
+                    f"Use `babylon-rl deploy {version}`."
+                )
+            back = (
+                {"version": earlier.version, "fallback_id": earlier.fallback_id} if earlier else {}
+            )
+            deployment = await _append(db, archetype, "rollback", reason, **back)
+    return await _announced(store, deployment)
 
 
 async def unfinished_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
     """The newest version, if a run ended before judging it, or before deploying it once passed."""
-    async with store.read() as db:
-        newest = await db.scalar(
-            select(versions.c.version)
-            .where(versions.c.archetype == archetype)
-            .order_by(versions.c.created_at.desc())
-        )
-    if newest is None:
-        return None
-    model = await get_version(store, newest)
-    if not model.has_adapter:
+    if (model := await newest_version(store, archetype)) is None:
         return None
     async with store.read() as db:
-        unjudged = model.verdict is None and not await _was_deployed(db, newest)
-        return newest if unjudged or await _awaits_promotion(db, model) else None
+        unjudged = model.verdict is None and not await _was_deployed(db, model.version)
+        return model.version if unjudged or await _awaits_promotion(db, model) else None
+
+
+async def tell_the_game(store: Store) -> None:
+    if store.settings.game.write:
+        from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
+
+        await mirror(store)
+
+
+async def _may_go_now(db: AsyncConnection, model: ModelVersion) -> bool:
+    route = (await _routes(db)).get(model.archetype)
+    return not (route and route.canary) and await _awaits_promotion(db, model)
 
 
 async def _awaits_promotion(db: AsyncConnection, model: ModelVersion) -> bool:
     if model.verdict is not Verdict.PROMOTED or model.benchmark is None:
         return False
-    beat_the_live_one = model.benchmark["incumbent_version"] == await _serving(db, model.archetype)
-    return beat_the_live_one and not await _was_deployed(db, model.version)
-
-
-async def _was_deployed(db: AsyncConnection, version: str) -> bool:
-    return bool(await db.scalar(select(deployments.c.id).where(deployments.c.version == version)))
-
-
-async def _go_live(
-    db: AsyncConnection, model: ModelVersion, action: str, reason: str | None
-) -> Deployment:
-    if not model.has_adapter:
-        raise RegistryError(
-            f"The adapter of {model.version} is missing from {model.adapter_path}. "
-            "Restore it, or deploy another version."
-        )
-    current = await _current(db, model.archetype)
-    if current and current.version == model.version:
-        return current
-    return await _append(
-        db, model.archetype, action, model.version, current.id if current else None, reason
+    if model.benchmark.get("judge_only"):  # No later run may deploy it unasked.
+        return False
+    live = _serving(await _routes(db), model.archetype)
+    return model.benchmark["incumbent_version"] == live and not await _was_deployed(
+        db, model.version
     )
 
 
-async def _serving(db: AsyncConnection, archetype: str) -> str | None:
-    for name in (archetype, DEFAULT_ARCHETYPE):
-        if (current := await _current(db, name)) and current.version:
-            return current.version
-    return None
+async def _was_deployed(db: AsyncConnection, version: str) -> bool:
+    named = or_(deployments.c.version == version, deployments.c.canary == version)
+    return bool(await db.scalar(select(deployments.c.id).where(named)))
 
 
-async def _current(db: AsyncConnection, archetype: str) -> Deployment | None:
-    own = select(deployments).where(deployments.c.archetype == archetype)
-    row = (await db.execute(own.order_by(deployments.c.id.desc()).limit(1))).first()
-    return Deployment(**row._asdict()) if row else None
+async def _go_live(
+    db: AsyncConnection,
+    model: ModelVersion,
+    forced: bool,
+    reason: str | None,
+    percent: int | None,
+    agents: Sequence[str],
+) -> Deployment:
+    current = (await _routes(db)).get(model.archetype)
+    if current and current.version == model.version:
+        return await _withdraw(db, current, reason) if current.canary else current
+    if percent == 100 or not (percent or agents):
+        action, fallback = "force" if forced else "deploy", current and current.id
+        return await _append(
+            db, model.archetype, action, reason, version=model.version, fallback_id=fallback
+        )
+    stable = {"version": current.version, "fallback_id": current.fallback_id} if current else {}
+    action = (
+        "force" if forced else "widen" if current and current.canary == model.version else "canary"
+    )
+    audience = {"canary": model.version, "percent": percent or 0, "agents": list(agents)}
+    return await _append(db, model.archetype, action, reason, **stable, **audience)
+
+
+async def _withdraw(db: AsyncConnection, current: Deployment, reason: str | None) -> Deployment:
+    stable = {"version": current.version, "fallback_id": current.fallback_id}
+    return await _append(db, current.archetype, "withdraw", reason, **stable)
+
+
+async def _announced(store: Store, deployment: Deployment) -> Deployment:
+    try:
+        await tell_the_game(store)
+    except BabylonError as error:
+        raise type(error)(
+            f"The {deployment.action} is done, but not in the game's tables. {error} "
+            "The next run writes them."
+        ) from error
+    return deployment
+
+
+def _serving(routes: Routes, archetype: str) -> str | None:
+    own = filter(None, map(routes.get, (archetype, DEFAULT_ARCHETYPE)))
+    return next((route.version for route in own if route.version), None)
+
+
+async def _routes(db: AsyncConnection) -> Routes:
+    newest = select(func.max(deployments.c.id)).group_by(deployments.c.archetype)
+    rows = await db.execute(select(deployments).where(deployments.c.id.in_(newest)))
+    return {row.archetype: Deployment(**row._asdict()) for row in rows}
 
 
 async def _append(
-    db: AsyncConnection,
-    archetype: str,
-    action: str,
-    version: str | None,
-    fallback: int | None,
-    reason: str | None,
+    db: AsyncConnection, archetype: str, action: str, reason: str | None, **fields: Any
 ) -> Deployment:
-    values = {
+    values: dict[str, Any] = {
         "archetype": archetype,
         "action": action,
-        "version": version,
-        "fallback_id": fallback,
         "reason": reason,
+        "percent": 0,
+        "agents": [],
     }
-    row = (await db.execute(insert(deployments).values(values).returning(deployments))).one()
+    row = (
+        await db.execute(insert(deployments).values(values | fields).returning(deployments))
+    ).one()
     return Deployment(**row._asdict())

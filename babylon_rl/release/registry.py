@@ -6,12 +6,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Row, func, insert, select, update
+from sqlalchemy import Row, delete, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import RegistryError
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import Store
+from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, batches, versions
 
 
@@ -38,6 +38,11 @@ class ModelVersion:
     created_at: datetime
 
     @property
+    def served_name(self) -> str:
+        """No other weights ever had it, even in another home: vLLM's cache is keyed on it."""
+        return f"babylon-{self.adapter_path.name}"
+
+    @property
     def has_adapter(self) -> bool:
         return (self.adapter_path / "adapter_model.safetensors").is_file()
 
@@ -50,7 +55,10 @@ async def register(
     store: Store, settings: Settings, batch_id: int, adapter: Path, metrics: dict[str, Any]
 ) -> str:
     """Give a finished adapter the next version, and move it to its place in the home."""
+    unreached, own = metrics.pop("unreached", []), batch_members.c.batch_id == batch_id
     async with store.write() as db:
+        for keys in pages(unreached):  # What the caps left untrained is there for the next run.
+            await db.execute(delete(batch_members).where(own, batch_members.c.key.in_(keys)))
         version = f"v1.0.{await db.scalar(select(func.count()).select_from(versions))}"
         # The scratch folder's name keeps this one apart from any that a crash left behind.
         folder = Path("models", f"{version}-{adapter.parent.name.lstrip('.')}")
@@ -82,6 +90,14 @@ async def get_version(store: Store, version: str) -> ModelVersion:
     if row is None:
         raise RegistryError(f"There is no version {version!r}. `babylon-rl models` lists them.")
     return _from_row(store, row)
+
+
+async def newest_version(store: Store, archetype: str) -> ModelVersion | None:
+    """If its adapter is still there."""
+    own = _VERSIONS.where(versions.c.archetype == archetype)
+    async with store.read() as db:
+        row = (await db.execute(own.order_by(versions.c.created_at.desc()).limit(1))).first()
+    return model if row and (model := _from_row(store, row)).has_adapter else None
 
 
 async def ancestry(db: AsyncConnection, version: str | None) -> list[int]:

@@ -25,8 +25,10 @@ class RunResult(BaseModel):
     incumbent_version: str | None = None
     live_version: str | None = None
     pnl: dict[str, float | None] = dict.fromkeys(PLAYERS)
-    """Mean P&L per episode."""
+    """Mean P&L per episode, or in replay per market."""
+    evidence: str | None = None
     benchmark: dict[str, Any] | None = None
+    report_path: str | None = None
 
 
 async def start_run(store: Store, settings: Settings, run_id: str) -> None:
@@ -61,6 +63,7 @@ async def result_for(store: Store, version: str) -> RunResult:
         adapter_path=str(model.adapter_path),
         incumbent_version=model.benchmark["incumbent_version"],
         live_version=await live_version(store, model.archetype),
-        pnl={player: summary[player]["pnl"] for player in PLAYERS},
+        pnl={player: summary.get(player, {}).get("pnl") for player in PLAYERS},
+        evidence=model.benchmark["evidence"],
         benchmark=summary,
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
+from zlib import crc32
 
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -31,13 +32,15 @@ class State(StrEnum):
 class Settlement:
     state: State
     profit: float | None = None
+    market: str | None = None
+    """Names one resolution of one market. Trades that share it share their luck."""
 
 
 class Hindsight:
     """What the markets of one source did, from a window's start to its horizon."""
 
     def __init__(self, horizon: timedelta, quote: QuoteParser, now: datetime) -> None:
-        self.horizon, self.quote, self.now = horizon, quote, now
+        self.horizon, self.quote, self.now, self.scope = horizon, quote, now, ""
         self.prices = defaultdict[tuple[str, bool], dict[datetime, float]](dict)
 
     def deadline(self, hour: datetime) -> datetime:
@@ -53,9 +56,10 @@ class Hindsight:
         when = min((one for one in known if hour <= one <= hour + self.horizon), default=None)
         if when is None:
             return Settlement(State.WAITING if self.now < self.deadline(hour) else State.UNSETTLED)
+        market = f"{crc32(self.scope.encode()):08x}/{position.market.upper()}/{when:%Y-%m-%dT%H}"
         if choice.trade.side.opens:
-            return Settlement(State.SETTLED, position.profit(known[when]))
-        return Settlement(State.SETTLED, position.stake - position.value(known[when]))
+            return Settlement(State.SETTLED, position.profit(known[when]), market)
+        return Settlement(State.SETTLED, position.stake - position.value(known[when]), market)
 
     def _position(self, choice: Choice, trade: Trade) -> Position | None:
         """What was bought, or what a sale gave up: selling is judged against keeping."""
@@ -98,6 +102,7 @@ async def hindsight_for(
                 scope_of.setdefault(key, scope)
     by_scope = {scope: blank() for scope in set(scope_of.values())}
     for scope, hindsight in by_scope.items():
+        hindsight.scope = scope
         in_reach = outcomes.hour.between(window.start, window.end + hindsight.horizon)
         query = select(*outcomes["market", "is_prediction", "hour", "price"]).order_by(outcomes.id)
         for row in await db.execute(

@@ -33,6 +33,7 @@ class DecisionReward:
     parts: dict[str, float | None]
     state: State | None = None
     profit: float | None = None
+    market: str | None = None
     reward: float | None = None
     advantage: float | None = None
 
@@ -74,9 +75,7 @@ def work_out_parts(
     sheet: Sheet, basis: Basis, archetype: Archetype, settings: RewardSettings
 ) -> None:
     """Fill in the decisions, and drop a trajectory that has nothing to be measured by."""
-    trajectory = sheet.trajectory
-    opening = trajectory.steps[0].environment_state if trajectory.steps else None
-    bankroll = max((opening and opening.agent_balance) or 0, 0) or settings.default_bankroll
+    trajectory, bankroll = sheet.trajectory, bankroll_of(sheet.trajectory, settings)
     behaviour = (
         parts.behaviour_score(sheet.choices, bankroll, archetype.habits) if sheet.choices else 0
     )
@@ -90,8 +89,9 @@ def work_out_parts(
             if sheet.hindsight and trajectory.hour:
                 settlement = sheet.hindsight.settle(choice, trajectory.hour)
                 decision.state, decision.profit = settlement.state, settlement.profit
+                decision.market = settlement.market
             decision.parts = {
-                "pnl": _pnl_score(decision.profit, bankroll, settings),
+                "pnl": decision.profit and pnl_score(decision.profit / bankroll, settings),
                 "format": parts.format_score(choice),
                 "reasoning": parts.reasoning_score(choice),
                 "behaviour": behaviour,
@@ -147,8 +147,14 @@ def total_up(group: Sequence[Sheet], basis: Basis, archetype: Archetype) -> None
             decision.advantage = reward - baseline
 
 
-def _pnl_score(profit: float | None, bankroll: float, settings: RewardSettings) -> float | None:
-    return None if profit is None else max(-1.0, min(1.0, settings.pnl_scale * profit / bankroll))
+def bankroll_of(trajectory: Trajectory, settings: RewardSettings) -> float:
+    opening = trajectory.steps[0].environment_state if trajectory.steps else None
+    return max((opening and opening.agent_balance) or 0, 0) or settings.default_bankroll
+
+
+def pnl_score(gain: float, settings: RewardSettings) -> float:
+    """`gain` is a share of the bankroll."""
+    return max(-1.0, min(1.0, settings.pnl_scale * gain))
 
 
 def _is_known(decision: DecisionReward) -> bool:

@@ -26,7 +26,7 @@ class Store:
     """Hands out transactions. Writers take turns, so what one has read stays true until it ends."""
 
     def __init__(self, settings: Settings) -> None:
-        self.home = settings.home
+        self.settings, self.home = settings, settings.home
         self.schema: str | None = None
         self._server = None
         if settings.store_url:

@@ -88,6 +88,7 @@ trajectories = Table(
     _required("llm_calls", Integer),
     _required("actions", Integer),
     _required("is_evaluation", Boolean),
+    _required("simulated", Boolean, index=True),
     _required("trainable", Boolean),
 )
 
@@ -209,9 +210,40 @@ deployments = Table(
     _required("archetype", Text),
     _required("action", Text),
     Column("version", Text, ForeignKey("versions.version")),
+    Column("canary", Text, ForeignKey("versions.version")),
+    _required("percent", Integer),
+    _required("agents", JSON),
     Column("fallback_id", BigInteger, ForeignKey("deployments.id")),
     Column("reason", Text),
     _created(),
+)
+
+# `level` is the share of the day's error budget that a trial spent.
+evaluations = Table(
+    "evaluations",
+    metadata,
+    _serial(),
+    _required("kind", Text),
+    _required("models", JSON),
+    _required("level", Double),
+    Column("outcome", Text),
+    Column("result", JSON(none_as_null=True)),
+    _created(),
+)
+
+# What the gateway served. `key` is the trajectory that a call turned up in.
+calls = Table(
+    "calls",
+    metadata,
+    _serial(),
+    _required("digest", Text, index=True),
+    _required("agent", Text),
+    _required("archetype", Text),
+    _required("version", Text),
+    _required("fate", Text),
+    Column("tokens", JSON(none_as_null=True)),
+    Column("key", Text, index=True),
+    _required("created_at", UtcTime, index=True),
 )
 
 runs = Table(

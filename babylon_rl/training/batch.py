@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -13,8 +13,10 @@ from babylon_rl.inference.chat import Prompt
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import batch_members, trajectories
-from babylon_rl.training.samples import Episode, Exchange
+from babylon_rl.training.samples import Episode, Exchange, Logged
+from babylon_rl.trajectories.calls import digest_of, served_tokens
 from babylon_rl.trajectories.catalogue import load_trajectories
+from babylon_rl.trajectories.schema import LLMCall
 
 _ENOUGH_TO_TELL = 20
 """Decisions of one size of stake, below which their spread is mostly luck."""
@@ -33,6 +35,7 @@ async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[li
     async with store.read() as db:
         rows = (await db.execute(query)).all()
         loaded = await load_trajectories(db, [row.key for row in rows])
+        served = await served_tokens(db, list(loaded))
     trained = {
         row.key: [one for one in row.decisions if one["advantage"] is not None] for row in rows
     }
@@ -45,10 +48,10 @@ async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[li
         for decision in trained[key]:
             step, index = decision["place"]
             call = loaded[key].steps[step].llm_calls[index]
+            call = call.model_copy(update=served.get((key, digest_of(call))))
             advantage = decision["advantage"] / scales[_size(decision)]
-            exchanges.append(
-                Exchange(Prompt(call.system_prompt, call.user_prompt), call.response, advantage)
-            )
+            prompt = Prompt(call.system_prompt, call.user_prompt)
+            exchanges.append(Exchange(prompt, call.response, advantage, key, _logged(call)))
         return exchanges
 
     bundles = defaultdict[tuple[Any, ...], list[list[Episode]]](lambda: [[]])
@@ -59,6 +62,17 @@ async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[li
             own.append([])
         own[-1] += (episode(row.key) for row in group)
     return [bundle for own in bundles.values() for bundle in own]
+
+
+def _logged(call: LLMCall) -> Logged:
+    def well_formed(values: Any, is_valid: Callable[[Any], bool]) -> tuple[Any, ...]:
+        return tuple(values) if isinstance(values, list) and all(map(is_valid, values)) else ()
+
+    return Logged(
+        well_formed(call.prompt_token_ids, lambda one: type(one) is int),
+        well_formed(call.token_ids, lambda one: type(one) is int),
+        well_formed(call.logprobs, lambda one: type(one) in (int, float) and -1000 < one <= 0),
+    )
 
 
 def _scales(decisions: Sequence[dict[str, Any]], even_stakes: bool) -> dict[int | None, float]:

@@ -1,61 +1,72 @@
-"""The log-probability of every reply token in a row: the fast path, and the plain one."""
+"""The log-probability and entropy at each reply token: the fast path, and the plain one."""
+
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from babylon_rl.training.packing import Row
+from babylon_rl.inference.decoder import Cache, can_pack, decode
+from babylon_rl.training.packing import Row, Stem
 
-_TREE_MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe"}
-"""Architectures on which the tree is tested to be exact. Their head is one plain matrix."""
-_HEAD_CHUNK = 256
-
-
-def can_pack(config: PreTrainedConfig) -> bool:
-    """A tree's mask would override a sliding window, and means nothing to a recurrent layer."""
-    return config.model_type in _TREE_MODELS and getattr(config, "sliding_window", None) is None
+_HEAD_CHUNK = 128
 
 
-def packed_logprobs(model: PreTrainedModel, row: Row) -> list[Tensor]:
-    """One tensor for each of the row's samples, from one pass over the tree."""
-    device = model.device
-    hidden_TH = model.get_decoder()(
-        input_ids=torch.tensor([row.tokens], device=device),
-        position_ids=torch.tensor([row.positions], device=device),
-        attention_mask=_additive(row.visibility(device), model.dtype)[None, None],
-        use_cache=False,
-    ).last_hidden_state[0]
+def walk(
+    model: PreTrainedModel,
+    pieces: Iterable[Row | Stem],
+    visit: Callable[[Row, Tensor, Tensor], None],
+    past: Sequence[Cache] = (),
+) -> None:
+    """Give `visit` each row's log-probabilities and entropies, and let it call `backward`.
+
+    The gradient that reaches a stem waits at its keys and values, and goes through it once.
+    """
+    for piece in pieces:
+        if isinstance(piece, Stem):
+            _, cache = decode(model, piece.tree, None, past)
+            held = [one.detach().requires_grad_() for one in cache]
+            walk(model, piece.branches, visit, [*past, held])
+            if torch.is_grad_enabled():
+                torch.autograd.backward(cache, [one.grad for one in held])
+        elif can_pack(model.config):
+            visit(piece, *packed_logprobs(model, piece, past))
+        else:
+            visit(piece, *unpacked_logprobs(model, piece))
+
+
+def packed_logprobs(
+    model: PreTrainedModel, row: Row, past: Sequence[Cache] = ()
+) -> tuple[Tensor, Tensor]:
+    """From one pass over the tree. Both results run through the samples' replies in turn."""
     head_VH = model.get_output_embeddings().weight
-    predictor_N = torch.tensor(row.predictors, device=device)
-    target_N = torch.tensor([token for one in row.samples for token in one.reply], device=device)
-    node_U, which_N = predictor_N.unique(return_inverse=True)
-    logit_N = (hidden_TH[predictor_N].float() * head_VH[target_N].float()).sum(-1)
-    logprob_N = logit_N - _log_normaliser(hidden_TH[node_U], head_VH)[which_N]
-    return list(logprob_N.split([len(sample.reply) for sample in row.samples]))
+    targets = [token for sample in row.samples for token in sample.reply]
+    node_U, which_N = torch.tensor(row.predictors, device=model.device).unique(return_inverse=True)
+    hidden_UH, _ = decode(model, row.tree, node_U, past)
+    logit_N = (hidden_UH[which_N].float() * head_VH[targets].float()).sum(-1)
+    normaliser_U, entropy_U = _log_normaliser(hidden_UH, head_VH)
+    return logit_N - normaliser_U[which_N], entropy_U[which_N]
 
 
-def unpacked_logprobs(model: PreTrainedModel, row: Row) -> list[Tensor]:
+def unpacked_logprobs(model: PreTrainedModel, row: Row) -> tuple[Tensor, Tensor]:
     """The same, through the model's own forward pass on each sample. Right for any model."""
-    logprobs = []
+    logprobs, entropies = [], []
     for sample in row.samples:
         inputs_BT = torch.tensor([sample.inputs], device=model.device)
         target_N = torch.tensor(sample.reply, device=model.device)
         output = model(input_ids=inputs_BT, use_cache=False, logits_to_keep=len(target_N))
-        logits_NV = output.logits[0, -len(target_N) :].float()
-        logprobs.append(-torch.nn.functional.cross_entropy(logits_NV, target_N, reduction="none"))
-    return logprobs
+        logprob_NV = output.logits[0, -len(target_N) :].float().log_softmax(-1)
+        logprobs.append(logprob_NV.gather(1, target_N[:, None])[:, 0])
+        entropies.append(torch.special.entr(logprob_NV.detach().exp()).sum(-1))
+    return torch.cat(logprobs), torch.cat(entropies)
 
 
-def _additive(visible_TT: Tensor, dtype: torch.dtype) -> Tensor:
-    """Attention would convert a boolean mask in every layer, and keep each copy for backward."""
-    return torch.zeros_like(visible_TT, dtype=dtype).masked_fill_(~visible_TT, -torch.inf)
-
-
-def _log_normaliser(hidden_UH: Tensor, head_VH: Tensor) -> Tensor:
+def _log_normaliser(hidden_UH: Tensor, head_VH: Tensor) -> tuple[Tensor, Tensor]:
     """Log-sum-exp of the logits, for a frozen head, with no logits kept and none computed twice.
 
     Its gradient is the mean of the head's rows under the softmax. That is worked out while each
-    chunk's logits are at hand, and attached through a term whose value is zero.
+    chunk's logits are at hand, and attached through a term whose value is zero. It also gives the
+    mean logit, and so the entropy.
     """
     values, slopes = [], []
     with torch.no_grad():
@@ -67,4 +78,7 @@ def _log_normaliser(hidden_UH: Tensor, head_VH: Tensor) -> Tensor:
             total_C1 = odds_CV.sum(-1, keepdim=True)
             values.append((top_C1 + total_C1.log())[:, 0])
             slopes.append((odds_CV.to(head_VH.dtype) @ head_VH) / total_C1)
-    return torch.cat(values) + ((hidden_UH - hidden_UH.detach()) * torch.cat(slopes)).sum(-1)
+            del logits_CV, odds_CV
+    value_U, slope_UH = torch.cat(values), torch.cat(slopes)
+    entropy_U = value_U - (hidden_UH.detach() * slope_UH).sum(-1)
+    return value_U + ((hidden_UH - hidden_UH.detach()) * slope_UH).sum(-1), entropy_U.clamp(min=0)

@@ -1,8 +1,9 @@
-"""The tapered GRPO loss (TOPR, arXiv 2503.14286).
+"""The losses: tapered for replies from logs, and GRPO's clipped ratio for fresh ones.
 
-Advantages sum to zero in a group, so under plain GRPO the tokens that all replies share, their
-format, get no gradient, and bad replies are pushed down without limit. Here a good reply is always
-pulled up, and a bad one is pushed down only as far as the model would still say it.
+Advantages sum to zero in a group, so on logs plain GRPO gives the tokens that all replies share,
+their format, no gradient, and pushes bad replies down without limit. With the taper (TOPR, arXiv
+2503.14286) a good reply is always pulled up, and a bad one is pushed down only as far as the model
+would still say it.
 """
 
 import torch
@@ -10,12 +11,37 @@ from torch import Tensor
 
 REPLY_TOKENS = 32
 """The loss is divided by a constant. Dividing by each reply's length would favour long losers."""
+_LARGEST_LOG_RATIO = 20
 
 
-def tapered_loss(logprob_S: Tensor, advantage_S: Tensor, weight_S: Tensor) -> Tensor:
-    """Sum the loss over samples, given the log-probability of each whole reply.
+def tapered_loss(logprob_N: Tensor, advantage: float, logged: float = 0.0) -> Tensor:
+    """A bad reply counts min(1, π/μ). Where logs do not give `logged`, log μ, μ is taken as 1."""
+    logprob = logprob_N.sum()
+    taper = (logprob.detach() - logged).clamp(max=0).exp() if advantage < 0 else 1.0
+    return -taper * advantage * logprob / REPLY_TOKENS
 
-    A bad reply counts min(1, π/μ). Another model's logs do not say μ, so it is taken to be 1.
-    """
-    taper_S = torch.where(advantage_S < 0, logprob_S.detach().clamp(max=0).exp(), 1.0)
-    return -(weight_S * taper_S * advantage_S * logprob_S).sum() / REPLY_TOKENS
+
+def clipped_loss(
+    logprob_N: Tensor,
+    advantage: float,
+    sampled_N: Tensor,
+    clip: float,
+    kl_weight: float = 0.0,
+    reference_N: Tensor | None = None,
+) -> Tensor:
+    """Token by token, against the log-probabilities with which the reply was sampled."""
+    ratio_N = _ratio(logprob_N - sampled_N)
+    loss_N = -torch.minimum(ratio_N * advantage, ratio_N.clamp(1 - clip, 1 + clip) * advantage)
+    if reference_N is not None:
+        loss_N = loss_N + kl_weight * ratio_N * divergence(logprob_N, reference_N)
+    return loss_N.sum() / REPLY_TOKENS
+
+
+def divergence(logprob_N: Tensor, reference_N: Tensor) -> Tensor:
+    """An estimate of the KL divergence at each token that is never negative."""
+    gap_N = (reference_N - logprob_N).clamp(max=_LARGEST_LOG_RATIO)
+    return gap_N.exp() - gap_N - 1
+
+
+def _ratio(log_ratio_N: Tensor) -> Tensor:
+    return log_ratio_N.clamp(max=_LARGEST_LOG_RATIO).exp()

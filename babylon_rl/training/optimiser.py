@@ -7,7 +7,9 @@ damps the directions that recur (full-matrix AdaGrad, on a short window). The sw
 remains is taken out by ending on the mean of the last steps' weights.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,12 @@ from babylon_rl.settings import TrainingSettings
 _DAMPING = 0.03
 """Directions weaker than this share of the strongest are left as they are."""
 _AVERAGED_SHARE = 0.3
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "plateau": lambda left: min(1.0, 2 * left),
+    "constant": lambda left: 1.0,
+    "linear": lambda left: left,
+    "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
+}
 
 
 class Optimiser:
@@ -31,18 +39,20 @@ class Optimiser:
 
     @property
     def learning_rate(self) -> float:
-        """Warm up, hold, and fall over the last half."""
+        """Warm up, and then follow the schedule from the peak to the floor."""
         peak, warmup = self.settings.learning_rate, self.settings.warmup_steps
         floor = min(self.settings.min_learning_rate, peak)
         if self.taken < warmup:
             return peak * (self.taken + 1) / (warmup + 1)
-        return floor + (peak - floor) * min(1.0, 2 * (self.steps - self.taken) / self.steps)
+        left = 1 - self.taken / self.steps
+        return floor + (peak - floor) * _SCHEDULES[self.settings.schedule](left)
 
     @torch.no_grad()
     def step(self) -> None:
-        """Apply and clear the gradients. The last step leaves the averaged weights in place."""
-        if len(self._history_KP):
-            self._whiten([weight.grad for weight in self.weights if weight.grad is not None])
+        """Apply and clear the gradients. With none, only the schedule moves on."""
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if gradients and len(self._history_KP):
+            self._whiten(gradients)
         self._adam.param_groups[0]["lr"] = self.learning_rate
         self._adam.step()
         self._adam.zero_grad()
@@ -51,8 +61,39 @@ class Optimiser:
             self._averaged += 1
             for mean, weight in zip(self._means, self.weights, strict=True):
                 mean.lerp_(weight, 1 / self._averaged)
-                if self.taken == self.steps:
-                    weight.copy_(mean)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if self._averaged:
+            for mean, weight in zip(self._means, self.weights, strict=True):
+                weight.copy_(mean)
+
+    def state(self, place: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """All that a resumed run needs, with the caller's `place` in its data."""
+        tensors = {"history": self._history_KP, "random": torch.get_rng_state()}
+        for number, (weight, mean) in enumerate(zip(self.weights, self._means, strict=True)):
+            own = {"weight": weight.detach(), "mean": mean, **self._adam.state.get(weight, {})}
+            tensors |= {f"{number}.{name}": tensor for name, tensor in own.items()}
+        counts = {"taken": self.taken, "steps": self.steps, "averaged": self._averaged}
+        return tensors, counts | {"place": place}
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor], counts: dict[str, Any]) -> Any:
+        """Returns the place."""
+        self.taken, self.steps, self._averaged = map(
+            counts.__getitem__, ("taken", "steps", "averaged")
+        )
+        self._history_KP.copy_(tensors["history"])
+        torch.set_rng_state(tensors["random"])
+        for number, (weight, mean) in enumerate(zip(self.weights, self._means, strict=True)):
+            weight.copy_(tensors[f"{number}.weight"])
+            mean.copy_(tensors[f"{number}.mean"])
+            if f"{number}.step" in tensors:
+                self._adam.state[weight] = {
+                    name: tensors[f"{number}.{name}"].to(weight.device, copy=True)
+                    for name in ("step", "exp_avg", "exp_avg_sq")
+                }
+        return counts["place"]
 
     def _whiten(self, gradients: list[Tensor]) -> None:
         """Multiply by (HᵀH + λ)^-½ for the history H, through its small Gram matrix HHᵀ."""

@@ -1,17 +1,19 @@
 """Whether there is enough to train on, from which model, and on which trajectories."""
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, exists, func, insert, select
+from sqlalchemy import ColumnElement, Row, exists, func, insert, select, true
 
 from babylon_rl.release.deployments import live_version, rolled_back
 from babylon_rl.release.registry import Verdict, ancestry, list_versions
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, batches, scores, trajectories, versions
+from babylon_rl.training.holdout import held_out_from
 
 _Member = Row[*tuple[Any, ...]]
 
@@ -50,6 +52,8 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
     async with store.read() as db:
         scored = (await db.execute(count.where(*_in_scope(settings)))).scalar_one()
     start = await _starting_point(store, settings, scored)
+    if settings.training.mode == "online":
+        return Plan(True, "Online training makes its own data.", start, {})
     new, tried = await _available_groups(store, settings, start.parent)
 
     missing, lacks = {}, []
@@ -70,8 +74,9 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
         return Plan(False, " ".join(lacks), start, missing)
 
     keys: list[str] = []
+    most = min(needs.max_trajectories, await _affordable(store, settings))
     for group in new + tried:
-        if keys and len(keys) + len(group) > needs.max_trajectories:
+        if keys and len(keys) + len(group) > most:
             break
         keys += (member.key for member in group)
     reason = f"{len(new)} new groups carry signal, and {len(keys)} trajectories will be trained on."
@@ -91,6 +96,16 @@ async def save_batch(store: Store, plan: Plan) -> int:
     return batch_id
 
 
+async def _affordable(store: Store, settings: Settings) -> float:
+    """How many trajectories fit the time budget, at the pace of the last training like this one."""
+    for model in reversed(await list_versions(store)):
+        alike = (model.base_model, model.settings["profile"], model.metrics.get("mode"))
+        if alike == (settings.training.base_model, settings.profile, settings.training.mode):
+            pace = model.trajectories / model.metrics["seconds"]
+            return float(60 * settings.training.minutes * pace)
+    return math.inf
+
+
 def _in_scope(settings: Settings) -> list[ColumnElement[bool]]:
     archetype = settings.training.archetype
     own = [] if archetype == DEFAULT_ARCHETYPE else [trajectories.c.archetype == archetype]
@@ -106,7 +121,7 @@ async def _starting_point(store: Store, settings: Settings, scored: int) -> Star
     ]
     if not passed:
         return Start(Strategy.FORCE_FIRST, None, "No model has passed the gate yet.")
-    if scored < threshold:
+    if scored < threshold and training.mode != "online":
         reason = f"{scored} trajectories are scored, and readiness.continue_from is {threshold}."
         return Start(Strategy.BASE, None, reason)
     withdrawn, shape = await rolled_back(store), ("base_model", "lora_rank", "lora_alpha")
@@ -136,6 +151,7 @@ async def _available_groups(
         batch_members.c.batch_id == versions.c.batch_id,
         versions.c.archetype == settings.training.archetype,
     )
+    held_out, hour = await held_out_from(store, settings), trajectories.c.hour
     async with store.read() as db:
         inherited = batch_members.c.batch_id.in_(await ancestry(db, parent))
         rows = await db.execute(
@@ -143,6 +159,7 @@ async def _available_groups(
             .join_from(scores, trajectories)
             .where(scores.c.advantage.is_not(None), *_in_scope(settings))
             .where(~exists().where(in_a_batch, inherited))
+            .where(hour.is_(None) | (hour < held_out) if held_out else true())
             .order_by(scores.c.window_id.desc().nulls_last(), scores.c.group_id, scores.c.key)
         )
     groups: list[list[_Member]] = [

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Iterator, Sequence
 
-from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.packing import pack
+from babylon_rl.settings import Settings, TrainingSettings
+from babylon_rl.training.packing import distinct_tokens, in_order
 from babylon_rl.training.samples import Sample
 
 Group = Sequence[Sequence[Sample]]
@@ -15,10 +15,23 @@ def plan_steps(groups: Sequence[Group], settings: TrainingSettings) -> list[list
     """One pass over the data, and more while they are cheap: a small batch gives too few steps."""
     rng = random.Random(settings.seed)
     steps = list(_one_pass(groups, settings.trajectories_per_step, rng))
-    cost = sum(len(row.tokens) for step in steps for row in pack(step, settings.row_tokens))
+    cost = sum(distinct_tokens(in_order(step)) for step in steps)
     for _ in range(1, min(settings.max_passes, settings.repeat_budget_tokens // max(cost, 1))):
         steps += _one_pass(groups, settings.trajectories_per_step, rng)
     return steps
+
+
+def with_rollouts(logged: list[list[Sample]], settings: Settings) -> list[list[Sample] | None]:
+    """The steps to take, up to the cap. None is a step on fresh rollouts, and those are spread."""
+    mode, cap = settings.training.mode, settings.training.max_steps
+    if mode == "online":
+        return [None] * cap
+    ratio = settings.online.hybrid_ratio if mode == "hybrid" else 0
+    steps: list[list[Sample] | None] = []
+    for done, step in enumerate(logged, 1):
+        steps.append(step)
+        steps += [None] * (min(int(done / (1 - ratio) + 1e-9), cap) - len(steps))
+    return steps[:cap]
 
 
 def _one_pass(groups: Sequence[Group], size: int, rng: random.Random) -> Iterator[list[Sample]]:

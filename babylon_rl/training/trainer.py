@@ -1,120 +1,170 @@
-"""The training loop: steps over groups of episodes, saved as a PEFT adapter."""
+"""The training loop, for logs and for fresh rollouts, on one rank or many."""
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
 from statistics import median
-from typing import Any, cast
+from typing import Any
 
 import torch
-from accelerate import PartialState
 from accelerate.utils import set_seed
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import PreTrainedModel
 
-from babylon_rl.errors import TrainingError
-from babylon_rl.inference.loading import load_adapter, load_base
-from babylon_rl.progress import track
-from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.logprobs import can_pack, packed_logprobs, unpacked_logprobs
-from babylon_rl.training.loss import tapered_loss
+from babylon_rl.errors import StoppedError, TrainingError
+from babylon_rl.settings import Settings
+from babylon_rl.training.checkpoints import Checkpoints
+from babylon_rl.training.gradient import Gradient, Sums
+from babylon_rl.training.learner import Learner, load_learner
 from babylon_rl.training.optimiser import Optimiser
-from babylon_rl.training.packing import pack
+from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Episode, Sample, Sampler
-from babylon_rl.training.schedule import plan_steps
+from babylon_rl.training.schedule import plan_steps, with_rollouts
 
-_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+Rollouts = Callable[[Learner, int], list[Sample]]
+"""Gives a step its fresh samples, from the policy as it now is."""
+_MOST_TIED_STEPS = 5
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One forward and backward pass over a step's samples."""
+class Work:
+    groups: Sequence[Sequence[Episode]]
+    folder: Path
+    """For the checkpoints, and in the end for `adapter/`."""
+    parent: Path | None = None
+    rollouts: Rollouts | None = None
+    on_step: Callable[[dict[str, Any]], None] = lambda _: None
+    should_stop: Callable[[], bool] = lambda: False
 
-    loss: float
-    tokens: int
-    computed_tokens: int
+
+@dataclass
+class Place:
+    """How far training has come."""
+
+    curve: list[dict[str, Any]] = field(default_factory=list)
+    seconds: float = 0.0
+    tied_steps: int = 0
 
 
-def fit(
-    groups: Sequence[Sequence[Episode]], settings: TrainingSettings, out: Path, parent: Path | None
-) -> dict[str, Any]:
-    """Train an adapter, from `parent` or afresh, save it in `out`, and return its metrics."""
-    set_seed(settings.seed % 2**32)
-    model, chat = load_base(settings.base_model)
-    adapter = load_adapter(model, parent, trainable=True) if parent else add_lora(model, settings)
-    adapter.to(PartialState().device).eval()  # No dropout: it would make the taper noisy.
-    weights = [weight for weight in adapter.parameters() if weight.requires_grad]
-    before = [weight.detach().clone() for weight in weights]
-
-    sampler = Sampler(chat, settings.max_sample_tokens)
-    steps = plan_steps([list(map(sampler.samples, group)) for group in groups], settings)
-    if not steps:
+def fit(work: Work, settings: Settings) -> dict[str, Any]:
+    """Train an adapter, from a checkpoint if there is one, save it, and return its metrics."""
+    training, ranks = settings.training, Ranks(fsdp=settings.hardware.strategy == "fsdp")
+    set_seed(training.seed % 2**32)
+    learner = load_learner(settings, work.parent, ranks)
+    sampler = Sampler(learner.chat, training.max_sample_tokens)
+    logged = plan_steps([list(map(sampler.samples, group)) for group in work.groups], training)
+    if not (steps := with_rollouts(logged, settings)):
         raise TrainingError(
             f"Training took no step: {sampler.counts['dropped']} samples were too long and none "
-            f"was left. Raise training.max_sample_tokens, now {settings.max_sample_tokens}."
+            f"was left. Raise training.max_sample_tokens, now {training.max_sample_tokens}."
         )
-    optimiser = Optimiser(weights, len(steps), settings)
-    started, passes = time.perf_counter(), []
-    for number, samples in enumerate(track("Training", steps)):
-        passes.append(accumulate_gradient(model, samples, settings.row_tokens))
-        norm = torch.nn.utils.clip_grad_norm_(weights, settings.max_grad_norm)
-        if not math.isfinite(passes[-1].loss + norm.item()):
-            raise _diverged(number + 1)
-        optimiser.step()
-    seconds = time.perf_counter() - started
+    gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
+    optimiser = Optimiser(gradient.weights, len(steps), training)
+    digest = sha256(repr((steps, work.parent, settings.learning_digest())).encode()).hexdigest()
+    checkpoints, place = Checkpoints(work.folder, settings.checkpoints.keep, digest), Place()
+    if saved := checkpoints.load(settings.checkpoints.resume):
+        place = Place(**optimiser.restore(*saved))
 
-    if not all(weight.isfinite().all() for weight in weights):
-        raise _diverged(len(steps))
-    if all(map(torch.equal, before, weights)):
+    while (step := optimiser.taken) < optimiser.steps:
+        started, samples = time.perf_counter(), steps[step]
+        if samples is None:
+            assert work.rollouts
+            samples = ranks.from_leader(work.rollouts(learner, step) if ranks.leads else [])
+            place.tied_steps = 0 if samples else place.tied_steps + 1
+            if place.tied_steps == _MOST_TIED_STEPS and training.mode == "online":
+                raise _no_signal()
+        figures = _take_step(samples, gradient, optimiser, training.max_grad_norm)
+        place.seconds += (seconds := time.perf_counter() - started)
+        figures["tokens_per_second"] = figures["tokens"] / seconds
+        place.curve.append(figures)
+
+        # When time is short the schedule closes in, so that the rate still falls before the end.
+        affordable = int(60 * training.minutes / place.seconds * optimiser.taken)
+        optimiser.steps = ranks.from_leader(max(min(len(steps), affordable), optimiser.taken))
+        stopping = ranks.any(work.should_stop())
+        if ranks.leads:
+            if stopping or optimiser.taken % settings.checkpoints.every == 0:
+                checkpoints.save(optimiser.taken, *optimiser.state(vars(place)))
+            work.on_step(figures | {"steps": optimiser.steps})
+        if stopping:
+            raise StoppedError(f"Training was stopped, and saved at step {optimiser.taken}.")
+
+    optimiser.finish()
+    _check_moved(gradient, optimiser.taken)
+    if ranks.leads:
+        learner.save(work.folder / "adapter")
+    trained = [one for samples in steps[: optimiser.taken] for one in samples or ()]
+    return {
+        "mode": training.mode,
+        "steps": optimiser.taken,
+        "samples": dict(sampler.counts),
+        "tokens": sum(one["tokens"] for one in place.curve),
+        "computed_tokens": sum(one["computed_tokens"] for one in place.curve),
+        "prompt_tokens": median(len(one.prompt) for one in trained) if trained else None,
+        "seconds": place.seconds,
+        "ranks": ranks.count,
+        "row_tokens": gradient.row_tokens,
+        "curve": place.curve,
+        "unreached": sorted(
+            {one.origin for step in logged for one in step} - {one.origin for one in trained}
+        ),
+    }
+
+
+def _take_step(
+    samples: Sequence[Sample], gradient: Gradient, optimiser: Optimiser, max_norm: float
+) -> dict[str, Any]:
+    sums, rate = gradient.compute(samples) if samples else Sums(), optimiser.learning_rate
+    norm = torch.nn.utils.clip_grad_norm_(gradient.weights, max_norm).item()
+    if not math.isfinite(sums.loss + norm):
+        raise _diverged(optimiser.taken + 1)
+    optimiser.step()
+    moves = [now.detach() - was for now, was in zip(gradient.weights, gradient.start, strict=True)]
+    if not math.isfinite(drift := torch.nn.utils.get_total_norm(moves).item()):
+        raise _diverged(optimiser.taken)
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    return {
+        "step": optimiser.taken,
+        "loss": sums.loss,
+        "grad_norm": norm,
+        "learning_rate": rate,
+        "logprob_good": _mean(sums.good, sums.good_tokens),
+        "logprob_bad": _mean(sums.bad, sums.bad_tokens),
+        "entropy": _mean(sums.entropy, sums.good_tokens + sums.bad_tokens),
+        "drift": drift,
+        "kl": _mean(sums.kl, sums.fresh_tokens) if gradient.online.kl_weight else None,
+        "ratio": _mean(sums.ratio, sums.fresh_tokens),
+        "reward": _mean(sum(rewards), len(rewards)),
+        "tokens": int(sums.tokens),
+        "computed_tokens": int(sums.computed_tokens),
+        "packing_ratio": _mean(sums.tokens, sums.computed_tokens),
+    }
+
+
+def _mean(total: float, count: float) -> float | None:
+    return total / count if count else None
+
+
+def _check_moved(gradient: Gradient, steps: int) -> None:
+    if not all(weight.isfinite().all() for weight in gradient.weights):
+        raise _diverged(steps)
+    if all(map(torch.equal, gradient.start, gradient.weights)):
         raise TrainingError(
             "Training left the weights unchanged. Check training.learning_rate, and that "
             "`babylon-rl score` lists groups whose rewards differ."
         )
-    adapter.save_pretrained(str(out), safe_serialization=True, save_embedding_layers=False)
-    return {
-        "steps": len(steps),
-        "samples": dict(sampler.counts),
-        "tokens": sum(one.tokens for one in passes),
-        "computed_tokens": sum(one.computed_tokens for one in passes),
-        "prompt_tokens": median(len(sample.prompt) for step in steps for sample in step),
-        "seconds": seconds,
-        "losses": [one.loss for one in passes],
-    }
-
-
-def add_lora(model: PreTrainedModel, settings: TrainingSettings) -> PeftModel:
-    """Adapt every linear layer, or attention alone where there are experts, which servers skip."""
-    has_experts = any(".experts" in name for name, _ in model.named_parameters())
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        target_modules=_ATTENTION if has_experts else "all-linear",
-    )
-    return cast(PeftModel, get_peft_model(model, config))
-
-
-def accumulate_gradient(model: PreTrainedModel, samples: Sequence[Sample], row_tokens: int) -> Pass:
-    """Add the gradient of the mean loss per trajectory. How rows divide it makes no difference."""
-    packed = can_pack(model.config)
-    logprobs = packed_logprobs if packed else unpacked_logprobs
-    trajectories = sum(sample.weight for sample in samples)
-    tokens = sum(len(sample.inputs) for sample in samples)
-    total, nodes = 0.0, 0
-    for row in pack(samples, row_tokens if packed else 1):
-        logprob_S = torch.stack([reply_N.sum() for reply_N in logprobs(model, row)])
-        advantage_S = logprob_S.new_tensor([sample.advantage for sample in row.samples])
-        weight_S = logprob_S.new_tensor([sample.weight / trajectories for sample in row.samples])
-        loss = tapered_loss(logprob_S, advantage_S, weight_S)
-        loss.backward()
-        total += loss.item()
-        nodes += len(row.tokens)
-    return Pass(total, tokens, nodes if packed else tokens)
 
 
 def _diverged(step: int) -> TrainingError:
     return TrainingError(
         f"Training met a value that is not finite at step {step}. Lower training.learning_rate."
+    )
+
+
+def _no_signal() -> TrainingError:
+    return TrainingError(
+        f"There is no signal: for {_MOST_TIED_STEPS} steps every reply to a state earned the same. "
+        "If the model cannot yet write an action, train it on logs first, or use --mode hybrid. "
+        "With --bridge-url, check that the server's trades and ticks change balances or positions."
     )

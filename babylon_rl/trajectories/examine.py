@@ -82,6 +82,7 @@ def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:
         "llm_calls": calls.count,
         "actions": len(actions),
         "is_evaluation": bool(trajectory.is_evaluation),
+        "simulated": trajectory.metadata.get("scripted") is True,
         "trainable": not (trajectory.is_evaluation or trajectory.is_benchmark_run)
         and trajectory.is_training_data is not False,
     }

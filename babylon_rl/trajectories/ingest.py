@@ -19,6 +19,7 @@ from babylon_rl.errors import SourceError
 from babylon_rl.settings import Settings
 from babylon_rl.storage import tables
 from babylon_rl.storage.store import Store
+from babylon_rl.trajectories.calls import join_calls
 from babylon_rl.trajectories.examine import Examiner, Finding, original
 from babylon_rl.trajectories.files import Piece, split_json
 from babylon_rl.trajectories.inputs import Input, read_large, read_small
@@ -58,6 +59,7 @@ async def ingest(
             inputs = list_inputs(source, frozenset({store.home, *skip}))
             await _ingest_files(inputs, ledger, examine)
     await _retry_rejects(ledger, examine)
+    await join_calls(store)
     return ledger.report
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from babylon_rl.settings import IngestSettings
-from babylon_rl.trajectories import bucket
+from babylon_rl.storage import bucket
 from babylon_rl.trajectories.examine import Examiner, Finding
 from babylon_rl.trajectories.files import Piece, split_bytes, split_stream, unreadable
 from babylon_rl.trajectories.values import storable

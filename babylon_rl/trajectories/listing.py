@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from babylon_rl.errors import SourceError
-from babylon_rl.trajectories import bucket
+from babylon_rl.storage import bucket
 from babylon_rl.trajectories.inputs import Input, is_hidden, may_hold_records
 
 GAME_DATABASE = "postgres:"

@@ -50,6 +50,10 @@ class LLMCall(Record):
     latency_ms: LaxNumber = None
     prompt_tokens: LaxCount = None
     completion_tokens: LaxCount = None
+    prompt_token_ids: Any = None
+    token_ids: Any = None
+    logprobs: Any = None
+    """A number for each of the reply's tokens. These three are used where they are well formed."""
 
 
 class Action(Record):

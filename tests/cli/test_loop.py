@@ -17,9 +17,9 @@ import pytest
 from babylon_rl.cli.app import Invocation
 from babylon_rl.cli.demo_home import claim_demo_home
 from babylon_rl.cli.output import Output
+from babylon_rl.processes import free_port
 from tests import game_database
 from tests.records import put, row
-from tests.services import free_port
 
 PROGRAM = [sys.executable, "-m", "babylon_rl"]
 
@@ -66,7 +66,7 @@ def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, tmp_pat
         states = prefect.execute(
             "SELECT state_name FROM flow_run UNION ALL SELECT state_name FROM task_run"
         )
-        assert states.fetchall() == [("Completed",)] * 7
+        assert states.fetchall() == [("Completed",)] * 8
     cli("deploy", "v1.0.0", "--force", "--reason", "To see.", *home)
     assert [(one["version"], one["live"]) for one in cli("models", *home)] == [("v1.0.0", True)]
     assert "To see." in cli("models", *home, as_json=False).stdout
@@ -113,7 +113,7 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 
 @pytest.mark.learning
 def test_demo():
-    result = command("demo")
+    result = command("demo", OMP_NUM_THREADS=str(os.cpu_count()))
     print(result["pnl"])
     assert result["outcome"] == "promoted"
     assert result["benchmark"]["candidate"]["decisions"] >= 100

@@ -1,65 +1,122 @@
+import itertools
 import random
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from babylon_rl.evaluation.gate import judge
-from babylon_rl.evaluation.play import Play, model_policy, oracle_policy, play
+from babylon_rl.evaluation.episodes import scenario_evidence
+from babylon_rl.evaluation.gate import Look, Tally, judge, plan_looks
+from babylon_rl.evaluation.metrics import archetype_reward
+from babylon_rl.evaluation.runner import yardstick
+from babylon_rl.evaluation.statistics import chance_of_luck
+from babylon_rl.evaluation.trial import try_players
 from babylon_rl.inference.chat import Reply
-from babylon_rl.market.world import make_world
-from babylon_rl.settings import GateSettings
+from babylon_rl.market.prompts import render_reply
+from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.settings import BenchmarkSettings, GateSettings, RewardSettings
 
-WORLDS = [make_world(f"gate/{number}") for number in range(50)]
+GATE, LEVEL = GateSettings(), 0.05 / 24
+EVIDENCE = scenario_evidence(BenchmarkSettings(runs=16, ticks=3), "test", "compact")
+NOTHING, RANDOM, SCRIPTED, ORACLE = map(yardstick, ("nothing", "random", "scripted", "oracle"))
 
 
-def played(pnl, unreadable=0, drawdown=0.0):
-    return Play(
-        pnl=pnl,
-        drawdown=[drawdown] * len(pnl),
-        decisions=100,
-        unreadable=unreadable,
-        refused=0,
-        staked=0,
-    )
+def staking(player, stake):
+    def decide(episodes):
+        trades = [reply.trade for reply in player(episodes)]
+        return [Reply(render_reply(one and replace(one, stake=stake), "compact")) for one in trades]
+
+    return decide
 
 
 def always(reply):
-    return play(model_policy(lambda prompts: [reply] * len(prompts), "compact"), WORLDS, "")
+    return lambda episodes: [reply] * len(episodes)
 
 
-def test_a_good_trader_is_promoted_over_one_that_holds_but_not_over_itself():
-    good, holder = play(oracle_policy, WORLDS, ""), always(Reply('{"action":"WAIT"}'))
-    assert judge(good, holder, GateSettings())[0] == "promoted"
-    assert judge(good, good, GateSettings())[0] == "rejected"
+def except_as(archetype):
+    """Twice the oracle's stakes, but as this archetype it holds."""
+    return staking(
+        lambda episodes: [
+            one.yardstick("nothing" if one.archetype == archetype else "oracle") for one in episodes
+        ],
+        100,
+    )
 
 
-def test_a_cut_off_reply_is_a_failure_and_not_a_hold():
-    assert always(Reply('{"action":"WAIT"}', cut_off=True)).unreadable == 150
-    assert always(Reply('{"action":"WAIT"}')).unreadable == 0
+def ruling(candidate, incumbent=None, base=NOTHING, reward=None, gate=GATE):
+    players = {"candidate": candidate, "base": base} | (
+        {"incumbent": incumbent} if incumbent else {}
+    )
+    result = try_players(EVIDENCE, players, LEVEL, gate, reward)
+    verdict, reason = judge(Tally(**result["tally"]), Look(**result["look"]), gate)
+    return verdict, reason, result["look"]["cases"]
 
 
 @pytest.mark.parametrize(
-    ("candidate", "incumbent", "verdict", "cause"),
+    ("candidate", "incumbent", "cause"),
     [
-        (played([9, 11] * 9, unreadable=6), played([0] * 18), "rejected", "unreadable"),
-        (played([9, 11] * 9, drawdown=0.3), played([0] * 18), "rejected", "drawdown"),
-        (played([0] * 18), played([-50, -60] * 9), "rejected", "doing nothing"),
-        (played([-90, 110] * 9), played([0] * 18), "inconclusive", "luck"),
-        (played([101, 1002] * 9), played([100, 1000] * 9), "promoted", "1.50"),
+        pytest.param(SCRIPTED, SCRIPTED, "no better than the live model", id="itself"),
+        pytest.param(NOTHING, None, "no better than the base model", id="only holds"),
+        pytest.param(RANDOM, always(Reply("Hm.")), "no better|too likely", id="only the format"),
+        pytest.param(staking(RANDOM, 900), None, "drawdown|no better|too likely", id="gambles"),
+        pytest.param(
+            always(Reply('{"action":"WAIT"}', cut_off=True)), None, "cut off", id="thinks"
+        ),
+        pytest.param(except_as("whale"), ORACLE, "as whale", id="fails one archetype"),
     ],
 )
-def test_verdicts(candidate, incumbent, verdict, cause):
-    found, reason = judge(candidate, incumbent, GateSettings())
-    assert found == verdict
-    assert cause in reason
+def test_what_is_not_promoted(candidate, incumbent, cause):
+    verdict, reason, _ = ruling(candidate, incumbent)
+    assert verdict != "promoted"
+    assert any(words in reason for words in cause.split("|"))
 
 
-def test_the_error_rate_is_set_for_the_day():
-    rng, nothing = random.Random(0), played([0.0] * 30)
-    useless = [played([rng.gauss(0, 1) for _ in range(30)]) for _ in range(24 * 200)]
+def test_a_better_model_is_promoted_and_a_clear_case_ends_early():
+    assert ruling(ORACLE, SCRIPTED)[0] == "promoted"
+    assert ruling(ORACLE)[::2] == ("promoted", 52)
+    assert ruling(ORACLE, gate=GateSettings(stop_early=False))[::2] == ("promoted", 208)
+    assert ruling(NOTHING, ORACLE)[::2] == ("rejected", 52)
 
-    def days_with_a_promotion(settings):
-        passed = [judge(one, nothing, settings)[0] == "promoted" for one in useless]
-        return sum(any(passed[day * 24 : day * 24 + 24]) for day in range(200)) / 200
 
-    assert days_with_a_promotion(GateSettings()) < 0.08
-    assert days_with_a_promotion(GateSettings(tests_per_day=1)) > 0.6
+def test_beating_a_poor_live_model_is_not_enough_if_the_base_model_is_better():
+    assert "than the base model" in ruling(SCRIPTED, NOTHING, base=ORACLE)[1]
+
+
+def test_an_archetypes_adapter_is_judged_on_its_reward_with_pnl_as_a_guard():
+    def fenced(episodes):
+        return [Reply(f"```json\n{reply.text}\n```") for reply in ORACLE(episodes)]
+
+    def reward(name):
+        return partial(
+            archetype_reward, archetype=load_archetypes(None)[name], settings=RewardSettings()
+        )
+
+    assert ruling(ORACLE, fenced)[0] == "rejected"
+    assert ruling(ORACLE, fenced, reward=reward("researcher"))[0] == "promoted"
+    verdict, reason, _ = ruling(
+        SCRIPTED, staking(fenced, 40), reward=lambda move: move.reply.text[0] == "{"
+    )
+    assert (verdict, "clearly less" in reason) == ("rejected", True)
+
+
+def test_a_deep_drawdown_rejects_a_winner():
+    assert "drawdown" in ruling(ORACLE, gate=GateSettings(max_drawdown=0.001))[1]
+
+
+@pytest.mark.parametrize("cases", [1, 52, 100, 400])
+def test_the_looks_spend_exactly_the_level(cases):
+    looks = plan_looks(cases, LEVEL)
+    assert sum(look.level for look in looks) == pytest.approx(LEVEL)
+    assert [look.is_last for look in looks] == [look.cases == cases for look in looks]
+
+
+@pytest.mark.parametrize("tail", [0.5, 3, 100])
+def test_the_chance_of_luck_is_a_true_bound_over_every_flip_of_the_signs(tail):
+    rng = random.Random(0)
+    sizes = [rng.paretovariate(tail) for _ in range(12)]
+    chances = [
+        chance_of_luck(gains) for gains in itertools.product(*((one, -one) for one in sizes))
+    ]
+    for level in (0.002, 0.01, 0.1, 0.6):
+        assert sum(chance <= level for chance in chances) <= level * len(chances)
+    assert min(chances) < 0.6

@@ -1,9 +1,11 @@
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from babylon_rl.evaluation.play import oracle_policy, play, scripted_policy
+from babylon_rl.evaluation.episodes import WorldEpisode
+from babylon_rl.evaluation.runner import play, yardstick
 from babylon_rl.evaluation.statistics import Estimate
 from babylon_rl.market.actions import Side, Trade, parse_reply
 from babylon_rl.market.agents import expected_profit, oracle
@@ -113,9 +115,15 @@ def test_the_oracle_earns_what_it_expects_and_more_than_the_agents():
     worlds = [make_world(str(seed), Rules(ticks=1)) for seed in range(4000)]
     views = [Simulation(world).view() for world in worlds]
     expected = sum(expected_profit(view, trade) for view in views if (trade := oracle(view)))
-    earned = Estimate.of(play(oracle_policy, worlds, "").pnl)
+    cases = [
+        partial(WorldEpisode, str(n), "", "", "", one, "compact") for n, one in enumerate(worlds)
+    ]
+    earned, scripted = (
+        Estimate.of([move.pnl for move in play(yardstick(name), cases)])
+        for name in ("oracle", "scripted")
+    )
     assert abs(earned.mean - expected / len(worlds)) < earned.margin(0.005)
-    assert 0 < Estimate.of(play(scripted_policy("s"), worlds, "").pnl).mean < earned.mean / 2
+    assert 0 < scripted.mean < earned.mean / 2
 
 
 @pytest.mark.parametrize("form", ["compact", "full"])

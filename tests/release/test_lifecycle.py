@@ -8,11 +8,11 @@ from itertools import count
 import pytest
 
 from babylon_rl.errors import RegistryError, TrainingError
+from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import get_version, list_versions, update_version
 from babylon_rl.rewards.scoring import score
 from babylon_rl.training.batch import load_batch
-from babylon_rl.training.candidate import train_candidate
 from babylon_rl.training.readiness import plan_training, save_batch
 from babylon_rl.trajectories.ingest import ingest
 from tests.records import START, lines, put, row
@@ -69,7 +69,7 @@ class Loop:
 
 
 @pytest.fixture
-def loop(store, settings, logs):
+def loop(store, settings, logs, in_process):
     return Loop(store, settings, logs)
 
 
@@ -119,7 +119,7 @@ async def test_a_batch_is_trained_once_and_a_failure_registers_nothing(
             configure({"training.base_model": tiny_model, "training.max_sample_tokens": 16}),
             batch_id,
         )
-    assert (await list_versions(store), list((store.home / "models").iterdir())) == ([], [])
+    assert (await list_versions(store), list(store.home.glob("models/*"))) == ([], [])
     assert (await loop.plan()).ready
     assert [await train_candidate(store, settings, batch_id) for _ in range(2)] == ["v1.0.0"] * 2
 

@@ -1,26 +1,37 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.logprobs import can_pack, packed_logprobs, unpacked_logprobs
-from babylon_rl.training.loss import tapered_loss
-from babylon_rl.training.packing import pack
+from babylon_rl.errors import OutOfMemoryError
+from babylon_rl.inference import attention
+from babylon_rl.inference.decoder import can_pack
+from babylon_rl.settings import OnlineSettings
+from babylon_rl.training import logprobs, packing
+from babylon_rl.training.gradient import Gradient
+from babylon_rl.training.loss import REPLY_TOKENS, tapered_loss
+from babylon_rl.training.packing import (
+    Row,
+    Stem,
+    distinct_tokens,
+    in_order,
+    pack_on_stems,
+    share_out,
+)
+from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
-from babylon_rl.training.trainer import accumulate_gradient, add_lora
-from tests import tiny
+from tests import tiny, trl_oracle
 
 
-def adapted(architecture="llama", **changes):
-    model = tiny.model(architecture, **changes)
-    add_lora(model, TrainingSettings(lora_rank=4)).eval()
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:  # At zero, half of the gradients would agree trivially.
-            torch.nn.init.normal_(weight, std=0.05)
-    return model
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    """So that short samples meet several blocks, stems and chunks of the head."""
+    monkeypatch.setitem(attention._BLOCK, "cpu", 5)
+    monkeypatch.setattr(packing, "_SHORTEST_STEM", 2)
+    monkeypatch.setattr(logprobs, "_HEAD_CHUNK", 7)
 
 
 def samples():
@@ -58,20 +69,29 @@ def plain_logprobs(model, sample):
     return torch.stack([logits[len(sample.prompt) - 1 + n, t] for n, t in enumerate(sample.reply)])
 
 
+def compute(model, batch, row_tokens=1000, **online):
+    return Gradient(model, row_tokens, OnlineSettings(**online), Ranks()).compute(batch)
+
+
+def plain_gradient(model, batch):
+    for one in batch:
+        (tapered_loss(plain_logprobs(model, one), one.advantage) / len(batch)).backward()
+    return take_gradient(model)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_moe"])
-@pytest.mark.parametrize("logprobs", [packed_logprobs, unpacked_logprobs])
-def test_log_probabilities_and_gradients_equal_the_models_own(architecture, logprobs):
-    model = adapted(architecture)
-    (row,) = pack(samples(), 1000)
+@pytest.mark.parametrize("path", [logprobs.packed_logprobs, logprobs.unpacked_logprobs])
+def test_log_probabilities_and_gradients_equal_the_models_own(architecture, path):
+    model, row = tiny.adapted(architecture)[0], Row.of(samples())
     assert can_pack(model.config)
-    assert len(row.tokens) < sum(len(sample.inputs) for sample in row.samples)
-    results = []
-    for values in (logprobs(model, row), [plain_logprobs(model, one) for one in row.samples]):
-        sum(
-            one.advantage * value.sum() for one, value in zip(row.samples, values, strict=True)
-        ).backward()
-        results.append((torch.cat(values), take_gradient(model)))
+    assert len(row.tree.tokens) < sum(len(sample.inputs) for sample in row.samples)
+    results, plain = [], torch.cat([plain_logprobs(model, one) for one in row.samples])
+    for values in (path(model, row)[0], plain):
+        (values @ torch.linspace(-1, 2, len(values))).backward()
+        results.append((values, take_gradient(model)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    entropies = logprobs.packed_logprobs(model, row)[1], logprobs.unpacked_logprobs(model, row)[1]
+    torch.testing.assert_close(*entropies, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -82,38 +102,87 @@ def test_log_probabilities_and_gradients_equal_the_models_own(architecture, logp
     ],
 )
 def test_a_sliding_window_takes_the_unpacked_path(architecture, changes):
-    model, batch = adapted(architecture, **changes), samples()
-    work = accumulate_gradient(model, batch, 1000)
-    ours = take_gradient(model)
-    logprob = torch.stack([plain_logprobs(model, sample).sum() for sample in batch])
-    advantage = torch.tensor([sample.advantage for sample in batch])
-    tapered_loss(logprob, advantage, torch.tensor(1 / len(batch))).backward()
+    model = tiny.adapted(architecture, **changes)[0]
+    expected, work = plain_gradient(model, samples()), compute(model, samples())
     assert work.computed_tokens == work.tokens
-    torch.testing.assert_close(ours, take_gradient(model), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_the_gradient_does_not_depend_on_how_a_step_is_divided():
-    model, gradients, divisions = adapted(), [], set()
-    for row_tokens in (1000, 30, 18, 1):
-        accumulate_gradient(model, samples(), row_tokens)
-        gradients.append(take_gradient(model))
-        divisions.add(tuple(len(row.samples) for row in pack(samples(), row_tokens)))
-    assert len(divisions) == 4
-    assert {(8,), (1,) * 8} < divisions
-    for gradient in gradients[1:]:
-        torch.testing.assert_close(gradient, gradients[0], rtol=1e-4, atol=1e-6)
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("row_tokens", [1000, 30, 18, 8, 1])
+def test_the_gradient_does_not_depend_on_how_a_step_is_divided(row_tokens, checkpointing):
+    model = tiny.adapted()[0]
+    expected = plain_gradient(model, samples())
+    if checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    compute(model, samples(), row_tokens)
+    torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_small_rows_hang_from_stems_instead_of_repeating_them():
+    batch = [Sample((1,) * 20 + (n // 2,) * 10, (n,) * 5, 1.0) for n in range(4)]
+    (stem,) = pieces = pack_on_stems(batch, 6)
+    assert [type(branch) for branch in stem.branches] == [Stem, Stem]
+    assert packing.computed_tokens(pieces) <= distinct_tokens(in_order(batch)) + 2
 
 
 def test_a_short_last_step_is_averaged_over_its_own_size():
-    model = adapted()
-    accumulate_gradient(model, samples()[:3], 1000)
+    model = tiny.adapted()[0]
+    compute(model, samples()[:3])
     short = take_gradient(model)
-    accumulate_gradient(model, samples()[:3] * 4, 1000)
+    compute(model, samples()[:3] * 4)
     torch.testing.assert_close(take_gradient(model), short, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("kl_weight", [0.0, 0.3])
+def test_the_on_policy_loss_and_gradient_equal_grpo_trainers(kl_weight, tmp_path):
+    (model, adapter), parent = tiny.adapted(seed=1), tiny.adapted(seed=2)[0]
+    with torch.no_grad():  # Sampled by a policy far enough off for both sides of the clip to bite.
+        noisy = [
+            (one, plain_logprobs(model, one) + 0.3 * torch.randn(len(one.reply)))
+            for one in samples()
+        ]
+    batch = [replace(one, logprobs=tuple(old.tolist()), fresh=True) for one, old in noisy]
+    gradient = Gradient(model, 18, OnlineSettings(kl_weight=kl_weight), Ranks())
+    gradient.start = [weight.detach() for weight in parent.parameters() if weight.requires_grad]
+    ours = (torch.tensor(gradient.compute(batch).loss), take_gradient(model))
+
+    grpo = trl_oracle.trainer(
+        adapter, tmp_path, loss_type="dr_grpo", max_completion_length=REPLY_TOKENS, beta=kl_weight
+    )
+    loss = trl_oracle.backward(
+        grpo, batch, len(batch), lambda s: plain_logprobs(parent, s).detach()
+    )
+    used = [one.grad.flatten() for one in gradient.weights]
+    torch.testing.assert_close(ours, (loss.float(), torch.cat(used)), rtol=1e-3, atol=1e-5)
+
+
+def test_running_out_of_memory_lowers_the_token_budget_and_goes_on(monkeypatch):
+    model, real = tiny.adapted()[0], logprobs.decode
+    expected, room = plain_gradient(model, samples()), [35]
+
+    def cramped(model, tree, *rest):
+        if len(tree.tokens) > room[0]:
+            torch.empty(2**60)
+        return real(model, tree, *rest)
+
+    monkeypatch.setattr(logprobs, "decode", cramped)
+    (gradient := Gradient(model, 128, OnlineSettings(), Ranks())).compute(samples())
+    assert gradient.row_tokens == 32
+    torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
+    room[0] = 1
+    with pytest.raises(OutOfMemoryError, match="max_sample_tokens"):
+        gradient.compute(samples())
+
+
+def test_ranks_get_like_numbers_of_tokens_not_of_samples():
+    batch = [Sample((n,) * length, (0,), 1.0) for n, length in enumerate([90, 30, 30, 30, 45, 45])]
+    assert [distinct_tokens(share) for share in share_out(batch, 3)] == [90, 90, 90]
+    assert [len(share) for share in share_out(batch[:1], 3)] == [1, 0, 0]
+
+
 def test_experts_are_left_unadapted():
-    trained = [name for name, w in adapted("qwen3_moe").named_parameters() if w.requires_grad]
+    trained = [n for n, w in tiny.adapted("qwen3_moe")[0].named_parameters() if w.requires_grad]
     assert trained
     assert all("self_attn" in name for name in trained)
 
@@ -123,11 +192,14 @@ _TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=5).map(tuple)
 
 @given(st.lists(st.builds(Sample, _TOKENS, _TOKENS, st.just(1.0)), min_size=1, max_size=8))
 def test_each_prefix_is_one_node_that_sees_exactly_its_own_past(batch):
-    (row,) = pack(batch, 1000)
-    visible = row.visibility(torch.device("cpu"))
-    seen = [tuple(torch.tensor(row.tokens)[mask].tolist()) for mask in visible]
+    tree = (row := Row.of(batch)).tree
+    seen = [
+        tuple(torch.tensor(tree.tokens)[block.key_K[mask]].tolist())
+        for block in attention.cut_into_blocks(tree, torch.device("cpu"), 3)
+        for mask in block.visible()
+    ]
     prefixes = {one.inputs[: n + 1] for one in batch for n in range(len(one.inputs))}
     assert sorted(seen) == sorted(prefixes)
-    assert row.positions == [len(prefix) - 1 for prefix in seen]
+    assert tree.positions == [len(prefix) - 1 for prefix in seen]
     pasts = [one.prompt + one.reply[:n] for one in row.samples for n in range(len(one.reply))]
     assert [seen[node] for node in row.predictors] == pasts

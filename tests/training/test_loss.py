@@ -2,13 +2,14 @@ import pytest
 import torch
 
 from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.loss import REPLY_TOKENS, tapered_loss
+from babylon_rl.training.loss import REPLY_TOKENS, clipped_loss, tapered_loss
 from babylon_rl.training.optimiser import Optimiser
 
 
-def pull(logprobs, advantages):
+def pull(logprobs, advantages, logged=0.0):
     logprob = torch.tensor(logprobs, requires_grad=True)
-    tapered_loss(logprob, torch.tensor(advantages), torch.tensor(1.0)).backward()
+    for own, advantage in zip(logprob.split(1), advantages, strict=True):
+        tapered_loss(own, advantage, logged).backward()
     return (-logprob.grad * REPLY_TOKENS).tolist()
 
 
@@ -19,6 +20,27 @@ def test_a_good_reply_is_pulled_up_however_unlikely():
 def test_a_bad_reply_is_pushed_down_as_far_as_it_is_likely():
     quarter = torch.tensor(0.25).log().item()
     assert pull([0.0, quarter, -1e4, 1e3], [-2.0] * 4) == pytest.approx([-2, -0.5, 0, -2])
+
+
+def test_a_logged_probability_is_what_a_bad_reply_is_measured_against():
+    assert pull([-30.0, -31.0], [-1.0] * 2, logged=-30) == pytest.approx([-1, -1 / torch.e])
+
+
+def test_a_ratio_that_would_overflow_leaves_the_gradient_finite():
+    logprob, far = torch.tensor([0.0, -1e4], requires_grad=True), torch.tensor([-1e4, 0.0])
+    clipped_loss(logprob, -1.0, far, 0.2, 0.1, far).backward()
+    assert logprob.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [5, 5]), ("plateau", [5, 3]), ("linear", [4, 2]), ("cosine", [4.414, 1.586])],
+)
+def test_each_schedule_a_quarter_from_either_end(schedule, rates):
+    chosen = TrainingSettings(learning_rate=5, min_learning_rate=1, schedule=schedule)
+    optimiser = Optimiser([torch.zeros(1, requires_grad=True)], 100, chosen)
+    for optimiser.taken, rate in zip((25, 75), rates, strict=True):
+        assert optimiser.learning_rate == pytest.approx(rate, abs=1e-3)
 
 
 @pytest.mark.parametrize(("history", "low", "high"), [(0, 0, 0.1), (12, 0.3, 10)])

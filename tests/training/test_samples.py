@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from babylon_rl.inference.chat import ChatFormat, Prompt
-from babylon_rl.training.samples import Exchange, Sampler
+from babylon_rl.training.samples import Exchange, Logged, Sampler
 from tests import tiny
 
 PROMPT = Prompt("You trade.", "Buy or sell? 📈")
@@ -47,6 +49,17 @@ def test_an_oversize_sample_is_shortened_inside_its_content_or_dropped(chat):
     assert text.startswith("<|im_start|>system\nYou trade.<|im_end|>\n<|im_start|>user\nSTART")
     assert text.endswith("END<|im_end|>\n<|im_start|>assistant\nBuy<|im_end|>")
     assert sampler.counts == {"kept": 1, "shortened": 1, "dropped": 1}
+
+
+def test_logged_tokens_are_used_only_if_they_spell_the_reply(chat):
+    def sample(*ids):
+        exchange = Exchange(PROMPT, "Buy", 1, logged=Logged(*ids, (-1.5,)))
+        return Sampler(chat, 200).samples([exchange])[0]
+
+    unclosed, plain = tuple(chat.encode_reply("Buy")[:-1]), sample((), ())
+    assert sample((7, 8), unclosed) == replace(plain, prompt=(7, 8), reply=unclosed)
+    assert sample((7, 8), (1, 2, 3)) == sample((7, 8), (99_999,)) == plain
+    assert plain.logprobs == (-1.5,)
 
 
 @pytest.mark.parametrize("calls", [1, 5])

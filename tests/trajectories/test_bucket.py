@@ -2,30 +2,18 @@
 
 import gzip
 import json
-from uuid import uuid4
 
-import boto3
 import pytest
 
 from babylon_rl.errors import SourceError, UnavailableError
-from babylon_rl.trajectories import bucket
+from babylon_rl.processes import free_port
+from babylon_rl.storage import bucket
 from tests.records import lines, row
-from tests.services import free_port
 
 
 @pytest.fixture
 def store_server():
     return None
-
-
-@pytest.fixture
-def s3(minio, monkeypatch):
-    for name, value in minio.items():
-        monkeypatch.setenv(name, value)
-    bucket._client.cache_clear()
-    created = boto3.Session().resource("s3").Bucket(uuid4().hex)
-    created.create()
-    return created
 
 
 async def test_a_prefix_is_read_like_a_folder(intake, s3):

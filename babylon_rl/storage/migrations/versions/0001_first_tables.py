@@ -16,17 +16,44 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
+        "calls",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("agent", sa.Text(), nullable=False),
+        sa.Column("archetype", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=False),
+        sa.Column("fate", sa.Text(), nullable=False),
+        sa.Column("tokens", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("key", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_calls_created_at"), "calls", ["created_at"], unique=False)
+    op.create_index(op.f("ix_calls_digest"), "calls", ["digest"], unique=False)
+    op.create_index(op.f("ix_calls_key"), "calls", ["key"], unique=False)
+    op.create_table(
         "cursors",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("position", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
+        "evaluations",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("models", sa.JSON(), nullable=False),
+        sa.Column("level", sa.Double(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("result", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "inputs",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("stamp", sa.Text(), nullable=False),
         sa.Column("records", sa.Integer(), nullable=False),
-        sa.Column("refused", sa.JSON(), nullable=True),
+        sa.Column("refused", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("rules", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("name"),
         sqlite_with_rowid=False,
@@ -50,9 +77,9 @@ def upgrade() -> None:
         sa.Column("payload", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("ix_market_outcomes_digest", "market_outcomes", ["digest"])
-    op.create_index("ix_market_outcomes_hour", "market_outcomes", ["hour"])
-    op.create_index("ix_market_outcomes_scope", "market_outcomes", ["scope"])
+    op.create_index(op.f("ix_market_outcomes_digest"), "market_outcomes", ["digest"], unique=False)
+    op.create_index(op.f("ix_market_outcomes_hour"), "market_outcomes", ["hour"], unique=False)
+    op.create_index(op.f("ix_market_outcomes_scope"), "market_outcomes", ["scope"], unique=False)
     op.create_table(
         "rejects",
         sa.Column("source", sa.Text(), nullable=False),
@@ -68,8 +95,8 @@ def upgrade() -> None:
         sa.Column("payload", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("source", "position"),
     )
-    op.create_index("ix_rejects_key", "rejects", ["key"])
-    op.create_index("ix_rejects_rules", "rejects", ["rules"])
+    op.create_index(op.f("ix_rejects_key"), "rejects", ["key"], unique=False)
+    op.create_index(op.f("ix_rejects_rules"), "rejects", ["rules"], unique=False)
     op.create_table(
         "runs",
         sa.Column("id", sa.Text(), nullable=False),
@@ -94,11 +121,15 @@ def upgrade() -> None:
         sa.Column("llm_calls", sa.Integer(), nullable=False),
         sa.Column("actions", sa.Integer(), nullable=False),
         sa.Column("is_evaluation", sa.Boolean(), nullable=False),
+        sa.Column("simulated", sa.Boolean(), nullable=False),
         sa.Column("trainable", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("key"),
     )
-    op.create_index("ix_trajectories_hour", "trajectories", ["hour"])
-    op.create_index("ix_trajectories_trajectory_id", "trajectories", ["trajectory_id"])
+    op.create_index(op.f("ix_trajectories_hour"), "trajectories", ["hour"], unique=False)
+    op.create_index(op.f("ix_trajectories_simulated"), "trajectories", ["simulated"], unique=False)
+    op.create_index(
+        op.f("ix_trajectories_trajectory_id"), "trajectories", ["trajectory_id"], unique=False
+    )
     op.create_table(
         "batch_members",
         sa.Column("batch_id", sa.BigInteger(), nullable=False),
@@ -117,7 +148,7 @@ def upgrade() -> None:
         ),
         sa.PrimaryKeyConstraint("batch_id", "key"),
     )
-    op.create_index("ix_batch_members_key", "batch_members", ["key"])
+    op.create_index(op.f("ix_batch_members_key"), "batch_members", ["key"], unique=False)
     op.create_table(
         "records",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
@@ -132,7 +163,7 @@ def upgrade() -> None:
         ),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("ix_records_key", "records", ["key"])
+    op.create_index(op.f("ix_records_key"), "records", ["key"], unique=False)
     op.create_table(
         "scores",
         sa.Column("key", sa.Text(), nullable=False),
@@ -157,7 +188,7 @@ def upgrade() -> None:
         ),
         sa.PrimaryKeyConstraint("key"),
     )
-    op.create_index("ix_scores_group_id", "scores", ["group_id"])
+    op.create_index(op.f("ix_scores_group_id"), "scores", ["group_id"], unique=False)
     op.create_table(
         "versions",
         sa.Column("version", sa.Text(), nullable=False),
@@ -168,7 +199,7 @@ def upgrade() -> None:
         sa.Column("folder", sa.Text(), nullable=False),
         sa.Column("settings", sa.JSON(), nullable=False),
         sa.Column("metrics", sa.JSON(), nullable=False),
-        sa.Column("benchmark", sa.JSON(), nullable=True),
+        sa.Column("benchmark", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("verdict", sa.Text(), nullable=True),
         sa.Column("reason", sa.Text(), nullable=True),
         sa.Column("created_at", sa.DateTime(), nullable=False),
@@ -189,9 +220,16 @@ def upgrade() -> None:
         sa.Column("archetype", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("canary", sa.Text(), nullable=True),
+        sa.Column("percent", sa.Integer(), nullable=False),
+        sa.Column("agents", sa.JSON(), nullable=False),
         sa.Column("fallback_id", sa.BigInteger(), nullable=True),
         sa.Column("reason", sa.Text(), nullable=True),
         sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["canary"],
+            ["versions.version"],
+        ),
         sa.ForeignKeyConstraint(
             ["fallback_id"],
             ["deployments.id"],

@@ -1,4 +1,4 @@
-"""Logs under `s3://`. Credentials and the endpoint come from boto3's own configuration."""
+"""Objects under `s3://`. Credentials and the endpoint come from boto3's own configuration."""
 
 import io
 import os
@@ -33,6 +33,12 @@ def open_object(url: str) -> BinaryIO:
     return cast(BinaryIO, _Download(url, body))
 
 
+@contextmanager
+def client_for(url: str) -> Iterator[Any]:
+    with _explained(url):
+        yield _client(os.getpid())
+
+
 class _Download(io.RawIOBase):
     """A connection that drops is the service's fault, and must not pass for a broken file."""
 
@@ -56,6 +62,7 @@ def _client(_process: int) -> Any:
     config = Config(
         connect_timeout=10,
         retries={"mode": "standard"},
+        request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
     return boto3.Session().client("s3", config=config)
@@ -63,13 +70,15 @@ def _client(_process: int) -> Any:
 
 @contextmanager
 def _explained(url: str, *, one_object: bool = False) -> Iterator[None]:
+    from boto3.exceptions import Boto3Error
     from botocore import exceptions
 
     remedy = "Check the bucket's name, AWS_ENDPOINT_URL and the AWS credentials."
     try:
         yield
-    except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
-        reply = error.response if isinstance(error, exceptions.ClientError) else {}
+    except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error, ValueError) as error:
+        cause = error.__context__ if isinstance(error, Boto3Error) else error
+        reply = cause.response if isinstance(cause, exceptions.ClientError) else {}
         status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         if one_object and status in (403, 404):
             raise OSError(str(error)) from error
@@ -79,4 +88,4 @@ def _explained(url: str, *, one_object: bool = False) -> Iterator[None]:
             exceptions.IncompleteReadError,
         )
         kind = UnavailableError if status >= 500 or isinstance(error, network) else SourceError
-        raise kind(f"Cannot read {url}: {str(error).splitlines()[0]}. {remedy}") from error
+        raise kind(f"Cannot use {url}: {str(error).splitlines()[0]}. {remedy}") from error

@@ -1,0 +1,126 @@
+"""Commands that measure and judge models."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from babylon_rl.cli.app import Flags, Invocation, command
+from babylon_rl.cli.output import Output, progress_bars
+from babylon_rl.storage.locks import turn
+from babylon_rl.storage.store import open_store
+
+if TYPE_CHECKING:
+    from babylon_rl.release.runs import RunResult
+
+EVIDENCE_FLAGS: Flags = {
+    "benchmark.evidence": (str, Option(help="scenarios, replay or snapshots.")),
+    "benchmark.snapshots": (Path, Option(help="One of the game's benchmark files, or a folder.")),
+    "benchmark.archetypes": (str, Option(help="Only their scenarios, such as trader,degen.")),
+    "benchmark.runs": (int, Option("--num-runs", help="Episodes of each scenario.")),
+    "vllm.url": (str, Option("--vllm-url", help="Generate on this server.")),
+}
+DEPLOY_FLAG: Flags = {"gate.judge_only": (bool, Option("--no-deploy", help="Only judge."))}
+_NAMED = "A registry version, a folder, a Hub name or a served name."
+OutputDir = Annotated[Path | None, Option(help="For the result and its report.")]
+
+
+@command(EVIDENCE_FLAGS)
+async def benchmark(
+    call: Invocation,
+    model: Annotated[str | None, Argument(help=f"{_NAMED} Default: the live one.")] = None,
+    output_dir: OutputDir = None,
+) -> None:
+    """Measure one model, beside doing nothing and trading at random."""
+    from babylon_rl.evaluation.comparison import benchmark_model
+
+    async with open_store(settings := call.settings()) as store:
+        with progress_bars():
+            result = await benchmark_model(store, settings, model, output_dir)
+    _show_comparison(result, call.out)
+
+
+@command(EVIDENCE_FLAGS)
+async def ab_test(
+    call: Invocation,
+    model_a: Annotated[str, Option(help=f"The baseline. {_NAMED}")],
+    model_b: Annotated[str, Option(help="The challenger.")],
+    output_dir: OutputDir = None,
+) -> int:
+    """Play two models through the same evidence. Exits 1 if the baseline wins."""
+    from babylon_rl.evaluation import comparison
+
+    async with open_store(settings := call.settings()) as store:
+        with progress_bars():
+            result = await comparison.ab_test(store, settings, model_a, model_b, output_dir)
+    _show_comparison(result, call.out)
+    return int(result["winner"] == "model_a")
+
+
+@command({**EVIDENCE_FLAGS, **DEPLOY_FLAG})
+async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as v1.0.0.")]) -> None:
+    """Judge a version again, on fresh evidence, and deploy it if it passes."""
+    from babylon_rl.evaluation import trial
+    from babylon_rl.evaluation.report import write_run_report
+    from babylon_rl.release.deployments import promote
+    from babylon_rl.release.runs import result_for
+
+    settings = call.settings()
+    async with open_store(settings) as store, turn(settings.home / "run.lock"):
+        with progress_bars():
+            stored = await trial.benchmark(store, settings, version)
+        await trial.gate(store, settings, version)
+        await promote(store, version)
+        result = await result_for(store, version)
+        await write_run_report(store, result, f"gate-{stored['evaluation']}")
+    show_run(result, call.out)
+
+
+@command()
+async def evaluations(call: Invocation) -> None:
+    """List past benchmarks, A/B tests and trials, with the error budget that each spent."""
+    from babylon_rl.evaluation.history import list_evaluations
+
+    async with open_store(call.settings()) as store:
+        rows = await list_evaluations(store)
+    call.out.result(rows)
+    if not call.out.as_json:
+        shown = (row | {"models": " and ".join(row["models"])} for row in rows)
+        call.out.table(shown, "Nothing has been measured yet.", decimals=4)
+
+
+def show_run(result: "RunResult", out: Output) -> None:
+    from babylon_rl.evaluation.report import player_names
+
+    if result.benchmark and result.evidence:
+        names = player_names(result.evidence, result.version, result.incumbent_version)
+        _show_players(result.benchmark, names, result.evidence, out)
+    out.say(f"{result.outcome.replace('_', ' ').capitalize()}. {result.reason}")
+    out.say(f"{result.live_version or 'The base model'} is live. Report: {result.report_path}")
+    out.result(result)
+
+
+def _show_comparison(result: dict[str, Any], out: Output) -> None:
+    from babylon_rl.evaluation.report import comparison_names
+
+    _show_players(result["summary"], comparison_names(result), result["evidence"], out)
+    out.say(f"{result['reason']} Report: {result['report_path']}")
+    out.result(result)
+
+
+def _show_players(summary: dict[str, Any], names: dict[str, str], kind: str, out: Output) -> None:
+    rows = {name: summary[seat] for seat, name in names.items() if seat in summary}
+    if not (decisions := summary["nothing"]["decisions"]):
+        return
+    out.table(
+        {
+            "Player": name,
+            f"P&L per {'market' if kind == 'replay' else 'episode'}": float(row["pnl"]),
+            "95% interval": row["margin"] and f"± {row['margin']:.2f}",
+            "Staked": row["staked"],
+            "Readable replies": f"{row['readable']:.0%}",
+        }
+        for name, row in rows.items()
+    )
+    where = {"scenarios": "in a simulated market", "replay": "on recorded prompts"}
+    out.say(f"Each made {decisions} unseen decisions {where.get(kind, 'in snapshots')}.")

@@ -1,0 +1,102 @@
+"""Commands for what is kept in blob storage: model versions, and windows of data."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from babylon_rl.cli.app import Invocation, command, group
+from babylon_rl.cli.models import MODELS, Version
+from babylon_rl.errors import RegistryError
+from babylon_rl.release import stored_models
+from babylon_rl.storage.store import open_store
+from babylon_rl.trajectories.archive import archive_window, window_shelf
+
+ARCHIVE = group("archive", "Keep windows of data in storage.")
+WindowId = Annotated[str, Argument(help="Such as 2025-01-15T10:00.")]
+Target = Annotated[Path, Argument(help="A new or empty folder.")]
+
+
+@command(under=MODELS)
+async def upload(call: Invocation, version: Version) -> None:
+    """Copy a version's adapter to storage."""
+    async with open_store(call.settings()) as store:
+        await stored_models.upload_model(store, version)
+    _done(call, "uploaded", version)
+
+
+@command(under=MODELS)
+async def download(call: Invocation, version: Version, folder: Target) -> None:
+    """Copy a version from storage, and check it against its manifest."""
+    async with open_store(call.settings()) as store:
+        await asyncio.to_thread(stored_models.model_shelf(store).download, version, folder)
+    _done(call, "downloaded", version)
+
+
+@command(under=MODELS)
+async def stored(call: Invocation) -> None:
+    """List the versions in storage."""
+    async with open_store(call.settings()) as store:
+        found = await stored_models.stored_models(store)
+    shown = ("version", "archetype", "base_model", "created_at")
+    call.out.listing(
+        [{name: one.get(name) for name in shown} for one in found], "No version is in storage."
+    )
+
+
+@command(under=MODELS)
+async def latest(call: Invocation) -> None:
+    """Name the newest version in storage, whether or not it is live."""
+    async with open_store(call.settings()) as store:
+        if not (found := await stored_models.stored_models(store)):
+            raise RegistryError(
+                "No version is in storage. `babylon-rl models upload` puts one there."
+            )
+    call.out.say(str(found[-1].get("version")))
+    call.out.result(found[-1])
+
+
+@command(under=MODELS, name="delete")
+async def delete_model(call: Invocation, version: Version) -> None:
+    """Delete a version from storage, unless it is live."""
+    async with open_store(call.settings()) as store:
+        await stored_models.delete_model(store, version)
+    _done(call, "deleted", version)
+
+
+@command(under=ARCHIVE)
+async def save(call: Invocation, window: WindowId) -> None:
+    """Archive a window: its records, groups, scores and market outcomes."""
+    async with open_store(call.settings()) as store:
+        await archive_window(store, window)
+    _done(call, "archived", window)
+
+
+@command(under=ARCHIVE)
+async def fetch(call: Invocation, window: WindowId, folder: Target) -> None:
+    """Copy an archive into a folder that `ingest` can read."""
+    async with open_store(call.settings()) as store:
+        await asyncio.to_thread(window_shelf(store).download, window, folder)
+    _done(call, "fetched", window)
+
+
+@command(under=ARCHIVE, name="list")
+async def list_archives(call: Invocation) -> None:
+    """List the archived windows."""
+    async with open_store(call.settings()) as store:
+        names = await asyncio.to_thread(window_shelf(store).names)
+    call.out.listing([{"window_id": name} for name in names], "No window is archived.")
+
+
+@command(under=ARCHIVE, name="delete")
+async def delete_archive(call: Invocation, window: WindowId) -> None:
+    """Delete an archive. The store keeps its own copy of the records."""
+    async with open_store(call.settings()) as store:
+        await asyncio.to_thread(window_shelf(store).delete, window)
+    _done(call, "deleted", window)
+
+
+def _done(call: Invocation, verb: str, name: str) -> None:
+    call.out.say(f"{verb.capitalize()} {name}.")
+    call.out.result({verb: name})

@@ -1,0 +1,101 @@
+"""Several players' moves through the same evidence, side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from babylon_rl.evaluation.episodes import Evidence
+from babylon_rl.evaluation.metrics import finite, per_cluster, summarise
+from babylon_rl.evaluation.runner import Move, Player, play, yardstick
+from babylon_rl.evaluation.statistics import Estimate
+from babylon_rl.progress import track
+
+_DISAGREEMENTS = 6
+_CHUNK = 64
+_SHOWN_CHARACTERS = 6000
+
+
+class Match:
+    def __init__(self, evidence: Evidence, contestants: Mapping[str, Player]) -> None:
+        self.evidence, self.contestants, self.played = evidence, list(contestants), 0
+        self.players = {**contestants, **{name: yardstick(name) for name in evidence.yardsticks}}
+        self.moves: dict[str, list[Move]] = {name: [] for name in self.players}
+        self.left_out = 0
+
+    def play_until(self, cases: int) -> None:
+        """A decision that some contestant's trade makes unfair is left out for every player."""
+        fresh = self.evidence.cases[self.played : cases]
+        chunks = [fresh[start : start + _CHUNK] for start in range(0, len(fresh), _CHUNK)]
+        new: dict[str, list[Move]] = {name: [] for name in self.players}
+        turns = [(name, chunk) for name in self.players for chunk in chunks]
+        for name, chunk in track(f"Benchmarking {self.evidence.kind}", turns):
+            new[name] += play(self.players[name], chunk)
+        for row in zip(*new.values(), strict=True):
+            moves = dict(zip(new, row, strict=True))
+            if all(moves[name].counts for name in self.contestants):
+                for name, move in moves.items():
+                    self.moves[name].append(move)
+            else:
+                self.left_out += 1
+        self.played = cases
+
+    @property
+    def unit(self) -> str:
+        return "market" if self.evidence.kind == "replay" else "episode"
+
+    def clusters(self, *, idle: bool = False) -> dict[str, Move]:
+        """Each with one of its moves. In replay they are the markets that were traded, and with
+        `idle` also the hours in which a player held, which a reward counts but P&L does not."""
+        found = (move for moves in self.moves.values() for move in moves)
+        return {
+            move.cluster: move for move in found if move.trade or idle or self.unit == "episode"
+        }
+
+    def differences(self, one: str, other: str, clusters: Sequence[str]) -> list[float]:
+        pairs = zip(*(per_cluster(self.moves[who], clusters) for who in (one, other)), strict=True)
+        return [ours - theirs for ours, theirs in pairs]
+
+    def result(self, one: str, other: str) -> dict[str, Any]:
+        """What is stored and shown, with `one` measured against `other`."""
+        clusters = list(self.clusters())
+        gain = Estimate.of(differences := self.differences(one, other, clusters))
+        return {
+            "evidence": self.evidence.kind,
+            "unit": self.unit,
+            "left_out": self.left_out,
+            "summary": {name: summarise(moves, clusters) for name, moves in self.moves.items()},
+            "gain": {"mean": gain.mean, "margin": finite(gain.margin())},
+            "differences": differences,
+            "by_scenario": self._broken_down("scenario"),
+            "by_archetype": self._broken_down("archetype"),
+            "disagreements": self._disagreements(one, other),
+        }
+
+    def _broken_down(self, by: str) -> dict[str, dict[str, dict[str, Any]]]:
+        tables, counted = {}, self.clusters()
+        for label in dict.fromkeys(getattr(move, by) for move in self.moves[self.contestants[0]]):
+            own = {
+                name: [move for move in moves if getattr(move, by) == label]
+                for name, moves in self.moves.items()
+            }
+            clusters = sorted(
+                {move.cluster for moves in own.values() for move in moves} & counted.keys()
+            )
+            tables[label] = {name: summarise(moves, clusters) for name, moves in own.items()}
+        return tables
+
+    def _disagreements(self, one: str, other: str) -> list[dict[str, Any]]:
+        pairs = [
+            pair
+            for pair in zip(self.moves[one], self.moves[other], strict=True)
+            if pair[0].trade != pair[1].trade
+        ]
+        pairs.sort(key=lambda pair: -abs(pair[0].gain - pair[1].gain))
+        return [
+            {
+                "scenario": pair[0].scenario,
+                "prompt": pair[0].prompt.user[-_SHOWN_CHARACTERS:],
+                "replies": [move.reply.text[:_SHOWN_CHARACTERS] for move in pair],
+                "gains": [move.gain for move in pair],
+            }
+            for pair in pairs[:_DISAGREEMENTS]
+        ]

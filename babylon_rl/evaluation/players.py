@@ -1,0 +1,97 @@
+"""Models as players. Those with one base model share one copy of it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from babylon_rl.errors import BabylonError, ModelError
+from babylon_rl.evaluation.runner import Episode, Player
+from babylon_rl.inference.chat import Reply, Sampling
+from babylon_rl.inference.host import Host, prove_effect
+from babylon_rl.inference.vllm import Vllm
+from babylon_rl.inference.vllm_server import vllm_url
+from babylon_rl.market.prompts import Form
+from babylon_rl.release.registry import ModelVersion
+from babylon_rl.settings import Settings
+
+_REPLY_TOKENS = {"compact": 64, "full": 192}
+
+
+@dataclass(frozen=True)
+class Model:
+    base: str
+    """On vLLM this may be any served name."""
+    adapter: Path | None = None
+
+    @classmethod
+    def of(cls, version: ModelVersion) -> "Model":
+        return cls(version.base_model, version.adapter_path)
+
+    @classmethod
+    def named(cls, name: str, versions: Sequence[ModelVersion]) -> "Model":
+        """A registry version, an adapter's folder, a model's folder, or a Hub or served name."""
+        if found := [one for one in versions if one.version == name]:
+            return cls.of(found[0])
+        if not (config := Path(name, "adapter_config.json").expanduser()).is_file():
+            return cls(str(config.parent.resolve()) if config.parent.is_dir() else name)
+        try:
+            base = json.loads(config.read_text())["base_model_name_or_path"]
+            return cls(base.strip(), config.parent.resolve())
+        except (ValueError, KeyError, AttributeError) as error:
+            raise ModelError(f"{config} names no base model. Restore the file.") from error
+
+
+class Stable:
+    def __init__(self, settings: Settings, form: Form, stack: ExitStack) -> None:
+        self.settings, self._stack, self._local = settings, stack, dict[str, Host]()
+        self.sampling = Sampling(
+            settings.benchmark.max_reply_tokens or _REPLY_TOKENS[form], give_up=True
+        )
+        url = stack.enter_context(vllm_url(settings))
+        self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
+
+    def player(self, model: Model) -> Player:
+        """Raises unless the model is there and its adapter takes effect."""
+        host, name = self._host(model)
+        if model.adapter:
+            stamp = f"{model.adapter}{[one.stat().st_mtime_ns for one in model.adapter.glob('*')]}"
+            host.load(name := f"benchmark-{sha256(stamp.encode()).hexdigest()[:12]}", model.adapter)
+            self._stack.callback(_unload, host, name)
+        if name:
+            prove_effect(host, name, str(model.adapter or name))
+
+        def decide(episodes: Sequence[Episode]) -> list[Reply]:
+            return host.answer(name, [episode.prompt() for episode in episodes], self.sampling)
+
+        return decide
+
+    def _host(self, model: Model) -> tuple[Host, str | None]:
+        if self._vllm:
+            served = self._vllm.models()
+            for one in served:
+                if model.base in (one["id"], one.get("root")):
+                    return self._vllm, one["id"] if one.get("parent") else None
+            raise ModelError(
+                f"vLLM at {self._vllm.url} does not serve {model.base}. It has "
+                f"{', '.join(one['id'] for one in served)}."
+            )
+        if model.base not in self._local:
+            from babylon_rl.inference.local import LocalModel  # A run with vLLM needs no torch.
+
+            batch_size = self.settings.benchmark.batch_size
+            self._local[model.base] = LocalModel(model.base, self.settings.hardware, batch_size)
+        return self._local[model.base], None
+
+
+@contextmanager
+def stable(settings: Settings, form: Form) -> Iterator[Stable]:
+    with ExitStack() as stack:
+        yield Stable(settings, form, stack)
+
+
+def _unload(host: Host, name: str) -> None:
+    with suppress(BabylonError):  # If the server has gone, so has the adapter.
+        host.unload(name)

@@ -1,0 +1,71 @@
+"""The one runner: any player, through any kind of episode."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from babylon_rl.inference.chat import Prompt, Reply
+from babylon_rl.market.actions import Trade
+from babylon_rl.progress import keep_alive
+
+
+@dataclass(frozen=True)
+class Move:
+    """One decision, and what came of it."""
+
+    cluster: str
+    """Moves in one cluster share their luck: an episode, or a market."""
+    scenario: str
+    archetype: str
+    prompt: Prompt
+    reply: Reply
+    bankroll: float
+    pnl: float = 0.0
+    """The change in equity until the next move."""
+    trade: Trade | None = None
+    """Only if it was carried out."""
+    gain: float = 0.0
+    """What that trade made in the end."""
+    refused: bool = False
+    counts: bool = True
+    """False for a trade that cannot be settled fairly."""
+    best_listed: int = 0
+    best_taken: int = 0
+    seconds: float = 0.0
+
+
+class Episode(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+    def prompt(self) -> Prompt: ...
+
+    def yardstick(self, name: str) -> Reply:
+        """What a player that is no model would say: `nothing`, `random`, `scripted` or `oracle`."""
+        ...
+
+    def step(self, reply: Reply) -> Move: ...
+
+
+Case = Callable[[], Episode]
+"""Starts the same episode afresh for each player."""
+Player = Callable[[Sequence[Episode]], list[Reply]]
+
+
+def play(player: Player, cases: Sequence[Case]) -> list[Move]:
+    """The episodes advance together, so that each tick is one batch for the model."""
+    episodes, moves = [case() for case in cases], list[Move]()
+    while episodes := [episode for episode in episodes if not episode.done]:
+        keep_alive()
+        started, replies = time.perf_counter(), player(episodes)
+        seconds = (time.perf_counter() - started) / len(episodes)
+        moves += (
+            replace(episode.step(reply), seconds=seconds)
+            for episode, reply in zip(episodes, replies, strict=True)
+        )
+    return moves
+
+
+def yardstick(name: str) -> Player:
+    return lambda episodes: [episode.yardstick(name) for episode in episodes]

@@ -1,0 +1,163 @@
+"""A candidate's trial: it and the incumbent face the same evidence, until the gate can rule."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from babylon_rl.errors import RegistryError
+from babylon_rl.evaluation import history
+from babylon_rl.evaluation.episodes import Evidence
+from babylon_rl.evaluation.evidence import gather_evidence
+from babylon_rl.evaluation.gate import Look, Tally, judge, plan_looks
+from babylon_rl.evaluation.match import Match
+from babylon_rl.evaluation.metrics import archetype_reward, mean_drawdown, per_cluster
+from babylon_rl.evaluation.players import Model, stable
+from babylon_rl.evaluation.runner import Move, Player, yardstick
+from babylon_rl.progress import in_thread
+from babylon_rl.release.deployments import live_version, unfinished_version
+from babylon_rl.release.registry import Verdict, get_version, newest_version, update_version
+from babylon_rl.release.replicas import fetch_adapter
+from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
+from babylon_rl.storage.store import Store
+
+_KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking")
+
+
+async def benchmark(store: Store, settings: Settings, version: str) -> dict[str, Any]:
+    """Try a version against the model now live. A trial that a run left half done is reused."""
+    candidate = await get_version(store, version)
+    live = await live_version(store, candidate.archetype)
+    stored = candidate.benchmark
+    if live == version:
+        raise RegistryError(f"{version} is live already. `babylon-rl benchmark` measures it.")
+    if (
+        stored
+        and stored["incumbent_version"] == live
+        and version == await unfinished_version(store, candidate.archetype)
+    ):
+        return stored
+    tried = [candidate, *([await get_version(store, live)] if live else [])]
+    for model in tried:
+        await in_thread(fetch_adapter, model, settings)
+    models = {"candidate": Model.of(candidate)}
+    models |= {"incumbent": Model.of(tried[1])} if live else {}
+    models["base"] = Model(candidate.base_model)
+    reward = None
+    if candidate.archetype != DEFAULT_ARCHETYPE:
+        table = load_archetypes(settings.rewards.archetypes_file)
+        own = table.get(candidate.archetype, table[DEFAULT_ARCHETYPE])
+        reward = partial(archetype_reward, archetype=own, settings=settings.rewards)
+
+    names = [version, live or "base"]
+    number, level = await history.open_evaluation(store, "gate", names, settings.gate)
+    try:
+        evidence = await gather_evidence(store, settings, tried, f"{version}/{number}")
+
+        def run() -> dict[str, Any]:
+            with stable(settings, evidence.form) as horses:
+                players = {name: horses.player(model) for name, model in models.items()}
+                return try_players(evidence, players, level, settings.gate, reward)
+
+        result = await in_thread(run)
+    except BaseException:  # Nobody saw a result, so the budget is given back.
+        await history.close_evaluation(store, number, level=0, outcome="failed")
+        raise
+    await history.close_evaluation(
+        store, number, result=result, level=0 if result["lacking"] else level
+    )
+    stored = {key: result[key] for key in _KEPT_WITH_THE_VERSION}
+    stored |= {
+        "evaluation": number,
+        "incumbent_version": live,
+        "judge_only": settings.gate.judge_only,
+    }
+    await update_version(store, version, benchmark=stored, verdict=None, reason=None)
+    return stored
+
+
+async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict, str]:
+    """Judge a version by its stored trial, and record the verdict."""
+    stored = (await get_version(store, version)).benchmark
+    assert stored
+    result = await history.evaluation_result(store, stored["evaluation"])
+    look = Look(**result["look"] | {"is_last": True})
+    ruling = judge(Tally.model_validate(result["tally"]), look, settings.gate)
+    assert ruling
+    verdict, reason = ruling
+    if verdict is Verdict.INCONCLUSIVE and not look.level:
+        reason = "Today's error budget is spent. Judge it tomorrow with `babylon-rl gate`."
+    await history.close_evaluation(store, stored["evaluation"], outcome=verdict.value)
+    await update_version(store, version, verdict=verdict.value, reason=reason)
+    return verdict, reason
+
+
+async def version_with_new_evidence(store: Store, settings: Settings) -> str | None:
+    """The newest version, if replay had too little to judge it by, and now may have enough."""
+    model = await newest_version(store, settings.training.archetype)
+    if not (model and model.verdict is Verdict.INCONCLUSIVE and model.benchmark):
+        return None
+    if not (lacking := model.benchmark["lacking"]) or model.benchmark["evidence"] != "replay":
+        return None
+    live = await live_version(store, model.archetype)
+    if live == model.version:
+        return None
+    tried = [model, *([await get_version(store, live)] if live else [])]
+    evidence = await gather_evidence(store, settings, tried, model.version)
+    return model.version if evidence.available >= model.benchmark["available"] + lacking else None
+
+
+def try_players(
+    evidence: Evidence,
+    players: Mapping[str, Player],
+    level: float,
+    settings: GateSettings,
+    reward: Callable[[Move], float] | None = None,
+) -> dict[str, Any]:
+    """`players` has a candidate, the base model, and an incumbent if one of ours is live.
+
+    Until then the incumbent is the base model, or in replay the agents' own recorded replies.
+    """
+    seats, name = dict(players), "the live model"
+    if "incumbent" not in seats and evidence.kind == "replay":
+        seats["incumbent"], name = yardstick("scripted"), "the recorded replies"
+    elif "incumbent" not in seats:
+        seats["incumbent"], name = seats.pop("base"), "the base model"
+    match = Match(evidence, seats)
+    # In replay a later decision can fall in an earlier cluster, so there is one look.
+    early = settings.stop_early and evidence.kind != "replay"
+    for look in plan_looks(len(evidence.cases), level, early=early):
+        match.play_until(look.cases)
+        if judge(tally := _tally(match, name, reward), look, settings):
+            break
+    return match.result("candidate", "incumbent") | {
+        "tally": tally.model_dump(),
+        "look": vars(look),
+        "available": evidence.available,
+        "lacking": max(0, settings.min_clusters - tally.settled),
+    }
+
+
+def _tally(match: Match, incumbent: str, reward: Callable[[Move], float] | None) -> Tally:
+    moves, found = match.moves["candidate"], match.clusters()
+    clusters, over_reward = list(found), None
+    if reward:
+        every = list(match.clusters(idle=True))
+        ours, theirs = (
+            per_cluster(match.moves[who], every, reward) for who in ("candidate", "incumbent")
+        )
+        over_reward = [one - other for one, other in zip(ours, theirs, strict=True)]
+    return Tally(
+        unit=match.unit,
+        settled=len(clusters),
+        archetypes=[move.archetype for move in found.values()],
+        pnl=per_cluster(moves, clusters),
+        over_incumbent=match.differences("candidate", "incumbent", clusters),
+        over_base=match.differences("candidate", "base", clusters)
+        if "base" in match.moves
+        else None,
+        reward_over_incumbent=over_reward,
+        incumbent=incumbent,
+        unreadable=sum(not move.reply.is_readable for move in moves) / max(len(moves), 1),
+        drawdown=mean_drawdown(move for move in moves if move.cluster in found),
+    )

@@ -1,0 +1,69 @@
+"""The adapters that one back end holds: loaded on demand, and the least recently used out first."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from babylon_rl.errors import ModelError
+from babylon_rl.release.registry import ModelVersion
+from babylon_rl.release.replicas import fetch_adapter
+from babylon_rl.settings import Settings
+
+Change = Callable[[ModelVersion], Awaitable[None]]
+
+
+class Adapters:
+    def __init__(self, load: Change, unload: Change, settings: Settings) -> None:
+        self._load, self._unload, self.settings = load, unload, settings
+        self.held = OrderedDict[str, tuple[ModelVersion, int]]()
+        """With each one's size in bytes, from the least recently used."""
+        self._users, self._changing, self._freed = Counter[str](), asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def using(self, model: ModelVersion | None) -> AsyncIterator[None]:
+        if model is None:
+            yield
+            return
+        if model.version not in self.held:
+            await self._bring(model)
+        self.held.move_to_end(model.version)
+        self._users[model.version] += 1
+        try:
+            yield
+        finally:
+            self._users[model.version] -= 1
+            self._freed.set()
+
+    async def warm(self, wanted: list[ModelVersion]) -> None:
+        """Load them while there is room, so that no request has to wait for it."""
+        for model in wanted:
+            if model.version not in self.held and self._has_room(await self._size(model)):
+                await self._bring(model)
+
+    def forget(self, version: str) -> None:
+        self.held.pop(version, None)
+        self._freed.set()
+
+    async def _bring(self, model: ModelVersion) -> None:
+        async with self._changing:
+            size = await self._size(model)
+            while model.version not in self.held:
+                if self._has_room(size):
+                    await self._load(model)
+                    self.held[model.version] = (model, size)
+                elif not self.held:
+                    raise ModelError(f"{model.version} does not fit. Raise serve.memory_gb.")
+                elif idle := next((one for one in self.held if not self._users[one]), None):
+                    await self._unload(self.held.pop(idle)[0])
+                else:
+                    self._freed.clear()
+                    await self._freed.wait()
+
+    async def _size(self, model: ModelVersion) -> int:
+        await asyncio.to_thread(fetch_adapter, model, self.settings)
+        return (model.adapter_path / "adapter_model.safetensors").stat().st_size
+
+    def _has_room(self, size: int) -> bool:
+        serve, used = self.settings.serve, sum(own for _, own in self.held.values())
+        return len(self.held) < serve.max_adapters and used + size <= serve.adapter_bytes

@@ -1,0 +1,172 @@
+"""The gateway's routes, and what it asks of a caller."""
+
+import hmac
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from hashlib import sha256
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+from pydantic_core import from_json, to_json
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.gateway.messages import Chat, Json, RefusedError
+from babylon_rl.gateway.service import Gateway, running_gateway
+from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.settings import Settings
+from babylon_rl.storage.store import open_store
+from babylon_rl.trajectories.values import storable
+
+
+def gateway_app(settings: Settings) -> Starlette:
+    door = Door(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with open_store(settings) as store, running_gateway(store) as door.gateway:
+            yield
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        assert isinstance(error, RefusedError)
+        return _json(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else {})
+
+    routes = [
+        Route("/v1/chat/completions", door.chat, methods=["POST"]),
+        Route("/v1/models", door.models),
+        Route("/health", door.health),
+        Route("/metrics", door.metrics),
+    ]
+    return Starlette(routes=routes, lifespan=lifespan, exception_handlers={RefusedError: refuse})
+
+
+class Door:
+    gateway: Gateway
+
+    def __init__(self, settings: Settings) -> None:
+        self.serve, self.in_flight = settings.serve, 0
+        self.archetypes = load_archetypes(settings.rewards.archetypes_file)
+        self.keys = _keys(settings)
+
+    async def chat(self, request: Request) -> Response:
+        keyed_agent = self._admit(request)
+        if self.in_flight >= self.serve.max_concurrency:
+            self.gateway.turned_away.inc()
+            raise RefusedError(429, "The gateway is at serve.max_concurrency. Try again shortly.")
+        self.in_flight, is_handed_on = self.in_flight + 1, False
+        try:
+            chat, body = await self._read(request)
+            agent = keyed_agent or chat.user or request.headers.get("x-agent-id")
+            agent = agent or "prompt-" + sha256(chat.said_by("system").encode()).hexdigest()[:16]
+            pieces = self.gateway.complete(chat, body, storable(agent[:200]))
+            if not chat.stream:
+                (whole,) = [piece async for piece in pieces]
+                return _json(whole, headers={"X-Babylon-Version": whole["model"]})
+            if (first := await anext(pieces, None)) is None:
+                raise RefusedError(502, "The back end sent an empty stream.")
+            is_handed_on = True
+            return _Events(first, pieces, self._leave)
+        finally:
+            if not is_handed_on:
+                self._leave()
+
+    async def models(self, request: Request) -> Response:
+        self._admit(request)
+        names = [
+            "default",
+            *(f"babylon-{one}" for one in {**self.archetypes, **self.gateway.routes}),
+        ]
+        listed = [
+            {"id": name, "object": "model", "created": 0, "owned_by": "babylon-rl"}
+            for name in names
+        ]
+        return _json({"object": "list", "data": listed})
+
+    async def health(self, _: Request) -> Response:
+        is_up, has_fallback = self.gateway.backend.is_up, bool(self.serve.fallback_url)
+        status = "ok" if is_up else "fallback" if has_fallback else "down"
+        return _json({"status": status}, 200 if is_up or has_fallback else 503)
+
+    async def metrics(self, request: Request) -> Response:
+        self._admit(request)
+        return Response(generate_latest(self.gateway.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _leave(self) -> None:
+        self.in_flight -= 1
+
+    def _admit(self, request: Request) -> str | None:
+        """Returns the agent that the key belongs to, if it is one agent's own."""
+        given = sha256(request.headers.get("authorization", "").encode()).digest()
+        for digest, agent in self.keys.items():
+            if hmac.compare_digest(given, digest):
+                return agent
+        if self.keys:
+            raise RefusedError(401, "Send one of the gateway's keys as a Bearer token.")
+        return None
+
+    async def _read(self, request: Request) -> tuple[Chat, Json]:
+        data = bytearray()
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > self.serve.max_body_bytes:
+                raise RefusedError(413, "The body is over serve.max_body_bytes. Shorten it.")
+        try:
+            body = _parse(bytes(data))
+            return Chat.model_validate(body), body
+        except ValidationError as error:
+            place, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+            raise RefusedError(400, f"{place or 'The body'}: {problem}.", place) from None
+        except (ValueError, RecursionError):
+            raise RefusedError(400, "The body is not JSON.") from None
+
+
+class _Events(StreamingResponse):
+    def __init__(self, first: Json, rest: AsyncGenerator[Json], leave: Callable[[], None]) -> None:
+        async def events() -> AsyncIterator[bytes]:
+            yield b"data: %b\n\n" % to_json(first)
+            try:
+                async for piece in rest:
+                    yield b"data: %b\n\n" % to_json(piece)
+            except RefusedError as error:
+                yield b"data: %b\n\n" % to_json(error.body)
+            yield b"data: [DONE]\n\n"
+
+        self.rest, self.leave = rest, leave
+        super().__init__(events(), 200, {"X-Babylon-Version": first["model"]}, "text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:  # Also when the caller hangs up.
+            self.leave()
+            await self.rest.aclose()
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError:  # JavaScript can cut a prompt in the middle of an emoji.
+        text = json.dumps(json.loads(data), ensure_ascii=False, allow_nan=False)
+        return from_json(text.encode(errors="replace"))
+
+
+def _keys(settings: Settings) -> dict[bytes, str | None]:
+    keys: dict[str, str | None] = {}
+    if settings.api_key:
+        keys[settings.api_key.get_secret_value()] = None
+    for entry in settings.agent_keys.get_secret_value().split(",") if settings.agent_keys else ():
+        agent, _, key = entry.strip().partition("=")
+        if not (agent and key):
+            raise SettingsError("Write BABYLON_RL_AGENT_KEYS as AGENT=KEY,AGENT=KEY.")
+        keys[key] = agent
+    return {sha256(f"Bearer {key}".encode()).digest(): agent for key, agent in keys.items()}
+
+
+def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, "application/json")

@@ -1,0 +1,95 @@
+"""The OpenAI chat protocol, as far as the gateway needs to understand it."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from babylon_rl.release.registry import ModelVersion
+
+Json = dict[str, Any]
+
+
+class RefusedError(Exception):
+    """Becomes an error reply in OpenAI's form."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+class Part(BaseModel):
+    text: str = ""
+
+
+class Message(BaseModel):
+    role: str
+    content: str | list[Part] | None = None
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return "".join(one.text for one in parts) if isinstance(parts, list) else parts or ""
+
+
+class Chat(BaseModel):
+    """Other fields go on to a server as they came."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: Annotated[str, Field(max_length=200)]
+    messages: Annotated[list[Message], Field(min_length=1)]
+    stream: bool | None = False
+    user: str | None = None
+    max_tokens: Annotated[int | None, Field(ge=1)] = None
+    max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
+    temperature: Annotated[float | None, Field(ge=0, le=2)] = None
+    top_p: Annotated[float | None, Field(gt=0, le=1)] = None
+    seed: int | None = None
+    logprobs: bool | None = False
+    return_token_ids: bool | None = False
+
+    def said_by(self, role: str) -> str:
+        return next((one.text for one in reversed(self.messages) if one.role == role), "")
+
+
+class Backend(Protocol):
+    def complete(self, model: ModelVersion | None, chat: Chat, body: Json) -> AsyncIterator[Json]:
+        """The whole reply, or its chunks if it is streamed, with token ids as vLLM gives them."""
+        ...
+
+    async def reconcile(self, wanted: list[ModelVersion]) -> None:
+        """Find out whether it is up, and load what should be there."""
+        ...
+
+    @property
+    def is_up(self) -> bool: ...
+
+
+@dataclass
+class Transcript:
+    """The first choice of a reply, gathered from its pieces."""
+
+    text: str = ""
+    cut_off: bool = False
+    prompt_token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def take_from(self, piece: Json, chat: Chat) -> None:
+        """What was asked for only on our own behalf is taken out of the piece."""
+        take: Any = dict.get if chat.return_token_ids else dict.pop
+        self.prompt_token_ids = take(piece, "prompt_token_ids", None) or self.prompt_token_ids
+        for choice in piece.get("choices") or ():
+            tokens, logprobs = take(choice, "token_ids", None), choice.get("logprobs") or {}
+            if not chat.logprobs:
+                choice["logprobs"] = None
+            if not choice.get("index"):
+                self.text += (choice.get("message") or choice.get("delta") or {}).get(
+                    "content"
+                ) or ""
+                self.cut_off |= choice.get("finish_reason") == "length"
+                self.token_ids += tokens or ()
+                self.logprobs += (one["logprob"] for one in logprobs.get("content") or ())

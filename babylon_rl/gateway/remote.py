@@ -1,0 +1,124 @@
+"""Back ends over HTTP: vLLM's replicas, and the endpoint that stands in when they are down."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+from babylon_rl.errors import BabylonError, UnavailableError
+from babylon_rl.gateway.adapters import Adapters
+from babylon_rl.gateway.messages import Chat, Json, RefusedError
+from babylon_rl.inference.vllm import Vllm
+from babylon_rl.release.registry import ModelVersion
+from babylon_rl.release.replicas import load_on
+from babylon_rl.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+async def post_chat(
+    session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: Json
+) -> AsyncGenerator[Json]:
+    """The server's faults raise `UnavailableError`, and the request's are passed on."""
+    headers = headers | {"Content-Type": "application/json"}
+    try:
+        async with session.post(url, data=to_json(body), headers=headers) as reply:
+            if reply.status >= 500 or reply.status in (401, 403):
+                raise UnavailableError(f"A back end answered with {reply.status}.")
+            if reply.status != 200:
+                said = from_json(await reply.read())["error"]
+                raise RefusedError(reply.status, said["message"], said.get("param"))
+            if not body.get("stream"):
+                yield dict(from_json(await reply.read()))
+                return
+            while line := await reply.content.readline():
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    yield dict(from_json(line[5:]))
+            raise UnavailableError("A back end broke off its reply.")
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        raise UnavailableError(f"A back end did not answer ({type(error).__name__}).") from error
+
+
+class Replica:
+    def __init__(self, url: str, settings: Settings, session: aiohttp.ClientSession) -> None:
+        self.client, self.session, self.is_up, self.busy = Vllm(url, settings), session, True, 0
+        self.base_name: str | None = None
+        self.adapters = Adapters(
+            lambda model: asyncio.to_thread(load_on, self.client, model),
+            lambda model: asyncio.to_thread(self.client.unload, model.served_name),
+            settings,
+        )
+
+    async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
+        """An adapter that a restart took away is loaded again, and the request repeated."""
+        url = f"{self.client.url}/v1/chat/completions"
+        self.base_name = self.base_name or await asyncio.to_thread(lambda: self.client.base_name)
+        own = {"model": model.served_name if model else self.base_name}
+        own_body = body | own | {"logprobs": True, "return_token_ids": True}
+        for _ in range(2):
+            try:
+                pieces = post_chat(self.session, url, self.client.headers, own_body)
+                async with self.adapters.using(model), aclosing(pieces):
+                    async for piece in pieces:
+                        yield piece
+                return
+            except RefusedError as error:
+                if error.status != 404:
+                    raise
+                self.adapters.forget(model.version if model else "")
+        raise UnavailableError(f"vLLM at {self.client.url} has lost {own['model']}.")
+
+    async def reconcile(self, wanted: list[ModelVersion]) -> None:
+        try:
+            if is_up := await asyncio.to_thread(self.client.is_up):
+                held = [model for model, _ in self.adapters.held.values()]
+                there = {one["id"] for one in await asyncio.to_thread(self.client.models)}
+                for model in held:
+                    if model.served_name not in there:
+                        self.adapters.forget(model.version)
+            self.is_up = is_up
+            await self.adapters.warm(wanted if is_up else [])
+        except BabylonError as error:
+            logger.warning("%s", error)
+
+
+class Replicas:
+    def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
+        self.replicas = [Replica(url, settings, session) for url in settings.vllm.urls]
+
+    @property
+    def is_up(self) -> bool:
+        return any(replica.is_up for replica in self.replicas)
+
+    async def reconcile(self, wanted: list[ModelVersion]) -> None:
+        await asyncio.gather(*(replica.reconcile(wanted) for replica in self.replicas))
+
+    async def complete(
+        self, model: ModelVersion | None, chat: Chat, body: Json
+    ) -> AsyncIterator[Json]:
+        """The least busy replica answers. Until its first word, another can take its place."""
+        for replica in sorted(
+            (one for one in self.replicas if one.is_up), key=lambda one: one.busy
+        ):
+            replica.busy, has_begun = replica.busy + 1, False
+            try:
+                async with aclosing(replica.complete(model, body)) as pieces:
+                    async for piece in pieces:
+                        has_begun = True
+                        yield piece
+                return
+            except BabylonError as error:
+                logger.warning("%s", error)
+                # One slow request is no sign that a replica is down. The next check will tell.
+                is_slow = isinstance(error.__cause__, TimeoutError)
+                replica.is_up = is_slow or not isinstance(error, UnavailableError)
+                if has_begun:
+                    raise
+            finally:
+                replica.busy -= 1
+        raise UnavailableError("No vLLM replica can answer. See the gateway's log.")

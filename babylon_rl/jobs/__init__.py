@@ -1,0 +1,1 @@
+"""Training as a job: child processes, their files, and who watches them."""

@@ -1,0 +1,90 @@
+"""A step's fresh samples: replies from the policy as it now is, each executed and rewarded."""
+
+import math
+import random
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from uuid import uuid4
+
+from babylon_rl.errors import ModelError
+from babylon_rl.inference.chat import Prompt, Reply, Sampling
+from babylon_rl.inference.generation import answer
+from babylon_rl.inference.host import prove_effect
+from babylon_rl.inference.vllm import Vllm
+from babylon_rl.online.arena import Arena, Attempt, SimulatedArena
+from babylon_rl.online.bridge_arena import BridgeArena
+from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.rewards.groups import is_tied
+from babylon_rl.rewards.reward import pnl_score
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.training.learner import Learner
+from babylon_rl.training.samples import Sample
+
+
+class Rollouts:
+    def __init__(self, settings: Settings, folder: Path, vllm_url: str | None) -> None:
+        self.settings, self.folder = settings, folder
+        bridge = settings.online.bridge_url
+        self.arena: Arena = BridgeArena(bridge, settings) if bridge else SimulatedArena(settings)
+        self.vllm = Vllm(vllm_url, settings) if vllm_url else None
+        table = load_archetypes(settings.rewards.archetypes_file)
+        self.weights = table.get(settings.training.archetype, table[DEFAULT_ARCHETYPE]).weights
+
+    def __call__(self, learner: Learner, step: int) -> list[Sample]:
+        """The folder's name keeps one run's worlds apart from the next's."""
+        seed = f"online/{self.settings.training.seed}/{self.folder.name}/{step}"
+        rng, online = random.Random(seed), self.settings.online
+
+        def ask(prompts: Sequence[Prompt]) -> list[Reply]:
+            sampling = Sampling(online.max_reply_tokens, 1.0, rng.getrandbits(48))
+            if self.vllm:
+                return self.vllm.answer(served, prompts, sampling)
+            return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)
+
+        with self._on_vllm(learner) as served:
+            return self._samples(self.arena.play(seed, ask))
+
+    @contextmanager
+    def _on_vllm(self, learner: Learner) -> Iterator[str | None]:
+        """Each adapter gets a name and a path never used before, or vLLM's cache would be stale."""
+        if not self.vllm or learner.is_base:
+            yield None
+            return
+        learner.save(folder := self.folder / (name := f"rollout-{uuid4().hex}"))
+        try:
+            self.vllm.load(name, folder)
+            prove_effect(self.vllm, name)
+            yield name
+        finally:
+            self.vllm.unload(name)
+            shutil.rmtree(folder)
+
+    def _samples(self, groups: list[list[Attempt]]) -> list[Sample]:
+        """Centred within each group, and divided by one scale for the whole step."""
+        samples = []
+        for group in groups:
+            rewards = list(map(self._reward, group))
+            if len(group) > 1 and not is_tied(rewards):
+                samples += [
+                    _sample(attempt.reply, reward, reward - fmean(rewards))
+                    for attempt, reward in zip(group, rewards, strict=True)
+                ]
+        scale = math.sqrt(fmean([sample.advantage**2 for sample in samples] or [1]))
+        return [replace(sample, advantage=sample.advantage / scale) for sample in samples]
+
+    def _reward(self, attempt: Attempt) -> float:
+        pnl = pnl_score(attempt.gain, self.settings.rewards)
+        return self.weights.pnl * pnl + self.weights.format * attempt.reply.is_readable
+
+
+def _sample(reply: Reply, reward: float, advantage: float) -> Sample:
+    if not reply.prompt or not 0 < len(reply.tokens) == len(reply.logprobs):
+        raise ModelError(
+            "The server gave no token ids or log-probabilities. Online training needs a vLLM "
+            "that takes return_token_ids."
+        )
+    return Sample(reply.prompt, reply.tokens, advantage, 1, reply.logprobs, True, reward)

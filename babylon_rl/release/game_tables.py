@@ -1,0 +1,188 @@
+"""A mirror of the registry in the game's own tables, for a game that reads them.
+
+The game runs the newest `trained_models` row that is `ready` or `deployed`. So no row of ours is
+ever `ready`, and only the default archetype's live version is `deployed`.
+"""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, MetaData, Table, bindparam, inspect, select, update
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from babylon_rl.errors import SettingsError, SourceError
+from babylon_rl.release.registry import ModelVersion, list_versions
+from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.storage.locks import turn
+from babylon_rl.storage.postgres import Postgres
+from babylon_rl.storage.store import Store, pages
+from babylon_rl.storage.tables import batch_members, deployments, scores, trajectories
+
+_NEEDED = ("trained_models", "training_batches", "trajectories")
+
+
+async def mirror(store: Store) -> None:
+    """Bring the tables up to date, in one transaction. Doing it again changes nothing."""
+    if store.settings.database_url is None:
+        raise SettingsError("game.write is on, but DATABASE_URL is not set. Set it.")
+    server = Postgres(store.settings.database_url.get_secret_value(), "DATABASE_URL")
+    engine = server.engine()
+    try:
+        async with turn(store.home / "game.lock"):
+            with server.explained(SourceError):
+                async with engine.begin() as game:
+                    tables = await game.run_sync(_reflect, server.schema)
+                    await _write(store, game, tables)
+    finally:
+        await engine.dispose()
+
+
+def _reflect(connection: Connection, schema: str | None) -> dict[str, Table]:
+    there = inspect(connection).get_table_names(schema)
+    if missing := set(_NEEDED).difference(there):
+        raise SourceError(f"The game's database has no table {min(missing)}. Turn game.write off.")
+    return {
+        name: Table(name, MetaData(), schema=schema, autoload_with=connection, resolve_fks=False)
+        for name in (*_NEEDED, "benchmark_results")
+        if name in there
+    }
+
+
+async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) -> None:
+    own = select(deployments).where(deployments.c.archetype == DEFAULT_ARCHETYPE)
+    async with store.read() as db:
+        live = await db.scalar(
+            own.with_only_columns(deployments.c.version).order_by(deployments.c.id.desc())
+        )
+    models, now = tables["trained_models"], _naive(datetime.now(UTC))
+    written = {
+        row.id: row for row in await game.execute(select(*models.c["id", "status", "evalMetrics"]))
+    }
+    for model in await list_versions(store):
+        status = (
+            "deployed" if model.version == live else "archived" if model.verdict else "training"
+        )
+        metrics = {"verdict": model.verdict, "reason": model.reason, "benchmark": model.benchmark}
+        if (row := written.get(model.served_name)) and (row.status, row.evalMetrics) == (
+            status,
+            metrics,
+        ):
+            continue
+        model_id = f"{store.settings.game.model_id_prefix}-{model.version}"
+        figures = (model.benchmark or {}).get("summary", {}).get("candidate", {})
+        stamp: dict[str, dict[str, Any]] = {
+            "deployed": {"deployedAt": now, "archivedAt": None},
+            "archived": {"archivedAt": now},
+        }
+        await _upsert(
+            game,
+            models,
+            id=model.served_name,
+            modelId=model_id,
+            version=model.version,
+            baseModel=model.base_model,
+            trainingBatch=model.served_name,
+            status=status,
+            storagePath=model.served_name,
+            benchmarkScore=figures.get("score"),
+            accuracy=figures.get("accuracy"),
+            evalMetrics=metrics,
+            wandbRunId=model.metrics.get("wandb_run_id"),
+            createdAt=_naive(model.created_at),
+            updatedAt=now,
+            **stamp.get(status, {}),
+        )
+        if row is None:
+            await _write_batch(store, game, tables, model, now)
+        if figures and "benchmark_results" in tables:
+            await _write_benchmark(game, tables["benchmark_results"], model, model_id)
+
+
+async def _write_batch(
+    store: Store,
+    game: AsyncConnection,
+    tables: dict[str, Table],
+    model: ModelVersion,
+    now: datetime,
+) -> None:
+    query = (
+        select(
+            *trajectories.c["trajectory_id", "agent_id"], batch_members.c.reward, scores.c.opinions
+        )
+        .select_from(batch_members.join(trajectories).outerjoin(scores))
+        .where(batch_members.c.batch_id == model.batch_id)
+    )
+    async with store.read() as db:
+        members = (await db.execute(query)).all()
+    await _upsert(
+        game,
+        tables["training_batches"],
+        id=model.served_name,
+        batchId=model.served_name,
+        baseModel=model.base_model,
+        modelVersion=model.version,
+        trajectoryIds=json.dumps([one.trajectory_id for one in members]),
+        rewardsJson=json.dumps([one.reward for one in members]),
+        trainingLoss=model.metrics["curve"][-1]["loss"],
+        status="completed",
+        completedAt=_naive(model.created_at),
+    )
+    theirs = tables["trajectories"]
+    used = update(theirs).values(
+        usedInTraining=True, trainedInBatch=model.served_name, updatedAt=now
+    )
+    for page in pages(members):
+        await game.execute(
+            used.where(theirs.c.trajectoryId.in_([one.trajectory_id for one in page]))
+        )
+    marks: Sequence[dict[str, Any]] = [
+        {
+            "which": one.trajectory_id,
+            "aiJudgeReward": said["judge"],
+            "aiJudgeReasoning": said["explanation"].replace("\0", ""),
+        }
+        for one in members
+        if (said := one.opinions or {}).get("explanation") is not None
+    ]
+    if marks:  # The game's own scores are never overwritten.
+        unjudged = theirs.c.trajectoryId == bindparam("which"), theirs.c.aiJudgeReward.is_(None)
+        await game.execute(update(theirs).where(*unjudged).values(judgedAt=now), marks)
+
+
+async def _write_benchmark(
+    game: AsyncConnection, table: Table, model: ModelVersion, model_id: str
+) -> None:
+    assert model.benchmark
+    figures, name = (
+        model.benchmark["summary"]["candidate"],
+        f"{model.served_name}-{model.benchmark['evaluation']}",
+    )
+    await _upsert(
+        game,
+        table,
+        id=name,
+        modelId=model_id,
+        benchmarkId=name,
+        benchmarkPath=model.benchmark["evidence"],
+        totalPnl=figures["pnl"] * figures["episodes"],
+        predictionAccuracy=figures["accuracy"] or 0,
+        perpWinRate=figures["perp_win_rate"] or 0,
+        optimalityScore=figures["optimality"] or 0,
+        detailedMetrics=model.benchmark["summary"],
+        baselinePnlDelta=model.benchmark["gain"]["mean"] * figures["episodes"],
+        improved=model.verdict == "promoted",
+        duration=int((figures["latency_ms"] or 0) * figures["decisions"]),
+    )
+
+
+async def _upsert(game: AsyncConnection, table: Table, **values: Any) -> None:
+    await game.execute(
+        insert(table).values(values).on_conflict_do_update(index_elements=["id"], set_=values)
+    )
+
+
+def _naive(time: datetime) -> datetime:
+    return time.astimezone(UTC).replace(tzinfo=None)

@@ -1,0 +1,53 @@
+"""Making a version ready to serve, before any traffic moves to it."""
+
+import asyncio
+from contextlib import closing
+
+from babylon_rl.errors import ModelError, RegistryError
+from babylon_rl.inference.host import prove_effect
+from babylon_rl.inference.vllm import Vllm
+from babylon_rl.release.registry import ModelVersion
+from babylon_rl.settings import Settings
+from babylon_rl.storage.blobs import open_blobs
+from babylon_rl.storage.shelf import Shelf
+
+
+def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
+    """From storage, if this machine does not have it."""
+    if model.has_adapter:
+        return
+    shelf = Shelf(open_blobs(settings), "models")
+    is_stored = model.version in shelf.names()
+    if not is_stored or shelf.metadata(model.version).get("served_name") != model.served_name:
+        raise RegistryError(
+            f"The adapter of {model.version} is missing from {model.adapter_path}. "
+            "Restore it, or deploy another version."
+        )
+    shelf.download(model.version, model.adapter_path)
+
+
+def load_on(replica: Vllm, model: ModelVersion) -> None:
+    bases = {
+        name
+        for one in replica.models()
+        if not one.get("parent")
+        for name in (one["id"], one.get("root"))
+    }
+    if model.base_model not in bases:
+        raise ModelError(
+            f"{model.version} needs {model.base_model}, and vLLM at {replica.url} serves "
+            f"{replica.base_name}. Start vLLM with that model."
+        )
+    replica.load(model.served_name, model.adapter_path)
+    prove_effect(replica, model.served_name, model.version)
+
+
+async def make_ready(model: ModelVersion, settings: Settings) -> None:
+    """Raises if any replica refuses. A loaded adapter gets no traffic until the store says so."""
+
+    def load(url: str) -> None:
+        with closing(Vllm(url, settings)) as replica:
+            load_on(replica, model)
+
+    await asyncio.to_thread(fetch_adapter, model, settings)
+    await asyncio.gather(*(asyncio.to_thread(load, url) for url in settings.vllm.urls))

@@ -1,0 +1,57 @@
+"""Model versions in blob storage, under `models/<version>/`."""
+
+import asyncio
+from typing import Any
+
+from babylon_rl.errors import RegistryError, StoreError
+from babylon_rl.release.deployments import current_routes
+from babylon_rl.release.registry import ModelVersion, get_version
+from babylon_rl.storage.blobs import open_blobs
+from babylon_rl.storage.shelf import Shelf
+from babylon_rl.storage.store import Store
+
+
+def model_shelf(store: Store) -> Shelf:
+    return Shelf(open_blobs(store.settings), "models")
+
+
+async def upload_model(store: Store, version: str) -> None:
+    model, shelf = await get_version(store, version), model_shelf(store)
+    if not model.has_adapter:
+        raise RegistryError(
+            f"The adapter of {version} is missing from {model.adapter_path}. Restore it."
+        )
+    if version in await asyncio.to_thread(shelf.names):
+        _must_be_ours(await asyncio.to_thread(shelf.metadata, version), model)
+    shown = (
+        "version",
+        "parent",
+        "archetype",
+        "base_model",
+        "trajectories",
+        "served_name",
+        "created_at",
+    )
+    metadata = {name: getattr(model, name) for name in (*shown, "settings")}
+    await asyncio.to_thread(shelf.upload, version, model.adapter_path, metadata)
+
+
+async def stored_models(store: Store) -> list[dict[str, Any]]:
+    """Their metadata, oldest first."""
+    shelf = model_shelf(store)
+    found = await asyncio.to_thread(lambda: [shelf.metadata(name) for name in shelf.names()])
+    return sorted(found, key=lambda one: str(one.get("created_at")))
+
+
+async def delete_model(store: Store, version: str) -> None:
+    if any(version in (one.version, one.canary) for one in (await current_routes(store)).values()):
+        raise RegistryError(f"{version} is live. Roll it back, or deploy another, first.")
+    await asyncio.to_thread(model_shelf(store).delete, version)
+
+
+def _must_be_ours(metadata: dict[str, Any], model: ModelVersion) -> None:
+    if metadata.get("served_name") != model.served_name:
+        raise StoreError(
+            f"Storage holds another model named {model.version}. "
+            "Give each home a storage.url of its own."
+        )

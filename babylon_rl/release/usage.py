@@ -1,0 +1,90 @@
+"""Which agents really used which version, beside what was deployed for them at the time."""
+
+from bisect import bisect_right
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import DateTime, column, func, inspect, select, table
+
+from babylon_rl.errors import SourceError
+from babylon_rl.release.deployments import deployment_history
+from babylon_rl.release.registry import list_versions
+from babylon_rl.release.routes import Deployment, Routes, version_for
+from babylon_rl.storage.postgres import Postgres
+from babylon_rl.storage.store import Store
+from babylon_rl.storage.tables import calls
+
+_GRACE = timedelta(seconds=2)
+
+
+async def usage(store: Store) -> list[dict[str, Any]]:
+    """For the last day: each agent's calls to each model, and how many were not as deployed."""
+    since, history = datetime.now(UTC) - timedelta(days=1), await deployment_history(store)
+    states: list[dict[str, Deployment]] = [{}]
+    for event in history:
+        states.append(states[-1] | {event.archetype: event})
+    times = [event.created_at for event in history]
+
+    def around(time: datetime) -> list[Routes]:
+        return [
+            *states[bisect_right(times, time - _GRACE) : bisect_right(times, time + _GRACE) + 1]
+        ]
+
+    total, wrong = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
+    served = select(*calls.c["agent", "archetype", "version", "created_at"])
+    async with store.read() as db:
+        async for agent, archetype, version, time in await db.stream(
+            served.where(calls.c.created_at >= since)
+        ):
+            wanted = {version_for(routes, archetype, agent) or "base" for routes in around(time)}
+            total["gateway", agent, version] += 1
+            wrong["gateway", agent, version] += version not in wanted
+
+    versions = {one.served_name: one.version for one in await list_versions(store)}
+    for agent, model, time in await _game_calls(store, since):
+        routes = [one for state in around(time.replace(tzinfo=UTC)) for one in state.values()]
+        live = {version for one in routes for version in (one.version, one.canary)}
+        is_alias = model == "default" or (model.startswith("babylon-") and model not in versions)
+        is_due = all(
+            any(one.version for one in state.values()) for state in around(time.replace(tzinfo=UTC))
+        )
+        total["game", agent, model] += 1
+        wrong["game", agent, model] += (
+            is_due and not is_alias and versions.get(model, model) not in live
+        )
+    return [
+        dict(zip(("source", "agent", "model"), key, strict=True))
+        | {"calls": count, "not_as_deployed": wrong[key]}
+        for key, count in sorted(total.items())
+    ]
+
+
+async def _game_calls(store: Store, since: datetime) -> list[Any]:
+    """Only the calls that chose an action: the game may use other models for other jobs."""
+    if store.settings.database_url is None:
+        return []
+    server = Postgres(store.settings.database_url.get_secret_value(), "DATABASE_URL")
+    names: tuple[Any, ...] = (
+        column("trajectoryId"),
+        column("model"),
+        column("purpose"),
+        column("timestamp", DateTime),
+    )
+    logs = table("llm_call_logs", *names, schema=server.schema)
+    agents = table("trajectories", column("trajectoryId"), column("agentId"), schema=server.schema)
+    query = (
+        select(func.coalesce(agents.c.agentId, "unknown"), logs.c.model, logs.c.timestamp)
+        .outerjoin_from(logs, agents, logs.c.trajectoryId == agents.c.trajectoryId)
+        .where(logs.c.timestamp >= since.replace(tzinfo=None), logs.c.purpose == "action")
+    )
+    engine = server.engine(execution_options={"postgresql_readonly": True})
+    try:
+        with server.explained(SourceError):
+            async with engine.begin() as game:
+                is_there = await game.run_sync(
+                    lambda it: inspect(it).has_table(logs.name, server.schema)
+                )
+                return list(await game.execute(query)) if is_there else []
+    finally:
+        await engine.dispose()

@@ -1,0 +1,45 @@
+"""Everything that a run can be told, and how it is resolved."""
+
+from babylon_rl.settings.data import (
+    IngestSettings,
+    JudgeSettings,
+    ReadinessSettings,
+    RewardSettings,
+    WindowSettings,
+)
+from babylon_rl.settings.fields import DEFAULT_ARCHETYPE, Section, archetype_name
+from babylon_rl.settings.loading import DEMO_MARKER, built_in_profiles, load_settings
+from babylon_rl.settings.release import BenchmarkSettings, CanarySettings, GateSettings
+from babylon_rl.settings.training import (
+    HardwareSettings,
+    OnlineSettings,
+    TrainingSettings,
+    VllmSettings,
+    WandbSettings,
+)
+from babylon_rl.settings.whole import ENV_PREFIX, SECRETS, Settings
+
+__all__ = [
+    "DEFAULT_ARCHETYPE",
+    "DEMO_MARKER",
+    "ENV_PREFIX",
+    "SECRETS",
+    "BenchmarkSettings",
+    "CanarySettings",
+    "GateSettings",
+    "HardwareSettings",
+    "IngestSettings",
+    "JudgeSettings",
+    "OnlineSettings",
+    "ReadinessSettings",
+    "RewardSettings",
+    "Section",
+    "Settings",
+    "TrainingSettings",
+    "VllmSettings",
+    "WandbSettings",
+    "WindowSettings",
+    "archetype_name",
+    "built_in_profiles",
+    "load_settings",
+]

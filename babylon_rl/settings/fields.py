@@ -1,0 +1,59 @@
+"""What the sections of the settings are made of."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+DEFAULT_ARCHETYPE = "default"
+
+
+def _absolute_if_local(model: str) -> str:
+    """A run may start in another folder than the one where the model was named."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
+
+
+def _public_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write it as http://HOST:PORT or https://HOST/PATH")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(
+            "it is stored, so give any key in its own setting, such as BABYLON_RL_JUDGE_API_KEY"
+        )
+    return url
+
+
+def comma_separated(text: str | None) -> list[str]:
+    return list(filter(None, map(str.strip, (text or "").split(","))))
+
+
+def _folder_or_bucket(place: str) -> str:
+    if "://" not in place:
+        return str(Path(place).expanduser().resolve())
+    if not re.fullmatch(r"s3://[\w.-]+(/.*)?", place):
+        raise ValueError("write it as a folder, or as s3://BUCKET/PREFIX")
+    return place
+
+
+def archetype_name(spelt: str) -> str:
+    """`Social_Butterfly` is `social-butterfly`."""
+    return re.sub(r"[\s_]+", "-", spelt.strip().lower())
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Url = Annotated[str, AfterValidator(_public_url)]
+Urls = Annotated[
+    str, AfterValidator(lambda urls: ",".join(map(_public_url, comma_separated(urls))))
+]
+Place = Annotated[str, AfterValidator(_folder_or_bucket)]
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_local)]
+ArchetypeName = Annotated[str, Field(min_length=1), AfterValidator(archetype_name)]

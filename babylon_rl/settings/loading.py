@@ -1,0 +1,143 @@
+"""Settings, in layers: defaults, profile, config file, environment, flags."""
+
+import logging
+import os
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.settings.whole import ENV_PREFIX, SECRETS, Settings
+
+logger = logging.getLogger(__name__)
+
+CONFIG_NAME = "babylon-rl.toml"
+DEMO_MARKER = "DEMO"
+_REACH_PRODUCTION = (
+    "store_url",
+    "database_url",
+    "judge_api_key",
+    "webhook_url",
+    "storage",
+    "game",
+    "vllm",
+)
+_GAME_VARIABLES = {
+    "DATABASE_URL": "database_url",
+    "BASE_MODEL": "training.base_model",
+    "HYBRID_ONLINE_RATIO": "online.hybrid_ratio",
+    "SIMULATION_BRIDGE_URL": "online.bridge_url",
+    "SIMULATION_BRIDGE_TOKEN": "bridge_token",
+    "VLLM_BASE_URL": "vllm.url",
+    "GROQ_API_URL": "serve.fallback_url",
+    "GROQ_API_KEY": "fallback_api_key",
+    "AVAILABLE_VRAM_GB": "serve.memory_gb",
+    "MODEL_TIER": "serve.tier",
+    "MODEL_QUANTIZATION": "serve.quantisation",
+    "TRAINING_MODEL_ID_PREFIX": "game.model_id_prefix",
+    "WANDB_PROJECT": "wandb.project",
+    "WANDB_ENTITY": "wandb.entity",
+}
+
+
+def load_settings(
+    overrides: Mapping[str, Any] | None = None, config: Path | None = None, *, ambient: bool = True
+) -> Settings:
+    """Resolve the settings. `overrides` has dotted keys, and wins over every other layer.
+
+    With `ambient` off, the config file and the environment are left out.
+
+    >>> load_settings({"training.lora_rank": 8}).training.lora_rank
+    8
+    """
+    surroundings = [_config_file(config), _environment()] if ambient else []
+    chosen = _merge(*surroundings, *map(_nest, (overrides or {}).items()))
+    name = str(chosen.get("profile", "cpu"))
+    if name.endswith(".toml"):  # A run may start in another folder.
+        name = chosen["profile"] = str(Path(name).expanduser().resolve())
+    try:
+        settings = Settings(**_merge(_profile(name), chosen))
+    except ValidationError as error:
+        raise SettingsError(" ".join(map(_explain, error.errors()))) from None
+    # Whatever the environment says, a command in the demo's home must not reach production.
+    if os.path.exists(settings.home / DEMO_MARKER):
+        own = {name: Settings.model_fields[name].default for name in _REACH_PRODUCTION}
+        return settings.model_copy(update=own)
+    return settings
+
+
+def built_in_profiles() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(files(__package__).joinpath("profiles.toml").read_text())
+
+
+def _profile(name: str) -> dict[str, Any]:
+    """One of ours, or the user's own file. Either may name one of ours that it `extends`."""
+    known = built_in_profiles()
+    if name not in known and not name.endswith(".toml"):
+        raise SettingsError(
+            f"There is no profile {name!r}. Choose from {', '.join(known)}, or name a .toml file."
+        )
+    layer = known.get(name) or _config_file(Path(name))
+    if (base := layer.pop("extends", None)) is not None and str(base) not in known:
+        raise SettingsError(f"The profile {name} can extend only one of {', '.join(known)}.")
+    return _merge(_profile(base), layer) if base else layer
+
+
+def _config_file(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return _config_file(Path(CONFIG_NAME)) if os.path.exists(CONFIG_NAME) else {}
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot read the config file {path}: {error}. It must be a TOML file in UTF-8."
+        ) from None
+
+
+def _environment() -> dict[str, Any]:
+    for variable in os.environ:
+        key = variable.removeprefix(ENV_PREFIX).lower().partition("__")[0]
+        if variable.startswith(ENV_PREFIX) and key not in Settings.model_fields:
+            logger.warning("%s is not a setting.%s", variable, _suggestion(key))
+    game = [_nest((key, it)) for name, key in _GAME_VARIABLES.items() if (it := os.getenv(name))]
+    try:
+        return _merge(*game, EnvSettingsSource(Settings)())
+    except ValueError as error:
+        raise SettingsError(
+            f"Cannot read the environment: {error}. Write {ENV_PREFIX}SECTION__KEY=value."
+        ) from None
+
+
+def _nest(setting: tuple[str, Any]) -> dict[str, Any]:
+    key, value = setting
+    section, _, rest = key.partition(".")
+    return {section: _nest((rest, value)) if rest else value}
+
+
+def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            both_tables = isinstance(below, Mapping) and isinstance(value, Mapping)
+            merged[key] = _merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"There is no setting {key}.{_suggestion(key)}"
+    problem = error["msg"].removeprefix("Value error, ")
+    return f"The setting {key} is wrong: {problem[0].lower()}{problem[1:]}."
+
+
+def _suggestion(key: str) -> str:
+    close = get_close_matches(key, [*Settings().dotted(), *SECRETS], n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else " `babylon-rl settings` lists them."

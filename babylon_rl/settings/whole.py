@@ -1,0 +1,111 @@
+"""All the settings, as one object."""
+
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from babylon_rl.settings.data import (
+    IngestSettings,
+    JudgeSettings,
+    ReadinessSettings,
+    RewardSettings,
+    WindowSettings,
+)
+from babylon_rl.settings.fields import AbsolutePath
+from babylon_rl.settings.release import (
+    BenchmarkSettings,
+    CanarySettings,
+    DeploySettings,
+    GameSettings,
+    GateSettings,
+    ServeSettings,
+    StorageSettings,
+)
+from babylon_rl.settings.training import (
+    CheckpointSettings,
+    HardwareSettings,
+    OnlineSettings,
+    TrainingSettings,
+    VllmSettings,
+    WandbSettings,
+)
+
+ENV_PREFIX = "BABYLON_RL_"
+SECRETS = (
+    "store_url",
+    "database_url",
+    "judge_api_key",
+    "vllm_api_key",
+    "bridge_token",
+    "api_key",
+    "agent_keys",
+    "fallback_api_key",
+    "webhook_url",
+)
+
+
+class Settings(BaseSettings):
+    """Everything that a run can be told. Build it with `load_settings`."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, frozen=True
+    )
+
+    home: AbsolutePath = Path(".babylon-rl")
+    profile: str = "cpu"
+    store_url: SecretStr | None = None
+    database_url: SecretStr | None = None
+    judge_api_key: SecretStr | None = None
+    vllm_api_key: SecretStr | None = None
+    bridge_token: SecretStr | None = None
+    api_key: SecretStr | None = None
+    agent_keys: SecretStr | None = None
+    fallback_api_key: SecretStr | None = None
+    webhook_url: SecretStr | None = None
+    ingest: IngestSettings = IngestSettings()
+    windows: WindowSettings = WindowSettings()
+    rewards: RewardSettings = RewardSettings()
+    judge: JudgeSettings = JudgeSettings()
+    readiness: ReadinessSettings = ReadinessSettings()
+    training: TrainingSettings = TrainingSettings()
+    online: OnlineSettings = OnlineSettings()
+    hardware: HardwareSettings = HardwareSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    vllm: VllmSettings = VllmSettings()
+    wandb: WandbSettings = WandbSettings()
+    benchmark: BenchmarkSettings = BenchmarkSettings()
+    gate: GateSettings = GateSettings()
+    deploy: DeploySettings = DeploySettings()
+    canary: CanarySettings = CanarySettings()
+    serve: ServeSettings = ServeSettings()
+    storage: StorageSettings = StorageSettings()
+    game: GameSettings = GameSettings()
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        # load_settings puts the environment between the config file and the flags.
+        return (sources["init_settings"],)
+
+    def public(self) -> dict[str, Any]:
+        """The settings without their secrets, fit to store and to show."""
+        return self.model_dump(mode="json", exclude=set(SECRETS))
+
+    def learning_digest(self) -> str:
+        """Changes with what decides the trained weights, and not with the machine or the clock."""
+        learning = self.training.model_dump_json(exclude={"row_tokens", "minutes"})
+        return sha256(f"{learning}{self.online.model_dump_json()}".encode()).hexdigest()[:16]
+
+    def dotted(self) -> dict[str, Any]:
+        """The public settings under the names that `--set` takes."""
+        flat: dict[str, Any] = {}
+        for name, value in self.public().items():
+            is_section = isinstance(value, dict)
+            flat |= (
+                {f"{name}.{key}": one for key, one in value.items()}
+                if is_section
+                else {name: value}
+            )
+        return flat

@@ -1,0 +1,103 @@
+"""Folders in blob storage that are whole or absent: a manifest of SHA-256 sums is written last."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from babylon_rl.errors import SettingsError, StoreError
+from babylon_rl.storage.blobs import Blobs, checked
+
+MANIFEST = "manifest.sha256"
+METADATA = "metadata.json"
+
+
+@dataclass(frozen=True)
+class Shelf:
+    blobs: Blobs
+    prefix: str
+
+    def upload(self, name: str, folder: Path, metadata: dict[str, Any]) -> None:
+        with TemporaryDirectory() as scratch:
+            (note := Path(scratch, METADATA)).write_text(
+                json.dumps(metadata, indent=2, default=str)
+            )
+            files = {
+                one.relative_to(folder).as_posix(): one
+                for one in folder.rglob("*")
+                if one.is_file()
+            }
+            files = {part: path for part, path in files.items() if part != MANIFEST} | {
+                METADATA: note
+            }
+            sums = "".join(f"{_digest(path)}  {part}\n" for part, path in sorted(files.items()))
+            (manifest := Path(scratch, MANIFEST)).write_text(sums)
+            root = self._root(name)
+            self.blobs.delete(f"{root}/{MANIFEST}")
+            for part, path in files.items():
+                self.blobs.put(f"{root}/{part}", path)
+            for stale in set(self.blobs.names(root)) - {f"{root}/{part}" for part in files}:
+                self.blobs.delete(stale)
+            self.blobs.put(f"{root}/{MANIFEST}", manifest)
+
+    def download(self, name: str, target: Path) -> None:
+        """The target appears only once every file has been checked."""
+        root = self._root(name)
+        stored = self.blobs.names(root)
+        if f"{root}/{MANIFEST}" not in stored:
+            state = "was not uploaded to its end" if stored else "is not in storage"
+            raise StoreError(f"{root} {state}. Upload it, or check the name and storage.url.")
+        with _appearing(target) as folder:
+            self.blobs.get(f"{root}/{MANIFEST}", folder / MANIFEST)
+            for line in (folder / MANIFEST).read_text(errors="replace").splitlines() or [""]:
+                digest, _, part = line.partition("  ")
+                if intact := f"{root}/{part}" in stored:
+                    (path := folder / checked(part)).parent.mkdir(parents=True, exist_ok=True)
+                    self.blobs.get(f"{root}/{part}", path)
+                if not intact or _digest(path) != digest:
+                    raise StoreError(f"{root}/{part} is missing or was altered. Upload it again.")
+
+    def names(self) -> list[str]:
+        """Of those that are whole."""
+        paths = (name.split("/") for name in self.blobs.names(self.prefix))
+        return [parts[1] for parts in paths if parts[2:] == [MANIFEST]]
+
+    def metadata(self, name: str) -> dict[str, Any]:
+        with TemporaryDirectory() as scratch:
+            self.blobs.get(f"{self._root(name)}/{METADATA}", path := Path(scratch, METADATA))
+            try:
+                return dict(json.loads(path.read_bytes()))
+            except (ValueError, TypeError) as error:
+                raise StoreError(f"{name}'s {METADATA} was altered. Upload it again.") from error
+
+    def delete(self, name: str) -> None:
+        if not (stored := self.blobs.names(root := self._root(name))):
+            raise StoreError(f"{root} is not in storage. Check the name and storage.url.")
+        for one in [f"{root}/{MANIFEST}", *stored]:
+            self.blobs.delete(one)
+
+    def _root(self, name: str) -> str:
+        return f"{self.prefix}/{checked(name.replace('/', ' '))}"
+
+
+@contextmanager
+def _appearing(target: Path) -> Iterator[Path]:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+            (folder := Path(scratch, "download")).mkdir()
+            yield folder
+            folder.rename(target)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot write {target}: {error.strerror}. Choose a new or empty folder."
+        ) from error
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,93 @@
+"""A model's dimensions, which is all that an estimate of its memory needs."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from babylon_rl.errors import ModelError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The fields are named as in a model's `config.json`."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    tie_word_embeddings: bool = False
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+
+    @property
+    def query_size(self) -> int:
+        return self.num_attention_heads * self.head_dim
+
+    @property
+    def key_size(self) -> int:
+        return self.num_key_value_heads * self.head_dim
+
+    @property
+    def layer_parameters(self) -> int:
+        width = self.num_experts * self.moe_intermediate_size or self.intermediate_size
+        return self.hidden_size * (2 * self.query_size + 2 * self.key_size + 3 * width)
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size * (1 if self.tie_word_embeddings else 2)
+
+    def adapter_parameters(self, rank: int) -> int:
+        attention = 4 * self.hidden_size + 2 * self.query_size + 2 * self.key_size
+        mlp = 0 if self.num_experts else 3 * (self.hidden_size + self.intermediate_size)
+        return rank * (attention + mlp) * self.num_hidden_layers
+
+    def config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        given: dict[str, Any] = {name: value for name, value in vars(self).items() if value}
+        return AutoConfig.for_model(**given)
+
+
+SHAPES = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Shape("llama", 49152, 576, 1536, 30, 9, 3, 64, True),
+    "Qwen/Qwen2.5-0.5B-Instruct": Shape("qwen2", 151936, 896, 4864, 24, 14, 2, 64, True),
+    "Qwen/Qwen2.5-1.5B-Instruct": Shape("qwen2", 151936, 1536, 8960, 28, 12, 2, 128, True),
+    "Qwen/Qwen2.5-3B-Instruct": Shape("qwen2", 151936, 2048, 11008, 36, 16, 2, 128, True),
+    "Qwen/Qwen2.5-7B-Instruct": Shape("qwen2", 152064, 3584, 18944, 28, 28, 4, 128),
+    "Qwen/Qwen2.5-14B-Instruct": Shape("qwen2", 152064, 5120, 13824, 48, 40, 8, 128),
+    "Qwen/Qwen2.5-32B-Instruct": Shape("qwen2", 152064, 5120, 27648, 64, 40, 8, 128),
+    "Qwen/Qwen3-30B-A3B": Shape(
+        "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False, 128, 8, 768
+    ),
+}
+"""The profiles' models, so that those can be checked with no network."""
+
+
+def shape_of(model: str) -> Shape:
+    """Of any other model only the config is fetched."""
+    if model in SHAPES:
+        return SHAPES[model]
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+        heads = config.num_attention_heads
+        usual = {
+            "num_key_value_heads": heads,
+            "head_dim": config.hidden_size // heads,
+            "intermediate_size": 4 * config.hidden_size,
+        }
+        given = {name: getattr(config, name, None) for name in Shape.__dataclass_fields__}
+        return Shape(**usual | {name: value for name, value in given.items() if value})
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ModelError(
+            f"Cannot load the model {model!r}: {str(error).splitlines()[0].rstrip('.')}. Set "
+            "training.base_model to a Hub name or a model's folder, and check the connection."
+        ) from error

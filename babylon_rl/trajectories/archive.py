@@ -1,0 +1,127 @@
+"""Windows in blob storage, under `training-data/<window>/` as `@elizaos/training` laid them out."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from sqlalchemy import Row, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.storage.blobs import open_blobs
+from babylon_rl.storage.shelf import Shelf
+from babylon_rl.storage.store import Store
+from babylon_rl.storage.tables import batch_members, market_outcomes, records, scores, trajectories
+from babylon_rl.trajectories.examine import original
+from babylon_rl.trajectories.windows import Window, window_id_of
+
+UNDATED = "undated"
+_Record = Row[*tuple[Any, ...]]
+
+
+def window_shelf(store: Store) -> Shelf:
+    return Shelf(open_blobs(store.settings), "training-data")
+
+
+async def archive_batch(store: Store, batch_id: int) -> list[str]:
+    hours = (
+        select(trajectories.c.hour).join(batch_members).where(batch_members.c.batch_id == batch_id)
+    )
+    async with store.read() as db:
+        found = await db.scalars(hours.distinct())
+    names = sorted({window_id_of(hour, store.settings.windows.hours) or UNDATED for hour in found})
+    for name in names:
+        await archive_window(store, name)
+    return names
+
+
+async def archive_window(store: Store, window_id: str) -> None:
+    """The original records, their groups, and the outcomes that settle them."""
+    window = (
+        None if window_id == UNDATED else Window.from_id(window_id, store.settings.windows.hours)
+    )
+    hour = trajectories.c.hour
+    query = (
+        select(
+            *records.c["key", "source", "payload"], *trajectories.c["trajectory_id", "scenario_id"]
+        )
+        .add_columns(*scores.c["group_id", "reward", "advantage", "opinions"])
+        .select_from(records.join(trajectories).outerjoin(scores))
+        .where((hour >= window.start) & (hour < window.end) if window else hour.is_(None))
+        .order_by(records.c.id)
+    )
+    with TemporaryDirectory() as scratch:
+        async with store.read() as db:
+            if not (rows := (await db.execute(query)).all()):
+                raise SettingsError(
+                    f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
+                )
+            # Outcomes apply to the logs beside them, so each source's get a folder of their own.
+            for number, (scope, own) in enumerate((parts := await _by_scope(db, rows)).items()):
+                (folder := Path(scratch, f"source-{number}" if len(parts) > 1 else "")).mkdir(
+                    exist_ok=True
+                )
+                _write_records(folder, own)
+                if scope and window:
+                    horizon = timedelta(hours=store.settings.rewards.horizon_hours)
+                    await _write_outcomes(db, folder, scope, window.start, window.end + horizon)
+        name, count = window.id if window else UNDATED, len({row.key for row in rows})
+        metadata = {"windowId": name, "trajectoryCount": count, "archivedAt": datetime.now(UTC)}
+        await asyncio.to_thread(window_shelf(store).upload, name, Path(scratch), metadata)
+
+
+async def _by_scope(db: AsyncConnection, rows: Sequence[_Record]) -> dict[str, list[_Record]]:
+    scopes = sorted(await db.scalars(select(market_outcomes.c.scope).distinct()), key=len)[::-1]
+    scope_of, parts = dict[str, str](), defaultdict[str, list[_Record]](list)
+    for row in rows:
+        if not scope_of.get(row.key):
+            scope_of[row.key] = next((one for one in scopes if row.source.startswith(one)), "")
+    for row in rows:
+        parts[scope_of[row.key]].append(row)
+    return parts
+
+
+def _write_records(folder: Path, rows: Sequence[_Record]) -> None:
+    groups, latest = defaultdict[str, list[_Record]](list), {row.key: row for row in rows}
+    for row in filter(lambda row: row.group_id, rows):
+        groups[row.group_id].append(row)
+    _write_lines(folder / "trajectories.jsonl", (json.loads(original(row.payload)) for row in rows))
+    _write_lines(
+        folder / "groups.jsonl",
+        (
+            {
+                "groupId": group_id,
+                "scenarioId": members[0].scenario_id,
+                "trajectories": [json.loads(original(one.payload)) for one in members],
+            }
+            for group_id, members in groups.items()
+        ),
+    )
+    marks = [
+        {"trajectoryId": row.trajectory_id, "reward": row.reward, "advantage": row.advantage}
+        | row.opinions
+        for row in latest.values()
+        if row.group_id
+    ]
+    (folder / "ruler_scores.json").write_text(json.dumps(marks))
+
+
+async def _write_outcomes(
+    db: AsyncConnection, folder: Path, scope: str, start: datetime, end: datetime
+) -> None:
+    outcomes = market_outcomes.c
+    query = select(outcomes.payload).where(
+        outcomes.scope == scope, outcomes.hour.between(start, end)
+    )
+    payloads = await db.scalars(query.order_by(outcomes.id))
+    _write_lines(folder / "market_outcomes.jsonl", (json.loads(original(one)) for one in payloads))
+
+
+def _write_lines(path: Path, values: Iterable[Any]) -> None:
+    if text := "".join(json.dumps(value) + "\n" for value in values):
+        path.write_text(text)

@@ -1,0 +1,35 @@
+"""Measuring models when an operator asks. Neither flow deploys anything."""
+
+from typing import Any
+
+from prefect import flow
+
+from babylon_rl.settings import load_settings
+from babylon_rl.tasks.evaluations import compare, measure
+
+
+@flow(name="benchmark", persist_result=False)
+async def benchmark(
+    model: str | None = None, overrides: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Measure one model beside doing nothing and trading at random.
+
+    Args:
+        model: A registry version, a folder, a Hub name or a served name. By default, the live one.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    return await measure(load_settings(overrides), model)
+
+
+@flow(name="ab-test", persist_result=False)
+async def ab_test(
+    model_a: str, model_b: str, overrides: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Play two models through the same evidence.
+
+    Args:
+        model_a: The baseline: a registry version, a folder, a Hub name or a served name.
+        model_b: The challenger.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    return await compare(load_settings(overrides), model_a, model_b)

@@ -1,0 +1,134 @@
+import json
+from itertools import pairwise
+from statistics import fmean
+
+import pytest
+
+from babylon_rl.errors import SettingsError, SourceError
+from babylon_rl.evaluation.episodes import scenario_evidence
+from babylon_rl.evaluation.match import Match
+from babylon_rl.evaluation.runner import play, yardstick
+from babylon_rl.evaluation.snapshots import snapshot_evidence
+from babylon_rl.evaluation.statistics import Estimate
+from babylon_rl.inference.chat import Reply
+from babylon_rl.market.actions import Side, Trade
+from babylon_rl.market.scenarios import SCENARIOS
+from babylon_rl.market.simulation import Simulation
+from babylon_rl.settings import BenchmarkSettings
+from tests.records import put
+
+
+def traits(scenario):
+    worlds = [scenario.world(str(seed), 8) for seed in range(60)]
+    ticks = [tick for world in worlds for tick in world.ticks]
+    series = [
+        [b.quotes[name].price / a.quotes[name].price - 1 for a, b in pairwise(world.ticks)]
+        for world in worlds
+        for name, quote in world.ticks[0].quotes.items()
+        if not quote.is_prediction
+    ]
+    moves = sorted((move for own in series for move in own), key=abs)
+    ticker = next(iter(worlds[0].ticks[0].quotes))
+
+    def buy(stake, leverage):
+        return Simulation(worlds[0]).execute(Trade(ticker, Side.OPEN_LONG, stake, leverage)).opened
+
+    return {
+        "drift": fmean(moves),
+        "largest": abs(moves[-1]),
+        "contrast": abs(moves[-1] / moves[0]),
+        "repeats": fmean(a * b > 0 for own in series for a, b in pairwise(own)),
+        "leverage": bool(buy(10, 40)),
+        "markets": fmean(len(tick.quotes) for tick in ticks),
+        "tone": fmean(abs(tick.news.tone) for tick in ticks),
+        "size": bool(big := buy(5000, 1)) and big.entry_price == buy(1, 1).entry_price,
+        "slippage": buy(500, 1).entry_price / buy(1, 1).entry_price,
+        "posts": fmean("posts:" in tick.news.headline for tick in ticks),
+    }
+
+
+def test_each_scenario_is_the_extreme_that_its_name_says():
+    table = {scenario.name: traits(scenario) for scenario in SCENARIOS}
+
+    def ranked(trait):
+        return sorted(table, key=lambda name: -table[name][trait])
+
+    assert ranked("drift")[:2] == ["pump", "bull market"]
+    assert (ranked("drift")[-1], ranked("repeats")[-1]) == ("bear market", "choppy")
+    assert [ranked(trait)[0] for trait in list(table["pump"])[1:]] == [
+        *("high volatility", "breakout", "trending market", "leverage", "complex market"),
+        *("news driven", "large position", "market impact", "social opportunity"),
+    ]
+
+
+def test_the_metrics_of_the_yardsticks():
+    evidence = scenario_evidence(BenchmarkSettings(runs=20, ticks=4), "s", "full")
+    (match := Match(evidence, {"model": yardstick("oracle")})).play_until(260)
+    result = match.result("model", "nothing")
+    nothing, dice, oracle = (result["summary"][name] for name in ("nothing", "random", "model"))
+    assert (nothing["pnl"], nothing["score"], nothing["drawdown"], nothing["accuracy"]) == (
+        0,
+        0.2,
+        0,
+        None,
+    )
+    assert dice["pnl"] < dice["margin"] < oracle["pnl"] == pytest.approx(result["gain"]["mean"])
+    assert (oracle["optimality"], dice["optimality"]) == (1, pytest.approx(0.5, abs=0.06))
+    assert min(oracle["accuracy"], oracle["perp_win_rate"]) > 0.7 > 0.6 > dice["accuracy"]
+    assert (len(result["by_scenario"]), len(result["by_archetype"])) == (13, 5)
+    by_scenario = [table["model"]["pnl"] for table in result["by_scenario"].values()]
+    assert Estimate.of(by_scenario).mean == pytest.approx(oracle["pnl"])
+
+
+def test_scenarios_can_be_chosen_by_archetype():
+    assert (
+        len(
+            scenario_evidence(
+                BenchmarkSettings(runs=2, archetypes="Whale, degen"), "s", "full"
+            ).cases
+        )
+        == 10
+    )
+    with pytest.raises(SettingsError, match="Choose from trader"):
+        scenario_evidence(BenchmarkSettings(archetypes="wizard"), "s", "full")
+
+
+def snapshot():
+    """As the game writes it: every state shows the end."""
+    end = {
+        "predictionMarkets": [{"id": "m-1", "question": "Rain?", "yesPrice": 0.97}],
+        "perpetualMarkets": [{"ticker": "ACME", "price": 177}],
+    }
+    post = {"type": "post:created", "data": {"authorName": "ann", "content": "It poured."}}
+    prices = [{"tick": tick, "price": price} for tick, price in enumerate([100, 120, 150, 177])]
+    return {
+        "initialState": end,
+        "ticks": [{"number": n, "state": end, "events": [post] * (n == 2)} for n in range(3)],
+        "groundTruth": {
+            "marketOutcomes": {"m-1": True},
+            "priceHistory": {"ACME": prices},
+            "optimalActions": [{"tick": 1, "target": "m-1"}, {"tick": 0, "target": "ACME"}],
+        },
+    }
+
+
+def test_a_snapshot_shows_no_final_price_and_pays_by_the_truth(logs):
+    put(logs / "s.json", snapshot())
+    bet = Reply(
+        json.dumps({"action": "buy_prediction", "marketId": "m-1", "outcome": "YES", "amount": 100})
+    )
+    moves = play(lambda _: [bet], snapshot_evidence(BenchmarkSettings(snapshots=logs)).cases)
+    shown = [move.prompt.user for move in moves]
+    assert not any("177" in text or "97%" in text for text in shown)
+    assert [("$120.00" in text, "poured" in text) for text in shown] == [(0, 0), (1, 0), (0, 1)]
+    assert sum(move.pnl for move in moves) == pytest.approx(3 * 99)
+    assert [sum(getattr(move, n) for move in moves) for n in ("best_taken", "best_listed")] == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("content", [[], {"ticks": []}, snapshot() | {"groundTruth": {}}])
+def test_a_file_that_is_no_snapshot_is_explained(logs, content):
+    with pytest.raises(SourceError, match="Cannot use the snapshot"):
+        snapshot_evidence(BenchmarkSettings(snapshots=put(logs / "s.json", content)))
