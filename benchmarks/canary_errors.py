@@ -1,7 +1,7 @@
 """How often the watch rolls back a harmless canary, and how often a harmful one.
 
 Each agent has a lasting skill and its own rates of errors and unreadable replies. Its P&L in an
-hour is that skill plus heavy-tailed luck. The watch looks every hour, from 10% of the agents on.
+hour is that skill plus heavy-tailed luck. The watch runs every hour, from 10% of the agents on.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import json
 
 import numpy as np
 
-from babylon_rl.evaluation.canary import Agent, rule
+from babylon_rl.evaluation.canary import Agent, look_due, rule
 from babylon_rl.settings import CanarySettings
 
 SETTINGS, CALLS_AN_HOUR = CanarySettings(), 10
@@ -18,18 +18,22 @@ SETTINGS, CALLS_AN_HOUR = CanarySettings(), 10
 def is_rolled_back(rng: np.random.Generator, agents: int, loss: float, failures: float) -> bool:
     skill, rates = rng.normal(0, 0.5, agents), rng.beta(1, 60, (2, agents))
     place, percent, hours, totals = rng.integers(100, size=agents), 10, 0, 0
-    for look in range(1, 200):
+    last = -1
+    for _ in range(200):
         picked, hours = place < percent, hours + 1
         failed = rng.binomial(CALLS_AN_HOUR, np.minimum(rates + [[0], [failures]] * picked, 1))
         pnl = skill + rng.standard_t(3, agents) / 3**0.5 - loss * picked
         totals = totals + np.vstack([failed / CALLS_AN_HOUR, pnl])
-        every = [Agent(hours * CALLS_AN_HOUR, *own) for own in (totals / hours).T.tolist()]
+        every = [
+            Agent(hours * CALLS_AN_HOUR, *own, hours * 2) for own in (totals / hours).T.tolist()
+        ]
         sides = (
             [one for one, side in zip(every, picked, strict=True) if side == s] for s in (1, 0)
         )
-        action = rule(*sides, look, hours, SETTINGS).action
+        look = look_due(hours, last, SETTINGS)
+        action, last = rule(*sides, look, hours, SETTINGS).action, last if look is None else look
         if action == "widen":
-            percent, hours, totals = 3 * percent, 0, 0
+            percent, hours, totals, last = 3 * percent, 0, 0, -1
         if action == "roll back" or percent >= 100:
             break
     return action == "roll back"

@@ -1,7 +1,7 @@
 """Does online training improve a partly trained model?
 
-The real model first learns the reply format from a few hours of random traders' logs, too few to
-show it how to trade. It then trains online. Both versions play the same unseen scenarios.
+The real model first takes one pass over half of the demo's logs, which teaches it the format and
+little of how to trade. It then trains online. Both adapters play the same unseen scenarios.
 """
 
 import argparse
@@ -13,29 +13,31 @@ from pathlib import Path
 from babylon_rl import ingest, load_settings, open_store
 from babylon_rl.evaluation.comparison import ab_test
 from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.jobs.job import Job
+from babylon_rl.jobs.launch import run_job
 from babylon_rl.market.recorder import Recording, generate
+from babylon_rl.release.registry import get_version
 from babylon_rl.rewards.scoring import score
-from babylon_rl.training.readiness import Plan, Start, Strategy, plan_training, save_batch
+from babylon_rl.training.readiness import plan_training, save_batch
 
 
-async def main(home: Path, hours: int, steps: int, seed: int) -> dict:
+async def partly_trained(store, settings) -> Path:
+    generate(store.home / "logs", Recording(hours=72, seed=settings.training.seed))
+    await ingest(store, settings, [store.home / "logs"])
+    await score(store, settings)
+    batch_id = await save_batch(store, await plan_training(store, settings))
+    return (await get_version(store, await train_candidate(store, settings, batch_id))).adapter_path
+
+
+async def main(home: Path, before: Path | None, steps: int, seed: int) -> dict:
     common = {"home": home, "training.seed": seed, "training.max_passes": 1}
-    offline = load_settings(common | {"training.learning_rate": 6e-4}, ambient=False)
-    changes = {
-        "training.mode": "online",
-        "training.max_steps": steps,
-        "online.max_reply_tokens": 48,
-    }
-    online = load_settings(common | changes, ambient=False)
-    generate(home / "logs", Recording(hours=hours, skill=0, seed=seed))
+    changes = {"training.mode": "online", "training.max_steps": steps}
+    changes |= {"online.states": 6, "online.group_size": 5}
+    offline, online = (load_settings(common | own, ambient=False) for own in ({}, changes))
     async with open_store(offline) as store:
-        await ingest(store, offline, [home / "logs"])
-        await score(store, offline)
-        batch_id = await save_batch(store, await plan_training(store, offline))
-        before = await train_candidate(store, offline, batch_id)
-        plan = Plan(True, "", Start(Strategy.CONTINUE, before, ""), {})
-        after = await train_candidate(store, online, await save_batch(store, plan))
-        result = await ab_test(store, online, before, after)
+        before = before or await partly_trained(store, offline)
+        run_job(Job(settings=online.dotted(), groups=[], parent=before), home / "online", online)
+        result = await ab_test(store, online, str(before), str(home / "online/adapter"))
     seats = {"before": "model_a", "after": "model_b", "oracle": "oracle"}
     shown = ("pnl", "margin", "readable", "staked", "accuracy")
     figures = {
@@ -46,9 +48,9 @@ async def main(home: Path, hours: int, steps: int, seed: int) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hours", type=int, default=30, help="of logs, a step each")
-    parser.add_argument("--steps", type=int, default=30, help="online")
+    parser.add_argument("--adapter", type=Path, help="start from this one instead")
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(asyncio.run(main(Path(scratch), args.hours, args.steps, args.seed))))
+        print(json.dumps(asyncio.run(main(Path(scratch), args.adapter, args.steps, args.seed))))

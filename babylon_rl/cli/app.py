@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import traceback
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,15 +115,18 @@ def command(
                 code = asyncio.run(
                     function(Invocation(overrides, shared.get("config"), out), **given)
                 )
-            except BaseException as error:
-                if type(error).__name__ == "TerminationSignal":  # Prefect's word for SIGTERM.
-                    complain("Stopped. The next run goes on from here.")
-                    raise typer.Exit(143) from None
-                if not isinstance(error, BabylonError):
-                    raise
+            except BabylonError as error:
                 complain(str(error))
                 out.result({"error": str(error)})
                 code = 2
+            except Exception:  # Python would exit with 1, which here is a negative result.
+                traceback.print_exc()
+                code = 2
+            except BaseException as error:
+                if type(error).__name__ != "TerminationSignal":  # Prefect's word for SIGTERM.
+                    raise
+                complain("Stopped. The next run goes on from here.")
+                code = 143
             raise typer.Exit(code or 0)
 
         keyword = inspect.Parameter.KEYWORD_ONLY

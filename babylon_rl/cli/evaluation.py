@@ -68,7 +68,7 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
     settings = call.settings()
     async with open_store(settings) as store, turn(settings.home / "run.lock"):
         with progress_bars():
-            stored = await trial.benchmark(store, settings, version)
+            stored = await trial.benchmark(store, settings, version, afresh=True)
         await trial.gate(store, settings, version)
         await promote(store, version)
         result = await result_for(store, version)

@@ -78,7 +78,7 @@ async def usage(call: Invocation) -> int:
     return int(any(row["not_as_deployed"] for row in rows))
 
 
-@command(STRATEGY_FLAGS)
+@command({**STRATEGY_FLAGS, "vllm.url": (str, Option("--vllm-url", help="Load it here first."))})
 async def deploy(
     call: Invocation,
     version: Version,

@@ -76,7 +76,12 @@ async def _compare(
 ) -> tuple[int, dict[str, Any]]:
     versions = await list_versions(store)
     models = {seat: Model.named(name, versions) for seat, name in names.items()}
-    tried = [one for name in names.values() for one in versions if one.version == name]
+    tried = [
+        one
+        for model in models.values()
+        for one in versions
+        if one.adapter_path == model.adapter or one.served_name == model.base
+    ]
     number, _ = await history.open_evaluation(store, kind, list(names.values())[::-1])
     evidence = await gather_evidence(store, settings, tried, f"{kind}/{number}")
     if not evidence.cases:

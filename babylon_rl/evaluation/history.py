@@ -16,6 +16,7 @@ async def open_evaluation(
     """Its id, and the level that it may test at. That comes off the UTC day's budget now."""
     midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     today = select(func.sum(evaluations.c.level)).where(evaluations.c.created_at >= midnight)
+    today = today.where(evaluations.c.kind == kind)
     async with store.write() as db:
         level = 0.0
         if gate:

@@ -42,13 +42,10 @@ class Match:
     def unit(self) -> str:
         return "market" if self.evidence.kind == "replay" else "episode"
 
-    def clusters(self, *, idle: bool = False) -> dict[str, Move]:
-        """Each with one of its moves. In replay they are the markets that were traded, and with
-        `idle` also the hours in which a player held, which a reward counts but P&L does not."""
+    def clusters(self) -> dict[str, Move]:
+        """Each with one of its moves. In replay they are the markets that were traded."""
         found = (move for moves in self.moves.values() for move in moves)
-        return {
-            move.cluster: move for move in found if move.trade or idle or self.unit == "episode"
-        }
+        return {move.cluster: move for move in found if move.trade or self.unit == "episode"}
 
     def differences(self, one: str, other: str, clusters: Sequence[str]) -> list[float]:
         pairs = zip(*(per_cluster(self.moves[who], clusters) for who in (one, other)), strict=True)

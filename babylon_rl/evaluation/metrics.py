@@ -60,10 +60,11 @@ def old_score(pnl: float, accuracy: float | None, optimality: float | None) -> f
 
 
 def mean_drawdown(moves: Iterable[Move]) -> float:
-    """Over the clusters, of the worst fall from a peak as a share of that peak."""
-    curves: dict[str, list[float]] = {}
-    for move in moves:
-        curve = curves.setdefault(move.cluster, [move.bankroll])
+    """Over the accounts, of the worst fall from a peak as a share of that peak."""
+    curves: dict[tuple[str, int], list[float]] = {}
+    for number, move in enumerate(moves):
+        account = number if move.scenario == "replay" else 0  # There each is another agent's.
+        curve = curves.setdefault((move.cluster, account), [move.bankroll])
         curve.append(curve[-1] + move.pnl)
     falls = [
         max(1 - now / peak for now, peak in zip(curve, accumulate(curve, max), strict=True))

@@ -16,6 +16,7 @@ from babylon_rl.inference.chat import Prompt, Reply
 from babylon_rl.market.actions import Side, Trade
 from babylon_rl.market.agents import STAKE
 from babylon_rl.market.prompts import render_reply
+from babylon_rl.market.world import Rules
 from babylon_rl.release.registry import ancestry
 from babylon_rl.rewards.decisions import Choice, choices
 from babylon_rl.rewards.hindsight import Hindsight, State, hindsight_for
@@ -61,7 +62,12 @@ class ReplayEpisode:
         if not isinstance(reply, _Recorded):
             if (trade := reply.trade) and self._would_be_refused(trade):
                 return replace(idle, refused=True)
-            choice = Choice(choice.place, choice.call, "trade" if trade else "", trade, {}, True)
+            if trade and not (trade.side.opens or self._is_known_to_be_held(trade)):
+                return replace(idle, counts=False)
+            result = choice.result if trade and not trade.side.opens and not trade.stake else {}
+            choice = Choice(
+                choice.place, choice.call, "trade" if trade else "", trade, result, True
+            )
         settled = self.hindsight.settle(choice, self.hour)
         if settled.state is State.NO_TRADE:
             return idle
@@ -72,7 +78,17 @@ class ReplayEpisode:
 
     def _would_be_refused(self, trade: Trade) -> bool:
         quote = self.hindsight.quote(self.choice.call.user_prompt, trade.market, trade.side.value)
-        return trade.side.opens and (quote is None or (trade.stake or 0) > self.bankroll)
+        recorded = self.choice.trade
+        leverage = max(Rules.max_leverage, recorded.leverage if recorded else 1)
+        is_too_large = (trade.stake or 0) > self.bankroll or trade.leverage > leverage
+        return trade.side.opens and (quote is None or is_too_large)
+
+    def _is_known_to_be_held(self, sale: Trade) -> bool:
+        """The logs list no holdings. But what the agent itself sold, it had."""
+        sold = self.choice.trade if self.choice.executed else None
+        if sold is None or (sold.market, sold.side) != (sale.market, sale.side):
+            return False
+        return (sale.stake or 0) <= (sold.stake or 0)
 
 
 class _Recorded(Reply):
@@ -115,10 +131,16 @@ async def replay_evidence(
                     known = (hour, row.archetype, bankroll, hindsight[row.key], trained_on)
                     case = partial(ReplayEpisode, row.key, choice, *known)
                     move = case().step(_Recorded(""))
-                    if move.counts and len(cases) < allowed:
+                    if move.counts and len(cases) < allowed and _fits(choice, settings):
                         cases.append(case)
                         available |= {move.cluster} if move.trade else set()
     return Evidence("replay", cases, ("nothing", "random", "scripted"), available=len(available))
+
+
+def _fits(choice: Choice, settings: Settings) -> bool:
+    """A prompt too long for the server would fail the trial. A token is two characters or more."""
+    characters = len(choice.call.system_prompt) + len(choice.call.user_prompt)
+    return characters < 2 * settings.vllm.context_tokens
 
 
 async def _trained_on(

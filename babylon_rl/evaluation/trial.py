@@ -1,10 +1,11 @@
 """A candidate's trial: it and the incumbent face the same evidence, until the gate can rule."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from babylon_rl.errors import RegistryError
+from babylon_rl.errors import ModelError, RegistryError
 from babylon_rl.evaluation import history
 from babylon_rl.evaluation.episodes import Evidence
 from babylon_rl.evaluation.evidence import gather_evidence
@@ -15,7 +16,13 @@ from babylon_rl.evaluation.players import Model, stable
 from babylon_rl.evaluation.runner import Move, Player, yardstick
 from babylon_rl.progress import in_thread
 from babylon_rl.release.deployments import live_version, unfinished_version
-from babylon_rl.release.registry import Verdict, get_version, newest_version, update_version
+from babylon_rl.release.registry import (
+    ModelVersion,
+    Verdict,
+    get_version,
+    newest_version,
+    update_version,
+)
 from babylon_rl.release.replicas import fetch_adapter
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
@@ -24,18 +31,18 @@ from babylon_rl.storage.store import Store
 _KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking")
 
 
-async def benchmark(store: Store, settings: Settings, version: str) -> dict[str, Any]:
+async def benchmark(
+    store: Store, settings: Settings, version: str, *, afresh: bool = False
+) -> dict[str, Any]:
     """Try a version against the model now live. A trial that a run left half done is reused."""
     candidate = await get_version(store, version)
-    live = await live_version(store, candidate.archetype)
-    stored = candidate.benchmark
+    live, stored = await live_version(store, candidate.archetype), candidate.benchmark
     if live == version:
         raise RegistryError(f"{version} is live already. `babylon-rl benchmark` measures it.")
-    if (
-        stored
-        and stored["incumbent_version"] == live
-        and version == await unfinished_version(store, candidate.archetype)
-    ):
+    is_half_done = not afresh and version == await unfinished_version(store, candidate.archetype)
+    if is_half_done and stored and stored["incumbent_version"] == live:
+        stored["judge_only"] |= settings.gate.judge_only
+        await update_version(store, version, benchmark=stored)
         return stored
     tried = [candidate, *([await get_version(store, live)] if live else [])]
     for model in tried:
@@ -60,8 +67,10 @@ async def benchmark(store: Store, settings: Settings, version: str) -> dict[str,
                 return try_players(evidence, players, level, settings.gate, reward)
 
         result = await in_thread(run)
-    except BaseException:  # Nobody saw a result, so the budget is given back.
+    except BaseException as error:  # Nobody saw a result, so the budget is given back.
         await history.close_evaluation(store, number, level=0, outcome="failed")
+        if isinstance(error, ModelError):  # Left unjudged, it would hold up every later run.
+            await _note_failure(store, candidate, error)
         raise
     await history.close_evaluation(
         store, number, result=result, level=0 if result["lacking"] else level
@@ -74,6 +83,14 @@ async def benchmark(store: Store, settings: Settings, version: str) -> dict[str,
     }
     await update_version(store, version, benchmark=stored, verdict=None, reason=None)
     return stored
+
+
+async def _note_failure(store: Store, candidate: ModelVersion, error: ModelError) -> None:
+    """The next run tries once more. After that it goes on to train."""
+    if candidate.verdict is None:
+        verdict = Verdict.INCONCLUSIVE.value if candidate.reason else None
+        reason = f"Its trial failed. {error} Then run `babylon-rl gate {candidate.version}`."
+        await update_version(store, candidate.version, verdict=verdict, reason=reason)
 
 
 async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict, str]:
@@ -142,11 +159,11 @@ def _tally(match: Match, incumbent: str, reward: Callable[[Move], float] | None)
     moves, found = match.moves["candidate"], match.clusters()
     clusters, over_reward = list(found), None
     if reward:
-        every = list(match.clusters(idle=True))
-        ours, theirs = (
-            per_cluster(match.moves[who], every, reward) for who in ("candidate", "incumbent")
-        )
-        over_reward = [one - other for one, other in zip(ours, theirs, strict=True)]
+        # Both moves of a decision go in one cluster, even if only one of them traded.
+        gains = defaultdict[str, float](float)
+        for ours, theirs in zip(moves, match.moves["incumbent"], strict=True):
+            gains[(ours if ours.trade else theirs).cluster] += reward(ours) - reward(theirs)
+        over_reward = list(gains.values())
     return Tally(
         unit=match.unit,
         settled=len(clusters),

@@ -43,7 +43,6 @@ class Adapters:
 
     def forget(self, version: str) -> None:
         self.held.pop(version, None)
-        self._freed.set()
 
     async def _bring(self, model: ModelVersion) -> None:
         async with self._changing:
@@ -54,15 +53,21 @@ class Adapters:
                     self.held[model.version] = (model, size)
                 elif not self.held:
                     raise ModelError(f"{model.version} does not fit. Raise serve.memory_gb.")
-                elif idle := next((one for one in self.held if not self._users[one]), None):
-                    await self._unload(self.held.pop(idle)[0])
                 else:
-                    self._freed.clear()
-                    await self._freed.wait()
+                    await self._evict()
+
+    async def _evict(self) -> None:
+        """If all are in use, the oldest takes no new requests, and goes once it has drained."""
+        version = min(self.held, key=lambda one: self._users[one] > 0)
+        model, _ = self.held.pop(version)
+        while self._users[version]:
+            self._freed.clear()
+            await self._freed.wait()
+        await self._unload(model)
 
     async def _size(self, model: ModelVersion) -> int:
         await asyncio.to_thread(fetch_adapter, model, self.settings)
-        return (model.adapter_path / "adapter_model.safetensors").stat().st_size
+        return model.adapter_bytes
 
     def _has_room(self, size: int) -> bool:
         serve, used = self.settings.serve, sum(own for _, own in self.held.values())

@@ -1,15 +1,13 @@
 """The gateway's routes, and what it asks of a caller."""
 
 import hmac
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from hashlib import sha256
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -22,7 +20,8 @@ from babylon_rl.gateway.service import Gateway, running_gateway
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import open_store
-from babylon_rl.trajectories.values import storable
+from babylon_rl.trajectories.refusals import RecordError
+from babylon_rl.trajectories.values import parse_json, storable
 
 
 def gateway_app(settings: Settings) -> Starlette:
@@ -117,12 +116,12 @@ class Door:
             if len(data) > self.serve.max_body_bytes:
                 raise RefusedError(413, "The body is over serve.max_body_bytes. Shorten it.")
         try:
-            body = _parse(bytes(data))
-            return Chat.model_validate(body), body
+            body = parse_json(bytes(data))
+            return (chat := Chat.model_validate(body)), body | {"stream": bool(chat.stream)}
         except ValidationError as error:
             place, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
             raise RefusedError(400, f"{place or 'The body'}: {problem}.", place) from None
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, RecordError):
             raise RefusedError(400, "The body is not JSON.") from None
 
 
@@ -146,14 +145,6 @@ class _Events(StreamingResponse):
         finally:  # Also when the caller hangs up.
             self.leave()
             await self.rest.aclose()
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        return from_json(data, allow_inf_nan=False)
-    except ValueError:  # JavaScript can cut a prompt in the middle of an emoji.
-        text = json.dumps(json.loads(data), ensure_ascii=False, allow_nan=False)
-        return from_json(text.encode(errors="replace"))
 
 
 def _keys(settings: Settings) -> dict[bytes, str | None]:

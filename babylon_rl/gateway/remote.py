@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from babylon_rl.errors import BabylonError, UnavailableError
 from babylon_rl.gateway.adapters import Adapters
 from babylon_rl.gateway.messages import Chat, Json, RefusedError
+from babylon_rl.inference.chat import TEMPLATE_OPTIONS
 from babylon_rl.inference.vllm import Vllm
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.release.replicas import load_on
@@ -58,8 +59,9 @@ class Replica:
         """An adapter that a restart took away is loaded again, and the request repeated."""
         url = f"{self.client.url}/v1/chat/completions"
         self.base_name = self.base_name or await asyncio.to_thread(lambda: self.client.base_name)
-        own = {"model": model.served_name if model else self.base_name}
-        own_body = body | own | {"logprobs": True, "return_token_ids": True}
+        own: Json = {"model": model.served_name if model else self.base_name}
+        own |= {"logprobs": True, "return_token_ids": True}
+        own_body = {"chat_template_kwargs": TEMPLATE_OPTIONS} | body | own
         for _ in range(2):
             try:
                 pieces = post_chat(self.session, url, self.client.headers, own_body)
@@ -114,9 +116,9 @@ class Replicas:
                 return
             except BabylonError as error:
                 logger.warning("%s", error)
-                # One slow request is no sign that a replica is down. The next check will tell.
-                is_slow = isinstance(error.__cause__, TimeoutError)
-                replica.is_up = is_slow or not isinstance(error, UnavailableError)
+                # One request that fails or is slow says little. The next check will tell.
+                if isinstance(error.__cause__, aiohttp.ClientConnectorError):
+                    replica.is_up = False
                 if has_begun:
                     raise
             finally:

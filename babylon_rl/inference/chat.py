@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from babylon_rl.errors import ModelError
 from babylon_rl.market.actions import Trade, parse_reply
@@ -11,6 +11,8 @@ from babylon_rl.market.actions import Trade, parse_reply
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+TEMPLATE_OPTIONS: dict[str, Any] = {"enable_thinking": False}
+"""Qwen3 would otherwise think until a reply's tokens ran out. Other templates ignore it."""
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
@@ -70,7 +72,7 @@ class ChatFormat:
     def encode_chat(self, turns: Sequence[tuple[str, str]]) -> list[int]:
         messages = [{"role": role, "content": self._as_text(text)} for role, text in turns]
         rendered = self.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False
+            messages, add_generation_prompt=True, tokenize=False, **TEMPLATE_OPTIONS
         )
         return list(self.tokenizer.encode(cast(str, rendered), add_special_tokens=False))
 

@@ -62,7 +62,13 @@ class LocalModel:
         self, name: str | None, prompts: Sequence[Prompt], sampling: Sampling
     ) -> list[Reply]:
         with self.using(name) as model:
-            return answer(model, self.chat, prompts, sampling, self.batch_size)
+            while True:
+                try:
+                    return answer(model, self.chat, prompts, sampling, self.batch_size)
+                except torch.OutOfMemoryError:
+                    if self.batch_size == 1:
+                        raise
+                    self.batch_size //= 2
 
     def probe(self, name: str | None) -> list[float]:
         token_T = torch.tensor(self.chat.encode_reply(PROBE), device=self.model.device)

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from babylon_rl.errors import ModelError, UnavailableError
-from babylon_rl.inference.chat import Prompt, Reply, Sampling
+from babylon_rl.inference.chat import TEMPLATE_OPTIONS, Prompt, Reply, Sampling
 from babylon_rl.inference.host import PROBE
 from babylon_rl.settings import Settings
 
@@ -101,6 +101,7 @@ class Vllm:
             "top_p": sampling.top_p,
             "top_k": 0,
             "repetition_penalty": 1.0,
+            "chat_template_kwargs": TEMPLATE_OPTIONS,
             "logprobs": True,
             "return_token_ids": True,
         }

@@ -53,7 +53,7 @@ def _arguments(settings: Settings) -> list[str]:
         "tensor-parallel-size": vllm.tensor_parallel,
         "gpu-memory-utilization": vllm.memory_share or None,
         "quantization": None if vllm.quantisation == "none" else vllm.quantisation,
-        "max-model-len": settings.training.max_sample_tokens,
+        "max-model-len": vllm.context_tokens,
         "max-lora-rank": vllm.max_lora_rank,
         "max-loras": 2,
     }

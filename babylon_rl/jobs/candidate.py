@@ -44,6 +44,7 @@ async def train_candidate(store: Store, settings: Settings, batch_id: int) -> st
     with TemporaryDirectory(dir=store.home / "models", prefix=".") as scratch:
         shutil.copytree(folder / "adapter", adapter := Path(scratch, "adapter"))
         version = await register(store, settings, batch_id, adapter, metrics)
+    (folder / "result.json").unlink()
     for heavy in (folder / "adapter", *folder.glob("step-*")):
         shutil.rmtree(heavy)
     return version

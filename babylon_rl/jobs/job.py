@@ -10,6 +10,7 @@ rank-N.log     each process's output, and rank-N.error if it can say why it fail
 import json
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from pydantic import BaseModel
 
@@ -40,8 +41,9 @@ def jobs_folder(settings: Settings) -> Path:
 
 
 def job_folder(settings: Settings, batch_id: int) -> Path:
-    """Under other settings a batch has another folder, and so starts afresh."""
-    return jobs_folder(settings) / f"batch-{batch_id}-{settings.learning_digest()}"
+    """Under other settings, or in another home, a batch has another folder, and starts afresh."""
+    home = f"-{crc32(bytes(settings.home)):08x}" if settings.checkpoints.folder else ""
+    return jobs_folder(settings) / f"batch-{batch_id}-{settings.learning_digest()}{home}"
 
 
 class Metrics:

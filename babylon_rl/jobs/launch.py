@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_TO_SAVE = 120
 _SMALLEST_ROW = 256
+_STALE_SECONDS = 90
 
 
 def run_job(job: Job, folder: Path, settings: Settings) -> dict[str, Any]:
@@ -56,6 +57,8 @@ def run_ranks(folder: Path, settings: Settings, node: int = 0) -> None:
                 report("Training", figures["step"], figures["steps"])
             if any(codes.values()) or None not in codes.values():
                 break
+            if node == 0:
+                (folder / "job.json").touch()  # So that other nodes can tell it from a dead one.
             keep_alive()
             time.sleep(0.1)
         if failed := [(rank, code) for rank, code in codes.items() if code]:
@@ -78,7 +81,8 @@ def join(settings: Settings, node: int, say: Callable[[str], None], *, once: boo
         time.sleep(0.5)
         for path in jobs_folder(settings).glob("*/job.json"):
             try:
-                if (attempt := Job.read(path.parent).attempt) not in joined:
+                is_alive = time.time() - path.stat().st_mtime < _STALE_SECONDS
+                if is_alive and (attempt := Job.read(path.parent).attempt) not in joined:
                     joined.add(attempt)
                     say(f"Joining {path.parent.name}.")
                     run_ranks(path.parent, settings, node)

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from uuid import uuid4
 
-from babylon_rl.errors import ModelError
+from babylon_rl.errors import ModelError, TrainingError
 from babylon_rl.inference.chat import Prompt, Reply, Sampling
 from babylon_rl.inference.generation import answer
 from babylon_rl.inference.host import prove_effect
@@ -24,10 +24,12 @@ from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.samples import Sample
 
+_MOST_FLAT_STEPS = 5
+
 
 class Rollouts:
     def __init__(self, settings: Settings, folder: Path, vllm_url: str | None) -> None:
-        self.settings, self.folder = settings, folder
+        self.settings, self.folder, self._flat_steps = settings, folder, 0
         bridge = settings.online.bridge_url
         self.arena: Arena = BridgeArena(bridge, settings) if bridge else SimulatedArena(settings)
         self.vllm = Vllm(vllm_url, settings) if vllm_url else None
@@ -46,7 +48,17 @@ class Rollouts:
             return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)
 
         with self._on_vllm(learner) as served:
-            return self._samples(self.arena.play(seed, ask))
+            groups = self.arena.play(seed, ask)
+        # Replies may still differ in their format, but that is not what the game is asked to teach.
+        is_flat = all(len(group) < 2 or is_tied([one.gain for one in group]) for group in groups)
+        self._flat_steps = self._flat_steps + 1 if is_flat else 0
+        if online.bridge_url and self._flat_steps == _MOST_FLAT_STEPS:
+            raise TrainingError(
+                f"There is no signal: for {_MOST_FLAT_STEPS} steps no reply gained more than "
+                f"another at {online.bridge_url}. Check that its trades and ticks change balances "
+                "or positions, and that the model trades, or raise online.settle_ticks."
+            )
+        return self._samples(groups)
 
     @contextmanager
     def _on_vllm(self, learner: Learner) -> Iterator[str | None]:

@@ -1,6 +1,8 @@
 """Which version is live. Each change is one new row, added in one transaction."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import func, insert, or_, select
@@ -14,9 +16,9 @@ from babylon_rl.release.registry import (
     list_versions,
     newest_version,
 )
-from babylon_rl.release.replicas import make_ready
+from babylon_rl.release.replicas import can_be_had, make_ready
 from babylon_rl.release.routes import Deployment, Routes
-from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import deployments
 
@@ -121,11 +123,10 @@ async def rollback(
 
     Doing it again goes further back, and in the end to the base model. It waits for no server.
     """
-    usable = {
-        one.version
-        for one in await list_versions(store)
-        if one.has_adapter or store.settings.storage.url
-    }
+    was_live = {event.version for event in await deployment_history(store)}
+    was_live -= set() if version else await rolled_back(store)
+    models = [one for one in await list_versions(store) if one.version in was_live]
+    usable = await asyncio.to_thread(_usable, models, store.settings)
     archetype = (await get_version(store, version)).archetype if version else archetype
     async with store.write() as db:
         current = (await _routes(db)).get(archetype)
@@ -168,6 +169,14 @@ async def tell_the_game(store: Store) -> None:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
 
         await mirror(store)
+
+
+def _usable(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
+    """A rollback goes ahead, with what is on this machine, even when storage is away."""
+    usable = {one.version for one in models if one.has_adapter}
+    with suppress(BabylonError):
+        usable |= {one.version for one in models if can_be_had(one, settings)}
+    return usable
 
 
 async def _may_go_now(db: AsyncConnection, model: ModelVersion) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, MetaData, Table, bindparam, inspect, select, update
+from sqlalchemy import Connection, MetaData, Select, Table, bindparam, inspect, select, update
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -35,9 +35,20 @@ async def mirror(store: Store) -> None:
             with server.explained(SourceError):
                 async with engine.begin() as game:
                     tables = await game.run_sync(_reflect, server.schema)
-                    await _write(store, game, tables)
+                    live = await _write(store, game, tables)
+                    picked = await game.scalar(_the_games_choice(tables["trained_models"]))
     finally:
         await engine.dispose()
+    if live and picked != live:
+        raise SourceError(
+            f"The game would run the newer row {picked!r} of trained_models, which another "
+            "pipeline wrote. Set its status to archived."
+        )
+
+
+def _the_games_choice(models: Table) -> Select[Any]:
+    usable = select(models.c.id).where(models.c.status.in_(["ready", "deployed"]))
+    return usable.order_by(models.c.createdAt.desc()).limit(1)
 
 
 def _reflect(connection: Connection, schema: str | None) -> dict[str, Table]:
@@ -51,7 +62,8 @@ def _reflect(connection: Connection, schema: str | None) -> dict[str, Table]:
     }
 
 
-async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) -> None:
+async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) -> str | None:
+    """Returns the id of the live version's row."""
     own = select(deployments).where(deployments.c.archetype == DEFAULT_ARCHETYPE)
     async with store.read() as db:
         live = await db.scalar(
@@ -59,9 +71,10 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
         )
     models, now = tables["trained_models"], _naive(datetime.now(UTC))
     written = {
-        row.id: row for row in await game.execute(select(*models.c["id", "status", "evalMetrics"]))
+        row.id: row
+        for row in await game.execute(select(*models.c["id", "modelId", "status", "evalMetrics"]))
     }
-    for model in await list_versions(store):
+    for model in (versions := await list_versions(store)):
         status = (
             "deployed" if model.version == live else "archived" if model.verdict else "training"
         )
@@ -72,6 +85,8 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
         ):
             continue
         model_id = f"{store.settings.game.model_id_prefix}-{model.version}"
+        if any(one.modelId == model_id and one is not row for one in written.values()):
+            model_id += model.served_name.partition(model.version)[2]  # Another pipeline's.
         figures = (model.benchmark or {}).get("summary", {}).get("candidate", {})
         stamp: dict[str, dict[str, Any]] = {
             "deployed": {"deployedAt": now, "archivedAt": None},
@@ -99,6 +114,7 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
             await _write_batch(store, game, tables, model, now)
         if figures and "benchmark_results" in tables:
             await _write_benchmark(game, tables["benchmark_results"], model, model_id)
+    return next((one.served_name for one in versions if one.version == live), None)
 
 
 async def _write_batch(

@@ -43,6 +43,10 @@ class ModelVersion:
         return f"babylon-{self.adapter_path.name}"
 
     @property
+    def adapter_bytes(self) -> int:
+        return (self.adapter_path / "adapter_model.safetensors").stat().st_size
+
+    @property
     def has_adapter(self) -> bool:
         return (self.adapter_path / "adapter_model.safetensors").is_file()
 

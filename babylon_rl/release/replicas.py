@@ -12,18 +12,24 @@ from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.shelf import Shelf
 
 
+def can_be_had(model: ModelVersion, settings: Settings) -> bool:
+    if model.has_adapter:
+        return True
+    shelf = Shelf(open_blobs(settings), "models")
+    is_stored = shelf.holds(model.version)
+    return is_stored and shelf.metadata(model.version).get("served_name") == model.served_name
+
+
 def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
     """From storage, if this machine does not have it."""
     if model.has_adapter:
         return
-    shelf = Shelf(open_blobs(settings), "models")
-    is_stored = model.version in shelf.names()
-    if not is_stored or shelf.metadata(model.version).get("served_name") != model.served_name:
+    if not can_be_had(model, settings):
         raise RegistryError(
             f"The adapter of {model.version} is missing from {model.adapter_path}. "
             "Restore it, or deploy another version."
         )
-    shelf.download(model.version, model.adapter_path)
+    Shelf(open_blobs(settings), "models").download(model.version, model.adapter_path)
 
 
 def load_on(replica: Vllm, model: ModelVersion) -> None:
@@ -50,4 +56,20 @@ async def make_ready(model: ModelVersion, settings: Settings) -> None:
             load_on(replica, model)
 
     await asyncio.to_thread(fetch_adapter, model, settings)
+    if model.adapter_bytes > settings.serve.adapter_bytes:
+        raise RegistryError(
+            f"{model.version} does not fit in what serve.memory_gb leaves beside the base model. "
+            "Raise it, or correct serve.tier and serve.quantisation."
+        )
+    if not settings.vllm.urls and model.verdict is None:  # A trial would have proved it.
+        await asyncio.to_thread(_prove_here, model, settings)
     await asyncio.gather(*(asyncio.to_thread(load, url) for url in settings.vllm.urls))
+
+
+def _prove_here(model: ModelVersion, settings: Settings) -> None:
+    from babylon_rl.inference.local import LocalModel
+
+    (local := LocalModel(model.base_model, settings.hardware)).load(
+        model.version, model.adapter_path
+    )
+    prove_effect(local, model.version)

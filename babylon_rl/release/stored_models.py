@@ -21,7 +21,7 @@ async def upload_model(store: Store, version: str) -> None:
         raise RegistryError(
             f"The adapter of {version} is missing from {model.adapter_path}. Restore it."
         )
-    if version in await asyncio.to_thread(shelf.names):
+    if await asyncio.to_thread(shelf.holds, version):
         _must_be_ours(await asyncio.to_thread(shelf.metadata, version), model)
     shown = (
         "version",

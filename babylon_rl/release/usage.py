@@ -11,6 +11,7 @@ from babylon_rl.errors import SourceError
 from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.routes import Deployment, Routes, version_for
+from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import calls
@@ -43,12 +44,11 @@ async def usage(store: Store) -> list[dict[str, Any]]:
 
     versions = {one.served_name: one.version for one in await list_versions(store)}
     for agent, model, time in await _game_calls(store, since):
-        routes = [one for state in around(time.replace(tzinfo=UTC)) for one in state.values()]
-        live = {version for one in routes for version in (one.version, one.canary)}
+        # The log names no archetype, so any that this agent could have asked for will do.
+        near = around(time.replace(tzinfo=UTC))
+        live = {version_for(routes, archetype, agent) for routes in near for archetype in routes}
+        is_due = all(version_for(routes, DEFAULT_ARCHETYPE, agent) for routes in near)
         is_alias = model == "default" or (model.startswith("babylon-") and model not in versions)
-        is_due = all(
-            any(one.version for one in state.values()) for state in around(time.replace(tzinfo=UTC))
-        )
         total["game", agent, model] += 1
         wrong["game", agent, model] += (
             is_due and not is_alias and versions.get(model, model) not in live

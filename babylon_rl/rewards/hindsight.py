@@ -33,7 +33,7 @@ class Settlement:
     state: State
     profit: float | None = None
     market: str | None = None
-    """Names one resolution of one market. Trades that share it share their luck."""
+    """Whose luck it shares: one prediction's, or that of an hour's perpetuals, which move alike."""
 
 
 class Hindsight:
@@ -56,7 +56,8 @@ class Hindsight:
         when = min((one for one in known if hour <= one <= hour + self.horizon), default=None)
         if when is None:
             return Settlement(State.WAITING if self.now < self.deadline(hour) else State.UNSETTLED)
-        market = f"{crc32(self.scope.encode()):08x}/{position.market.upper()}/{when:%Y-%m-%dT%H}"
+        name = position.market.upper() if position.side.is_prediction else "perpetuals"
+        market = f"{crc32(self.scope.encode()):08x}/{name}/{when:%Y-%m-%dT%H}"
         if choice.trade.side.opens:
             return Settlement(State.SETTLED, position.profit(known[when]), market)
         return Settlement(State.SETTLED, position.stake - position.value(known[when]), market)

@@ -65,6 +65,7 @@ class CanarySettings(Section):
     error_rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
     stage_hours: NonNegativeFloat = 6
     min_calls: PositiveInt = 200
+    min_settled: NonNegativeInt = 30
     max_extra_failures: Share = 0.2
 
 

@@ -100,6 +100,7 @@ class VllmSettings(Section):
     tensor_parallel: PositiveInt = 1
     memory_share: Annotated[float, Field(ge=0, lt=1)] = 0
     quantisation: Literal["none", "fp8", "bitsandbytes"] = "none"
+    context_tokens: PositiveInt = 8192
     max_lora_rank: PositiveInt = 16
     timeout_seconds: PositiveFloat = 120
     start_seconds: PositiveFloat = 1200

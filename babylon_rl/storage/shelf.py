@@ -28,21 +28,22 @@ class Shelf:
             )
             files = {
                 one.relative_to(folder).as_posix(): one
-                for one in folder.rglob("*")
+                for one in folder.rglob("[!.]*")
                 if one.is_file()
             }
-            files = {part: path for part, path in files.items() if part != MANIFEST} | {
+            files = {checked(part): path for part, path in files.items() if part != MANIFEST} | {
                 METADATA: note
             }
             sums = "".join(f"{_digest(path)}  {part}\n" for part, path in sorted(files.items()))
             (manifest := Path(scratch, MANIFEST)).write_text(sums)
             root = self._root(name)
-            self.blobs.delete(f"{root}/{MANIFEST}")
+            # The old manifest stays until the new one replaces it. Whatever fails meanwhile, files
+            # that are the same as before still check, and any others are refused.
             for part, path in files.items():
                 self.blobs.put(f"{root}/{part}", path)
-            for stale in set(self.blobs.names(root)) - {f"{root}/{part}" for part in files}:
-                self.blobs.delete(stale)
             self.blobs.put(f"{root}/{MANIFEST}", manifest)
+            for stale in set(self.blobs.names(root)) - {f"{root}/{n}" for n in (*files, MANIFEST)}:
+                self.blobs.delete(stale)
 
     def download(self, name: str, target: Path) -> None:
         """The target appears only once every file has been checked."""
@@ -65,6 +66,9 @@ class Shelf:
         """Of those that are whole."""
         paths = (name.split("/") for name in self.blobs.names(self.prefix))
         return [parts[1] for parts in paths if parts[2:] == [MANIFEST]]
+
+    def holds(self, name: str) -> bool:
+        return f"{self._root(name)}/{MANIFEST}" in self.blobs.names(self._root(name))
 
     def metadata(self, name: str) -> dict[str, Any]:
         with TemporaryDirectory() as scratch:

@@ -15,6 +15,8 @@ async def evidence_kind(store: Store, settings: Settings) -> str:
         return settings.benchmark.evidence
     if settings.benchmark.snapshots:
         return "snapshots"
+    if settings.benchmark.archetypes:
+        return "scenarios"
     async with store.read() as db:
         real = await db.scalar(select(trajectories.c.key).where(~trajectories.c.simulated).limit(1))
     return "replay" if real else "scenarios"

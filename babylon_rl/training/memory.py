@@ -39,7 +39,7 @@ def estimate(settings: Settings) -> Estimate:
     copies = 7 + training.gradient_history
 
     served = shape.layer_parameters * shape.num_hidden_layers * _BYTES.get(vllm.quantisation, 2)
-    cached_tokens = _VLLM_SEQUENCES * training.max_sample_tokens
+    cached_tokens = max(_VLLM_SEQUENCES * training.max_sample_tokens, vllm.context_tokens)
     served += 2 * shape.embedding_parameters
     served += 2 * 2 * shape.key_size * shape.num_hidden_layers * cached_tokens
     return Estimate(
@@ -88,8 +88,12 @@ def check_hardware(settings: Settings, cards: list[float]) -> None:
             f"The profile {name} needs {wanted} GPU{'s' * (wanted > 1)}, and this machine has "
             f"{len(cards) or 'none'}. Run it on a machine that has, or use --profile cpu."
         )
-    if rolls_out and hardware.strategy == "fsdp" and not (vllm.url or vllm.command):
-        raise SettingsError("A sharded model cannot roll out. Set vllm.url or vllm.command.")
+    is_sharded = hardware.strategy == "fsdp" and (rolls_out or hardware.gpus)
+    if is_sharded and not (vllm.url or vllm.command):
+        raise SettingsError(
+            "A sharded model cannot roll out or be benchmarked without vLLM. "
+            "Set vllm.url or vllm.command."
+        )
     if (vllm.url or vllm.command) and settings.training.lora_rank > vllm.max_lora_rank:
         raise SettingsError(
             f"training.lora_rank is above vLLM's limit of {vllm.max_lora_rank}. Lower it, or "

@@ -165,6 +165,5 @@ def _diverged(step: int) -> TrainingError:
 def _no_signal() -> TrainingError:
     return TrainingError(
         f"There is no signal: for {_MOST_TIED_STEPS} steps every reply to a state earned the same. "
-        "If the model cannot yet write an action, train it on logs first, or use --mode hybrid. "
-        "With --bridge-url, check that the server's trades and ticks change balances or positions."
+        "If the model cannot yet write an action, train it on logs first, or use --mode hybrid."
     )

@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import Row, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from babylon_rl.errors import SettingsError
+from babylon_rl.errors import SettingsError, StoreError
 from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.shelf import Shelf
 from babylon_rl.storage.store import Store
@@ -70,9 +70,19 @@ async def archive_window(store: Store, window_id: str) -> None:
                 if scope and window:
                     horizon = timedelta(hours=store.settings.rewards.horizon_hours)
                     await _write_outcomes(db, folder, scope, window.start, window.end + horizon)
-        name, count = window.id if window else UNDATED, len({row.key for row in rows})
-        metadata = {"windowId": name, "trajectoryCount": count, "archivedAt": datetime.now(UTC)}
-        await asyncio.to_thread(window_shelf(store).upload, name, Path(scratch), metadata)
+        name, keys = window.id if window else UNDATED, {row.key for row in rows}
+        await asyncio.to_thread(_upload, window_shelf(store), name, Path(scratch), keys)
+
+
+def _upload(shelf: Shelf, name: str, folder: Path, keys: set[str]) -> None:
+    """An archive is replaced as late records come, but never by one that holds less."""
+    if shelf.holds(name) and not keys.issuperset(shelf.metadata(name).get("fingerprints", [])):
+        raise StoreError(
+            f"The archive of {name} holds trajectories that this store does not. Fetch and ingest "
+            "it, or give each home a storage.url of its own."
+        )
+    counts = {"windowId": name, "trajectoryCount": len(keys), "archivedAt": datetime.now(UTC)}
+    shelf.upload(name, folder, counts | {"fingerprints": sorted(keys)})
 
 
 async def _by_scope(db: AsyncConnection, rows: Sequence[_Record]) -> dict[str, list[_Record]]:

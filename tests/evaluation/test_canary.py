@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from pydantic import SecretStr
 from sqlalchemy import insert
 
-from babylon_rl.evaluation.canary import Agent, level_at, rule, watch
+from babylon_rl.evaluation.canary import Agent, level_at, look_due, rule, watch
 from babylon_rl.release import deployments
 from babylon_rl.release.routes import version_for
 from babylon_rl.rewards.scoring import score
@@ -24,7 +24,7 @@ from tests.versions import add_version
 
 @pytest.fixture
 def settings(configure):
-    return configure({"canary.stage_hours": 0, "canary.min_calls": 5})
+    return configure({"canary.stage_hours": 0, "canary.min_calls": 5, "canary.min_settled": 5})
 
 
 async def traffic(store, logs, canary, loss=0, errors=0):
@@ -35,9 +35,9 @@ async def traffic(store, logs, canary, loss=0, errors=0):
         version = version_for(routes, "trader", str(agent))
         call = records.call(userPrompt=f"What now, number {rng.random()}?")
         digest = call_digest(call["systemPrompt"], call["userPrompt"], call["response"])
-        fate = "error" if rng.random() < errors * (version == canary) else "answered"
-        note = {"digest": digest, "agent": str(agent), "archetype": "trader", "version": version}
-        notes.append(note | {"fate": fate, "created_at": datetime.now(UTC)})
+        served = "fallback" if rng.random() < errors * (version == canary) else version
+        note = {"digest": digest, "agent": str(agent), "archetype": "trader", "version": served}
+        notes.append(note | {"fate": "answered", "created_at": datetime.now(UTC)})
         pnl, step = (
             rng.gauss(0, 10) - loss * (version == canary),
             records.steps()[0] | {"llmCalls": [call]},
@@ -74,7 +74,7 @@ async def test_a_good_canary_reaches_everyone(store, logs, canary):
 
 
 @pytest.mark.parametrize(
-    ("harm", "words"), [({"loss": 30}, "less P&L"), ({"errors": 0.7}, "more errors")]
+    ("harm", "words"), [({"loss": 30}, "less P&L"), ({"errors": 0.7}, "calls failed")]
 )
 async def test_a_harmful_canary_is_rolled_back_for_good(store, logs, canary, harm, words):
     hook, heard = FastAPI(), []
@@ -108,4 +108,18 @@ def test_one_test_agent_whose_calls_all_fail_is_enough():
 
 
 def test_endless_looks_spend_no_more_than_the_error_rate():
-    assert 0.049 < sum(level_at(look, CanarySettings()) for look in range(1, 10_000)) < 0.05
+    assert 0.049 < 5 * sum(level_at(look, CanarySettings()) for look in range(10_000)) < 0.05
+
+
+def test_looking_often_spends_nothing():
+    last, tested = -1, []
+    for minutes in range(24 * 60 + 1):
+        if (look := look_due(minutes / 60, last, CanarySettings())) is not None:
+            last, tested = look, [*tested, minutes]
+    assert tested == [45, 90, 180, 360, 720, 1440]
+
+
+def test_widening_waits_for_settled_pnl_but_not_for_agents_who_were_never_picked():
+    others = [Agent(300, 0, 0)] * 9
+    assert "min_settled" in rule([Agent(300, 0, 0, 1.0, 29)], others, 3, 6, CanarySettings()).reason
+    assert rule([], others, 3, 6, CanarySettings()).action == "widen"

@@ -2,21 +2,25 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from babylon_rl.errors import ModelError, UnavailableError
 from babylon_rl.evaluation import trial
 from babylon_rl.evaluation.history import evaluation_result, list_evaluations, open_evaluation
+from babylon_rl.evaluation.metrics import mean_drawdown
 from babylon_rl.evaluation.players import Stable
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.report import write_run_report
 from babylon_rl.evaluation.runner import play, yardstick
 from babylon_rl.inference.chat import Reply
 from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.market.actions import Side
+from babylon_rl.market.prompts import render_reply
 from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.market.world import HEADLINES
-from babylon_rl.release.deployments import deploy
+from babylon_rl.release.deployments import deploy, unfinished_version
 from babylon_rl.release.runs import result_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import GateSettings
@@ -141,6 +145,9 @@ async def test_held_out_hours_and_evaluation_rows_are_replayed_and_never_trained
     assert not episodes[0].step(moves[0].reply).counts
     invented = Reply('{"action": "buy_yes", "market": "nowhere", "amount": 5}')
     assert episodes[1].step(invented).refused
+    never_held = replace(moves[2].trade, side=Side.SELL_YES, stake=1e6)
+    assert not episodes[2].step(Reply(render_reply(never_held, "compact"))).counts
+    assert mean_drawdown([replace(moves[0], pnl=-moves[0].bankroll / 10)] * 9) == pytest.approx(0.1)
 
 
 async def test_each_trial_has_fresh_worlds_and_a_spent_budget_promotes_nothing(
@@ -150,10 +157,9 @@ async def test_each_trial_has_fresh_worlds_and_a_spent_budget_promotes_nothing(
     version, results = await train(store, settings), []
     twice = configure({"benchmark.evidence": "scenarios", "gate.tests_per_day": 2})
     for _ in range(3):
-        stored = await trial.benchmark(store, twice, version)
+        stored = await trial.benchmark(store, twice, version, afresh=True)
         verdict, reason = await trial.gate(store, twice, version)
         results.append((await evaluation_result(store, stored["evaluation"]))["differences"][0])
-        await trial.update_version(store, version, verdict="inconclusive")
     assert len(set(results)) == 3
     assert [one["outcome"] for one in await list_evaluations(store)] == [
         "promoted",
@@ -180,8 +186,10 @@ async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
         configure({"vllm.url": vllm.url, "benchmark.max_reply_tokens": 1}),
     )
     vllm.ignores_adapters = True
-    with pytest.raises(ModelError, match="did not take effect"):
-        await trial.benchmark(store, remote, version)
+    for holds_up_the_loop in (version, None):
+        with pytest.raises(ModelError, match="did not take effect"):
+            await trial.benchmark(store, remote, version)
+        assert await unfinished_version(store) == holds_up_the_loop
     vllm.ignores_adapters, vllm.is_down = False, True
     with pytest.raises(UnavailableError):
         await trial.benchmark(store, remote, version)
@@ -190,6 +198,6 @@ async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
         "summary"
     ].keys()
     assert ([one["outcome"] for one in await list_evaluations(store)], vllm.roots) == (
-        ["failed", "failed", None],
+        ["failed"] * 3 + [None],
         {},
     )

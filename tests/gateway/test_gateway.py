@@ -195,12 +195,12 @@ async def test_the_least_recently_used_adapter_goes_first_but_never_while_in_use
     for model in (a, b, a, c):
         await use(model)
     assert dropped == [b]
-    async with cache.using(a):
-        async with cache.using(c):
+    async with cache.using(c):
+        async with cache.using(a):
             waiting = asyncio.create_task(use(b))
             await asyncio.sleep(0.2)
-            assert not waiting.done()
-        await waiting
+        assert (waiting.done(), dropped) == (False, [b])
+    await waiting
     assert dropped == [b, c]
 
 

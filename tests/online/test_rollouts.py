@@ -166,6 +166,13 @@ def test_hybrid_takes_both_kinds_of_step(tiny_model, tmp_path):
     assert [step["ratio"] is not None for step in curve] == [False] * 4 + [True]
 
 
+@pytest.mark.parametrize("mode", ["online", "hybrid"])
+def test_a_bridge_on_which_nothing_changes_stops_the_run(tiny_model, tmp_path, mode):
+    changes = {"training.mode": mode, "online.states": 1, "online.hybrid_ratio": 0.7}
+    with web_app(game_server(True, [])) as url, pytest.raises(TrainingError, match="settle_ticks"):
+        train_online(tiny_model, tmp_path, changes | {"online.bridge_url": url})
+
+
 def test_with_no_signal_training_stops_and_says_so(tiny_model, tmp_path):
     with pytest.raises(TrainingError, match="no signal"):
         train_online(tiny_model, tmp_path)

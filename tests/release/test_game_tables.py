@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import update
 
-from babylon_rl.errors import RegistryError
+from babylon_rl.errors import RegistryError, SourceError
 from babylon_rl.evaluation import trial
 from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release import deployments
@@ -75,6 +75,19 @@ async def test_the_game_follows_deploys_and_rollbacks_and_never_a_candidate(stor
         await deployments.rollback(store, version=third.version)
 
 
+async def test_another_pipelines_rows_are_left_alone_but_may_not_silently_win(store, game):
+    theirs = """INSERT INTO trained_models (id, "modelId", version, "baseModel", "storagePath",
+        status, "createdAt", "updatedAt")
+        VALUES ('x', 'babylon-rl-v1.0.0', 'v', 'b', 's', 'ready', '2999-01-01', now())"""
+    await game_database.execute(game, theirs)
+    with pytest.raises(SourceError, match="newer row 'x'"):
+        await deployments.deploy(store, (await add_version(store)).version)
+    assert await fetch(game, "SELECT status FROM trained_models ORDER BY 1") == [
+        ("deployed",),
+        ("ready",),
+    ]
+
+
 async def test_batches_benchmarks_and_judge_scores_are_written_and_usage_is_checked(
     store, settings, game, in_process
 ):
@@ -89,7 +102,8 @@ async def test_batches_benchmarks_and_judge_scores_are_written_and_usage_is_chec
     )
     await trial.benchmark(store, settings, version)
     await deployments.deploy(store, version, force=True, reason="To see.")
-    marks = 'SELECT "usedInTraining", "aiJudgeReward", "aiJudgeReasoning" FROM trajectories ORDER BY "agentId"'
+    marks = """SELECT "usedInTraining", "aiJudgeReward", "aiJudgeReasoning" FROM trajectories
+        ORDER BY id"""
     assert await fetch(game, marks) == [
         (True, 0.5, "Fair."),
         (True, 0.5, "Fair."),

@@ -93,5 +93,7 @@ def test_an_archive_ingests_to_the_same_groups(cli, settings, logs):
     assert {"trajectories.jsonl", "groups.jsonl", "ruler_scores.json"} < {
         one.name for one in Path("back/2").iterdir()
     }
+    cli("ingest", "more/kept.jsonl", "--home", "third")
+    assert "does not" in cli("archive", "save", windows[2], "--home", "third", code=2)["error"]
     cli("archive", "delete", windows[0])
     assert [one["window_id"] for one in cli("archive", "list")] == windows[1:]
