@@ -17,7 +17,7 @@ from babylon_rl.storage.tables import inputs, scores, trajectories
 _VERSIONS_SHOWN = 24
 _CURVES = {
     "Loss": ["loss"],
-    "Log-probability of good and bad replies": ["logprob_good", "logprob_bad"],
+    "Log-probability: good blue, bad red": ["logprob_good", "logprob_bad"],
     "Gradient norm": ["grad_norm"],
     "Entropy": ["entropy"],
     "Drift from the start": ["drift"],

@@ -73,7 +73,9 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
             samples = ranks.from_leader(work.rollouts(learner, step) if ranks.leads else [])
             place.tied_steps = 0 if samples else place.tied_steps + 1
             if place.tied_steps == _MOST_TIED_STEPS and training.mode == "online":
-                raise _no_signal()
+                if not any(one["tokens"] for one in place.curve):
+                    raise _no_signal()
+                break  # The policy has settled, and what it has learnt is kept for the gate.
         figures = _take_step(samples, gradient, optimiser, training.max_grad_norm)
         place.seconds += (seconds := time.perf_counter() - started)
         figures["tokens_per_second"] = figures["tokens"] / seconds

@@ -113,7 +113,7 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 
 @pytest.mark.learning
 def test_demo():
-    result = command("demo", OMP_NUM_THREADS=str(os.cpu_count()))
+    result = command("demo")
     print(result["pnl"])
     assert result["outcome"] == "promoted"
     assert result["benchmark"]["candidate"]["decisions"] >= 100

@@ -173,6 +173,15 @@ def test_a_bridge_on_which_nothing_changes_stops_the_run(tiny_model, tmp_path, m
         train_online(tiny_model, tmp_path, changes | {"online.bridge_url": url})
 
 
+def test_a_policy_that_has_settled_ends_early_and_is_kept(tiny_model, tmp_path):
+    class PaysOnce(LowTokensPay):
+        def play(self, seed, ask):
+            return super().play(seed, ask) if seed.endswith("/0") else []
+
+    assert len(train_online(tiny_model, tmp_path, arena=PaysOnce())) == 5
+    assert (tmp_path / "adapter/adapter_model.safetensors").is_file()
+
+
 def test_with_no_signal_training_stops_and_says_so(tiny_model, tmp_path):
     with pytest.raises(TrainingError, match="no signal"):
         train_online(tiny_model, tmp_path)
