@@ -83,7 +83,7 @@ def test_random_trading_does_not_make_money(regime):
     """Each random trader has a mirror image, which takes most of the luck out of the mean."""
     opposite = {Side.BUY_YES: Side.BUY_NO, Side.OPEN_LONG: Side.OPEN_SHORT}
     rng, pnls = random.Random(0), []
-    for seed in range(1500):
+    for seed in range(4000):
         pair = [Simulation(make_world(str(seed), regime=regime))]
         pair.append(pair[0].fork())
         while not pair[0].done:
