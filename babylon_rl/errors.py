@@ -37,5 +37,9 @@ class RegistryError(BabylonError):
     """A version is unknown, or may not go live."""
 
 
+class LeaseError(BabylonError):
+    """Another run has taken over, so this one may change nothing more."""
+
+
 class UnavailableError(BabylonError):
     """A service did not answer. Unlike the other errors, this one is worth a retry."""

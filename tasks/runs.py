@@ -14,7 +14,7 @@ from babylon_rl.release import runs
 from babylon_rl.release.deployments import live_version, tell_the_game, unfinished_version
 from babylon_rl.release.runs import RunResult
 from babylon_rl.settings import Settings
-from babylon_rl.storage.locks import turn
+from babylon_rl.storage.leases import TRAINING, lease
 from babylon_rl.storage.store import Store, open_store
 from babylon_rl.tasks.policy import publish
 
@@ -55,8 +55,8 @@ class Run:
 
 @asynccontextmanager
 async def recorded_run(settings: Settings) -> AsyncIterator[Run]:
-    """Runs in one home take turns, so the second of two at once finds nothing left to do."""
-    async with open_store(settings) as store, turn(settings.home / "run.lock"):
+    """Runs that share a store take turns, so the second of two at once finds nothing left to do."""
+    async with open_store(settings) as store, lease(store, TRAINING):
         run = Run(store, settings, str(flow_run.id))
         await runs.start_run(store, settings, run.id)
         try:

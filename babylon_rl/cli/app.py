@@ -43,6 +43,8 @@ ARCHETYPE_FLAG: Flags = {"training.archetype": (str, Option(help="That archetype
 TRAINING_FLAGS: Flags = {
     **ARCHETYPE_FLAG,
     "readiness.force": (bool, Option("--force", help="Train on whatever carries signal.")),
+    "readiness.first_window": (str, Option(help="Train on no earlier window: 2025-01-15T10:00.")),
+    "readiness.last_window": (str, Option(help="Train on no later window.")),
 }
 _COMMON_FLAGS: Flags = {
     "home": (Path, Option(help="Where state lives. Default: BABYLON_RL_HOME, or .babylon-rl.")),

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 Sources = Annotated[
     list[str] | None,
-    Argument(help="Files, folders, s3:// or postgres:// URLs. With none, DATABASE_URL is read."),
+    Argument(
+        help="Files, folders, s3:// or postgres:// URLs. Default: `sources`, or DATABASE_URL."
+    ),
 ]
 _NOTHING_YET = "No trajectories yet. `babylon-rl ingest SOURCE` takes some in."
 

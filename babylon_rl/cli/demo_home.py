@@ -20,7 +20,6 @@ _OWN = {
     "models",
     "prefect",
     "reports",
-    "run.lock",
     "storage",
     "store.db",
     "store.db-shm",

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import Flags, Invocation, command
 from babylon_rl.cli.output import Output, progress_bars
-from babylon_rl.storage.locks import turn
+from babylon_rl.storage.leases import DEPLOYING, TRAINING, lease
 from babylon_rl.storage.store import open_store
 
 if TYPE_CHECKING:
@@ -66,11 +66,12 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
     from babylon_rl.release.runs import result_for
 
     settings = call.settings()
-    async with open_store(settings) as store, turn(settings.home / "run.lock"):
+    async with open_store(settings) as store, lease(store, TRAINING):
         with progress_bars():
             stored = await trial.benchmark(store, settings, version, afresh=True)
         await trial.gate(store, settings, version)
-        await promote(store, version)
+        async with lease(store, DEPLOYING):
+            await promote(store, version)
         result = await result_for(store, version)
         await write_run_report(store, result, f"gate-{stored['evaluation']}")
     show_run(result, call.out)

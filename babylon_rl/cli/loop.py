@@ -19,7 +19,7 @@ from babylon_rl.cli.training import TRAINER_FLAGS, list_profiles
 from babylon_rl.errors import BabylonError, SettingsError, SourceError
 from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import report
-from babylon_rl.settings import ENV_PREFIX, SECRETS, Settings, load_settings
+from babylon_rl.settings import SECRETS, Settings, load_settings
 from babylon_rl.storage.store import open_store
 
 if TYPE_CHECKING:
@@ -95,12 +95,8 @@ async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
 
     async with open_store(settings):
         pass  # A store that cannot be opened should say so before Prefect takes time to start.
-    overrides = settings.dotted()
-    for name in SECRETS:
-        if secret := getattr(settings, name):
-            os.environ[ENV_PREFIX + name.upper()] = secret.get_secret_value()
-        else:
-            overrides[name] = None
+    overrides = settings.dotted() | {name: None for name in SECRETS if not getattr(settings, name)}
+    os.environ.update(settings.secret_variables())
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     with redirect_stdout(sys.stderr), progress_bars():

@@ -9,10 +9,10 @@ from sqlalchemy import func, select
 
 from babylon_rl.evaluation import charts
 from babylon_rl.evaluation.history import evaluation_result
-from babylon_rl.release.registry import ModelVersion, list_versions
+from babylon_rl.release.registry import ModelVersion, get_version, list_versions
 from babylon_rl.release.runs import RunResult
 from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import inputs, scores, trajectories
+from babylon_rl.storage.tables import inputs, scores, trajectories, versions
 
 _VERSIONS_SHOWN = 24
 _CURVES = {
@@ -61,20 +61,20 @@ async def funnel(store: Store, model: ModelVersion | None) -> dict[str, int]:
 async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str, int]:
     """Notes the page's path in `run`, and returns the funnel."""
     run.report_path = str(path := store.home / "reports" / f"{name}.html")
-    versions = {one.version: one for one in await list_versions(store)}
-    model, lineage, page = versions.get(run.version or ""), [], {}
+    model, lineage, page = await get_version(store, run.version) if run.version else None, [], {}
     if model and model.benchmark:
         result = await evaluation_result(store, model.benchmark["evaluation"])
         names = player_names(result["evidence"], run.version, run.incumbent_version)
         page = _match(result, names, ["candidate", "incumbent"]) | {"curves": _curves(model)}
         lineage = [model]
-        while lineage[-1].parent:
-            lineage.append(versions[lineage[-1].parent])
+        while lineage[-1].parent and len(lineage) < _VERSIONS_SHOWN:
+            lineage.append(await get_version(store, lineage[-1].parent))
+    alike = [versions.c.archetype == model.archetype] if model else []
     history = [
         (one, one.benchmark["summary"]["candidate"])
-        for one in versions.values()
-        if one.benchmark and (not model or one.archetype == model.archetype)
-    ][-_VERSIONS_SHOWN:]
+        for one in await list_versions(store, *alike, last=_VERSIONS_SHOWN)
+        if one.benchmark
+    ]
     ends = [own["pnl"] + side * (own["margin"] or 0) for _, own in history for side in (-1, 1)]
     _write(
         path,

@@ -42,8 +42,16 @@ def jobs_folder(settings: Settings) -> Path:
 
 def job_folder(settings: Settings, batch_id: int) -> Path:
     """Under other settings, or in another home, a batch has another folder, and starts afresh."""
-    home = f"-{crc32(bytes(settings.home)):08x}" if settings.checkpoints.folder else ""
-    return jobs_folder(settings) / f"batch-{batch_id}-{settings.learning_digest()}{home}"
+    name = f"batch-{batch_id}-{settings.learning_digest()}{_of_this_home(settings)}"
+    return jobs_folder(settings) / name
+
+
+def job_folders(settings: Settings) -> list[Path]:
+    return list(jobs_folder(settings).glob(f"batch-*{_of_this_home(settings)}/"))
+
+
+def _of_this_home(settings: Settings) -> str:
+    return f"-{crc32(bytes(settings.home)):08x}" if settings.checkpoints.folder else ""
 
 
 class Metrics:

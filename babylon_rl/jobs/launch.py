@@ -18,7 +18,7 @@ from babylon_rl.jobs.job import Job, Metrics, jobs_folder
 from babylon_rl.jobs.tracker import tracked
 from babylon_rl.processes import free_port, last_line, tethered
 from babylon_rl.progress import keep_alive, report
-from babylon_rl.settings import ENV_PREFIX, SECRETS, Settings
+from babylon_rl.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def run_job(job: Job, folder: Path, settings: Settings) -> dict[str, Any]:
                 logger.warning("Out of memory. Starting again with rows of %d tokens.", rows)
                 job.settings["training.row_tokens"] = rows
             finally:
-                (folder / "job.json").unlink()
+                (folder / "job.json").unlink(missing_ok=True)
     return dict(json.loads((folder / "result.json").read_text()), wandb_run_id=wandb_run_id)
 
 
@@ -94,12 +94,8 @@ def join(settings: Settings, node: int, say: Callable[[str], None], *, once: boo
 
 @contextmanager
 def _ranks(folder: Path, settings: Settings, node: int) -> Iterator[dict[int, Popen[bytes]]]:
-    hardware, secrets = settings.hardware, {name: getattr(settings, name) for name in SECRETS}
+    hardware, shared = settings.hardware, settings.secret_variables()
     here = hardware.ranks_per_node
-    shared = {
-        ENV_PREFIX + name.upper(): secret.get_secret_value() if secret else ""
-        for name, secret in secrets.items()
-    }
     if not hardware.gpus:
         threads = str(max(1, (os.cpu_count() or 1) // here))
         shared |= {"CUDA_VISIBLE_DEVICES": ""} | ({"OMP_NUM_THREADS": threads} if here > 1 else {})

@@ -76,16 +76,20 @@ class Rollouts:
             shutil.rmtree(folder)
 
     def _samples(self, groups: list[list[Attempt]]) -> list[Sample]:
-        """Centred within each group, and divided by one scale for the whole step."""
+        """Centred within each group, and divided by one scale for the whole step.
+
+        A tied group is where the policy has stopped exploring, so the KL term must see it.
+        """
         samples = []
         for group in groups:
             rewards = list(map(self._reward, group))
-            if len(group) > 1 and not is_tied(rewards):
+            tied = len(group) < 2 or is_tied(rewards)
+            if not tied or self.settings.online.kl_weight:
                 samples += [
-                    _sample(attempt.reply, reward, reward - fmean(rewards))
+                    _sample(attempt.reply, reward, 0.0 if tied else reward - fmean(rewards))
                     for attempt, reward in zip(group, rewards, strict=True)
                 ]
-        scale = math.sqrt(fmean([sample.advantage**2 for sample in samples] or [1]))
+        scale = math.sqrt(fmean([one.advantage**2 for one in samples if one.advantage] or [1]))
         return [replace(sample, advantage=sample.advantage / scale) for sample in samples]
 
     def _reward(self, attempt: Attempt) -> float:

@@ -20,7 +20,7 @@ from babylon_rl.release.replicas import can_be_had, make_ready
 from babylon_rl.release.routes import Deployment, Routes
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import deployments
+from babylon_rl.storage.tables import deployments, versions
 
 
 async def live_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
@@ -125,7 +125,7 @@ async def rollback(
     """
     was_live = {event.version for event in await deployment_history(store)}
     was_live -= set() if version else await rolled_back(store)
-    models = [one for one in await list_versions(store) if one.version in was_live]
+    models = await list_versions(store, versions.c.version.in_(was_live - {None}))
     usable = await asyncio.to_thread(_usable, models, store.settings)
     archetype = (await get_version(store, version)).archetype if version else archetype
     async with store.write() as db:

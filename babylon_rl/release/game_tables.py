@@ -7,6 +7,7 @@ ever `ready`, and only the default archetype's live version is `deployed`.
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, MetaData, Select, Table, bindparam, inspect, select, update
@@ -14,12 +15,12 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.release.registry import ModelVersion, list_versions
+from babylon_rl.release.registry import ModelVersion, get_version, served_name
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.storage.locks import turn
 from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import batch_members, deployments, scores, trajectories
+from babylon_rl.storage.tables import batch_members, deployments, scores, trajectories, versions
 
 _NEEDED = ("trained_models", "training_batches", "trajectories")
 
@@ -69,21 +70,21 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
         live = await db.scalar(
             own.with_only_columns(deployments.c.version).order_by(deployments.c.id.desc())
         )
+        summaries = select(*versions.c["version", "folder", "verdict", "reason", "benchmark"])
+        registered = (await db.execute(summaries.order_by(versions.c.created_at))).all()
+    names = {one.version: served_name(Path(one.folder)) for one in registered}
     models, now = tables["trained_models"], _naive(datetime.now(UTC))
     written = {
         row.id: row
         for row in await game.execute(select(*models.c["id", "modelId", "status", "evalMetrics"]))
     }
-    for model in (versions := await list_versions(store)):
-        status = (
-            "deployed" if model.version == live else "archived" if model.verdict else "training"
-        )
-        metrics = {"verdict": model.verdict, "reason": model.reason, "benchmark": model.benchmark}
-        if (row := written.get(model.served_name)) and (row.status, row.evalMetrics) == (
-            status,
-            metrics,
-        ):
+    for ours in registered:
+        status = "deployed" if ours.version == live else "archived" if ours.verdict else "training"
+        metrics = {"verdict": ours.verdict, "reason": ours.reason, "benchmark": ours.benchmark}
+        row = written.get(names[ours.version])
+        if row and (row.status, row.evalMetrics) == (status, metrics):
             continue
+        model = await get_version(store, ours.version)
         model_id = f"{store.settings.game.model_id_prefix}-{model.version}"
         if any(one.modelId == model_id and one is not row for one in written.values()):
             model_id += model.served_name.partition(model.version)[2]  # Another pipeline's.
@@ -114,7 +115,7 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
             await _write_batch(store, game, tables, model, now)
         if figures and "benchmark_results" in tables:
             await _write_benchmark(game, tables["benchmark_results"], model, model_id)
-    return next((one.served_name for one in versions if one.version == live), None)
+    return names.get(live)
 
 
 async def _write_batch(

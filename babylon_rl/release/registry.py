@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Row, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Row, delete, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import RegistryError
@@ -39,8 +39,7 @@ class ModelVersion:
 
     @property
     def served_name(self) -> str:
-        """No other weights ever had it, even in another home: vLLM's cache is keyed on it."""
-        return f"babylon-{self.adapter_path.name}"
+        return served_name(self.adapter_path)
 
     @property
     def adapter_bytes(self) -> int:
@@ -49,6 +48,11 @@ class ModelVersion:
     @property
     def has_adapter(self) -> bool:
         return (self.adapter_path / "adapter_model.safetensors").is_file()
+
+
+def served_name(folder: Path) -> str:
+    """No other weights ever had it, even in another home: vLLM's cache is keyed on it."""
+    return f"babylon-{folder.name}"
 
 
 _SIZE = select(func.count()).where(batch_members.c.batch_id == versions.c.batch_id)
@@ -82,9 +86,14 @@ async def register(
     return version
 
 
-async def list_versions(store: Store) -> list[ModelVersion]:
+async def list_versions(
+    store: Store, *conditions: ColumnElement[bool], last: int | None = None
+) -> list[ModelVersion]:
+    """Oldest first. Each holds its training curve, so what runs hourly asks for the `last` few."""
+    chosen = select(versions.c.version).where(*conditions).order_by(versions.c.created_at.desc())
+    query = _VERSIONS.where(versions.c.version.in_(chosen.limit(last).correlate(None)))
     async with store.read() as db:
-        rows = await db.execute(_VERSIONS.order_by(versions.c.created_at))
+        rows = await db.execute(query.order_by(versions.c.created_at))
     return [_from_row(store, row) for row in rows]
 
 
@@ -98,10 +107,8 @@ async def get_version(store: Store, version: str) -> ModelVersion:
 
 async def newest_version(store: Store, archetype: str) -> ModelVersion | None:
     """If its adapter is still there."""
-    own = _VERSIONS.where(versions.c.archetype == archetype)
-    async with store.read() as db:
-        row = (await db.execute(own.order_by(versions.c.created_at.desc()).limit(1))).first()
-    return model if row and (model := _from_row(store, row)).has_adapter else None
+    newest = await list_versions(store, versions.c.archetype == archetype, last=1)
+    return next((model for model in newest if model.has_adapter), None)
 
 
 async def ancestry(db: AsyncConnection, version: str | None) -> list[int]:

@@ -32,7 +32,10 @@ class RunResult(BaseModel):
 
 
 async def start_run(store: Store, settings: Settings, run_id: str) -> None:
+    """Call it under the training lease: any other run that has not ended is then dead."""
+    dead = update(runs).values(outcome="failed", reason="It died, or lost its lease.")
     async with store.write() as db:
+        await db.execute(dead.where(runs.c.outcome.is_(None)))
         await db.execute(delete(runs).where(runs.c.id == run_id))
         await db.execute(insert(runs).values(id=run_id, settings=settings.public()))
 

@@ -1,6 +1,7 @@
 """Model versions in blob storage, under `models/<version>/`."""
 
 import asyncio
+import shutil
 from typing import Any
 
 from babylon_rl.errors import RegistryError, StoreError
@@ -47,6 +48,19 @@ async def delete_model(store: Store, version: str) -> None:
     if any(version in (one.version, one.canary) for one in (await current_routes(store)).values()):
         raise RegistryError(f"{version} is live. Roll it back, or deploy another, first.")
     await asyncio.to_thread(model_shelf(store).delete, version)
+
+
+async def forget_model(store: Store, model: ModelVersion) -> None:
+    """Delete its adapter, from storage and then from this machine. The registry keeps its row."""
+    shelf = model_shelf(store)
+
+    def forget() -> None:
+        stored = shelf.metadata(model.version) if shelf.holds(model.version) else {}
+        if stored.get("served_name") == model.served_name:
+            shelf.delete(model.version)
+        shutil.rmtree(model.adapter_path)
+
+    await asyncio.to_thread(forget)
 
 
 def _must_be_ours(metadata: dict[str, Any], model: ModelVersion) -> None:

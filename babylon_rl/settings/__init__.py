@@ -7,8 +7,13 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
-from babylon_rl.settings.fields import DEFAULT_ARCHETYPE, Section, archetype_name
-from babylon_rl.settings.loading import DEMO_MARKER, built_in_profiles, load_settings
+from babylon_rl.settings.fields import DEFAULT_ARCHETYPE, Section, archetype_name, comma_separated
+from babylon_rl.settings.loading import (
+    DEMO_MARKER,
+    as_environment,
+    built_in_profiles,
+    load_settings,
+)
 from babylon_rl.settings.release import BenchmarkSettings, CanarySettings, GateSettings
 from babylon_rl.settings.training import (
     HardwareSettings,
@@ -40,6 +45,8 @@ __all__ = [
     "WandbSettings",
     "WindowSettings",
     "archetype_name",
+    "as_environment",
     "built_in_profiles",
+    "comma_separated",
     "load_settings",
 ]

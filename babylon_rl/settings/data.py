@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from babylon_rl.settings.fields import AbsolutePath, Section, Url
+from babylon_rl.settings.fields import AbsolutePath, Section, Url, WindowId
 
 
 class IngestSettings(Section):
@@ -67,3 +67,11 @@ class ReadinessSettings(Section):
     continue_from: NonNegativeInt = 1000
     max_trajectories: PositiveInt = 2000
     force: bool = False
+    first_window: WindowId | None = None
+    last_window: WindowId | None = None
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.first_window and self.last_window and self.first_window > self.last_window:
+            raise ValueError("the first window is after the last, so swap them")
+        return self

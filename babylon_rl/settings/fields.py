@@ -1,6 +1,7 @@
 """What the sections of the settings are made of."""
 
 import re
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -39,6 +40,13 @@ def _folder_or_bucket(place: str) -> str:
     return place
 
 
+def _window_id(text: str) -> str:
+    try:
+        return f"{datetime.strptime(text, '%Y-%m-%dT%H:00'):%Y-%m-%dT%H:00}"  # noqa: DTZ007
+    except ValueError:
+        raise ValueError("write it as 2025-01-15T10:00, in UTC") from None
+
+
 def archetype_name(spelt: str) -> str:
     """`Social_Butterfly` is `social-butterfly`."""
     return re.sub(r"[\s_]+", "-", spelt.strip().lower())
@@ -55,5 +63,9 @@ Urls = Annotated[
     str, AfterValidator(lambda urls: ",".join(map(_public_url, comma_separated(urls))))
 ]
 Place = Annotated[str, AfterValidator(_folder_or_bucket)]
+Places = Annotated[
+    str, AfterValidator(lambda places: ",".join(map(_folder_or_bucket, comma_separated(places))))
+]
+WindowId = Annotated[str, AfterValidator(_window_id)]
 ModelName = Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_local)]
 ArchetypeName = Annotated[str, Field(min_length=1), AfterValidator(archetype_name)]

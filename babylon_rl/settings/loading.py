@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 CONFIG_NAME = "babylon-rl.toml"
 DEMO_MARKER = "DEMO"
 _REACH_PRODUCTION = (
+    "sources",
     "store_url",
     "database_url",
     "judge_api_key",
@@ -56,8 +57,7 @@ def load_settings(
     >>> load_settings({"training.lora_rank": 8}).training.lora_rank
     8
     """
-    surroundings = [_config_file(config), _environment()] if ambient else []
-    chosen = _merge(*surroundings, *map(_nest, (overrides or {}).items()))
+    chosen = _chosen(overrides, config, ambient=ambient)
     name = str(chosen.get("profile", "cpu"))
     if name.endswith(".toml"):  # A run may start in another folder.
         name = chosen["profile"] = str(Path(name).expanduser().resolve())
@@ -72,8 +72,33 @@ def load_settings(
     return settings
 
 
+def as_environment(overrides: Mapping[str, Any], config: Path | None) -> dict[str, str]:
+    """What the user chose, for workers, whose runs start in other folders and under any profile.
+
+    So paths are made absolute, and what only the profile says is left out. It holds the secrets.
+    """
+    settings, chosen = load_settings(overrides, config), _chosen(overrides, config, ambient=True)
+    values = {
+        name: value
+        for name, value in settings.dotted().items()
+        for section, _, key in [name.partition(".")]
+        if name == "home" or (key in chosen.get(section, {}) if key else name in chosen)
+    }
+    return settings.secret_variables() | {
+        ENV_PREFIX + name.replace(".", "__").upper(): "" if value is None else str(value)
+        for name, value in values.items()
+    }
+
+
 def built_in_profiles() -> dict[str, dict[str, Any]]:
     return tomllib.loads(files(__package__).joinpath("profiles.toml").read_text())
+
+
+def _chosen(
+    overrides: Mapping[str, Any] | None, config: Path | None, *, ambient: bool
+) -> dict[str, Any]:
+    surroundings = [_config_file(config), _environment()] if ambient else []
+    return _merge(*surroundings, *map(_nest, (overrides or {}).items()))
 
 
 def _profile(name: str) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import SecretStr
+from pydantic import Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from babylon_rl.settings.data import (
@@ -14,7 +14,8 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
-from babylon_rl.settings.fields import AbsolutePath
+from babylon_rl.settings.fields import AbsolutePath, Places
+from babylon_rl.settings.operations import RetentionSettings
 from babylon_rl.settings.release import (
     BenchmarkSettings,
     CanarySettings,
@@ -56,6 +57,8 @@ class Settings(BaseSettings):
 
     home: AbsolutePath = Path(".babylon-rl")
     profile: str = "cpu"
+    sources: Places | None = None
+    lease_seconds: Annotated[float, Field(ge=1, le=86_400)] = 60
     store_url: SecretStr | None = None
     database_url: SecretStr | None = None
     judge_api_key: SecretStr | None = None
@@ -83,6 +86,7 @@ class Settings(BaseSettings):
     serve: ServeSettings = ServeSettings()
     storage: StorageSettings = StorageSettings()
     game: GameSettings = GameSettings()
+    retention: RetentionSettings = RetentionSettings()
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
@@ -92,6 +96,11 @@ class Settings(BaseSettings):
     def public(self) -> dict[str, Any]:
         """The settings without their secrets, fit to store and to show."""
         return self.model_dump(mode="json", exclude=set(SECRETS))
+
+    def secret_variables(self) -> dict[str, str]:
+        """The secrets, as a child process gets them. One that is not set is empty."""
+        secrets = {ENV_PREFIX + name.upper(): getattr(self, name) for name in SECRETS}
+        return {name: one.get_secret_value() if one else "" for name, one in secrets.items()}
 
     def learning_digest(self) -> str:
         """Changes with what decides the trained weights, and not with the machine or the clock."""

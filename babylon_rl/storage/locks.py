@@ -17,7 +17,7 @@ async def turn(path: Path) -> AsyncIterator[None]:
     try:
         await lock.acquire(timeout=0)
     except Timeout:
-        logger.warning("Waiting for another run in this home to end.")
+        logger.warning("Waiting for another command in this home to let go of %s.", path.name)
         await lock.acquire()
     try:
         yield

@@ -1,7 +1,8 @@
 """The store: SQLite in the home folder, or PostgreSQL. Opening it brings its schema up to date."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,9 @@ VERSION_TABLE = "babylon_rl_revision"
 SCHEMA = "babylon_rl"
 """On PostgreSQL our tables keep to a schema, so they can share a database with the game's."""
 _WRITE_LOCK = 0xBAB7_1011
+
+Guard = Callable[[AsyncConnection], Awaitable[None]]
+_guards: ContextVar[tuple[Guard, ...]] = ContextVar("guards", default=())
 
 
 class Store:
@@ -49,6 +53,8 @@ class Store:
                 await connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
             else:
                 await connection.exec_driver_sql("BEGIN IMMEDIATE")
+            for guard in _guards.get():
+                await guard(connection)
             yield connection
 
     async def close(self) -> None:
@@ -86,6 +92,16 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
         yield store
     finally:
         await store.close()
+
+
+@contextmanager
+def guarded_by(guard: Guard) -> Iterator[None]:
+    """Each write from this context begins with `guard`, which raises to forbid it."""
+    token = _guards.set((*_guards.get(), guard))
+    try:
+        yield
+    finally:
+        _guards.reset(token)
 
 
 def pages(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:

@@ -246,6 +246,14 @@ calls = Table(
     _required("created_at", UtcTime, index=True),
 )
 
+leases = Table(
+    "leases",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("holder", Text),
+    _required("expires_at", UtcTime),
+)
+
 runs = Table(
     "runs",
     metadata,

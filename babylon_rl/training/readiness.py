@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, exists, func, insert, select, true
+from sqlalchemy import ColumnElement, Row, case, exists, func, insert, select
 
 from babylon_rl.release.deployments import live_version, rolled_back
 from babylon_rl.release.registry import Verdict, ancestry, list_versions
@@ -14,8 +14,10 @@ from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, batches, scores, trajectories, versions
 from babylon_rl.training.holdout import held_out_from
+from babylon_rl.trajectories.windows import Window
 
 _Member = Row[*tuple[Any, ...]]
+_RECENT_VERSIONS = 24
 
 
 class Strategy(StrEnum):
@@ -54,13 +56,13 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
     start = await _starting_point(store, settings, scored)
     if settings.training.mode == "online":
         return Plan(True, "Online training makes its own data.", start, {})
-    new, tried = await _available_groups(store, settings, start.parent)
+    new, groups = await _available_groups(store, settings, start.parent)
 
     missing, lacks = {}, []
-    if len(new) < needs.min_groups and not (needs.force and (new or tried)):
-        missing["groups"] = (1 if needs.force else needs.min_groups) - len(new)
+    if new < needs.min_groups and not (needs.force and groups):
+        missing["groups"] = (1 if needs.force else needs.min_groups) - new
         lacks.append(
-            f"{len(new)} new groups carry signal, {missing['groups']} too few "
+            f"{new} new groups carry signal, {missing['groups']} too few "
             "(readiness.min_groups). A group is two or more trajectories of one closed window, "
             "scenario and archetype whose rewards differ."
         )
@@ -75,11 +77,11 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
 
     keys: list[str] = []
     most = min(needs.max_trajectories, await _affordable(store, settings))
-    for group in new + tried:
+    for group in groups:
         if keys and len(keys) + len(group) > most:
             break
         keys += (member.key for member in group)
-    reason = f"{len(new)} new groups carry signal, and {len(keys)} trajectories will be trained on."
+    reason = f"{new} new groups carry signal, and {len(keys)} trajectories will be trained on."
     return Plan(True, reason, start, {}, keys)
 
 
@@ -98,7 +100,7 @@ async def save_batch(store: Store, plan: Plan) -> int:
 
 async def _affordable(store: Store, settings: Settings) -> float:
     """How many trajectories fit the time budget, at the pace of the last training like this one."""
-    for model in reversed(await list_versions(store)):
+    for model in reversed(await list_versions(store, last=_RECENT_VERSIONS)):
         alike = (model.base_model, model.settings["profile"], model.metrics.get("mode"))
         if alike == (settings.training.base_model, settings.profile, settings.training.mode):
             pace = model.trajectories / model.metrics["seconds"]
@@ -114,11 +116,10 @@ def _in_scope(settings: Settings) -> list[ColumnElement[bool]]:
 
 async def _starting_point(store: Store, settings: Settings, scored: int) -> Start:
     training, threshold = settings.training, settings.readiness.continue_from
-    passed = [
-        model
-        for model in await list_versions(store)
-        if model.archetype == training.archetype and model.verdict is Verdict.PROMOTED
-    ]
+    live = await live_version(store, training.archetype)
+    own = versions.c.archetype == training.archetype, versions.c.verdict == Verdict.PROMOTED.value
+    passed = await list_versions(store, *own, versions.c.version == live)
+    passed += await list_versions(store, *own, last=_RECENT_VERSIONS)
     if not passed:
         return Start(Strategy.FORCE_FIRST, None, "No model has passed the gate yet.")
     if scored < threshold and training.mode != "online":
@@ -136,34 +137,55 @@ async def _starting_point(store: Store, settings: Settings, scored: int) -> Star
         reason = "Each model that passed was rolled back, is gone, or has another base or shape."
         return Start(Strategy.BASE, None, reason)
     # Each beat the one before it, so the newest is the best, unless an operator chose otherwise.
-    live = await live_version(store, training.archetype)
     parent = live if live in fit else fit[-1]
     return Start(Strategy.CONTINUE, parent, f"{parent} passed the gate and was not rolled back.")
 
 
 async def _available_groups(
     store: Store, settings: Settings, parent: str | None
-) -> tuple[list[list[_Member]], list[list[_Member]]]:
-    """Newest first: the groups with something new to every candidate, and the others."""
+) -> tuple[int, list[list[_Member]]]:
+    """How many groups hold something new to every candidate, and enough groups to fill a batch.
+
+    Those come first, and then the others, each from the newest.
+    """
     in_a_batch = batch_members.c.key == scores.c.key
     tried = exists().where(
         in_a_batch,
         batch_members.c.batch_id == versions.c.batch_id,
         versions.c.archetype == settings.training.archetype,
     )
-    held_out, hour = await held_out_from(store, settings), trajectories.c.hour
+    is_new = func.max(case((tried, 0), else_=1)).over(partition_by=scores.c.group_id)
+    in_range = await _in_range(store, settings)
     async with store.read() as db:
         inherited = batch_members.c.batch_id.in_(await ancestry(db, parent))
-        rows = await db.execute(
-            select(scores.c.key, scores.c.group_id, tried.label("tried"))
+        available = (
+            select(*scores.c["key", "group_id", "window_id"], is_new.label("is_new"))
             .join_from(scores, trajectories)
-            .where(scores.c.advantage.is_not(None), *_in_scope(settings))
+            .where(scores.c.advantage.is_not(None), *_in_scope(settings), *in_range)
             .where(~exists().where(in_a_batch, inherited))
-            .where(hour.is_(None) | (hour < held_out) if held_out else true())
-            .order_by(scores.c.window_id.desc().nulls_last(), scores.c.group_id, scores.c.key)
+            .subquery()
+            .c
         )
-    groups: list[list[_Member]] = [
-        list(group) for _, group in groupby(rows, lambda row: row.group_id)
-    ]
-    old = [group for group in groups if all(row.tried for row in group)]
-    return [group for group in groups if not all(row.tried for row in group)], old
+        new = await db.scalar(
+            select(func.count(available.group_id.distinct())).where(available.is_new == 1)
+        )
+        newest = available.is_new.desc(), available.window_id.desc().nulls_last()
+        rows = await db.execute(
+            select(available.key, available.group_id)
+            .order_by(*newest, available.group_id, available.key)
+            .limit(settings.readiness.max_trajectories + settings.rewards.max_group_size)
+        )
+    return new or 0, [list(group) for _, group in groupby(rows, lambda row: row.group_id)]
+
+
+async def _in_range(store: Store, settings: Settings) -> list[ColumnElement[bool]]:
+    """The windows that were asked for, less those held out for the gate."""
+    asked, hour, length = settings.readiness, trajectories.c.hour, settings.windows.hours
+    conditions = []
+    if asked.first_window:
+        conditions.append(hour >= Window.from_id(asked.first_window, length).start)
+    if asked.last_window:
+        conditions.append(hour < Window.from_id(asked.last_window, length).end)
+    if held_out := await held_out_from(store, settings):
+        conditions.append(hour.is_(None) | (hour < held_out))
+    return conditions

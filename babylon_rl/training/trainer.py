@@ -71,9 +71,10 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
         if samples is None:
             assert work.rollouts
             samples = ranks.from_leader(work.rollouts(learner, step) if ranks.leads else [])
-            place.tied_steps = 0 if samples else place.tied_steps + 1
+            has_signal = any(sample.advantage for sample in samples)
+            place.tied_steps = 0 if has_signal else place.tied_steps + 1
             if place.tied_steps == _MOST_TIED_STEPS and training.mode == "online":
-                if not any(one["tokens"] for one in place.curve):
+                if step < _MOST_TIED_STEPS:
                     raise _no_signal()
                 break  # The policy has settled, and what it has learnt is kept for the gate.
         figures = _take_step(samples, gradient, optimiser, training.max_grad_norm)

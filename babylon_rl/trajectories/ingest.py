@@ -16,7 +16,7 @@ from pathlib import Path
 from sqlalchemy import select
 
 from babylon_rl.errors import SourceError
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, comma_separated
 from babylon_rl.storage import tables
 from babylon_rl.storage.store import Store
 from babylon_rl.trajectories.calls import join_calls
@@ -41,10 +41,12 @@ async def ingest(
     validate: bool = True,
     skip: Iterable[Path] = (),
 ) -> IngestReport:
-    """Take in files, folders, `s3://` and `postgres://` URLs; with no source, DATABASE_URL if set.
+    """Take in files, folders, `s3://` and `postgres://` URLs.
 
-    A record that cannot be used is set aside with its reason. Only a whole source raises.
+    With no source it reads the setting `sources`, else DATABASE_URL if that is set. A record that
+    cannot be used is set aside with its reason. Only a whole source raises.
     """
+    sources = sources or comma_separated(settings.sources)
     resolved = [resolve_source(str(source)) for source in sources]
     if not sources and settings.database_url:
         resolved = [GAME_DATABASE]

@@ -98,6 +98,13 @@ def upgrade() -> None:
     op.create_index(op.f("ix_rejects_key"), "rejects", ["key"], unique=False)
     op.create_index(op.f("ix_rejects_rules"), "rejects", ["rules"], unique=False)
     op.create_table(
+        "leases",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("holder", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "runs",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("settings", sa.JSON(), nullable=False),

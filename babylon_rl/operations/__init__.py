@@ -1,0 +1,1 @@
+"""Running unattended: setting Prefect up, checking a set-up, and pruning."""

@@ -1,0 +1,68 @@
+"""Pruning what has had its use. Trajectories, the registry's rows and archives are never pruned."""
+
+import asyncio
+import shutil
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from sqlalchemy import delete, exists, or_, select
+
+from babylon_rl.jobs.job import job_folders
+from babylon_rl.release.registry import Verdict, get_version
+from babylon_rl.release.stored_models import forget_model
+from babylon_rl.storage.store import Store, pages
+from babylon_rl.storage.tables import deployments, runs, versions
+
+_SCRATCH_DAYS = 1
+"""By then nobody is still writing to it."""
+
+
+async def prune(store: Store) -> dict[str, int]:
+    """Returns how many of each kind went. Hold the training lease, or a job may lose its folder."""
+    keep, home, jobs = store.settings.retention, store.home, job_folders(store.settings)
+    heavy = [one for job in jobs for one in (*job.glob("step-*"), *job.glob(".partial"))]
+    logs = [*jobs, *home.glob("reports/*"), *home.glob("wandb/run-*")]
+    pruned = {
+        "checkpoints": await asyncio.to_thread(_remove_older, heavy, keep.checkpoint_days),
+        "adapters": await _prune_adapters(store),
+        "logs": await asyncio.to_thread(_remove_older, logs, keep.log_days),
+        "scratch": await asyncio.to_thread(_remove_older, home.glob("models/.*"), _SCRATCH_DAYS),
+    }
+    async with store.write() as db:
+        ended = delete(runs).where(runs.c.created_at < _ago(keep.log_days))
+        await db.execute(ended.where(runs.c.outcome.is_not(None)))
+    return pruned
+
+
+async def _prune_adapters(store: Store) -> int:
+    """Those that were judged, did not pass, and were never deployed. This machine's copy goes last,
+    so that a pruning that was cut short is taken up again."""
+    named = or_(*(one == versions.c.version for one in deployments.c["version", "canary"]))
+    failed = select(versions.c.version).where(
+        versions.c.verdict != Verdict.PROMOTED.value,
+        versions.c.created_at < _ago(store.settings.retention.adapter_days),
+        ~exists().where(named),
+    )
+    found: list[str] = []
+    async with store.read() as db:
+        for here in pages([f"models/{path.name}" for path in store.home.glob("models/*")]):
+            found += await db.scalars(failed.where(versions.c.folder.in_(here)))
+    for version in found:
+        await forget_model(store, await get_version(store, version))
+    return len(found)
+
+
+def _remove_older(paths: Iterable[Path], days: float) -> int:
+    oldest = _ago(days).timestamp()
+    old = [path for path in paths if path.lstat().st_mtime < oldest]
+    for path in old:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    return len(old)
+
+
+def _ago(days: float) -> datetime:
+    return datetime.now(UTC) - timedelta(days=days)
