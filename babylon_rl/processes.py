@@ -1,25 +1,37 @@
 """Child processes that cannot outlive us."""
 
+import asyncio
+import logging
 import os
+import shutil
 import socket
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+logger = logging.getLogger(__name__)
+
+_LOG_BYTES = 10_000_000
+_RESTART_SECONDS = 5
 # Its input is a pipe from us. However we end, the pipe closes, and it kills its process group.
 _WATCHDOG = ["/bin/sh", "-c", 'trap "" TERM INT HUP; read -r _; kill -KILL 0']
 
 
 @contextmanager
 def tethered(
-    command: Sequence[str], log: Path, env: Mapping[str, str] | None = None, grace: float = 10
+    command: Sequence[str],
+    log: Path,
+    env: Mapping[str, str] | None = None,
+    grace: float = 10,
+    cwd: str | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """On leaving, the child gets SIGTERM and `grace` seconds. Then it and its own are killed."""
     with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0) as watchdog:
         with log.open("ab") as output:
             child = subprocess.Popen(
                 command,
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -36,12 +48,53 @@ def tethered(
             child.wait()
 
 
+async def ended(child: subprocess.Popen[bytes]) -> int:
+    while (code := child.poll()) is None:
+        await asyncio.sleep(0.1)
+    return code
+
+
+@asynccontextmanager
+async def kept_running(
+    command: Sequence[str], log: Path, env: Mapping[str, str], grace: float = 10
+) -> AsyncIterator[asyncio.Event]:
+    """A tethered child that is started again whenever it ends. The event says that it has."""
+    died = asyncio.Event()
+
+    async def keep() -> None:
+        while True:
+            with tethered(command, log, env, grace) as child:
+                while child.poll() is None:
+                    _rotate(log)
+                    await asyncio.sleep(0.5)
+            died.set()
+            await asyncio.sleep(_RESTART_SECONDS)
+            logger.warning("A process ended, and is started again. See %s.", log)
+
+    keeper = asyncio.create_task(keep())
+    try:
+        yield died
+    finally:
+        keeper.cancel()
+        await asyncio.wait([keeper])
+
+
+def _rotate(log: Path) -> None:
+    """In place, since the child keeps it open."""
+    with suppress(OSError):
+        if log.stat().st_size > _LOG_BYTES:
+            shutil.copyfile(log, log.with_suffix(".old"))
+            os.truncate(log, 0)
+
+
 def last_line(log: Path) -> str:
     lines = log.read_text(errors="replace").strip().splitlines()
     return lines[-1].strip()[:300].rstrip(".") if lines else "it printed nothing"
 
 
-def free_port() -> int:
+def free_port(wanted: int = 0) -> int:
+    """Any that is free, or the one that is wanted. Raises OSError if that is taken."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(wanted))
+        probe.bind(("127.0.0.1", wanted))
         return int(probe.getsockname()[1])

@@ -4,27 +4,24 @@ from typing import Any
 
 from prefect import flow
 
-from babylon_rl.settings import load_settings
+from babylon_rl.flows.parameters import Overrides
 from babylon_rl.tasks.evaluations import compare, measure
+from babylon_rl.tasks.secrets import resolve_settings
 
 
 @flow(name="benchmark", persist_result=False)
-async def benchmark(
-    model: str | None = None, overrides: dict[str, Any] | None = None
-) -> dict[str, Any]:
+async def benchmark(model: str | None = None, overrides: Overrides | None = None) -> dict[str, Any]:
     """Measure one model beside doing nothing and trading at random.
 
     Args:
         model: A registry version, a folder, a Hub name or a served name. By default, the live one.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
-    return await measure(load_settings(overrides), model)
+    return await measure(await resolve_settings(overrides), model)
 
 
 @flow(name="ab-test", persist_result=False)
-async def ab_test(
-    model_a: str, model_b: str, overrides: dict[str, Any] | None = None
-) -> dict[str, Any]:
+async def ab_test(model_a: str, model_b: str, overrides: Overrides | None = None) -> dict[str, Any]:
     """Play two models through the same evidence.
 
     Args:
@@ -32,4 +29,4 @@ async def ab_test(
         model_b: The challenger.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
-    return await compare(load_settings(overrides), model_a, model_b)
+    return await compare(await resolve_settings(overrides), model_a, model_b)

@@ -1,17 +1,63 @@
 """Changing what agents get, outside the hourly loop."""
 
-from typing import Any
+from typing import Annotated
 
 from prefect import flow
+from pydantic import Field
 
-from babylon_rl.settings import load_settings
+from babylon_rl.flows.parameters import Overrides, Source
+from babylon_rl.release.routes import Deployment
 from babylon_rl.tasks.data import ingest, score
-from babylon_rl.tasks.release import look_at_canaries
+from babylon_rl.tasks.release import deploy_version, look_at_canaries, roll_back
+from babylon_rl.tasks.secrets import resolve_settings
+
+
+@flow(name="deploy", persist_result=False)
+async def deploy(
+    version: str,
+    percent: Annotated[int, Field(ge=1, le=100)] | None = None,
+    agents: list[str] | None = None,
+    force: bool = False,
+    reason: str | None = None,
+    overrides: Overrides | None = None,
+) -> Deployment:
+    """Make a version live, or a canary for some agents.
+
+    Args:
+        version: Such as v1.0.0.
+        percent: The share of agents that get it first. By default, as `deploy.strategy` says.
+        agents: The ids of agents that get it first.
+        force: Deploy it even if it did not pass the gate. This takes a reason.
+        reason: Why, for the history.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    settings = await resolve_settings(overrides)
+    audience = (percent, agents or []) if percent or agents else settings.deploy.audience
+    return await deploy_version(settings, version, *audience, force, reason)
+
+
+@flow(name="rollback", persist_result=False)
+async def rollback(
+    version: str | None = None,
+    archetype: str | None = None,
+    reason: str | None = None,
+    overrides: Overrides | None = None,
+) -> Deployment:
+    """Withdraw the canary, or go back to what was live before.
+
+    Args:
+        version: One that was live. By default, the last.
+        archetype: Whose adapter. By default, the one for all agents.
+        reason: Why, for the history.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    own = {"training.archetype": archetype} if archetype else {}
+    return await roll_back(await resolve_settings((overrides or {}) | own), version, reason)
 
 
 @flow(name="watch", persist_result=False)
 async def watch(
-    sources: list[str] | None = None, overrides: dict[str, Any] | None = None
+    sources: list[Source] | None = None, overrides: Overrides | None = None
 ) -> list[dict[str, object]]:
     """Compare each canary's agents with the others, and widen it, wait, or roll it back.
 
@@ -19,7 +65,7 @@ async def watch(
         sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
-    settings = load_settings(overrides)
+    settings = await resolve_settings(overrides)
     await ingest(settings, sources or [])
     await score(settings)
     return await look_at_canaries(settings)

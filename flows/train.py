@@ -1,23 +1,26 @@
 """The hourly loop: from agents' logs to a better model, deployed only if shown to be better."""
 
-from typing import Any
+from contextlib import suppress
 
 from prefect import flow
+from babylon_rl.errors import BabylonError
 
+from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.release.registry import Verdict
 from babylon_rl.release.runs import RunResult
-from babylon_rl.settings import load_settings
 from babylon_rl.tasks.data import ingest, score, select_batch
+from babylon_rl.tasks.machine import check_machine, prune
 from babylon_rl.tasks.models import benchmark, deploy, fit, gate
 from babylon_rl.tasks.release import archive
 from babylon_rl.tasks.runs import recorded_run
+from babylon_rl.tasks.secrets import resolve_settings
 
 
 @flow(name="train", persist_result=False)
 async def train(
-    sources: list[str] | None = None,
+    sources: list[Source] | None = None,
     profile: str | None = None,
-    overrides: dict[str, Any] | None = None,
+    overrides: Overrides | None = None,
 ) -> RunResult:
     """Do whatever is outstanding, so that a missed, late or repeated run is harmless.
 
@@ -26,8 +29,11 @@ async def train(
         profile: The profile of settings to start from.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
-    settings = load_settings((overrides or {}) | ({"profile": profile} if profile else {}))
+    settings = await resolve_settings(overrides, profile)
+    await check_machine(settings)
     async with recorded_run(settings) as run:
+        with suppress(BabylonError, OSError):  # Its failure shows, and stops nothing.
+            await prune(settings)
         await ingest(settings, sources or [])
         await score(settings)
 

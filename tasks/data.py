@@ -1,24 +1,15 @@
 """The stages that turn logs into a batch."""
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-
 from babylon_rl.jobs.candidate import interrupted_batch
 from babylon_rl.rewards import scoring
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import open_store
-from babylon_rl.tasks.policy import HOUR, MINUTE, may_pass, publish
+from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 from babylon_rl.training.readiness import plan_training, save_batch
 from babylon_rl.trajectories import ingest as intake
 
 
-@task(
-    retries=3,
-    retry_delay_seconds=[2, 10, 30],
-    retry_condition_fn=may_pass,
-    timeout_seconds=2 * HOUR,
-    cache_policy=NO_CACHE,
-)
+@stage(2 * HOUR)
 async def ingest(settings: Settings, sources: list[str]) -> None:
     """Read, dedupe and validate. They are one pass, so that each record is parsed once."""
     async with open_store(settings) as store:
@@ -28,13 +19,7 @@ async def ingest(settings: Settings, sources: list[str]) -> None:
     await publish("ingest", f"Found {report.found} records and accepted {report.accepted}.", rows)
 
 
-@task(
-    retries=2,
-    retry_delay_seconds=[2, 10],
-    retry_condition_fn=may_pass,
-    timeout_seconds=HOUR,
-    cache_policy=NO_CACHE,
-)
+@stage(HOUR)
 async def score(settings: Settings) -> None:
     """Group the closed windows, and give each decision its reward and advantage."""
     async with open_store(settings) as store:
@@ -53,13 +38,7 @@ async def score(settings: Settings) -> None:
     await publish("score", f"Scored {len(report.windows)} windows.", [totals | judge])
 
 
-@task(
-    retries=2,
-    retry_delay_seconds=[2, 10],
-    retry_condition_fn=may_pass,
-    timeout_seconds=10 * MINUTE,
-    cache_policy=NO_CACHE,
-)
+@stage(10 * MINUTE)
 async def select_batch(settings: Settings) -> tuple[int | None, str]:
     """The batch to train on, if there is enough that is new, and why."""
     async with open_store(settings) as store:

@@ -1,24 +1,16 @@
 """The stages that turn a batch into a live model."""
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-
 from babylon_rl.evaluation import trial
 from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release.deployments import promote
 from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.settings import Settings
+from babylon_rl.storage.leases import DEPLOYING, lease
 from babylon_rl.storage.store import open_store
-from babylon_rl.tasks.policy import HOUR, MINUTE, may_pass, progress_artifact, publish
+from babylon_rl.tasks.policy import HOUR, MINUTE, progress_artifact, publish, stage
 
 
-@task(
-    retries=2,
-    retry_delay_seconds=[5, 30],
-    retry_condition_fn=may_pass,
-    timeout_seconds=24 * HOUR,
-    cache_policy=NO_CACHE,
-)
+@stage(24 * HOUR)
 async def fit(settings: Settings, batch_id: int) -> str:
     """Train an adapter and register it."""
     async with open_store(settings) as store, progress_artifact("fit-progress", "Training"):
@@ -31,13 +23,7 @@ async def fit(settings: Settings, batch_id: int) -> str:
     return model.version
 
 
-@task(
-    retries=2,
-    retry_delay_seconds=[5, 30],
-    retry_condition_fn=may_pass,
-    timeout_seconds=6 * HOUR,
-    cache_policy=NO_CACHE,
-)
+@stage(6 * HOUR)
 async def benchmark(settings: Settings, version: str) -> None:
     """Play the candidate and the live model through the same fresh evidence."""
     async with open_store(settings) as store:
@@ -46,13 +32,7 @@ async def benchmark(settings: Settings, version: str) -> None:
     await publish("benchmark", f"{version}, on {result['evidence']}.", rows)
 
 
-@task(
-    retries=2,
-    retry_delay_seconds=[2, 10],
-    retry_condition_fn=may_pass,
-    timeout_seconds=5 * MINUTE,
-    cache_policy=NO_CACHE,
-)
+@stage(5 * MINUTE)
 async def gate(settings: Settings, version: str) -> Verdict:
     """Judge the paired P&L."""
     async with open_store(settings) as store:
@@ -61,16 +41,10 @@ async def gate(settings: Settings, version: str) -> Verdict:
     return verdict
 
 
-@task(
-    retries=3,
-    retry_delay_seconds=[2, 10, 30],
-    retry_condition_fn=may_pass,
-    timeout_seconds=30 * MINUTE,
-    cache_policy=NO_CACHE,
-)
+@stage(30 * MINUTE)
 async def deploy(settings: Settings, version: str) -> None:
     """Make the version live, or a canary, by `deploy.strategy`."""
-    async with open_store(settings) as store:
+    async with open_store(settings) as store, lease(store, DEPLOYING):
         deployment = await promote(store, version)
     news = "was not deployed, as a canary is running or the live model has changed"
     if deployment:

@@ -5,27 +5,45 @@ about, so a cached result would be stale. Each asks the store instead what is le
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import httpx
-from prefect import State, Task
+from prefect import State, Task, task
 from prefect.artifacts import (
     acreate_progress_artifact,
     acreate_table_artifact,
     aupdate_progress_artifact,
 )
+from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import TaskRun
 
 from babylon_rl.errors import BabylonError, UnavailableError
 from babylon_rl.progress import reporting_to
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 MINUTE = 60
 HOUR = 60 * MINUTE
 
 
-def may_pass(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+def stage(
+    timeout_seconds: float, retry_after: Sequence[float] = (2, 10, 30)
+) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """Make a task, which after a passing fault waits each of these many seconds and tries again."""
+    return task(
+        timeout_seconds=timeout_seconds,
+        retries=len(retry_after),
+        retry_delay_seconds=list(retry_after),
+        retry_condition_fn=_may_pass,
+        cache_policy=NO_CACHE,
+    )
+
+
+def _may_pass(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
     """Retry a passing fault. A wrong setting or a diverged run would only fail the same way."""
     error = state.data
     return isinstance(error, UnavailableError) or not isinstance(error, BabylonError | TimeoutError)
@@ -59,4 +77,17 @@ async def progress_artifact(key: str, label: str) -> AsyncIterator[None]:
 
 
 async def publish(key: str, description: str, rows: Iterable[Mapping[str, Any]]) -> None:
-    await acreate_table_artifact([dict(row) for row in rows], key=key, description=description)
+    """The work is in our own store, so it is not done again just because Prefect is away."""
+    with suppress(httpx.HTTPError):
+        await acreate_table_artifact([dict(row) for row in rows], key=key, description=description)
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """An error of ours names its cause and its remedy, which a traceback would only bury."""
+    if record.exc_info and isinstance(record.exc_info[1], BabylonError):
+        record.exc_info, record.explained = None, True
+    return True
+
+
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_without_traceback)

@@ -1,24 +1,18 @@
-"""The stages that keep what was trained, and watch what was deployed."""
-
-from prefect import task
-from prefect.cache_policies import NO_CACHE
+"""The stages that keep what was trained, and change or watch what is deployed."""
 
 from babylon_rl.evaluation.canary import watch
+from babylon_rl.release import deployments
 from babylon_rl.release.registry import get_version
+from babylon_rl.release.routes import Deployment
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.settings import Settings
+from babylon_rl.storage.leases import DEPLOYING, lease
 from babylon_rl.storage.store import open_store
-from babylon_rl.tasks.policy import HOUR, MINUTE, may_pass, publish
+from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 from babylon_rl.trajectories.archive import archive_batch
 
 
-@task(
-    retries=3,
-    retry_delay_seconds=[2, 10, 30],
-    retry_condition_fn=may_pass,
-    timeout_seconds=HOUR,
-    cache_policy=NO_CACHE,
-)
+@stage(HOUR)
 async def archive(settings: Settings, version: str) -> None:
     """Store the windows that a version was trained on and, given a `storage.url`, its adapter."""
     async with open_store(settings) as store:
@@ -29,15 +23,41 @@ async def archive(settings: Settings, version: str) -> None:
     await publish("archive", f"Archived the data of {version}.", [row])
 
 
-@task(
-    retries=2,
-    retry_delay_seconds=[2, 10],
-    retry_condition_fn=may_pass,
-    timeout_seconds=10 * MINUTE,
-    cache_policy=NO_CACHE,
-)
+@stage(30 * MINUTE)
+async def deploy_version(
+    settings: Settings,
+    version: str,
+    percent: int | None,
+    agents: list[str],
+    force: bool,
+    reason: str | None,
+) -> Deployment:
+    async with open_store(settings) as store, lease(store, DEPLOYING):
+        done = await deployments.deploy(
+            store, version, force=force, reason=reason, percent=percent, agents=agents
+        )
+    return await _published(
+        "deploy", f"{version} is {'a canary' if done.canary else 'live'}.", done
+    )
+
+
+@stage(10 * MINUTE, retry_after=[])
+async def roll_back(settings: Settings, version: str | None, reason: str | None) -> Deployment:
+    """It waits for no lease, as it is urgent. It is not retried, as a second would go further."""
+    async with open_store(settings) as store:
+        done = await deployments.rollback(store, reason, settings.training.archetype, version)
+    return await _published("rollback", f"Rolled back to {done.version or 'the base model'}.", done)
+
+
+@stage(10 * MINUTE)
 async def look_at_canaries(settings: Settings) -> list[dict[str, object]]:
     async with open_store(settings) as store:
         news = await watch(store)
     await publish("canaries", f"{len(news)} canaries were looked at.", news)
     return news
+
+
+async def _published(key: str, description: str, done: Deployment) -> Deployment:
+    shown = ("archetype", "action", "version", "canary", "percent", "reason")
+    await publish(key, description, [{name: getattr(done, name) for name in shown}])
+    return done

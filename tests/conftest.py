@@ -1,6 +1,10 @@
 import asyncio
 import json
 import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from uuid import uuid4
@@ -85,9 +89,19 @@ def tiny_model(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """A folder for PYTHONPATH, with the package as its wheel installs it."""
+    folder, project = tmp_path_factory.mktemp("wheel"), Path(__file__).parents[1]
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(build, cwd=project, check=True, capture_output=True)
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder)
+    return folder
+
+
 @pytest.fixture
 def s3(minio, monkeypatch):
-    for name, value in minio.items():
+    for name, value in minio.env.items():
         monkeypatch.setenv(name, value)
     bucket._client.cache_clear()
     created = boto3.Session().resource("s3").Bucket(uuid4().hex)

@@ -1,5 +1,6 @@
 """The game's tables, as its old and new versions create them."""
 
+import json
 from contextlib import asynccontextmanager
 from datetime import datetime
 
@@ -82,6 +83,13 @@ async def create(url, *, newer=True):
 async def insert(url, rows):
     async with connect(url) as connection:
         await insert_on(connection, rows)
+
+
+def recorded_rows(folder):
+    """The rows in a folder of the recorder's files, oldest first."""
+    files = sorted(folder.glob("trajectories/*.json"))
+    rows = [json.loads(path.read_text())["trajectory"] for path in files]
+    return sorted(rows, key=lambda row: row["startTime"])
 
 
 async def insert_on(connection, rows):

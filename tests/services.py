@@ -16,9 +16,11 @@ from threading import Thread
 from uuid import uuid4
 
 import asyncpg
+import psutil
 import uvicorn
 from playwright.sync_api import sync_playwright
 
+from babylon_rl.operations.server import PREFECT
 from babylon_rl.processes import free_port
 
 PASSWORD = "s3cret@word"
@@ -29,9 +31,54 @@ class NotInstalledError(Exception):
     pass
 
 
+class Server:
+    """A program that listens on a port, while this context lasts."""
+
+    def __init__(self, command, port, is_ready=lambda: True, **options):
+        self.command, self.port, self.is_ready, self.options = command, port, is_ready, options
+
+    def __enter__(self):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen(self.command, **quiet, **self.options)
+        try:
+            until(lambda: self._is_listening() and self.is_ready())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+
+    @contextmanager
+    def away(self):
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def _is_listening(self):
+        assert self.process.poll() is None, f"{self.command[0]} did not start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@dataclass
+class Minio:
+    env: dict
+    """It points boto3 at the server."""
+    server: Server
+
+
 @dataclass
 class Postgres:
     port: int
+    server: Server
 
     def url(self, database):
         return f"postgres://game:{PASSWORD.replace('@', '%40')}@127.0.0.1:{self.port}/{database}"
@@ -55,9 +102,13 @@ def postgres():
         )
         port = free_port()
         command = [server, "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
-        with _serving([*command, "-c", "timezone=Asia/Tokyo"], port, cwd=folder, user=_USER):
-            until(lambda: not subprocess.call([ready, "-q", "-h", "127.0.0.1", "-p", str(port)]))
-            yield Postgres(port)
+        command += ["-c", "timezone=Asia/Tokyo"]
+
+        def is_ready():
+            return not subprocess.call([ready, "-q", "-h", "127.0.0.1", "-p", str(port)])
+
+        with Server(command, port, is_ready, cwd=folder, user=_USER) as running:
+            yield Postgres(port, running)
 
 
 @contextmanager
@@ -71,29 +122,39 @@ def pgbouncer(server):
             "auth_type = scram-sha-256\nauth_file = users\n"
             "pool_mode = transaction\ndefault_pool_size = 2\n"
         )
-        with _serving([program, "pgbouncer.ini"], port, cwd=folder, user=_USER):
-            yield Postgres(port)
+        with Server([program, "pgbouncer.ini"], port, cwd=folder, user=_USER) as running:
+            yield Postgres(port, running)
 
 
 @contextmanager
 def minio():
-    """Yields the environment that points boto3 at it."""
     program, port = _program("minio"), free_port()
     keys = {"MINIO_ROOT_USER": "tests", "MINIO_ROOT_PASSWORD": "tests-only"}
     env = os.environ | keys | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     command = [program, "server", "data", "--address", f"127.0.0.1:{port}", "--certs-dir", "certs"]
-    with _folder() as folder, _serving(command, port, cwd=folder, env=env):
-        yield {
+    with _folder() as folder, Server(command, port, cwd=folder, env=env) as running:
+        env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
             "AWS_ACCESS_KEY_ID": keys["MINIO_ROOT_USER"],
             "AWS_SECRET_ACCESS_KEY": keys["MINIO_ROOT_PASSWORD"],
             "AWS_DEFAULT_REGION": "us-east-1",
         }
+        yield Minio(env, running)
+
+
+@contextmanager
+def prefect():
+    """Yields its API's URL too."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*PREFECT, "server", "start", f"--port={port}", "--no-ui", "--analytics-off"]
+        with Server(command, port, env=os.environ | {"PREFECT_HOME": folder}) as running:
+            yield f"http://127.0.0.1:{port}/api", running
 
 
 @contextmanager
 def chromium():
-    """Yields a function that opens a file and gives the page to another, in a thread of its own."""
+    """Yields a function that opens a file or URL and gives the page to another, in a thread of its own."""
     program, quiet = _program("chromium"), ["--disable-background-networking", "--disable-gpu"]
 
     def visit(path, read):
@@ -101,7 +162,7 @@ def chromium():
             page = playwright.chromium.launch(executable_path=program, args=quiet).new_page()
             page.on("request", lambda request: requests.append(request.url))
             requests = []
-            page.goto(Path(path).as_uri())
+            page.goto(path if "://" in str(path) else Path(path).as_uri())
             return read(page), requests
 
     with ThreadPoolExecutor() as pool:
@@ -136,29 +197,15 @@ def _folder():
         yield Path(folder)
 
 
-@contextmanager
-def _serving(command, port, **options):
-    def listening():
-        assert process.poll() is None, f"{command[0]} did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    process = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options
-    )
-    try:
-        until(listening)
-        yield
-    finally:
-        process.send_signal(signal.SIGINT)
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            process.kill()
+def marked_processes(mark):
+    """Those that inherited TEST_MARK=mark, however far down and whoever their parent now is."""
+    found = psutil.process_iter(["environ", "cmdline"])
+    return [one for one in found if (one.info["environ"] or {}).get("TEST_MARK") == mark]
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "it did not happen in two minutes"
-        time.sleep(0.02)
+def until(condition, pause=0.02):
+    deadline = time.monotonic() + 180
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in three minutes"
+        time.sleep(pause)
+    return result

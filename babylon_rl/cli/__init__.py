@@ -5,7 +5,17 @@ import gc
 import io
 import sys
 
-from babylon_rl.cli import data, evaluation, loop, models, rewards, serving, storage, training  # noqa: F401  They add their commands.
+from babylon_rl.cli import (  # noqa: F401  They add their commands.
+    data,
+    evaluation,
+    loop,
+    models,
+    operations,
+    rewards,
+    serving,
+    storage,
+    training,
+)
 from babylon_rl.cli.app import app
 
 

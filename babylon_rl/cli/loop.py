@@ -7,7 +7,6 @@ import sys
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import SecretStr
 from typer import Option
 
 from babylon_rl.cli.app import INGEST_FLAGS, TRAINING_FLAGS, WINDOW_FLAGS, Invocation, command
@@ -16,7 +15,7 @@ from babylon_rl.cli.evaluation import DEPLOY_FLAG, EVIDENCE_FLAGS, show_run
 from babylon_rl.cli.models import STRATEGY_FLAGS
 from babylon_rl.cli.output import progress_bars
 from babylon_rl.cli.training import TRAINER_FLAGS, list_profiles
-from babylon_rl.errors import BabylonError, SettingsError, SourceError
+from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import report
 from babylon_rl.settings import SECRETS, Settings, load_settings
@@ -73,25 +72,30 @@ async def run(
 ) -> None:
     """Run the loop once: ingest, score, train, benchmark, gate and deploy."""
     from babylon_rl.training.memory import check_hardware, visible_cards
-    from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, resolve_source
 
     if only_list:
         return list_profiles(call)
     call.overrides |= {"wandb.mode": "off"} if no_wandb else {}
     call.overrides |= {"hardware.check": False} if unchecked else {}
-    settings, resolved = call.settings(), [resolve_source(source) for source in sources or []]
-    # Prefect stores a flow's parameters, so a URL with a password travels as DATABASE_URL does.
+    stored, settings = storable_sources(call, sources), call.settings()
+    check_hardware(settings, visible_cards(settings))
+    return show_run(await _run_flow(settings, stored), call.out)
+
+
+def storable_sources(call: Invocation, sources: list[str] | None) -> list[str]:
+    """Prefect stores a flow's parameters, so a database's URL moves into the call's settings."""
+    from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, resolve_source
+
+    resolved = [resolve_source(source) for source in sources or []]
     if urls := {source for source in resolved if is_database(source)} - {GAME_DATABASE}:
         if len(urls) > 1:
             raise SourceError("A run reads one database. `babylon-rl ingest` the others first.")
-        settings = settings.model_copy(update={"database_url": SecretStr(urls.pop())})
-    resolved = [GAME_DATABASE if is_database(source) else source for source in resolved]
-    check_hardware(settings, visible_cards(settings))
-    return show_run(await _run_flow(settings, resolved), call.out)
+        call.overrides["database_url"] = urls.pop()
+    return [GAME_DATABASE if is_database(source) else source for source in resolved]
 
 
 async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
-    from babylon_rl.cli.server import prefect_server
+    from babylon_rl.operations.server import prefect_server
 
     async with open_store(settings):
         pass  # A store that cannot be opened should say so before Prefect takes time to start.
@@ -110,14 +114,13 @@ async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
 
 
 def _hush_prefect() -> None:
-    """Its log is all on its server. Here an error that we explain needs no traceback."""
+    """Its log is all on its server. Here an error that we explain is told once, by the command."""
 
     def is_news(record: logging.LogRecord) -> bool:
-        explained = record.exc_info and isinstance(record.exc_info[1], BabylonError)
         routine = record.levelno < logging.WARNING or record.getMessage().startswith(
             ("Finished in state", "Crash detected")
         )
-        return not (explained or routine)
+        return not (routine or hasattr(record, "explained"))
 
     for logger in (
         logging.root,

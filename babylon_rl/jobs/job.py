@@ -23,6 +23,7 @@ class Job(BaseModel):
     """Dotted, and without the secrets, which travel in the environment."""
     groups: list[list[list[Exchange]]]
     parent: Path | None = None
+    check_packing: bool = False
     vllm_url: str | None = None
     port: int = 0
     attempt: str = ""

@@ -19,11 +19,14 @@ from babylon_rl.settings import Settings
 logger = logging.getLogger(__name__)
 
 
+def tracking_mode(settings: Settings) -> str:
+    return settings.wandb.mode or ("online" if os.getenv("WANDB_API_KEY") else "off")
+
+
 @contextmanager
 def tracked(folder: Path, settings: Settings) -> Iterator[str | None]:
     """Yields the W&B run's id, which a resumed job keeps, or None if nothing is tracked."""
-    wandb = settings.wandb
-    mode = wandb.mode or ("online" if os.getenv("WANDB_API_KEY") else "off")
+    wandb, mode = settings.wandb, tracking_mode(settings)
     if mode != "off" and not find_spec("wandb"):
         logger.warning("Weights & Biases is not installed. It comes with the `wandb` extra.")
         mode = "off"

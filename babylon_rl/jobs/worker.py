@@ -21,10 +21,8 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
     secrets = {name: os.getenv(ENV_PREFIX + name.upper()) or None for name in SECRETS}
     settings = load_settings(job.settings | secrets | {"profile": "cpu"}, ambient=False)
     rollouts = Rollouts(settings, folder, job.vllm_url)
-    metrics = fit(
-        Work(job.groups, folder, job.parent, rollouts, Metrics(folder).append, should_stop),
-        settings,
-    )
+    hooks = rollouts, Metrics(folder).append, should_stop
+    metrics = fit(Work(job.groups, folder, job.parent, *hooks, job.check_packing), settings)
     if os.getenv("RANK", "0") == "0":
         (folder / "result.json").write_text(json.dumps(metrics))
 

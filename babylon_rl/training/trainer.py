@@ -14,6 +14,7 @@ from accelerate.utils import set_seed
 
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.settings import Settings
+from babylon_rl.training.agreement import packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
 from babylon_rl.training.gradient import Gradient, Sums
 from babylon_rl.training.learner import Learner, load_learner
@@ -36,6 +37,7 @@ class Work:
     rollouts: Rollouts | None = None
     on_step: Callable[[dict[str, Any]], None] = lambda _: None
     should_stop: Callable[[], bool] = lambda: False
+    check_packing: bool = False
 
 
 @dataclass
@@ -97,8 +99,11 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
     _check_moved(gradient, optimiser.taken)
     if ranks.leads:
         learner.save(work.folder / "adapter")
+    checks = {}
+    if work.check_packing:
+        checks["packing"] = packed_against_unpacked(learner, sharded=ranks.sharded)
     trained = [one for samples in steps[: optimiser.taken] for one in samples or ()]
-    return {
+    return checks | {
         "mode": training.mode,
         "steps": optimiser.taken,
         "samples": dict(sampler.counts),

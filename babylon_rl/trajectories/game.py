@@ -73,13 +73,35 @@ async def ingest_database(url: str, ledger: Ledger, examine: Examiner) -> None:
     game = _Game(server, engine, ledger, examine)
     try:
         if not await _ingest_table(game, "trajectories", ledger.settings.lookback_hours):
-            raise SourceError(
-                f"{server.name} has no table named trajectories. "
-                "Check the database and the ?schema= in DATABASE_URL."
-            )
+            raise _no_trajectories(server)
         await _ingest_table(game, "market_outcomes", lookback_hours=None)
     finally:
         await engine.dispose()
+
+
+async def check_database(url: str) -> str:
+    """Raises what an ingest would, without taking anything in."""
+    server, readable = Postgres(url, "DATABASE_URL"), []
+    with server.explained(SourceError):
+        async with server.engine().begin() as db:
+            for name in ("trajectories", "market_outcomes"):
+                if found := (
+                    await db.execute(_DESCRIBE, {"schema": server.schema, "name": name})
+                ).first():
+                    await db.execute(
+                        select(table(name, column("id"), schema=found.schema)).limit(1)
+                    )
+                    readable.append(name)
+    if "trajectories" not in readable:
+        raise _no_trajectories(server)
+    return f"{server.name} has {' and '.join(readable)}."
+
+
+def _no_trajectories(server: Postgres) -> SourceError:
+    return SourceError(
+        f"{server.name} has no table named trajectories. "
+        "Check the database and the ?schema= in DATABASE_URL."
+    )
 
 
 async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) -> bool:

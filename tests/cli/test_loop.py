@@ -33,15 +33,7 @@ def command(*words, code=0, **env):
     return json.loads(done.stdout)
 
 
-def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, tmp_path, logs):
-    project = Path(__file__).parents[2]
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
-        cwd=project,
-        check=True,
-        capture_output=True,
-    )
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "installed")
+def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, wheel, tmp_path, logs):
     cli("ingest", put(logs / "t.json", row()), "--home", "real")
     nowhere = f"postgres://game@127.0.0.1:{free_port()}/game"
     small = [
@@ -52,7 +44,7 @@ def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, tmp_pat
     result = command(
         "demo",
         *(f"--set={setting}" for setting in small),
-        PYTHONPATH=str(tmp_path / "installed"),
+        PYTHONPATH=str(wheel),
         BABYLON_RL_HOME="real",
         BABYLON_RL_STORE_URL=nowhere,
         DATABASE_URL=nowhere,
@@ -66,7 +58,7 @@ def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, tmp_pat
         states = prefect.execute(
             "SELECT state_name FROM flow_run UNION ALL SELECT state_name FROM task_run"
         )
-        assert states.fetchall() == [("Completed",)] * 8
+        assert states.fetchall() == [("Completed",)] * 10
     cli("deploy", "v1.0.0", "--force", "--reason", "To see.", *home)
     assert [(one["version"], one["live"]) for one in cli("models", *home)] == [("v1.0.0", True)]
     assert "To see." in cli("models", *home, as_json=False).stdout

@@ -55,7 +55,7 @@ def test_a_versions_life_in_storage(cli, versions, settings, minio):
     cli("models", "delete", "v1.0.1")
     assert cli("models", "latest")["version"] == "v1.0.0"
     if (url := settings.storage.url).startswith("s3://"):
-        anyones = f"{minio['AWS_ENDPOINT_URL']}/{url[5:]}/models/v1.0.0/metadata.json"
+        anyones = f"{minio.env['AWS_ENDPOINT_URL']}/{url[5:]}/models/v1.0.0/metadata.json"
         assert httpx.get(anyones).status_code == 403
     else:
         assert Path(url).stat().st_mode & 0o077 == 0

@@ -1,10 +1,19 @@
-"""The flow, on a real Prefect server."""
+"""The flows, on a real Prefect server."""
 
 import asyncio
 import json
 from datetime import UTC, datetime
 
+from types import SimpleNamespace
 import pytest
+from sqlalchemy import select
+from babylon_rl.errors import RegistryError, SettingsError
+from babylon_rl.flows.release import deploy, rollback
+from babylon_rl.flows.schedule import backfill, hourly, ingest
+from babylon_rl.release.deployments import live_version
+from babylon_rl.storage.leases import TRAINING, lease
+from babylon_rl.storage.tables import batch_members, trajectories
+from babylon_rl.tasks import triggers
 from prefect import get_client
 from prefect.artifacts import Artifact
 from prefect.testing.utilities import prefect_test_harness
@@ -17,10 +26,12 @@ from babylon_rl.flows.train import train
 from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.runs import last_run
-from babylon_rl.tasks import data, models, release
+from babylon_rl.tasks import data, machine, models, release
 from babylon_rl.trajectories import ingest as intake
 
 STAGES = [
+    machine.check_machine,
+    machine.prune,
     data.ingest,
     data.score,
     data.select_batch,
@@ -44,15 +55,19 @@ def store_server():
 
 
 @pytest.fixture
-def run(settings, tiny_model, logs, in_process):
+def small(settings, tiny_model, logs):
     generate(logs, Recording(hours=3, agents=4))
-    small = {
+    return {
         "home": str(settings.home),
         "training.base_model": tiny_model,
         "readiness.min_groups": 2,
         "benchmark.runs": 3,
         "benchmark.max_reply_tokens": 4,
     }
+
+
+@pytest.fixture
+def run(small, logs, in_process):
     return lambda overrides=None: train([str(logs)], "cpu", small | (overrides or {}))
 
 
@@ -103,6 +118,8 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
     started = datetime.now(UTC)
     assert (await run()).version == "v1.0.0"
     assert await artifacts_since(started) == {
+        "check-machine",
+        "prune",
         "ingest",
         "score",
         "archive",
@@ -155,6 +172,63 @@ async def test_with_no_source_it_is_not_ready():
     assert (await train()).outcome == "not_ready"
 
 
-async def test_two_runs_at_once_train_once(run):
-    results = await asyncio.gather(run(), run())
-    assert sorted(result.outcome for result in results) == ["not_ready", "rejected"]
+async def test_two_runs_at_once_and_then_twelve_late_ones_train_once(run, store):
+    results = [*await asyncio.gather(run(), run()), *await asyncio.gather(*(run() for _ in range(12)))]
+    assert sorted(result.outcome for result in results) == ["not_ready"] * 13 + ["rejected"]
+    assert len(await list_versions(store)) == 1
+
+
+async def test_deploy_and_rollback_are_flows_too(run, settings, store):
+    own = {"home": str(settings.home)}
+    await run()
+    with pytest.raises(RegistryError, match="did not pass"):
+        await deploy("v1.0.0", overrides=own)
+    canary = await deploy("v1.0.0", percent=20, force=True, reason="To see.", overrides=own)
+    assert (canary.canary, canary.percent, await live_version(store)) == ("v1.0.0", 20, None)
+    assert (await rollback(overrides=own)).action == "withdraw"
+
+
+@pytest.fixture
+async def triggered():
+    """Deploys train/cpu, with no worker, and gives a function that lists its runs."""
+    async with get_client() as client:
+        flow_id = await client.create_flow(train)
+        deployment = await client.create_deployment(flow_id, "cpu")
+
+        async def runs():
+            return [one for one in await client.read_flow_runs() if one.deployment_id == deployment]
+
+        yield runs
+        await client.delete_deployment(deployment)
+
+
+async def test_an_hour_starts_a_training_only_if_there_is_work_and_nobody_has_it(
+    triggered, small, logs, store
+):
+    await hourly([str(logs)], "cpu", small | {"readiness.min_groups": 100})
+    async with lease(store, TRAINING):
+        await hourly([str(logs)], "cpu", small)
+    assert await triggered() == []
+    for _ in range(2):
+        await hourly([str(logs)], "cpu", small)
+    assert [one.parameters["sources"] for one in await triggered()] == [[str(logs)]]
+    with pytest.raises(SettingsError, match="no deployment train/12gb"):
+        await hourly([str(logs)], "12gb", small)
+
+
+async def test_a_backfill_trains_on_its_windows_however_old_in_as_many_runs_as_it_takes(
+    triggered, small, logs, store, in_process, monkeypatch
+):
+    async def worker(_, parameters, **__):
+        state = await train(**parameters, return_state=True)
+        return SimpleNamespace(name="a run", state=state)
+
+    monkeypatch.setattr(triggers, "arun_deployment", worker)
+    small |= {"readiness.min_groups": 1, "readiness.max_trajectories": 2}
+    small |= {"ingest.lookback_hours": 1}
+    await ingest([str(logs)], small)
+    await backfill("2025-01-01T01:00", "2025-01-01T02:00", [str(logs)], overrides=small)
+    trained = select(trajectories.c.hour).join(batch_members, batch_members.c.key == trajectories.c.key)
+    async with store.read() as db:
+        assert {hour.hour for hour in await db.scalars(trained)} == {1, 2}
+    assert len(await list_versions(store)) >= 2

@@ -1,0 +1,194 @@
+"""Checks of a set-up. Each returns what it found, or None if there is nothing of its kind to check,
+or raises an error that names the remedy."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+from uuid import uuid4
+
+import httpx
+from pydantic import SecretStr
+
+from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
+from babylon_rl.inference.vllm import Vllm
+from babylon_rl.jobs.job import jobs_folder
+from babylon_rl.jobs.tracker import tracking_mode
+from babylon_rl.operations import server
+from babylon_rl.operations.trial_step import take_trial_step
+from babylon_rl.settings import Settings
+from babylon_rl.storage.blobs import open_blobs
+from babylon_rl.storage.store import open_store
+from babylon_rl.training.memory import check_hardware, visible_cards
+from babylon_rl.trajectories.game import check_database
+
+_LEAST_FREE_GB = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str
+
+
+async def examine(settings: Settings, *, train: bool = False) -> list[Finding]:
+    checks: list[tuple[str, Callable[[Settings], Awaitable[str | None]], str]] = [
+        ("store", _store, ""),
+        ("game database", _game_database, "DATABASE_URL is not set."),
+        ("storage", _storage, "storage.url is not set, so models stay in the home."),
+        ("prefect", _prefect, "No server is set or running. `babylon-rl up` starts one."),
+        ("vllm", _vllm, "Neither vllm.url nor vllm.command is set."),
+        ("judge", _judge, "judge.url is not set."),
+        ("bridge", _bridge, "online.bridge_url is not set."),
+        ("wandb", _wandb, "It is off."),
+        ("gpus", _gpus, "The profile uses none."),
+        ("disk", _disk, ""),
+    ]
+    findings = []
+    for name, check, unused in checks + [("training", take_trial_step, "")] * train:
+        try:
+            found = await check(settings)
+            findings.append(Finding(name, "ok" if found else "skipped", found or unused))
+        except BabylonError as error:
+            findings.append(Finding(name, "failed", str(error)))
+    return findings
+
+
+async def _store(settings: Settings) -> str:
+    async with open_store(settings) as store, store.write():
+        return f"{'PostgreSQL' if settings.store_url else 'SQLite'} can be written."
+
+
+async def _game_database(settings: Settings) -> str | None:
+    url = settings.database_url
+    return await check_database(url.get_secret_value()) if url else None
+
+
+async def _storage(settings: Settings) -> str | None:
+    if not settings.storage.url:
+        return None
+    blobs, name = open_blobs(settings), f"doctor/{uuid4().hex}"
+    with TemporaryDirectory() as scratch:
+        (file := Path(scratch, "probe")).write_text(name)
+        blobs.put(name, file)
+        blobs.get(name, file)
+        blobs.names("doctor")
+        blobs.delete(name)
+    return f"{settings.storage.url} can be written, read and listed."
+
+
+async def _prefect(settings: Settings) -> str | None:
+    if not (url := server.server_url(settings.home)):
+        return None
+    server.point_at(url)
+    if not await server.answers(url):
+        raise UnavailableError("No server answers at PREFECT_API_URL. Start it, or unset that.")
+    from babylon_rl.operations.apply import check_applied
+
+    return await check_applied(settings)
+
+
+async def _vllm(settings: Settings) -> str | None:
+    vllm, model = settings.vllm, settings.training.base_model
+    for url in vllm.urls:
+        with closing(Vllm(url, settings)) as client:
+            served = {name for one in client.models() for name in (one["id"], one.get("root"))}
+        if model not in served:
+            raise SettingsError(
+                f"{url} does not serve {model}. Start vLLM with that model, or change "
+                "training.base_model."
+            )
+    if vllm.command and not vllm.url:
+        with suppress(ValueError, IndexError):
+            if program := shutil.which(shlex.split(vllm.command)[0]):
+                return f"{program} will be started when it is needed."
+        raise SettingsError(
+            "vllm.command is no program. Give the path of `vllm` in its environment."
+        )
+    return f"{', '.join(vllm.urls)} serves {model}." if vllm.urls else None
+
+
+async def _judge(settings: Settings) -> str | None:
+    """It costs one token."""
+    if not (judge := settings.judge).url:
+        return None
+    ask = {"model": judge.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    remedy = "Check judge.url, which ends in /v1, judge.model and BABYLON_RL_JUDGE_API_KEY."
+    url, key = f"{judge.url.rstrip('/')}/chat/completions", _bearer(settings.judge_api_key)
+    await _ask(url, remedy, lambda it: it["choices"][0], headers=key, json=ask)
+    return f"{judge.model} answers."
+
+
+async def _bridge(settings: Settings) -> str | None:
+    if not (url := settings.online.bridge_url):
+        return None
+    remedy = "Start it, or check online.bridge_url and SIMULATION_BRIDGE_TOKEN."
+    health, key = f"{url.rstrip('/')}/health", _bearer(settings.bridge_token)
+    forks = await _ask(health, remedy, lambda it: it.get("canFork"), headers=key)
+    return f"It answers, and {'can' if forks else 'cannot'} fork."
+
+
+async def _wandb(settings: Settings) -> str | None:
+    if (mode := tracking_mode(settings)) == "off":
+        return None
+    if not find_spec("wandb"):
+        raise SettingsError(
+            "It is not installed. Install babylon-rl[wandb], or set wandb.mode=off."
+        )
+    if mode == "offline":
+        return "Runs are kept in the home."
+    key = os.getenv("WANDB_API_KEY")  # `wandb login` puts it in .netrc instead.
+    if not key and not Path.home().joinpath(".netrc").exists():
+        raise SettingsError("There is no key. Set WANDB_API_KEY, or run `wandb login`.")
+    user = await _ask(
+        f"{os.getenv('WANDB_BASE_URL', 'https://api.wandb.ai').rstrip('/')}/graphql",
+        "Check WANDB_API_KEY, or set wandb.mode to offline.",
+        lambda it: it["data"]["viewer"]["username"],
+        auth=("api", key) if key else httpx.NetRCAuth(),
+        json={"query": "{ viewer { username } }"},
+    )
+    return f"Signed in as {user}."
+
+
+async def _gpus(settings: Settings) -> str | None:
+    check_hardware(settings, cards := visible_cards(settings))
+    return f"{settings.profile} fits {len(cards)} of {min(cards):.0f} GiB." if cards else None
+
+
+async def _disk(settings: Settings) -> str:
+    free = {}
+    for folder in (settings.home, jobs_folder(settings)):
+        nearest = next(filter(os.path.exists, [folder, *folder.parents]))
+        free[nearest] = shutil.disk_usage(nearest).free / 1e9
+    if free[fullest := min(free, key=free.__getitem__)] < _LEAST_FREE_GB:
+        raise SettingsError(
+            f"Only {free[fullest]:.1f} GB is free at {fullest}. Free {_LEAST_FREE_GB} GB, lower "
+            "the retention settings, or move the home or checkpoints.folder."
+        )
+    return f"{free[fullest]:,.0f} GB is free."
+
+
+def _bearer(key: SecretStr | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
+
+
+async def _ask(url: str, remedy: str, read: Callable[[Any], Any], **request: Any) -> Any:
+    """The reply's text is never shown, since a server may repeat the key in it."""
+    try:
+        async with httpx.AsyncClient(timeout=30) as client:
+            reply = await client.request("POST" if "json" in request else "GET", url, **request)
+        return read(reply.raise_for_status().json())
+    except httpx.HTTPStatusError as error:
+        problem = f"answered {error.response.status_code}"
+    except httpx.HTTPError as error:
+        problem = f"did not answer ({type(error).__name__})"
+    except (ValueError, LookupError, TypeError, AttributeError):
+        problem = "did not answer as expected"
+    raise UnavailableError(f"{url} {problem}. {remedy}")

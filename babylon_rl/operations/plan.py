@@ -1,0 +1,65 @@
+"""What Prefect is to hold: prefect.yaml and deployments/, fitted to the operator's settings."""
+
+import json
+import math
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from babylon_rl.settings import ENV_PREFIX, Settings
+
+TAG = "babylon-rl"
+CPU_POOL, GPU_POOL = POOLS = ("babylon-cpu", "babylon-gpu")
+PoolKind = Literal["process", "docker", "kubernetes"]
+
+_READ_LOGS = {"train", "hourly", "backfill", "ingest", "watch"}
+_RUN_MODELS = {"train", "benchmark", "ab_test"}
+
+
+def training_deployment(profile: str) -> str:
+    return f"train/{Path(profile).name}"
+
+
+def pools(kind: PoolKind) -> list[dict[str, Any]]:
+    return list(_read(f"deployments/pools/{kind}.yaml"))
+
+
+def automations() -> list[dict[str, Any]]:
+    return list(_read("deployments/automations.yaml"))
+
+
+def project(settings: Settings, sources: Sequence[str]) -> dict[str, Any]:
+    """prefect.yaml, with these sources, and with this profile wherever a deployment names none."""
+    document: dict[str, Any] = _read("prefect.yaml")
+    entries, own = document["deployments"], Path(settings.profile).name
+    if all(entry["name"] != own for entry in entries):
+        entries.append(_read("prefect.yaml")["definitions"]["train"] | {"name": own})
+    for entry in entries:
+        flow, pool = entry["entrypoint"].rpartition(".")[2], entry["work_pool"]
+        parameters = entry.setdefault("parameters", {})
+        if sources and flow in _READ_LOGS:
+            parameters["sources"] = list(sources)
+        if flow == "train" and entry["name"] != own:
+            continue
+        pool["job_variables"]["env"][f"{ENV_PREFIX}PROFILE"] = settings.profile
+        if flow in ("train", "hourly", "backfill"):
+            parameters["profile"] = settings.profile
+        if flow in _RUN_MODELS:
+            pool["name"] = GPU_POOL if settings.hardware.gpus else CPU_POOL
+            pool["job_variables"]["gpus"] = settings.hardware.gpus
+        if flow == "hourly":
+            entry["schedules"][0]["cron"] = f"{hourly_minute(settings)} * * * *"
+    return document
+
+
+def hourly_minute(settings: Settings) -> int:
+    """Just after a window closes."""
+    return (math.ceil(settings.windows.grace_minutes) + 1) % 60
+
+
+def _read(name: str) -> Any:
+    """By way of JSON, so that each use of a YAML anchor is a copy of its own."""
+    return json.loads(json.dumps(yaml.safe_load(files("babylon_rl").joinpath(name).read_text())))

@@ -1,0 +1,49 @@
+"""Whether the fast path agrees with the model's own forward pass, on the hardware at hand."""
+
+import torch
+from torch import Tensor
+
+from babylon_rl.inference.decoder import can_pack
+from babylon_rl.inference.host import PROBE
+from babylon_rl.training.learner import Learner
+from babylon_rl.training.logprobs import unpacked_logprobs, walk
+from babylon_rl.training.packing import Row, pack, pack_on_stems
+from babylon_rl.training.samples import Sample
+
+_ROW_TOKENS = 128
+
+
+def packed_against_unpacked(learner: Learner, *, sharded: bool) -> dict[str, float] | None:
+    """The mean gap between the log-probabilities, and the gradients' gap as a share of their size.
+
+    None for a model that is never packed. Every rank does the same, so sharded ones keep in step.
+    """
+    if not can_pack((model := learner.model).config):
+        return None
+    words = tuple(learner.chat.encode_reply(PROBE))
+    text = words * (200 // len(words) + 1)
+    samples = [Sample(text[:100] + text[n : n + 40], text[n : n + 20], 1) for n in range(4)]
+    found: list[Tensor] = []
+
+    def visit(_: Row, logprob_N: Tensor, __: Tensor) -> None:
+        found.append(logprob_N.detach())
+        logprob_N.sum().backward()
+
+    def taken() -> tuple[Tensor, Tensor]:
+        grads = [one.grad.flatten() for one in model.parameters() if one.grad is not None]
+        results = torch.cat(found), torch.cat(grads).float()
+        found.clear()
+        model.zero_grad()
+        return results
+
+    model.zero_grad()
+    walk(model, pack(samples, 1000) if sharded else pack_on_stems(samples, _ROW_TOKENS), visit)
+    logprob_N, grad_W = taken()
+    for sample in Row.of(samples).samples:
+        row = Row.of([sample])
+        visit(row, *unpacked_logprobs(model, row))
+    plain_N, plain_W = taken()
+    return {
+        "logprob_gap": (logprob_N - plain_N).abs().mean().item(),
+        "gradient_gap": ((grad_W - plain_W).norm() / plain_W.norm()).item(),
+    }

@@ -1,0 +1,97 @@
+"""What faults.py and soak.py share: real services, and the flow `train` in a process of its own.
+
+The model is tiny and cannot learn to trade, so in the benchmark the oracle plays for any adapter.
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+import boto3
+
+from babylon_rl.settings import as_environment
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests import game_database, services
+
+_QUIET = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "OMP_NUM_THREADS": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+@dataclass
+class Rig:
+    folder: Path
+    postgres: services.Postgres
+    servers: dict[str, services.Server]
+
+    def new_site(self, rows, changes):
+        """Overrides for a game with these rows, and a store, a bucket and a home of its own."""
+        game, store = (asyncio.run(self.postgres.new_database()) for _ in range(2))
+        asyncio.run(game_database.create(game))
+        asyncio.run(game_database.insert(game, rows))
+        boto3.client("s3").create_bucket(Bucket=(name := uuid4().hex))
+        return {
+            "home": self.folder / name,
+            "database_url": game,
+            "store_url": store,
+            "storage.url": f"s3://{name}",
+            "training.base_model": str(self.folder / "tiny"),
+            "readiness.min_groups": 2,
+            "benchmark.runs": 3,
+        } | changes
+
+    def start(self, script, site, *arguments):
+        env = os.environ | as_environment(site, None) | {"TEST_MARK": site["home"].name}
+        site["home"].mkdir(exist_ok=True)
+        with (site["home"] / "flow.log").open("a") as log:
+            command = [sys.executable, script, "--drive", *arguments]
+            return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log)
+
+
+@contextmanager
+def rig():
+    """It ignores the operator's own settings, so that it can never reach their services."""
+    from tests import tiny
+
+    for name in list(os.environ):
+        if name.startswith(("BABYLON_RL_", "PREFECT_", "AWS_", "WANDB_", "VLLM_", "SIMULATION_")):
+            del os.environ[name]
+    os.environ.update(_QUIET)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        chdir(scratch),
+        services.postgres() as postgres,
+        services.minio() as minio,
+        services.prefect() as (url, prefect),
+    ):
+        os.environ.update(minio.env, PREFECT_API_URL=url, PREFECT_HOME=f"{scratch}/prefect")
+        tiny.save(Path(scratch, "tiny"))
+        servers = {"PostgreSQL": postgres.server, "S3": minio.server, "Prefect": prefect}
+        yield Rig(Path(scratch), postgres, servers)
+
+
+def outcome(process):
+    """What the run printed, or None if it failed."""
+    printed = process.communicate()[0]
+    return None if process.returncode else json.loads(printed)
+
+
+def run_the_flow():
+    from babylon_rl.evaluation.players import Stable
+    from babylon_rl.evaluation.runner import yardstick
+    from babylon_rl.flows.train import train
+
+    Stable.player = lambda _, model: yardstick("oracle" if model.adapter else "nothing")
+    return asyncio.run(train())

@@ -1,0 +1,69 @@
+"""Flows for the CPU pool, which ask for a GPU only once there is something to train."""
+
+from prefect import flow
+
+from babylon_rl.flows.parameters import Overrides, Source
+from babylon_rl.tasks import data
+from babylon_rl.tasks.secrets import resolve_settings
+from babylon_rl.tasks.triggers import check_readiness, run_training, start_training
+
+
+@flow(name="hourly", persist_result=False)
+async def hourly(
+    sources: list[Source] | None = None,
+    profile: str | None = None,
+    overrides: Overrides | None = None,
+) -> None:
+    """Take in what is new, and start `train/<profile>` if that would have work to do.
+
+    Args:
+        sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
+        profile: The profile to train with.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    settings = await resolve_settings(overrides, profile)
+    await data.ingest(settings, sources or [])
+    await data.score(settings)
+    if await check_readiness(settings):
+        await start_training(settings, sources, overrides)
+
+
+@flow(name="backfill", persist_result=False)
+async def backfill(
+    first_window: str,
+    last_window: str,
+    sources: list[Source] | None = None,
+    profile: str | None = None,
+    overrides: Overrides | None = None,
+) -> None:
+    """Train on a range of windows, however old, in as many runs of `train/<profile>` as it takes.
+
+    Args:
+        first_window: The start of the earliest window, in UTC, such as 2025-01-15T10:00.
+        last_window: The start of the latest window, which is included.
+        sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
+        profile: The profile to train with.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    overrides = (overrides or {}) | {
+        "readiness.first_window": first_window,
+        "readiness.last_window": last_window,
+        "ingest.lookback_hours": None,
+        "training.mode": "offline",
+    }
+    settings = await resolve_settings(overrides, profile)
+    await data.ingest(settings, sources or [])
+    await data.score(settings)
+    while await check_readiness(settings):
+        await run_training(settings, sources, overrides)
+
+
+@flow(name="ingest", persist_result=False)
+async def ingest(sources: list[Source] | None = None, overrides: Overrides | None = None) -> None:
+    """Read, dedupe and validate logs, and nothing more.
+
+    Args:
+        sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
+        overrides: Settings by dotted name. Secrets belong in the environment, not here.
+    """
+    await data.ingest(await resolve_settings(overrides), sources or [])

@@ -1,0 +1,23 @@
+"""The stages that look after the machine that trains."""
+
+from babylon_rl.operations import retention
+from babylon_rl.progress import in_thread
+from babylon_rl.settings import Settings
+from babylon_rl.storage.store import open_store
+from babylon_rl.tasks.policy import MINUTE, publish, stage
+from babylon_rl.training.memory import check_hardware, visible_cards
+
+
+@stage(10 * MINUTE)
+async def check_machine(settings: Settings) -> None:
+    """First of all, so that a run on the wrong machine says just that."""
+    check_hardware(settings, cards := await in_thread(visible_cards, settings))
+    row = {"profile": settings.profile, "gpus": len(cards)}
+    await publish("check-machine", "The profile can run here.", [row])
+
+
+@stage(30 * MINUTE, retry_after=[2])
+async def prune(settings: Settings) -> None:
+    async with open_store(settings) as store:
+        pruned = await retention.prune(store)
+    await publish("prune", f"Removed {sum(pruned.values())} old things.", [pruned])

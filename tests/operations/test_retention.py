@@ -1,0 +1,52 @@
+import os
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from sqlalchemy import update
+
+from babylon_rl import deploy, rollback
+from babylon_rl.operations.retention import prune
+from babylon_rl.release.registry import list_versions
+from babylon_rl.release.stored_models import stored_models, upload_model
+from babylon_rl.storage.tables import versions
+from tests.records import put
+from tests.versions import add_version
+
+
+async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(store):
+    verdicts = ["rejected", "inconclusive", "promoted", None, "rejected"]
+    *_, forced = [await add_version(store, verdict=verdict) for verdict in verdicts]
+    await deploy(store, forced.version, force=True, reason="To see.")
+    await rollback(store)
+    async with store.write() as db:
+        await db.execute(update(versions).values(created_at=datetime.now(UTC) - timedelta(15)))
+    await add_version(store, verdict="rejected")
+    for model in await list_versions(store):
+        await upload_model(store, model.version)
+
+    assert [(await prune(store))["adapters"] for _ in range(2)] == [2, 0]
+    kept = [one.version for one in await list_versions(store) if one.has_adapter]
+    assert kept == [one.version for one in await list_versions(store)][2:]
+    assert sorted(one["version"] for one in await stored_models(store)) == sorted(kept)
+
+
+@pytest.mark.parametrize("store_server", [None])
+async def test_files_go_by_their_age_and_a_users_own_stay(store):
+    stays = {
+        ("checkpoints/batch-1-a/step-20/state", 2): True,
+        ("checkpoints/batch-2-a/step-20/state", 4): False,
+        ("checkpoints/batch-2-a/metrics.jsonl", 4): True,
+        ("checkpoints/batch-3-a/metrics.jsonl", 31): False,
+        ("checkpoints/mine/step-20/state", 400): True,
+        ("models/.left/adapter/weights", 2): False,
+        ("reports/new.html", 29): True,
+        ("reports/old.html", 31): False,
+    }
+    for name, _ in stays:
+        put(store.home / name, "")
+    for name, days in stays:
+        for path in [store.home / name, *(store.home / name).parents][: name.count("/")]:
+            os.utime(path, (time.time() - days * 86_400,) * 2)
+    await prune(store)
+    assert {key: (store.home / key[0]).exists() for key in stays} == stays
