@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 logger = logging.getLogger(__name__)
 
 _LOG_BYTES = 10_000_000
@@ -56,17 +58,24 @@ async def ended(child: subprocess.Popen[bytes]) -> int:
 
 @asynccontextmanager
 async def kept_running(
-    command: Sequence[str], log: Path, env: Mapping[str, str], grace: float = 10
+    command: Sequence[str], log: Path, env: Mapping[str, str], drain: float = 0
 ) -> AsyncIterator[asyncio.Event]:
-    """A tethered child that is started again whenever it ends. The event says that it has."""
+    """A tethered child that is started again whenever it ends. The event says that it has.
+
+    On leaving, its own children get SIGTERM and `drain` seconds first.
+    """
     died = asyncio.Event()
 
     async def keep() -> None:
         while True:
-            with tethered(command, log, env, grace) as child:
-                while child.poll() is None:
-                    _rotate(log)
-                    await asyncio.sleep(0.5)
+            with tethered(command, log, env) as child:
+                try:
+                    while child.poll() is None:
+                        _rotate(log)
+                        await asyncio.sleep(0.5)
+                finally:
+                    if drain and child.poll() is None:
+                        _end_children(child.pid, drain)
             died.set()
             await asyncio.sleep(_RESTART_SECONDS)
             logger.warning("A process ended, and is started again. See %s.", log)
@@ -77,6 +86,13 @@ async def kept_running(
     finally:
         keeper.cancel()
         await asyncio.wait([keeper])
+
+
+def _end_children(parent: int, seconds: float) -> None:
+    for child in (children := psutil.Process(parent).children()):
+        with suppress(psutil.NoSuchProcess):
+            child.terminate()
+    psutil.wait_procs(children, seconds)
 
 
 def _rotate(log: Path) -> None:

@@ -80,7 +80,9 @@ def drive(moment: str) -> None:
 
     Store.write = halting_write
     BucketBlobs.put = lambda *given: event("upload") or put(*given)
-    policy.acreate_table_artifact = lambda *given, **more: event("artifact") or publish(*given, **more)
+    policy.acreate_table_artifact = lambda *given, **more: (
+        event("artifact") or publish(*given, **more)
+    )
     with reporting_to(lambda label, *_: label == "Training" and event("step")):
         print(json.dumps(run_the_flow().outcome))
 
@@ -130,7 +132,8 @@ def main(only: str) -> bool:
     with rig() as bench:
         generate(bench.folder / "logs", Recording(hours=4, agents=6))
         rows, passed = game_database.recorded_rows(bench.folder / "logs"), True
-        assert outcome(bench.start(__file__, clean := bench.new_site(rows, SETTINGS), "never"))
+        clean = bench.new_site(rows, SETTINGS)
+        assert outcome(bench.start(__file__, clean, "never")) == "promoted"
         wanted = asyncio.run(state_of(clean))
         assert (wanted["trajectories"], wanted["deployed"]) == (len(rows), ["v1.0.0"])
         for fault, moment in (case for case in CASES if only in " ".join(case)):

@@ -52,7 +52,8 @@ def main(hours: int) -> dict:
     # The first hour has no live model to play against, and sets the store up.
     early, late = runs[1 : 1 + hours // 4], runs[-(hours // 4) :]
     return {
-        f"{name}_late_over_early": median(one[name] for one in late) / median(one[name] for one in early)
+        f"{name}_late_over_early": median(one[name] for one in late)
+        / median(one[name] for one in early)
         for name in ("seconds", "cpu_seconds", "peak_mb")
     } | {"models_trained": len({one["version"] for one in runs} - {None})}
 

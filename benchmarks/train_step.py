@@ -36,6 +36,8 @@ from tests import trl_oracle
 
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
+TRL_TOKENS = 3000
+"""On a CPU running out of memory cannot be caught, and 8,000 tokens took TRL more than 20 GB."""
 
 
 def shapes() -> dict[str, list[Sample]]:
@@ -106,7 +108,7 @@ def measure(ours: Gradient, trl: GRPOTrainer, samples: list[Sample], repeats: in
     runs = {"ours": partial(ours.compute, samples)} | {
         size: partial(trl_oracle.backward, trl, samples, size)
         for size in range(1, len(samples) + 1)
-        if len(samples) % size == 0
+        if len(samples) % size == 0 and (CUDA or size * len(samples[0].inputs) <= TRL_TOKENS)
     }
     rounds = [{who: seconds(run) for who, run in runs.items()} for _ in range(repeats)]
     times = {who: min(one[who] for one in rounds) for who in runs}

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from prefect import flow
-from babylon_rl.errors import BabylonError
 
+from babylon_rl.errors import BabylonError
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.release.registry import Verdict
 from babylon_rl.release.runs import RunResult

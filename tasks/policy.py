@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import httpx
-from prefect import State, Task, task
+from prefect import State, Task, get_run_logger, task
 from prefect.artifacts import (
     acreate_progress_artifact,
     acreate_table_artifact,
@@ -78,6 +78,7 @@ async def progress_artifact(key: str, label: str) -> AsyncIterator[None]:
 
 async def publish(key: str, description: str, rows: Iterable[Mapping[str, Any]]) -> None:
     """The work is in our own store, so it is not done again just because Prefect is away."""
+    get_run_logger().info("%s", description)
     with suppress(httpx.HTTPError):
         await acreate_table_artifact([dict(row) for row in rows], key=key, description=description)
 

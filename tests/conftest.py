@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from uuid import uuid4
 
 import boto3

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import signal
 import socket
@@ -154,13 +155,14 @@ def prefect():
 
 @contextmanager
 def chromium():
-    """Yields a function that opens a file or URL and gives the page to another, in a thread of its own."""
+    """Yields a function that opens a file or URL, and gives the page to another in a thread."""
     program, quiet = _program("chromium"), ["--disable-background-networking", "--disable-gpu"]
 
     def visit(path, read):
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=program, args=quiet).new_page()
             page.on("request", lambda request: requests.append(request.url))
+            page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: route.abort())
             requests = []
             page.goto(path if "://" in str(path) else Path(path).as_uri())
             return read(page), requests

@@ -103,6 +103,8 @@ async def _own_server(folder: Path, port: int | None, keep_days: float) -> Async
     command += ["--analytics-off", "--ui" if port else "--no-ui"]
     env = {"PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": _LEASES_ON_DISK}
     if port:
+        for name in ("OUT", "PUBLISHING"):  # For `prefect deployment run --watch`.
+            env[f"PREFECT_SERVER_LOGS_STREAM_{name}_ENABLED"] = "true"
         env["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
         env["PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED"] = "events,flow_runs"
         env["PREFECT_SERVER_SERVICES_DB_VACUUM_RETENTION_PERIOD"] = f"P{max(keep_days, 1):.0f}D"

@@ -3,30 +3,34 @@
 import asyncio
 import json
 from datetime import UTC, datetime
-
 from types import SimpleNamespace
+
 import pytest
-from sqlalchemy import select
-from babylon_rl.errors import RegistryError, SettingsError
-from babylon_rl.flows.release import deploy, rollback
-from babylon_rl.flows.schedule import backfill, hourly, ingest
-from babylon_rl.release.deployments import live_version
-from babylon_rl.storage.leases import TRAINING, lease
-from babylon_rl.storage.tables import batch_members, trajectories
-from babylon_rl.tasks import triggers
 from prefect import get_client
 from prefect.artifacts import Artifact
 from prefect.testing.utilities import prefect_test_harness
+from sqlalchemy import select
 
-from babylon_rl.errors import ModelError, TrainingError, UnavailableError
+from babylon_rl.errors import (
+    ModelError,
+    RegistryError,
+    SettingsError,
+    TrainingError,
+    UnavailableError,
+)
 from babylon_rl.evaluation.players import Stable
 from babylon_rl.evaluation.runner import yardstick
 from babylon_rl.flows.evaluate import ab_test, benchmark
+from babylon_rl.flows.release import deploy, rollback
+from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
 from babylon_rl.market.recorder import Recording, generate
+from babylon_rl.release.deployments import live_version
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.runs import last_run
-from babylon_rl.tasks import data, machine, models, release
+from babylon_rl.storage.leases import TRAINING, lease
+from babylon_rl.storage.tables import batch_members, trajectories
+from babylon_rl.tasks import data, machine, models, release, triggers
 from babylon_rl.trajectories import ingest as intake
 
 STAGES = [
@@ -173,7 +177,10 @@ async def test_with_no_source_it_is_not_ready():
 
 
 async def test_two_runs_at_once_and_then_twelve_late_ones_train_once(run, store):
-    results = [*await asyncio.gather(run(), run()), *await asyncio.gather(*(run() for _ in range(12)))]
+    results = [
+        *await asyncio.gather(run(), run()),
+        *await asyncio.gather(*(run() for _ in range(12))),
+    ]
     assert sorted(result.outcome for result in results) == ["not_ready"] * 13 + ["rejected"]
     assert len(await list_versions(store)) == 1
 
@@ -228,7 +235,9 @@ async def test_a_backfill_trains_on_its_windows_however_old_in_as_many_runs_as_i
     small |= {"ingest.lookback_hours": 1}
     await ingest([str(logs)], small)
     await backfill("2025-01-01T01:00", "2025-01-01T02:00", [str(logs)], overrides=small)
-    trained = select(trajectories.c.hour).join(batch_members, batch_members.c.key == trajectories.c.key)
+    trained = select(trajectories.c.hour).join(
+        batch_members, batch_members.c.key == trajectories.c.key
+    )
     async with store.read() as db:
         assert {hour.hour for hour in await db.scalars(trained)} == {1, 2}
     assert len(await list_versions(store)) >= 2

@@ -43,7 +43,9 @@ def judge_and_wandb(monkeypatch):
         yield {"judge.url": url, "judge.model": "m"}
 
 
-def test_a_sound_set_up_passes(doctor, postgres, s3, vllm, tiny_model, judge_and_wandb, monkeypatch):
+def test_a_sound_set_up_passes(
+    doctor, postgres, s3, vllm, tiny_model, judge_and_wandb, monkeypatch
+):
     asyncio.run(game_database.create(url := asyncio.run(postgres.new_database())))
     monkeypatch.setenv("WANDB_API_KEY", "s3cret")
     with services.web_app(bridge_app("s3cret")) as bridge:
@@ -57,7 +59,9 @@ def test_a_sound_set_up_passes(doctor, postgres, s3, vllm, tiny_model, judge_and
     assert list(s3.objects.all()) == []
 
 
-def test_each_fault_is_told_with_its_remedy(doctor, postgres, s3, vllm, judge_and_wandb, monkeypatch):
+def test_each_fault_is_told_with_its_remedy(
+    doctor, postgres, s3, vllm, judge_and_wandb, monkeypatch
+):
     nowhere = f"127.0.0.1:{free_port()}"
     monkeypatch.setenv("PREFECT_API_URL", f"http://{nowhere}/api")
     monkeypatch.setenv("WANDB_API_KEY", "not-s3cret")
@@ -93,7 +97,9 @@ def test_a_trial_step_runs_on_sharded_ranks_and_registers_nothing(doctor, tiny_m
     assert (status, "Packed and unpacked differ by" in detail, cli("models")) == ("ok", True, [])
 
 
-def test_a_trial_step_catches_a_fast_path_that_is_wrong(doctor, tiny_model, in_process, monkeypatch):
+def test_a_trial_step_catches_a_fast_path_that_is_wrong(
+    doctor, tiny_model, in_process, monkeypatch
+):
     assert doctor({"training.base_model": tiny_model}, "--train")["training"][0] == "ok"
     decode = logprobs.decode
     monkeypatch.setattr(logprobs, "decode", lambda *given: _scaled(*decode(*given)))

@@ -26,9 +26,9 @@ async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(stor
         await upload_model(store, model.version)
 
     assert [(await prune(store))["adapters"] for _ in range(2)] == [2, 0]
-    kept = [one.version for one in await list_versions(store) if one.has_adapter]
-    assert kept == [one.version for one in await list_versions(store)][2:]
-    assert sorted(one["version"] for one in await stored_models(store)) == sorted(kept)
+    kept = {f"v1.0.{number}" for number in range(2, 6)}
+    assert {one.version for one in await list_versions(store) if one.has_adapter} == kept
+    assert {one["version"] for one in await stored_models(store)} == kept
 
 
 @pytest.mark.parametrize("store_server", [None])

@@ -122,7 +122,9 @@ def test_a_deployment_trains_from_the_games_database_to_an_adapter_in_the_bucket
         page.get_by_text("Trained v1.0.0").first.wait_for(timeout=120_000)
         return page.inner_text("body")
 
-    text, _ = browser(f"{up.said['ui_url']}/runs/flow-run/{up.runs('train/cpu')[0]['id']}?tab=Artifacts", read)
+    text, _ = browser(
+        f"{up.said['ui_url']}/v2/runs/flow-run/{up.runs('train/cpu')[0]['id']}?tab=Artifacts", read
+    )
     assert all(key in text for key in ("ingest", "score", "fit", "archive", "benchmark", "gate"))
 
 
