@@ -1,7 +1,9 @@
 # `babylon-rl up` applies this for the profile that you pick. As it stands it is for `cpu`, and
 # `prefect deploy --all` applies it, once the pools in deployments/pools exist.
 name: babylon-rl
-pull: []  # Workers have the package installed.
+# Workers have the package installed. With no step at all, a container would copy its whole folder.
+pull:
+  - prefect.deployments.steps.set_working_directory: {directory: .}
 
 definitions:
   env: &env

@@ -35,7 +35,8 @@ CMD ["prefect", "worker", "start", "--pool=babylon-cpu", "--with-healthcheck", "
 
 # The wheels bring CUDA's libraries, so the host needs only the driver and NVIDIA's container toolkit.
 FROM base AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+ENV PATH=$PATH:/opt/vllm/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     BABYLON_RL_VLLM__COMMAND=/opt/vllm/bin/vllm \
     VLLM_NO_USAGE_STATS=1
 # Triton compiles its kernels as it runs. Debian keeps only a package's newest version, so no pin.

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -186,6 +187,7 @@ def web_app(app):
 
 def _program(name):
     places = [*os.get_exec_path(), "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"))]
+    places.append(f"{sys.prefix}/minio/bin")  # Where .ci/run puts it.
     if found := shutil.which(name, path=os.pathsep.join(places)):
         return found
     raise NotInstalledError(f"{name} is not installed")

@@ -1,6 +1,6 @@
 # Each run is a container, from the images of docker/Dockerfile. Workers need prefect-docker.
-# A container gets nothing of its worker's environment: put settings in /data/babylon-rl.toml, in
-# the volume, and secrets in Prefect's blocks.
+# A container gets nothing of its worker's environment: put BABYLON_RL_ settings in each pool's
+# default for `env`, and secrets in Prefect's blocks.
 - name: babylon-cpu
   type: docker
   description: The schedule, ingest, deploys, and training with the cpu profile.
