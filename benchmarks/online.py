@@ -31,8 +31,7 @@ async def partly_trained(store, settings) -> Path:
 
 async def main(home: Path, before: Path | None, steps: int, seed: int) -> dict:
     common = {"home": home, "training.seed": seed, "training.max_passes": 1}
-    changes = {"training.mode": "online", "training.max_steps": steps}
-    changes |= {"online.states": 6, "online.group_size": 5}
+    changes = {"training.mode": "online", "training.max_steps": steps, "training.minutes": 600}
     offline, online = (load_settings(common | own, ambient=False) for own in ({}, changes))
     async with open_store(offline) as store:
         before = before or await partly_trained(store, offline)
@@ -49,7 +48,7 @@ async def main(home: Path, before: Path | None, steps: int, seed: int) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapter", type=Path, help="start from this one instead")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

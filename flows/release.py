@@ -8,7 +8,7 @@ from pydantic import Field
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.release.routes import Deployment
 from babylon_rl.tasks.data import ingest, score
-from babylon_rl.tasks.release import deploy_version, look_at_canaries, roll_back
+from babylon_rl.tasks.release import deploy_version, has_canaries, look_at_canaries, roll_back
 from babylon_rl.tasks.secrets import resolve_settings
 
 
@@ -66,6 +66,8 @@ async def watch(
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
     settings = await resolve_settings(overrides)
+    if not await has_canaries(settings):
+        return []
     await ingest(settings, sources or [])
     await score(settings)
     return await look_at_canaries(settings)

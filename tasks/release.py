@@ -49,6 +49,12 @@ async def roll_back(settings: Settings, version: str | None, reason: str | None)
     return await _published("rollback", f"Rolled back to {done.version or 'the base model'}.", done)
 
 
+@stage(5 * MINUTE)
+async def has_canaries(settings: Settings) -> bool:
+    async with open_store(settings) as store:
+        return any(route.canary for route in (await deployments.current_routes(store)).values())
+
+
 @stage(10 * MINUTE)
 async def look_at_canaries(settings: Settings) -> list[dict[str, object]]:
     async with open_store(settings) as store:

@@ -11,7 +11,6 @@ import yaml
 
 from babylon_rl.settings import ENV_PREFIX, Settings
 
-TAG = "babylon-rl"
 CPU_POOL, GPU_POOL = POOLS = ("babylon-cpu", "babylon-gpu")
 PoolKind = Literal["process", "docker", "kubernetes"]
 

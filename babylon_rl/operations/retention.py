@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sqlalchemy import delete, exists, or_, select
+from sqlalchemy import delete, exists, func, or_, select
 
 from babylon_rl.jobs.job import job_folders
 from babylon_rl.release.registry import Verdict, get_version
@@ -36,12 +36,16 @@ async def prune(store: Store) -> dict[str, int]:
 
 
 async def _prune_adapters(store: Store) -> int:
-    """Those that were judged, did not pass, and were never deployed. This machine's copy goes last,
-    so that a pruning that was cut short is taken up again."""
+    """Those that did not pass and were never deployed, but not the newest: it may be retried.
+
+    This machine's copy goes last, so that a pruning that was cut short is taken up again.
+    """
+    newest = select(func.max(versions.c.batch_id)).group_by(versions.c.archetype).correlate(None)
     named = or_(*(one == versions.c.version for one in deployments.c["version", "canary"]))
     failed = select(versions.c.version).where(
         versions.c.verdict != Verdict.PROMOTED.value,
         versions.c.created_at < _ago(store.settings.retention.adapter_days),
+        versions.c.batch_id.not_in(newest),
         ~exists().where(named),
     )
     found: list[str] = []

@@ -50,12 +50,13 @@ class TrainingSettings(Section):
 
 class OnlineSettings(Section):
     hybrid_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.2
-    states: PositiveInt = 4
-    group_size: Annotated[int, Field(ge=2)] = 8
+    states: PositiveInt = 8
+    group_size: Annotated[int, Field(ge=2)] = 4
     prompts: Literal["compact", "full"] = "full"
     max_reply_tokens: PositiveInt = 192
     clip: PositiveFloat = 0.2
-    kl_weight: NonNegativeFloat = 0.0
+    kl_weight: NonNegativeFloat = 0.2
+    learning_rate_share: PositiveFloat = 0.5
     bridge_url: Url | None = None
     settle_ticks: PositiveInt = 1
 

@@ -48,12 +48,12 @@ class Optimiser:
         return floor + (peak - floor) * _SCHEDULES[self.settings.schedule](left)
 
     @torch.no_grad()
-    def step(self) -> None:
-        """Apply and clear the gradients. With none, only the schedule moves on."""
+    def step(self, share: float = 1.0) -> None:
+        """Apply the gradients at this share of the rate. With none, only the schedule moves on."""
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if gradients and len(self._history_KP):
             self._whiten(gradients)
-        self._adam.param_groups[0]["lr"] = self.learning_rate
+        self._adam.param_groups[0]["lr"] = share * self.learning_rate
         self._adam.step()
         self._adam.zero_grad()
         self.taken += 1

@@ -123,11 +123,12 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
 def _take_step(
     samples: Sequence[Sample], gradient: Gradient, optimiser: Optimiser, max_norm: float
 ) -> dict[str, Any]:
-    sums, rate = gradient.compute(samples) if samples else Sums(), optimiser.learning_rate
+    share = gradient.online.learning_rate_share if any(one.fresh for one in samples) else 1
+    sums, rate = gradient.compute(samples) if samples else Sums(), share * optimiser.learning_rate
     norm = torch.nn.utils.clip_grad_norm_(gradient.weights, max_norm).item()
     if not math.isfinite(sums.loss + norm):
         raise _diverged(optimiser.taken + 1)
-    optimiser.step()
+    optimiser.step(share)
     moves = [now.detach() - was for now, was in zip(gradient.weights, gradient.start, strict=True)]
     if not math.isfinite(drift := torch.nn.utils.get_total_norm(moves).item()):
         raise _diverged(optimiser.taken)

@@ -21,7 +21,7 @@ from babylon_rl.errors import (
 from babylon_rl.evaluation.players import Stable
 from babylon_rl.evaluation.runner import yardstick
 from babylon_rl.flows.evaluate import ab_test, benchmark
-from babylon_rl.flows.release import deploy, rollback
+from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
 from babylon_rl.market.recorder import Recording, generate
@@ -185,14 +185,16 @@ async def test_two_runs_at_once_and_then_twelve_late_ones_train_once(run, store)
     assert len(await list_versions(store)) == 1
 
 
-async def test_deploy_and_rollback_are_flows_too(run, settings, store):
+async def test_deploy_watch_and_rollback_are_flows_too(run, settings, store):
     own = {"home": str(settings.home)}
     await run()
     with pytest.raises(RegistryError, match="did not pass"):
         await deploy("v1.0.0", overrides=own)
     canary = await deploy("v1.0.0", percent=20, force=True, reason="To see.", overrides=own)
     assert (canary.canary, canary.percent, await live_version(store)) == ("v1.0.0", 20, None)
+    assert [one["action"] for one in await watch(overrides=own)] == ["wait"]
     assert (await rollback(overrides=own)).action == "withdraw"
+    assert await watch(overrides=own) == []
 
 
 @pytest.fixture

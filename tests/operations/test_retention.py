@@ -19,14 +19,15 @@ async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(stor
     *_, forced = [await add_version(store, verdict=verdict) for verdict in verdicts]
     await deploy(store, forced.version, force=True, reason="To see.")
     await rollback(store)
+    recent, _newest = [await add_version(store, verdict="rejected") for _ in range(2)]
+    aged = update(versions).values(created_at=datetime.now(UTC) - timedelta(15))
     async with store.write() as db:
-        await db.execute(update(versions).values(created_at=datetime.now(UTC) - timedelta(15)))
-    await add_version(store, verdict="rejected")
+        await db.execute(aged.where(versions.c.version != recent.version))
     for model in await list_versions(store):
         await upload_model(store, model.version)
 
     assert [(await prune(store))["adapters"] for _ in range(2)] == [2, 0]
-    kept = {f"v1.0.{number}" for number in range(2, 6)}
+    kept = {f"v1.0.{number}" for number in range(2, 7)}
     assert {one.version for one in await list_versions(store) if one.has_adapter} == kept
     assert {one["version"] for one in await stored_models(store)} == kept
 
