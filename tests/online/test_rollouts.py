@@ -185,3 +185,11 @@ def test_a_policy_that_has_settled_ends_early_and_is_kept(tiny_model, tmp_path):
 def test_with_no_signal_training_stops_and_says_so(tiny_model, tmp_path):
     with pytest.raises(TrainingError, match="no signal"):
         train_online(tiny_model, tmp_path)
+
+
+@pytest.mark.parametrize(("kl_weight", "advantages"), [(0, [1, -1]), (0.2, [1, -1, 0, 0])])
+def test_a_tied_group_is_kept_only_for_the_kl_term(kl_weight, advantages, tmp_path):
+    rollouts = Rollouts(load_settings({"online.kl_weight": kl_weight}), tmp_path, None)
+    reply = Reply("{}", prompt=(1,), tokens=(2,), logprobs=(-1.0,))
+    groups = [[Attempt(reply, gain) for gain in gains] for gains in ([0.01, 0], [0.02, 0.02])]
+    assert [one.advantage for one in rollouts._samples(groups)] == pytest.approx(advantages)
