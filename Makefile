@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-PROFILE ?= cpu
+FLAGS = $(if $(PROFILE),--profile $(PROFILE)) $(ARGS)
 LOCK := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_36
 COMPOSE := docker compose -f docker/compose.yaml
@@ -20,16 +20,16 @@ demo: install ## Run the whole loop on simulated logs (SEED=N for other logs)
 	$(BIN)/babylon-rl demo $(if $(SEED),--seed $(SEED))
 
 up: install ## Run every hour (PROFILE=, SOURCE=; with no source it reads DATABASE_URL)
-	$(BIN)/babylon-rl up $(SOURCE) --profile $(PROFILE) $(ARGS)
+	$(BIN)/babylon-rl up $(SOURCE) $(FLAGS)
 
 train: install ## Run the loop once (PROFILE=, SOURCE=)
-	$(BIN)/babylon-rl run $(SOURCE) --profile $(PROFILE) $(ARGS)
+	$(BIN)/babylon-rl run $(SOURCE) $(FLAGS)
 
 train-online: install ## The same, on fresh rollouts
-	$(BIN)/babylon-rl run $(SOURCE) --profile $(PROFILE) --mode online $(ARGS)
+	$(BIN)/babylon-rl run $(SOURCE) --mode online $(FLAGS)
 
 train-hybrid: install ## The same, on logs and rollouts
-	$(BIN)/babylon-rl run $(SOURCE) --profile $(PROFILE) --mode hybrid $(ARGS)
+	$(BIN)/babylon-rl run $(SOURCE) --mode hybrid $(FLAGS)
 
 generate-data: install ## Write simulated logs (OUTPUT=, by default training-data-output)
 	$(BIN)/babylon-rl generate $(or $(OUTPUT),training-data-output) $(ARGS)
@@ -39,7 +39,7 @@ bridge-server: install ## Serve the simulator on the game's bridge protocol
 
 ab-test: install ## Compare two models (MODEL_A=, MODEL_B=)
 	$(BIN)/babylon-rl ab-test $(if $(MODEL_A),--model-a $(MODEL_A)) \
-		$(if $(MODEL_B),--model-b $(MODEL_B)) --profile $(PROFILE) $(ARGS)
+		$(if $(MODEL_B),--model-b $(MODEL_B)) $(FLAGS)
 
 db-up: docker/.env ## Start PostgreSQL and MinIO in Docker
 	$(COMPOSE) up --detach --wait postgres minio

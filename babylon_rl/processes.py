@@ -68,14 +68,11 @@ async def kept_running(
 
     async def keep() -> None:
         while True:
-            with tethered(command, log, env) as child:
-                try:
-                    while child.poll() is None:
-                        _rotate(log)
-                        await asyncio.sleep(0.5)
-                finally:
-                    if drain and child.poll() is None:
-                        _end_children(child.pid, drain)
+            try:
+                with tethered(command, log, env) as child:
+                    await _attend(child, log, drain)
+            except OSError as error:
+                logger.warning("A process could not be started: %s.", error)
             died.set()
             await asyncio.sleep(_RESTART_SECONDS)
             logger.warning("A process ended, and is started again. See %s.", log)
@@ -86,6 +83,16 @@ async def kept_running(
     finally:
         keeper.cancel()
         await asyncio.wait([keeper])
+
+
+async def _attend(child: subprocess.Popen[bytes], log: Path, drain: float) -> None:
+    try:
+        while child.poll() is None:
+            _rotate(log)
+            await asyncio.sleep(0.5)
+    finally:
+        if drain and child.poll() is None:
+            _end_children(child.pid, drain)
 
 
 def _end_children(parent: int, seconds: float) -> None:
@@ -104,7 +111,7 @@ def _rotate(log: Path) -> None:
 
 
 def last_line(log: Path) -> str:
-    lines = log.read_text(errors="replace").strip().splitlines()
+    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return lines[-1].strip()[:300].rstrip(".") if lines else "it printed nothing"
 
 

@@ -132,12 +132,12 @@ def main(only: str) -> bool:
     with rig() as bench:
         generate(bench.folder / "logs", Recording(hours=4, agents=6))
         rows, passed = game_database.recorded_rows(bench.folder / "logs"), True
-        clean = bench.new_site(rows, SETTINGS)
+        clean = bench.new_site(SETTINGS, rows)
         assert outcome(bench.start(__file__, clean, "never")) == "promoted"
         wanted = asyncio.run(state_of(clean))
         assert (wanted["trajectories"], wanted["deployed"]) == (len(rows), ["v1.0.0"])
         for fault, moment in (case for case in CASES if only in " ".join(case)):
-            result = play(bench, site := bench.new_site(rows, SETTINGS), fault, moment)
+            result = play(bench, site := bench.new_site(SETTINGS, rows), fault, moment)
             state = asyncio.run(state_of(site))
             result["unlike_a_clean_run"] = [key for key in wanted if state[key] != wanted[key]]
             passed &= (ok := bool(result["next"]) and not result["orphans"] and state == wanted)

@@ -36,11 +36,12 @@ class Rig:
     postgres: services.Postgres
     servers: dict[str, services.Server]
 
-    def new_site(self, rows, changes):
+    def new_site(self, changes, rows=()):
         """Overrides for a game with these rows, and a store, a bucket and a home of its own."""
         game, store = (asyncio.run(self.postgres.new_database()) for _ in range(2))
         asyncio.run(game_database.create(game))
-        asyncio.run(game_database.insert(game, rows))
+        if rows:
+            asyncio.run(game_database.insert(game, rows))
         boto3.client("s3").create_bucket(Bucket=(name := uuid4().hex))
         return {
             "home": self.folder / name,

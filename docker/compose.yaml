@@ -84,14 +84,11 @@ services:
       minio: {condition: service_healthy}
       prefect: {condition: service_healthy}
 
-  cpu-worker:
-    <<: *babylon
-    stop_grace_period: 150s  # Training saves on SIGTERM.
+  cpu-worker: *babylon
 
   gpu-worker:
     <<: [*gpus, *babylon]
     build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
-    stop_grace_period: 150s
 
   # Its key does not guard every route, so it has no port. It reads adapters from the shared volume.
   vllm:

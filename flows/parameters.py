@@ -4,11 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from babylon_rl.settings import SECRETS
+from babylon_rl.settings import Settings
 
-_HOLDS_A_PASSWORD = r"^\w+:/+[^/]*@|password="
+_NO_PASSWORD: dict[str, Any] = {"not": {"type": "string", "pattern": r"\w:/+[^/]*@|password="}}
+_PUBLIC_SETTINGS: dict[str, Any] = {
+    "propertyNames": {"enum": [*Settings().dotted()]},
+    "patternProperties": {"": _NO_PASSWORD},
+}
 
-Source = Annotated[str, Field(json_schema_extra={"not": {"pattern": _HOLDS_A_PASSWORD}})]
-Overrides = Annotated[
-    dict[str, Any], Field(json_schema_extra={"propertyNames": {"not": {"enum": [*SECRETS]}}})
-]
+Source = Annotated[str, Field(json_schema_extra=_NO_PASSWORD)]
+Overrides = Annotated[dict[str, Any], Field(json_schema_extra=_PUBLIC_SETTINGS)]

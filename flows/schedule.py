@@ -4,6 +4,7 @@ from prefect import flow
 
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.tasks import data
+from babylon_rl.tasks.release import mirror
 from babylon_rl.tasks.secrets import resolve_settings
 from babylon_rl.tasks.triggers import check_readiness, run_training, start_training
 
@@ -26,6 +27,8 @@ async def hourly(
     await data.score(settings)
     if await check_readiness(settings):
         await start_training(settings, sources, overrides)
+    if settings.game.write:
+        await mirror(settings)
 
 
 @flow(name="backfill", persist_result=False)
@@ -54,7 +57,7 @@ async def backfill(
     settings = await resolve_settings(overrides, profile)
     await data.ingest(settings, sources or [])
     await data.score(settings)
-    while await check_readiness(settings):
+    while await check_readiness(settings, may_wait=False):
         await run_training(settings, sources, overrides)
 
 

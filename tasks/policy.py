@@ -9,6 +9,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
 
 import httpx
 from prefect import State, Task, get_run_logger, task
@@ -52,14 +53,17 @@ def _may_pass(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> boo
 @asynccontextmanager
 async def progress_artifact(key: str, label: str) -> AsyncIterator[None]:
     """Show how far the loop with this label has come. The work never waits for Prefect."""
-    artifact, shares = await acreate_progress_artifact(0.0, key=key, description=label), [0.0]
+    artifact: UUID | None = None
+    shares = [0.0]
 
     def note(reported: str, done: int, total: int) -> None:
         if reported == label:
             shares[0] = 100 * done / total
 
     async def show() -> None:
+        nonlocal artifact
         with suppress(httpx.HTTPError):
+            artifact = artifact or await acreate_progress_artifact(0.0, key=key, description=label)
             await aupdate_progress_artifact(artifact, shares[0])
 
     async def keep_showing() -> None:

@@ -16,10 +16,12 @@ from babylon_rl.trajectories.archive import archive_batch
 async def archive(settings: Settings, version: str) -> None:
     """Store the windows that a version was trained on and, given a `storage.url`, its adapter."""
     async with open_store(settings) as store:
-        windows = await archive_batch(store, (await get_version(store, version)).batch_id)
-        if settings.storage.url:
+        model = await get_version(store, version)
+        windows = await archive_batch(store, model.batch_id)
+        # In a restored home the adapter is only in storage, and the benchmark fetches it.
+        if uploads := bool(settings.storage.url) and model.has_adapter:
             await upload_model(store, version)
-    row = {"windows": len(windows), "adapter_uploaded": bool(settings.storage.url)}
+    row = {"windows": len(windows), "adapter_uploaded": uploads}
     await publish("archive", f"Archived the data of {version}.", [row])
 
 
@@ -47,6 +49,13 @@ async def roll_back(settings: Settings, version: str | None, reason: str | None)
     async with open_store(settings) as store:
         done = await deployments.rollback(store, reason, settings.training.archetype, version)
     return await _published("rollback", f"Rolled back to {done.version or 'the base model'}.", done)
+
+
+@stage(30 * MINUTE)
+async def mirror(settings: Settings) -> None:
+    """Mends the game's tables, should they have missed a deploy or a rollback."""
+    async with open_store(settings) as store:
+        await deployments.tell_the_game(store)
 
 
 @stage(5 * MINUTE)

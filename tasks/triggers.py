@@ -11,9 +11,10 @@ from prefect.deployments import arun_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import task_run
 
-from babylon_rl.errors import SettingsError, TrainingError
+from babylon_rl.errors import RegistryError, SettingsError, TrainingError
 from babylon_rl.operations.outstanding import outstanding_work
 from babylon_rl.operations.plan import training_deployment
+from babylon_rl.release.deployments import unfinished_version
 from babylon_rl.settings import Settings
 from babylon_rl.storage.leases import TRAINING, lease_holder
 from babylon_rl.storage.store import open_store
@@ -21,12 +22,16 @@ from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
 _STARTING = timedelta(minutes=30)
 """A run that has been pending for longer is taken for dead."""
+_LONGEST_WAIT = timedelta(minutes=90)
 
 
 @stage(10 * MINUTE)
-async def check_readiness(settings: Settings) -> bool:
+async def check_readiness(settings: Settings, *, may_wait: bool = True) -> bool:
+    """Without `may_wait`, work that is held up by a canary is an error."""
     async with open_store(settings) as store:
         ready, reason = await outstanding_work(store)
+        if not (ready or may_wait) and await unfinished_version(store, settings.training.archetype):
+            raise RegistryError(f"{reason} Start the backfill again after that.")
     await publish("readiness", reason, [{"ready": ready}])
     return ready
 
@@ -77,7 +82,14 @@ async def _waiting_run(settings: Settings) -> str | None:
             ),
         )
     for run in found:
-        if run.state and (run.state.is_scheduled() or run.state.timestamp > now - _STARTING):
+        assert run.state
+        assert run.expected_start_time
+        if run.state.is_scheduled() and run.expected_start_time < now - _LONGEST_WAIT:
+            raise SettingsError(
+                f"The run {run.name} has long been waiting for a worker. Start one for the pool "
+                f"{run.work_pool_name}."
+            )
+        if run.state.is_scheduled() or run.state.timestamp > now - _STARTING:
             return f"the run {run.name}"
     return None
 

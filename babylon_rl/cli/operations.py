@@ -39,7 +39,7 @@ async def up(
     ] = False,
 ) -> None:
     """Run every hour: start Prefect and its workers, with the deployments and the schedule."""
-    from babylon_rl.operations.server import prefect_server
+    from babylon_rl.operations.server import prefect_server, server_url
 
     if unknown := set(worker or ()) - set(plan.POOLS):
         raise SettingsError(f"There is no pool {min(unknown)}. Name {' or '.join(plan.POOLS)}.")
@@ -55,7 +55,8 @@ async def up(
     with suppress(asyncio.CancelledError):
         async with AsyncExitStack() as stack:
             call.out.say("Setting Prefect up...")
-            server = prefect_server(settings.home, port, settings.retention.log_days)
+            own_port = None if (apply_only or worker) and server_url(settings.home) else port
+            server = prefect_server(settings.home, own_port, settings.retention.log_days)
             url = await stack.enter_async_context(server)
             from babylon_rl.operations.apply import apply
 

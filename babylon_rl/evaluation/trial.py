@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from babylon_rl.errors import ModelError, RegistryError
+from babylon_rl.errors import BabylonError, ModelError, RegistryError
 from babylon_rl.evaluation import history
 from babylon_rl.evaluation.episodes import Evidence
 from babylon_rl.evaluation.evidence import gather_evidence
@@ -45,8 +45,6 @@ async def benchmark(
         await update_version(store, version, benchmark=stored)
         return stored
     tried = [candidate, *([await get_version(store, live)] if live else [])]
-    for model in tried:
-        await in_thread(fetch_adapter, model, settings)
     models = {"candidate": Model.of(candidate)}
     models |= {"incumbent": Model.of(tried[1])} if live else {}
     models["base"] = Model(candidate.base_model)
@@ -59,6 +57,8 @@ async def benchmark(
     names = [version, live or "base"]
     number, level = await history.open_evaluation(store, "gate", names, settings.gate)
     try:
+        for model in tried:
+            await in_thread(fetch_adapter, model, settings)
         evidence = await gather_evidence(store, settings, tried, f"{version}/{number}")
 
         def run() -> dict[str, Any]:
@@ -69,7 +69,7 @@ async def benchmark(
         result = await in_thread(run)
     except BaseException as error:  # Nobody saw a result, so the budget is given back.
         await history.close_evaluation(store, number, level=0, outcome="failed")
-        if isinstance(error, ModelError):  # Left unjudged, it would hold up every later run.
+        if isinstance(error, ModelError | RegistryError):  # Or it would hold up every later run.
             await _note_failure(store, candidate, error)
         raise
     await history.close_evaluation(
@@ -85,12 +85,16 @@ async def benchmark(
     return stored
 
 
-async def _note_failure(store: Store, candidate: ModelVersion, error: ModelError) -> None:
+async def _note_failure(store: Store, candidate: ModelVersion, error: BabylonError) -> None:
     """The next run tries once more. After that it goes on to train."""
     if candidate.verdict is None:
         verdict = Verdict.INCONCLUSIVE.value if candidate.reason else None
         reason = f"Its trial failed. {error} Then run `babylon-rl gate {candidate.version}`."
         await update_version(store, candidate.version, verdict=verdict, reason=reason)
+    elif candidate.benchmark:  # It no longer waits for more evidence.
+        await update_version(
+            store, candidate.version, benchmark=candidate.benchmark | {"lacking": 0}
+        )
 
 
 async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict, str]:
@@ -117,7 +121,7 @@ async def version_with_new_evidence(store: Store, settings: Settings) -> str | N
     if not (lacking := model.benchmark["lacking"]) or model.benchmark["evidence"] != "replay":
         return None
     live = await live_version(store, model.archetype)
-    if live == model.version:
+    if live == model.version or model.base_model != settings.training.base_model:
         return None
     tried = [model, *([await get_version(store, live)] if live else [])]
     evidence = await gather_evidence(store, settings, tried, model.version)

@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import UUID
 
 import httpx
 import yaml
@@ -11,6 +13,7 @@ from prefect import get_client
 from prefect.blocks.webhook import Webhook
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
 from prefect.types import SecretDict
@@ -53,7 +56,25 @@ async def check_applied(settings: Settings) -> str:
                     f"The pool {pool} has no worker. Run `babylon-rl up --worker {pool}`, or for "
                     f"containers `prefect worker start --pool {pool}`."
                 )
+        await _check_recent_runs(client, hourly.id)
     return f"The schedule is on, for {hourly.parameters.get('profile')}, and has its workers."
+
+
+async def _check_recent_runs(client: PrefectClient, deployment_id: UUID) -> None:
+    now = datetime.now(UTC)
+    recent = {"expected_start_time": {"after_": now - timedelta(hours=3), "before_": now}}
+    runs = await client.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate(
+            recent | {"deployment_id": {"any_": [deployment_id]}}
+        )
+    )
+    states = [one.state for one in runs if one.state and one.state.is_final()]
+    if states and not any(one.is_completed() for one in states):
+        last = max(states, key=lambda one: one.timestamp)
+        raise SettingsError(
+            f"No hourly run has lately completed. The last was {last.name}: {last.message} "
+            "Read its log in the UI."
+        )
 
 
 @asynccontextmanager
@@ -98,14 +119,17 @@ async def _apply_deployments(settings: Settings, sources: Sequence[str]) -> None
 
 async def _apply_automations(client: PrefectClient, settings: Settings) -> None:
     for wanted in plan.automations():
+        known = await client.read_automations_by_name(wanted["name"])
         if (action := wanted["actions"][0])["type"] == "call-webhook":
             if not settings.webhook_url:
+                for one in known:
+                    await client.delete_automation(one.id)
                 continue
             headers = SecretDict({"Content-Type": "application/json"})
             block = Webhook(url=settings.webhook_url, headers=headers)
             action["block_document_id"] = await block.asave("babylon-rl-failures", overwrite=True)
         automation = AutomationCore.model_validate(wanted)
-        if known := await client.read_automations_by_name(automation.name):
+        if known:
             await client.update_automation(known[0].id, automation)
         else:
             await client.create_automation(automation)

@@ -1,6 +1,7 @@
 """Finding a Prefect server, or running one. Use this before Prefect is imported."""
 
 import asyncio
+import logging
 import os
 import sys
 import time
@@ -13,6 +14,8 @@ from filelock import FileLock, Timeout
 
 from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.processes import free_port, kept_running, last_line
+
+logger = logging.getLogger(__name__)
 
 PREFECT = (sys.executable, "-P", "-m", "prefect")
 _START_SECONDS = 180
@@ -28,8 +31,10 @@ _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
 
 def server_url(home: Path) -> str | None:
     """PREFECT_API_URL, else the server that `up` is running in this home."""
-    if url := os.getenv("PREFECT_API_URL"):
-        return url
+    return os.getenv("PREFECT_API_URL") or _address_of_up(home)
+
+
+def _address_of_up(home: Path) -> str | None:
     if (address := home / "prefect/address").exists():
         try:
             with FileLock(home / "prefect/server.lock", timeout=0):
@@ -47,12 +52,18 @@ async def prefect_server(
     """Yields the API's URL. One started on a given port has a UI, and other commands use it."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    ours = [f"http://{host}:{port}/api" for host in ("127.0.0.1", "localhost")]
+    if (named := os.getenv("PREFECT_API_URL")) in ours and not await answers(str(named)):
+        del os.environ["PREFECT_API_URL"]  # It names the very server that is to be started.
     (folder := home / "prefect").mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "server.lock", timeout=0)
+    lock, waited = FileLock(folder / "server.lock", timeout=0), False
     while not (url := server_url(home)):
         try:
             lock.acquire()
         except Timeout:
+            if not waited:
+                logger.warning("Waiting for another command's Prefect server in this home.")
+            waited = True
             await asyncio.sleep(0.25)
             continue
         try:
@@ -61,7 +72,7 @@ async def prefect_server(
             return
         finally:
             lock.release()
-    if not os.getenv("PREFECT_API_URL"):
+    if url == _address_of_up(home):
         if port:
             raise SettingsError(f"`up` is running in this home already, at {url}. Stop it first.")
         point_at(url)

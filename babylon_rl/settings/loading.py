@@ -18,6 +18,7 @@ from babylon_rl.settings.whole import ENV_PREFIX, SECRETS, Settings
 logger = logging.getLogger(__name__)
 
 CONFIG_NAME = "babylon-rl.toml"
+_CONFIG_VARIABLE = f"{ENV_PREFIX}CONFIG"
 DEMO_MARKER = "DEMO"
 _REACH_PRODUCTION = (
     "sources",
@@ -73,9 +74,9 @@ def load_settings(
 
 
 def as_environment(overrides: Mapping[str, Any], config: Path | None) -> dict[str, str]:
-    """What the user chose, for workers, whose runs start in other folders and under any profile.
+    """What the user chose, with the secrets, for workers.
 
-    So paths are made absolute, and what only the profile says is left out. It holds the secrets.
+    Their runs may be under any profile, so what only this one says is left out.
     """
     settings, chosen = load_settings(overrides, config), _chosen(overrides, config, ambient=True)
     values = {
@@ -84,10 +85,15 @@ def as_environment(overrides: Mapping[str, Any], config: Path | None) -> dict[st
         for section, _, key in [name.partition(".")]
         if name == "home" or (key in chosen.get(section, {}) if key else name in chosen)
     }
-    return settings.secret_variables() | {
-        ENV_PREFIX + name.replace(".", "__").upper(): "" if value is None else str(value)
-        for name, value in values.items()
-    }
+    named = {_CONFIG_VARIABLE: str(config.resolve())} if config else {}
+    return (
+        named
+        | settings.secret_variables()
+        | {
+            ENV_PREFIX + name.replace(".", "__").upper(): "" if value is None else str(value)
+            for name, value in values.items()
+        }
+    )
 
 
 def built_in_profiles() -> dict[str, dict[str, Any]]:
@@ -116,6 +122,8 @@ def _profile(name: str) -> dict[str, Any]:
 
 def _config_file(path: Path | None) -> dict[str, Any]:
     if path is None:
+        if named := os.getenv(_CONFIG_VARIABLE):
+            return _config_file(Path(named))
         return _config_file(Path(CONFIG_NAME)) if os.path.exists(CONFIG_NAME) else {}
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -128,7 +136,7 @@ def _config_file(path: Path | None) -> dict[str, Any]:
 def _environment() -> dict[str, Any]:
     for variable in os.environ:
         key = variable.removeprefix(ENV_PREFIX).lower().partition("__")[0]
-        if variable.startswith(ENV_PREFIX) and key not in Settings.model_fields:
+        if variable.startswith(ENV_PREFIX) and key not in (*Settings.model_fields, "config"):
             logger.warning("%s is not a setting.%s", variable, _suggestion(key))
     game = [_nest((key, it)) for name, key in _GAME_VARIABLES.items() if (it := os.getenv(name))]
     try:

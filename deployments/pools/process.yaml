@@ -5,7 +5,8 @@
   base_job_template: &template
     job_configuration:
       # Named outright, so that a run stays in its worker's process group and ends with it.
-      command: python -m prefect.engine
+      command: python -P -m prefect.engine
+      working_dir: .  # The worker's own, so that relative paths mean what they did to `up`.
       env: "{{ env }}"
     variables:
       type: object

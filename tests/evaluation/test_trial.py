@@ -88,6 +88,9 @@ async def test_replay_waits_for_evidence_then_promotes_and_reports(
 
     await record(store, settings, logs, 180)
     assert await trial.version_with_new_evidence(store, settings) == version
+    training = settings.training.model_copy(update={"base_model": "another"})
+    other = settings.model_copy(update={"training": training})
+    assert await trial.version_with_new_evidence(store, other) is None
     await trial.benchmark(store, settings, version)
     verdict, reason = await trial.gate(store, settings, version)
     assert (verdict, "per market than the recorded replies" in reason) == ("promoted", True)

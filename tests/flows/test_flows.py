@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import shutil
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from prefect import get_client
@@ -12,6 +14,7 @@ from prefect.testing.utilities import prefect_test_harness
 from sqlalchemy import select
 
 from babylon_rl.errors import (
+    BabylonError,
     ModelError,
     RegistryError,
     SettingsError,
@@ -131,6 +134,22 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         "gate",
         "report",
     }
+
+
+@pytest.mark.parametrize("stored", [True, False])
+async def test_a_lost_adapter_is_fetched_or_given_up_and_the_loop_goes_on(
+    stored, run, store, tmp_path, monkeypatch
+):
+    own = {"storage.url": str(tmp_path / "backup")} if stored else {}
+    with monkeypatch.context() as patch:
+        patch.setattr(models.trial, "benchmark", Mock(side_effect=SettingsError("Not now.")))
+        with pytest.raises(SettingsError):
+            await run(own)
+    shutil.rmtree(store.home / "models")
+    for _ in range(0 if stored else 2):
+        with pytest.raises(BabylonError, match="missing"):
+            await run(own)
+    assert (await run(own)).outcome == ("rejected" if stored else "not_ready")
 
 
 async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, monkeypatch):

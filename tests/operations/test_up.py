@@ -69,7 +69,9 @@ def webhook():
 
 @pytest.fixture(scope="module")
 def up(postgres, minio, tiny_model, wheel, tmp_path_factory):
-    """The game's URL is only in a block. The settings are in a file, and name relative paths."""
+    """The game's URL is only in a block. The settings are in a file, and name relative paths
+    and a module beside it.
+    """
     folder, keys = tmp_path_factory.mktemp("up"), minio.env
     generate(folder / "logs", Recording(hours=3, agents=4))
     asyncio.run(game_database.create(game := asyncio.run(postgres.new_database())))
@@ -78,20 +80,23 @@ def up(postgres, minio, tiny_model, wheel, tmp_path_factory):
         "s3", endpoint_url=keys["AWS_ENDPOINT_URL"]
     )
     bucket = s3.create_bucket(Bucket=uuid4().hex)
+    put(folder / "my_reward.py", "def reward(trajectory):\n    return 0.5\n")
     far_from_now = (datetime.now(UTC).minute + 30) % 60
     put(
         folder / "babylon-rl.toml",
         f"home = 'state'\ntraining.base_model = '{os.path.relpath(tiny_model, folder)}'\n"
         f"storage.url = 's3://{bucket.name}'\nwindows.grace_minutes = {far_from_now}\n"
+        "rewards.function = 'my_reward:reward'\n"
         "readiness.min_groups = 2\nbenchmark = {runs = 1, max_reply_tokens = 4}\n",
     )
     env = os.environ | keys | {"PYTHONPATH": str(wheel), "TEST_MARK": uuid4().hex}
     env |= {"PREFECT_HOME": str(folder / "client"), "PREFECT_WORKER_QUERY_SECONDS": "1"}
     env |= {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2", "CUDA_VISIBLE_DEVICES": ""}
     env |= {"BABYLON_RL_STORE_URL": asyncio.run(postgres.new_database())}
-    command = [*PROGRAM, "up", "--port", str(free_port()), "--json"]
+    command = [*PROGRAM, "up", "--port", str(port := free_port()), "--json"]
+    exported = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
     with webhook() as (env["BABYLON_RL_WEBHOOK_URL"], hooks):
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE)
+        process = subprocess.Popen(command, cwd=folder, env=env | exported, stdout=subprocess.PIPE)
         try:
             said = json.loads(process.stdout.readline())
             api = httpx.Client(base_url=said["api_url"], timeout=60)
@@ -150,7 +155,13 @@ def test_a_gpu_profile_with_no_gpus_says_just_that_and_the_webhook_hears_of_it(u
 
 
 @pytest.mark.parametrize(
-    "given", [{"sources": ["postgres://u:pw@host/db"]}, {"overrides": {"judge_api_key": "k"}}]
+    "given",
+    [
+        {"sources": ["postgres://u:pw@host/db"]},
+        {"overrides": {"judge_api_key": "k"}},
+        {"overrides": {"DATABASE_URL": "k"}},
+        {"overrides": {"judge.url": "https://u:k@host/v1"}},
+    ],
 )
 def test_a_secret_is_refused_as_a_parameter(up, given):
     path = f"/deployments/{up.deployment('ingest/default')['id']}/create_flow_run"
