@@ -16,12 +16,10 @@ from babylon_rl.trajectories.archive import archive_batch
 async def archive(settings: Settings, version: str) -> None:
     """Store the windows that a version was trained on and, given a `storage.url`, its adapter."""
     async with open_store(settings) as store:
-        model = await get_version(store, version)
-        windows = await archive_batch(store, model.batch_id)
-        # In a restored home the adapter is only in storage, and the benchmark fetches it.
-        if uploads := bool(settings.storage.url) and model.has_adapter:
+        windows = await archive_batch(store, (await get_version(store, version)).batch_id)
+        if settings.storage.url:
             await upload_model(store, version)
-    row = {"windows": len(windows), "adapter_uploaded": uploads}
+    row = {"windows": len(windows), "adapter_uploaded": bool(settings.storage.url)}
     await publish("archive", f"Archived the data of {version}.", [row])
 
 

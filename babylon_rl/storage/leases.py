@@ -34,8 +34,9 @@ async def lease(store: Store, name: str) -> AsyncIterator[None]:
     own = _Lease(name, store)
     if holder := await own.take():
         logger.warning("Waiting for the %s lease, which %s holds.", name, holder)
-        while await own.take():
-            await asyncio.sleep(min(1, own.term.total_seconds() / 4))
+        # Reading first, since a write would hold up the holder's own.
+        while await lease_holder(store, name) or await own.take():
+            await asyncio.sleep(0.5)
     # In a thread, with its own connection: the work may block this loop for longer than the term.
     (keeper := Thread(target=asyncio.run, args=[own.keep()], daemon=True)).start()
     try:

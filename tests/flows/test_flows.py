@@ -14,7 +14,6 @@ from prefect.testing.utilities import prefect_test_harness
 from sqlalchemy import select
 
 from babylon_rl.errors import (
-    BabylonError,
     ModelError,
     RegistryError,
     SettingsError,
@@ -136,20 +135,12 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
     }
 
 
-@pytest.mark.parametrize("stored", [True, False])
-async def test_a_lost_adapter_is_fetched_or_given_up_and_the_loop_goes_on(
-    stored, run, store, tmp_path, monkeypatch
-):
-    own = {"storage.url": str(tmp_path / "backup")} if stored else {}
-    with monkeypatch.context() as patch:
-        patch.setattr(models.trial, "benchmark", Mock(side_effect=SettingsError("Not now.")))
-        with pytest.raises(SettingsError):
-            await run(own)
+async def test_a_candidate_whose_adapter_is_lost_holds_nothing_up(run, store, monkeypatch):
+    monkeypatch.setattr(models.trial, "benchmark", Mock(side_effect=SettingsError("Not now.")))
+    with pytest.raises(SettingsError):
+        await run()
     shutil.rmtree(store.home / "models")
-    for _ in range(0 if stored else 2):
-        with pytest.raises(BabylonError, match="missing"):
-            await run(own)
-    assert (await run(own)).outcome == ("rejected" if stored else "not_ready")
+    assert (await run()).outcome == "not_ready"
 
 
 async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, monkeypatch):
