@@ -37,7 +37,7 @@ from tests import trl_oracle
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
 TRL_TOKENS = 3000
-"""On a CPU running out of memory cannot be caught, and 8,000 tokens took TRL more than 20 GB."""
+"""On a CPU running out of memory cannot be caught, and 8,000 tokens did not fit in 23 GB."""
 
 
 def shapes() -> dict[str, list[Sample]]:
@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
+    torch.set_flush_denormal(True)  # As a training process does. It holds for both sides.
     torch.set_num_threads(args.threads)
 
     settings = load_settings({"profile": args.profile}, ambient=False)
