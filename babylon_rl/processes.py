@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 logger = logging.getLogger(__name__)
 
 _LOG_BYTES = 10_000_000
@@ -96,6 +94,8 @@ async def _attend(child: subprocess.Popen[bytes], log: Path, drain: float) -> No
 
 
 def _end_children(parent: int, seconds: float) -> None:
+    import psutil  # Every command imports this module.
+
     for child in (children := psutil.Process(parent).children()):
         with suppress(psutil.NoSuchProcess):
             child.terminate()

@@ -76,9 +76,8 @@ def _worker(call: Invocation, pool: str) -> AbstractAsyncContextManager[object]:
     env = as_environment(call.overrides, call.config) | {"PATH": path}
     command = [*PREFECT, "worker", "start", f"--pool={pool}", "--install-policy=never"]
     log = call.settings().home / f"prefect/{pool}.log"
-    return kept_running(
-        command, log, env, drain=_SECONDS_TO_STOP
-    )  # A worker would abandon its runs.
+    # A worker that is told to stop would abandon its runs.
+    return kept_running(command, log, env, drain=_SECONDS_TO_STOP)
 
 
 def _announce(call: Invocation, settings: Settings, url: str, workers: list[str]) -> None:

@@ -44,6 +44,10 @@ class Vllm:
         with self._understood():
             return list(self._request("GET", "/v1/models").json()["data"])
 
+    def serves(self, base_model: str) -> bool:
+        bases = (one for one in self.models() if not one.get("parent"))
+        return any(base_model in (one["id"], one.get("root")) for one in bases)
+
     @cached_property
     def base_name(self) -> str:
         with self._understood():

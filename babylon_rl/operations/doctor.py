@@ -14,7 +14,6 @@ from typing import Any, Literal
 from uuid import uuid4
 
 import httpx
-from pydantic import SecretStr
 
 from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
 from babylon_rl.inference.vllm import Vllm
@@ -22,7 +21,7 @@ from babylon_rl.jobs.job import jobs_folder
 from babylon_rl.jobs.tracker import tracking_mode
 from babylon_rl.operations import server
 from babylon_rl.operations.trial_step import take_trial_step
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, bearer
 from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.store import open_store
 from babylon_rl.training.memory import check_hardware, visible_cards
@@ -99,8 +98,8 @@ async def _vllm(settings: Settings) -> str | None:
     vllm, model = settings.vllm, settings.training.base_model
     for url in vllm.urls:
         with closing(Vllm(url, settings)) as client:
-            served = {name for one in client.models() for name in (one["id"], one.get("root"))}
-        if model not in served:
+            served = client.serves(model)
+        if not served:
             raise SettingsError(
                 f"{url} does not serve {model}. Start vLLM with that model, or change "
                 "training.base_model."
@@ -121,7 +120,7 @@ async def _judge(settings: Settings) -> str | None:
         return None
     ask = {"model": judge.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     remedy = "Check judge.url, which ends in /v1, judge.model and BABYLON_RL_JUDGE_API_KEY."
-    url, key = f"{judge.url.rstrip('/')}/chat/completions", _bearer(settings.judge_api_key)
+    url, key = f"{judge.url.rstrip('/')}/chat/completions", bearer(settings.judge_api_key)
     await _ask(url, remedy, lambda it: it["choices"][0], headers=key, json=ask)
     return f"{judge.model} answers."
 
@@ -130,7 +129,7 @@ async def _bridge(settings: Settings) -> str | None:
     if not (url := settings.online.bridge_url):
         return None
     remedy = "Start it, or check online.bridge_url and SIMULATION_BRIDGE_TOKEN."
-    health, key = f"{url.rstrip('/')}/health", _bearer(settings.bridge_token)
+    health, key = f"{url.rstrip('/')}/health", bearer(settings.bridge_token)
     forks = await _ask(health, remedy, lambda it: it.get("canFork"), headers=key)
     return f"It answers, and {'can' if forks else 'cannot'} fork."
 
@@ -173,10 +172,6 @@ async def _disk(settings: Settings) -> str:
             "the retention settings, or move the home or checkpoints.folder."
         )
     return f"{free[fullest]:,.0f} GB is free."
-
-
-def _bearer(key: SecretStr | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
 
 
 async def _ask(url: str, remedy: str, read: Callable[[Any], Any], **request: Any) -> Any:

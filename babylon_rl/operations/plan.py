@@ -7,8 +7,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
 from babylon_rl.settings import ENV_PREFIX, Settings
 
 CPU_POOL, GPU_POOL = POOLS = ("babylon-cpu", "babylon-gpu")
@@ -61,4 +59,6 @@ def hourly_minute(settings: Settings) -> int:
 
 def _read(name: str) -> Any:
     """By way of JSON, so that each use of a YAML anchor is a copy of its own."""
+    import yaml  # Every command imports this module.
+
     return json.loads(json.dumps(yaml.safe_load(files("babylon_rl").joinpath(name).read_text())))

@@ -33,13 +33,7 @@ def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
 
 
 def load_on(replica: Vllm, model: ModelVersion) -> None:
-    bases = {
-        name
-        for one in replica.models()
-        if not one.get("parent")
-        for name in (one["id"], one.get("root"))
-    }
-    if model.base_model not in bases:
+    if not replica.serves(model.base_model):
         raise ModelError(
             f"{model.version} needs {model.base_model}, and vLLM at {replica.url} serves "
             f"{replica.base_name}. Start vLLM with that model."

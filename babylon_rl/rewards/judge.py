@@ -18,7 +18,7 @@ from pydantic_core import to_json
 from sqlalchemy import delete, insert, select
 
 from babylon_rl.rewards.judge_prompt import BYTES_PER_TOKEN, judge_messages
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, bearer
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import judgments
 from babylon_rl.trajectories.schema import Trajectory
@@ -60,8 +60,7 @@ class Judge:
 
     def __init__(self, store: Store, settings: Settings, client: httpx.AsyncClient | None) -> None:
         self.store, self.settings, self.client = store, settings.judge, client
-        key = settings.judge_api_key
-        self._headers = {"Authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
+        self._headers = bearer(settings.judge_api_key)
         self.usage = Usage()
         self._slots = asyncio.Semaphore(self.settings.concurrency)
         self._reserved = self._failures = 0

@@ -7,7 +7,13 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
-from babylon_rl.settings.fields import DEFAULT_ARCHETYPE, Section, archetype_name, comma_separated
+from babylon_rl.settings.fields import (
+    DEFAULT_ARCHETYPE,
+    Section,
+    archetype_name,
+    bearer,
+    comma_separated,
+)
 from babylon_rl.settings.loading import (
     DEMO_MARKER,
     as_environment,
@@ -46,6 +52,7 @@ __all__ = [
     "WindowSettings",
     "archetype_name",
     "as_environment",
+    "bearer",
     "built_in_profiles",
     "comma_separated",
     "load_settings",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
 
 DEFAULT_ARCHETYPE = "default"
 
@@ -50,6 +50,11 @@ def _window_id(text: str) -> str:
 def archetype_name(spelt: str) -> str:
     """`Social_Butterfly` is `social-butterfly`."""
     return re.sub(r"[\s_]+", "-", spelt.strip().lower())
+
+
+def bearer(key: SecretStr | None) -> dict[str, str]:
+    """The headers that present a key, if there is one."""
+    return {"Authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
 
 
 class Section(BaseModel):
