@@ -207,6 +207,14 @@ def marked_processes(mark):
     return [one for one in found if (one.info["environ"] or {}).get("TEST_MARK") == mark]
 
 
+def command_of(process):
+    """Empty once it has ended, which it may do at any moment, and whether or not it was reaped."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def until(condition, pause=0.02):
     deadline = time.monotonic() + 180
     while not (result := condition()):

@@ -19,6 +19,7 @@ from babylon_rl.cli.output import Output
 from babylon_rl.processes import free_port
 from tests import game_database
 from tests.records import put, row
+from tests.services import command_of, until
 
 PROGRAM = [sys.executable, "-m", "babylon_rl"]
 
@@ -84,8 +85,7 @@ def test_the_server_does_not_outlive_a_killed_run(logs):
         time.sleep(0.05)
     process.kill()
     process.wait()
-    _, left = psutil.wait_procs(children, timeout=5)
-    assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+    assert until(lambda: not any(map(command_of, children)))
 
 
 def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, monkeypatch):

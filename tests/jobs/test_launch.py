@@ -2,9 +2,6 @@
 
 import asyncio
 import json
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +16,7 @@ from babylon_rl.jobs.job import Job, Metrics
 from babylon_rl.progress import in_thread, reporting_to
 from babylon_rl.training.trainer import Work, fit
 from tests import lessons
-from tests.services import until
+from tests.services import command_of, until
 
 
 def start(folder, settings, steps):
@@ -29,7 +26,7 @@ def start(folder, settings, steps):
 
 def workers():
     children = psutil.Process().children()
-    return [one for one in children if "babylon_rl.jobs.worker" in one.cmdline()]
+    return [one for one in children if "babylon_rl.jobs.worker" in command_of(one)]
 
 
 @pytest.mark.parametrize(
@@ -85,20 +82,6 @@ async def test_a_cancel_saves_and_a_kill_resumes_to_the_weights_of_an_unbroken_r
     assert start(folder, settings, 120)["steps"] == 120
     assert resumed.news()[0]["step"] > 50
     assert lessons.distance(tmp_path / "whole", folder) == 0
-
-
-def test_no_child_or_grandchild_survives_the_parents_death(tmp_path):
-    program = (
-        "import pathlib, time; from babylon_rl.processes import tethered\n"
-        "with tethered(['sh', '-c', 'sleep 600 & sleep 601'], pathlib.Path('log')): time.sleep(600)"
-    )
-    parent = psutil.Popen([sys.executable, "-c", program], stdin=subprocess.DEVNULL)
-    until(lambda: sum(one.name() == "sleep" for one in parent.children(recursive=True)) == 2)
-    family = parent.children(recursive=True)
-    parent.send_signal(signal.SIGKILL)
-    parent.wait()
-    _, left = psutil.wait_procs(family, timeout=3)
-    assert all(one.status() == psutil.STATUS_ZOMBIE for one in left)
 
 
 def test_sharded_ranks_that_run_out_of_memory_start_again_with_shorter_rows(

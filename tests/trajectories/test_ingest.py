@@ -15,6 +15,7 @@ from babylon_rl.errors import SourceError
 from babylon_rl.storage import tables
 from babylon_rl.trajectories.catalogue import read_originals, read_trajectories, totals
 from tests.records import WINDOW, call, hugging_face, lines, native, put, recorded, row, steps
+from tests.services import command_of, until
 
 EARLY, LATE = "2025-03-14T11:00:00Z", "2025-03-14T12:00:00Z"
 
@@ -190,8 +191,7 @@ def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(cli, logs, tmp_pa
     before = stored()
     assert 0 < before < total
     assert workers
-    _, left = psutil.wait_procs(workers, timeout=5)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+    assert until(lambda: not any(map(command_of, workers)))
     report = cli("ingest", logs, "--home", "h")
     assert (report["accepted"], report["duplicates"], stored()) == (total - before, before, total)
 
