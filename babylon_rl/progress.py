@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from threading import Event
 from typing import ParamSpec, TypeVar
+
+from anyio import CancelScope
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,4 +60,7 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
     finally:
         abandoned.set()
         _abandoned.reset(token)
-        await asyncio.gather(running, return_exceptions=True)
+        with CancelScope(shield=True):  # A Prefect time-out cancels every await, not only one.
+            while not running.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(asyncio.gather(running, return_exceptions=True))
