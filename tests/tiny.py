@@ -46,7 +46,11 @@ def model(architecture="llama", **changes):
     if architecture == "qwen3_moe":
         shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape | changes))
+    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape | changes))
+    for name, weight in made.named_parameters():
+        if "norm" in name or name.endswith("bias"):  # At 1 and 0, leaving them out would pass.
+            weight.data += 0.1 * torch.randn_like(weight)
+    return made
 
 
 def adapted(architecture="llama", seed=0, **changes):

@@ -1,21 +1,25 @@
 """Block-sparse attention over a prefix tree.
 
 The nodes are cut into blocks. In depth-first order, all that a block's nodes can see is the block
-itself and the ancestors of its first node, so no other key is touched. Masks are made a block at a
-time and never kept: memory is linear in the tree.
+itself and the ancestors of its first node, so no other key is touched. Those keys mostly begin as
+the last block's did, so they lie in one buffer, of which only the end is replaced. Scores are made
+a block at a time and never kept.
 
-Axes: T nodes, K keys, B nodes of a block, J key heads, G query heads to each of those, D features.
+Axes: T nodes, K keys, B nodes of a block, J key heads, G query heads to each of those, D features,
+P the pair of key and value.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from babylon_rl.inference.tree import Tree
+from babylon_rl.inference.kernels import kernel_for
+from babylon_rl.inference.tree import Tree, shared_length
 
-_BLOCK = {"cpu": 96, "cuda": 1024}
+_BLOCK = {"cpu": 64, "cuda": 1024}
 """A smaller block wastes less work on masked pairs, but a GPU needs large ones to stay busy."""
 
 
@@ -24,18 +28,16 @@ class Block:
     """Keys are numbered through the tokens before the tree, and then through its nodes."""
 
     nodes: slice
-    query_B: Tensor
     key_K: Tensor
-    end_K: Tensor
-    """Where each key's descendants end."""
-
-    def visible(self) -> Tensor:
-        query_B1 = self.query_B[:, None]
-        return (self.key_K <= query_B1) & (query_B1 < self.end_K)
+    kept: int
+    """How many of the keys began the block before, too."""
+    bias_BL: Tensor
+    """It masks the last keys, from the block's highest fork on. Every node sees those above."""
 
 
-def cut_into_blocks(tree: Tree, device: torch.device, size: int | None = None) -> list[Block]:
-    size, total = size or _BLOCK.get(device.type, 1024), tree.start + len(tree.tokens)
+def cut_into_blocks(tree: Tree, like: Tensor, size: int | None = None) -> list[Block]:
+    """`like` gives the device and the type."""
+    size, total = size or _BLOCK.get(like.device.type, 1024), tree.start + len(tree.tokens)
     ends, path, ancestors = [total] * total, list(range(tree.start)), {}
     for node, depth in enumerate(tree.positions):
         while len(path) > depth:
@@ -43,67 +45,79 @@ def cut_into_blocks(tree: Tree, device: torch.device, size: int | None = None) -
         if node % size == 0:
             ancestors[node] = list(path)
         path.append(tree.start + node)
-    end_K, blocks = torch.tensor(ends, device=device), []
+    descendants_end, blocks, before = torch.tensor(ends, device=like.device), [], list[int]()
     for first, above in ancestors.items():
-        own = range(tree.start + first, min(tree.start + first + size, total))
-        key_K = torch.tensor([*above, *own], device=device)
-        blocks.append(Block(slice(first, first + size), key_K[len(above) :], key_K, end_K[key_K]))
+        nodes = slice(first, first + size)
+        keys = [*above, *range(tree.start, total)[nodes]]
+        key_K = torch.tensor(keys, device=like.device)
+        query_B1, last_L = key_K[len(above) :, None], key_K[min(tree.positions[nodes]) :]
+        sees_BL = (last_L <= query_B1) & (query_B1 < descendants_end[last_L])
+        bias_BL = torch.where(sees_BL, 0, -torch.inf).to(like.dtype)
+        blocks.append(Block(nodes, key_K, shared_length(before, keys), bias_BL))
+        before = keys
     return blocks
 
 
 def attend(
-    query_TJGD: Tensor, keys: list[Tensor], values: list[Tensor], blocks: list[Block], scale: float
+    query_TJGD: Tensor, keys: list[Tensor], values: list[Tensor], blocks: list[Block]
 ) -> Tensor:
-    """Keys and values come in pieces, each K by J by D: those before the tree, then its own."""
+    """The queries are scaled already.
+
+    Keys and values come in pieces, each K by J by D: those before the tree, then its own.
+    """
     attention: Any = _Attention
-    return cast(Tensor, attention.apply(blocks, scale, query_TJGD, *keys, *values))
+    return cast(Tensor, attention.apply(blocks, query_TJGD, *keys, *values))
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps only its inputs, and works each block out again in the backward pass."""
+    """Keeps only its inputs, and works each block's scores out again in the backward pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any, blocks: list[Block], scale: float, query_TJGD: Tensor, *pieces: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, blocks: list[Block], query_TJGD: Tensor, *pieces: Tensor) -> Tensor:
         ctx.save_for_backward(query_TJGD, *pieces)
-        ctx.blocks, ctx.scale = blocks, scale
-        key_KJD, value_KJD = torch.cat(pieces).chunk(2)
-        return torch.cat(
-            [
-                _block(query_TJGD[one.nodes], key_KJD[one.key_K], value_KJD[one.key_K], one, scale)
-                for one in blocks
-            ]
-        )
+        ctx.blocks, kernel = blocks, kernel_for(query_TJGD)
+        output_TJGD = torch.empty_like(query_TJGD)
+        for block, seen_PJKD in zip(blocks, _seen_by(blocks, pieces), strict=True):
+            output = kernel.forward(_stack(query_TJGD, block), seen_PJKD, block.bias_BL)
+            _unstack(output, output_TJGD, block)
+        return output_TJGD
 
     @staticmethod
     def backward(ctx: Any, grad_TJGD: Tensor) -> Any:
-        query_TJGD, *pieces = ctx.saved_tensors
-        key_KJD, value_KJD = (joined := torch.cat(pieces)).chunk(2)
-        query_grad = torch.empty_like(query_TJGD)
-        key_grad, value_grad = (grads := torch.zeros_like(joined, dtype=torch.float32)).chunk(2)
-        for one in ctx.blocks:
-            inputs = [query_TJGD[one.nodes], key_KJD[one.key_K], value_KJD[one.key_K]]
-            with torch.enable_grad():
-                query, key, value = inputs = [part.detach().requires_grad_() for part in inputs]
-                output = _block(query, key, value, one, ctx.scale)
-            query, key, value = torch.autograd.grad(output, inputs, grad_TJGD[one.nodes])
-            query_grad[one.nodes] = query
-            key_grad.index_add_(0, one.key_K, key.float())
-            value_grad.index_add_(0, one.key_K, value.float())
-        return None, None, query_grad, *grads.to(joined.dtype).split([len(one) for one in pieces])
+        """A key's gradient gathers in a buffer too, until the first block that does not see it."""
+        (query_TJGD, *pieces), blocks = ctx.saved_tensors, ctx.blocks
+        kernel, query_grad_TJGD = kernel_for(query_TJGD), torch.empty_like(query_TJGD)
+        sizes = [len(piece) for piece in pieces]
+        grads_PKJD = pieces[0].new_zeros(2, sum(sizes) // 2, *pieces[0].shape[1:]).float()
+        buffer_PKJD, stays = _buffer(grads_PKJD, blocks), [*(one.kept for one in blocks[1:]), 0]
+        for block, seen_PJKD, stay in zip(blocks, _seen_by(blocks, pieces), stays, strict=True):
+            sums_PKJD = buffer_PKJD[:, : len(block.key_K)]
+            query, grad = _stack(query_TJGD, block), _stack(grad_TJGD, block)
+            grad = kernel.backward(query, seen_PJKD, block.bias_BL, grad, sums_PKJD.transpose(1, 2))
+            _unstack(grad, query_grad_TJGD, block)
+            if stay < len(block.key_K):
+                grads_PKJD.index_add_(1, block.key_K[stay:], sums_PKJD[:, stay:])
+                sums_PKJD[:, stay:] = 0
+        return None, query_grad_TJGD, *grads_PKJD.flatten(0, 1).to(grad_TJGD.dtype).split(sizes)
 
 
-def _block(
-    query_BJGD: Tensor, key_KJD: Tensor, value_KJD: Tensor, block: Block, scale: float
-) -> Tensor:
+def _seen_by(blocks: list[Block], pieces: Sequence[Tensor]) -> Iterator[Tensor]:
+    all_PKJD = torch.cat(tuple(pieces)).unflatten(0, (2, -1))
+    buffer_PKJD = _buffer(all_PKJD, blocks)
+    for block in blocks:
+        seen_PKJD = buffer_PKJD[:, : len(block.key_K)]
+        seen_PKJD[:, block.kept :] = all_PKJD.index_select(1, block.key_K[block.kept :])
+        yield seen_PKJD.transpose(1, 2)
+
+
+def _buffer(like_PKJD: Tensor, blocks: list[Block]) -> Tensor:
+    return torch.zeros_like(like_PKJD[:, : max(len(block.key_K) for block in blocks)])
+
+
+def _stack(x_TJGD: Tensor, block: Block) -> Tensor:
     """Query heads that share a key head are stacked as more queries, so no key is repeated."""
-    sharing = query_BJGD.shape[2]
-    output: Tensor = torch.nn.functional.scaled_dot_product_attention(
-        query_BJGD.permute(1, 2, 0, 3).flatten(1, 2)[None],
-        key_KJD.transpose(0, 1)[None],
-        value_KJD.transpose(0, 1)[None],
-        attn_mask=block.visible().repeat(sharing, 1),
-        scale=scale,
-    )
-    return torch.unflatten(output[0], 1, (sharing, -1)).permute(2, 0, 1, 3)
+    return x_TJGD[block.nodes].transpose(0, 1).flatten(1, 2)
+
+
+def _unstack(stacked: Tensor, into_TJGD: Tensor, block: Block) -> None:
+    into_TJGD[block.nodes] = stacked.unflatten(1, (-1, into_TJGD.shape[2])).transpose(0, 1)

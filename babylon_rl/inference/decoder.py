@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from babylon_rl.inference.attention import Block, attend, cut_into_blocks
+from babylon_rl.inference.elementwise import RmsNorm, SwiGlu, Unchanged, rotate
 from babylon_rl.inference.projections import project
 from babylon_rl.inference.tree import Tree
 
@@ -24,6 +25,7 @@ def can_pack(config: PreTrainedConfig) -> bool:
     """A tree has no sliding window or recurrent state, and its pieces need one rotary table."""
     return (
         config.model_type in _TREE_MODELS
+        and getattr(config, "hidden_act", None) == "silu"
         and getattr(config, "sliding_window", None) is None
         and getattr(config, "rope_parameters", {}).get("rope_type") not in ("dynamic", "longrope")
     )
@@ -49,7 +51,7 @@ def decode(
     hidden_TH = decoder.embed_tokens(torch.tensor(tree.tokens, device=model.device))
     positions = torch.tensor([tree.positions], device=model.device)
     cos_T1D, sin_T1D = (one[0, :, None] for one in decoder.rotary_emb(hidden_TH, positions))
-    blocks, layers, cache = cut_into_blocks(tree, model.device), tree_layers(model), []
+    blocks, layers, cache = cut_into_blocks(tree, hidden_TH), tree_layers(model), []
     last = slice(0) if wanted_N is None else wanted_N
     for number, layer in enumerate(layers):
         keys, values = ([own[2 * number + part] for own in past] for part in (0, 1))
@@ -81,24 +83,21 @@ def _layer(
     inward = [attention.q_proj, attention.k_proj, attention.v_proj]
     query, key, value = (
         one.unflatten(1, (-1, attention.head_dim))
-        for one in project(inward, layer.input_layernorm, hidden_TH)
+        for one in project(inward, RmsNorm(layer.input_layernorm), hidden_TH)
     )
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = _rotate(query, cos_T1D, sin_T1D), _rotate(key, cos_T1D, sin_T1D)
+    key = rotate(key, cos_T1D, sin_T1D)
     if not len(hidden_TH := hidden_TH[kept]):
         return hidden_TH, key, value
 
+    query = rotate(query, attention.scaling * cos_T1D, attention.scaling * sin_T1D)
     query_TJGD = query.unflatten(1, (key.shape[1], -1))
-    mixed = attend(query_TJGD, [*keys, key], [*values, value], blocks, attention.scaling)
-    hidden_TH = hidden_TH + project([attention.o_proj], lambda x: x, mixed.flatten(1)[kept])[0]
+    mixed = attend(query_TJGD, [*keys, key], [*values, value], blocks)
+    hidden_TH = hidden_TH + project([attention.o_proj], Unchanged(), mixed.flatten(1)[kept])[0]
+    norm = RmsNorm(layer.post_attention_layernorm)
     if not hasattr(mlp, "gate_proj"):  # Experts.
-        return hidden_TH + mlp(layer.post_attention_layernorm(hidden_TH)[None])[0], key, value
-    gate, up = project([mlp.gate_proj, mlp.up_proj], layer.post_attention_layernorm, hidden_TH)
-    (down,) = project([mlp.down_proj], lambda gate, up: mlp.act_fn(gate) * up, gate, up)
+        return hidden_TH + mlp(norm(hidden_TH)[None])[0], key, value
+    gate, up = project([mlp.gate_proj, mlp.up_proj], norm, hidden_TH)
+    (down,) = project([mlp.down_proj], SwiGlu(), gate, up)
     return hidden_TH + down, key, value
-
-
-def _rotate(x_TJD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
-    first, second = x_TJD.chunk(2, dim=-1)
-    return torch.addcmul(x_TJD * cos_T1D, torch.cat([-second, first], dim=-1), sin_T1D)

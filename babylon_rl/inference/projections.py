@@ -7,29 +7,26 @@ added into the base layer's in place.
 Axes: T tokens, I inputs, O outputs, R the adapter's rank.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from babylon_rl.inference.elementwise import Step
 
-def project(
-    layers: Sequence[Any], prepare: Callable[..., Tensor], *inputs: Tensor
-) -> Sequence[Tensor]:
-    """Each layer's output for `prepare(*inputs)`, which must have no trainable weights."""
+
+def project(layers: Sequence[Any], step: Step, *inputs: Tensor) -> Sequence[Tensor]:
+    """Each layer's output for `step(*inputs)`."""
     if not (torch.is_grad_enabled() and all(map(_is_plain_lora, layers))):
-        prepared = prepare(*inputs)
+        prepared = step(*inputs)
         return [layer(prepared) for layer in layers]
-    factors = []
-    for layer in layers:
-        name = layer.active_adapters[0]
-        factors += [layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]]
-    bases = [layer.base_layer for layer in layers]
-    tensors = [*inputs, *(factor.to(inputs[0].dtype) for factor in factors)]
+    downs = [layer.lora_A[layer.active_adapters[0]] for layer in layers]
+    ups = [layer.lora_B[layer.active_adapters[0]] for layer in layers]
+    factors = [factor.weight.to(inputs[0].dtype) for factor in downs + ups]
     fused: Any = _Fused
-    return cast(Sequence[Tensor], fused.apply(bases, prepare, len(inputs), *tensors))
+    return cast(Sequence[Tensor], fused.apply(layers, step, *inputs, *factors))
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -42,44 +39,46 @@ def _is_plain_lora(layer: Any) -> bool:
 
 
 class _Fused(torch.autograd.Function):
+    """`tensors` are the step's inputs, the layers' down factors, and their up factors."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        bases: list[nn.Linear],
-        prepare: Callable[..., Tensor],
-        count: int,
-        *tensors: Tensor,
-    ) -> tuple[Tensor, ...]:
-        inputs, downs, ups = tensors[:count], tensors[count::2], tensors[count + 1 :: 2]
-        x_TI = prepare(*inputs)
-        low_TR = x_TI @ torch.cat(downs).T
-        ctx.save_for_backward(low_TR, *tensors)
-        ctx.bases, ctx.prepare, ctx.count = bases, prepare, count
-        lows = low_TR.split([len(down) for down in downs], dim=1)
+    def forward(ctx: Any, layers: list[Any], step: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs, downs, ups = _parts(tensors, layers)
+        x_TI = step(*inputs)
+        lows = (x_TI @ torch.cat(downs).T).split([*map(len, downs)], dim=1)
+        ctx.save_for_backward(*lows, *tensors)
+        ctx.layers, ctx.step = layers, step
         return tuple(
-            base(x_TI).addmm_(own_TR, up_OR.T)
-            for base, own_TR, up_OR in zip(bases, lows, ups, strict=True)
+            layer.base_layer(x_TI).addmm_(low_TR.mul_(_scaling(layer)), up_OR.T)
+            for layer, low_TR, up_OR in zip(layers, lows, ups, strict=True)
         )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (low_TR, *tensors), count = ctx.saved_tensors, ctx.count
-        downs, ups = tensors[count::2], tensors[count + 1 :: 2]
-        inputs, ranks = (
-            [one.detach().requires_grad_() for one in tensors[:count]],
-            [*map(len, downs)],
-        )
-        with torch.enable_grad():
-            x_TI = ctx.prepare(*inputs)
+        layers, saved = ctx.layers, ctx.saved_tensors
+        lows, (inputs, downs, ups) = saved[: len(layers)], _parts(saved[len(layers) :], layers)
+        x_TI, pull_back = ctx.step.retrace(*inputs)
+        low_grads, up_grads = [], []
+        for layer, grad_TO, low_TR, up_OR in zip(layers, grads, lows, ups, strict=True):
+            low_grads.append((grad_TO @ up_OR).mul_(_scaling(layer)))
+            up_grads.append((low_TR.T @ grad_TO).T)  # Twice as fast this way round.
+        low_grad_TR = torch.cat(low_grads, dim=1)
+        down_grads = (low_grad_TR.T @ x_TI).split([*map(len, downs)])
+        del x_TI
 
-        low_grad_TR = torch.cat([grad @ up for grad, up in zip(grads, ups, strict=True)], dim=1)
-        down_grads = (low_grad_TR.T @ x_TI).split(ranks)
-        up_grads = [grad.T @ low for grad, low in zip(grads, low_TR.split(ranks, 1), strict=True)]
-        input_grads: Sequence[Tensor | None] = [None] * count
-        if any(ctx.needs_input_grad[3 : 3 + count]):
-            x_grad_TI = low_grad_TR @ torch.cat(downs)
-            for base, grad_TO in zip(ctx.bases, grads, strict=True):
-                x_grad_TI.addmm_(grad_TO, base.weight)
-            input_grads = torch.autograd.grad(x_TI, inputs, x_grad_TI)
-        factor_grads = [grad for pair in zip(down_grads, up_grads, strict=True) for grad in pair]
-        return None, None, None, *input_grads, *factor_grads
+        input_grads: Sequence[Tensor | None] = [None] * len(inputs)
+        if any(ctx.needs_input_grad[2 : 2 + len(inputs)]):
+            x_grad_TI = grads[0] @ layers[0].base_layer.weight
+            for layer, grad_TO in zip(layers[1:], grads[1:], strict=True):
+                x_grad_TI.addmm_(grad_TO, layer.base_layer.weight)
+            input_grads = pull_back(x_grad_TI.addmm_(low_grad_TR, torch.cat(downs)))
+        return None, None, *input_grads, *down_grads, *up_grads
+
+
+def _parts(tensors: tuple[Tensor, ...], layers: list[Any]) -> Sequence[tuple[Tensor, ...]]:
+    count = len(layers)
+    return tensors[: -2 * count], tensors[-2 * count : -count], tensors[-count:]
+
+
+def _scaling(layer: Any) -> float:
+    return float(layer.scaling[layer.active_adapters[0]])

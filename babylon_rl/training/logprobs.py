@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from babylon_rl.inference.decoder import Cache, can_pack, decode
 from babylon_rl.training.packing import Row, Stem
 
-_HEAD_CHUNK = 128
+_LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
 
 def walk(
@@ -64,21 +64,23 @@ def unpacked_logprobs(model: PreTrainedModel, row: Row) -> tuple[Tensor, Tensor]
 def _log_normaliser(hidden_UH: Tensor, head_VH: Tensor) -> tuple[Tensor, Tensor]:
     """Log-sum-exp of the logits, for a frozen head, with no logits kept and none computed twice.
 
-    Its gradient is the mean of the head's rows under the softmax. That is worked out while each
-    chunk's logits are at hand, and attached through a term whose value is zero. It also gives the
-    mean logit, and so the entropy.
+    Its gradient is the mean of the head's rows under the softmax. That is summed while each chunk's
+    logits are at hand, and attached through a term whose value is zero. It also gives the mean
+    logit, and so the entropy. Chunks divide the vocabulary, so the head is read only once.
     """
-    values, slopes = [], []
-    with torch.no_grad():
-        for chunk_CH in hidden_UH.split(_HEAD_CHUNK):
-            logits_CV = (chunk_CH @ head_VH.T).float()
-            top_C1 = logits_CV.amax(-1, keepdim=True)
-            # The floor keeps denormal numbers, which are very slow on a CPU, out of the product.
-            odds_CV = logits_CV.sub_(top_C1).clamp_(min=-50).exp_()
-            total_C1 = odds_CV.sum(-1, keepdim=True)
-            values.append((top_C1 + total_C1.log())[:, 0])
-            slopes.append((odds_CV.to(head_VH.dtype) @ head_VH) / total_C1)
-            del logits_CV, odds_CV
-    value_U, slope_UH = torch.cat(values), torch.cat(slopes)
-    entropy_U = value_U - (hidden_UH.detach() * slope_UH).sum(-1)
-    return value_U + ((hidden_UH - hidden_UH.detach()) * slope_UH).sum(-1), entropy_U.clamp(min=0)
+    fixed_UH = hidden_UH.detach()
+    slope_UH = torch.zeros_like(fixed_UH, dtype=torch.float32)
+    total_U1 = slope_UH.new_zeros(len(slope_UH), 1)
+    top_U1 = torch.full_like(total_U1, -torch.inf)
+    logits_at_once = _LOGITS_AT_ONCE["cpu" if fixed_UH.is_cpu else "cuda"]
+    for chunk_CH in head_VH.detach().split(-(-logits_at_once // len(fixed_UH))):
+        logits_UC = (fixed_UH @ chunk_CH.T).float()
+        before_U1, top_U1 = top_U1, top_U1.maximum(logits_UC.amax(-1, keepdim=True))
+        shrink_U1 = (before_U1 - top_U1).exp()
+        # The floor keeps denormal numbers, which are very slow on a CPU, out of the product.
+        odds_UC = logits_UC.sub_(top_U1).clamp_(min=-50).exp_()
+        total_U1 = odds_UC.sum(-1, keepdim=True).addcmul_(total_U1, shrink_U1)
+        slope_UH = (odds_UC.to(head_VH.dtype) @ chunk_CH).float().addcmul_(slope_UH, shrink_U1)
+    value_U, slope_UH = (top_U1 + total_U1.log())[:, 0], slope_UH / total_U1
+    entropy_U = value_U - (fixed_UH * slope_UH).sum(-1)
+    return value_U + ((hidden_UH - fixed_UH) * slope_UH).sum(-1), entropy_U.clamp(min=0)

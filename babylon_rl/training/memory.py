@@ -113,5 +113,5 @@ def _activations(shape: Shape, settings: Settings) -> float:
     layer = 2 * (shape.hidden_size + shape.query_size + shape.key_size + mlp)
     kept = shape.hidden_size + 4 * shape.key_size if hardware.gradient_checkpointing else layer
     longest_pass = max(training.max_sample_tokens, training.row_tokens)
-    head = 3 * 128 * shape.vocab_size
+    head = 3 * 2**24  # A chunk of logits, in 16 and in 32 bits.
     return tokens * kept * shape.num_hidden_layers + 2 * longest_pass * layer + head

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from babylon_rl.errors import OutOfMemoryError
-from babylon_rl.inference import attention
+from babylon_rl.inference import attention, kernels
 from babylon_rl.inference.decoder import can_pack
 from babylon_rl.settings import OnlineSettings
 from babylon_rl.training import logprobs, packing
@@ -31,7 +31,7 @@ def _small_pieces(monkeypatch):
     """So that short samples meet several blocks, stems and chunks of the head."""
     monkeypatch.setitem(attention._BLOCK, "cpu", 5)
     monkeypatch.setattr(packing, "_SHORTEST_STEM", 2)
-    monkeypatch.setattr(logprobs, "_HEAD_CHUNK", 7)
+    monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 1000)
 
 
 def samples():
@@ -99,24 +99,40 @@ def test_log_probabilities_and_gradients_equal_the_models_own(architecture, path
     [
         ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
         ("gemma2", {"sliding_window": 4}),
+        ("llama", {"hidden_act": "gelu"}),
     ],
 )
-def test_a_sliding_window_takes_the_unpacked_path(architecture, changes):
+def test_a_sliding_window_or_another_activation_takes_the_unpacked_path(architecture, changes):
     model = tiny.adapted(architecture, **changes)[0]
     expected, work = plain_gradient(model, samples()), compute(model, samples())
     assert work.computed_tokens == work.tokens
     torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("kernel", [kernels.ByHand(), kernels.Fused()], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("row_tokens", [1000, 30, 18, 8, 1])
-def test_the_gradient_does_not_depend_on_how_a_step_is_divided(row_tokens, checkpointing):
+def test_the_gradient_does_not_depend_on_how_a_step_is_divided(
+    row_tokens, checkpointing, kernel, monkeypatch
+):
+    monkeypatch.setattr(attention, "kernel_for", lambda _: kernel)
     model = tiny.adapted()[0]
     expected = plain_gradient(model, samples())
     if checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     compute(model, samples(), row_tokens)
     torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_in_bfloat16_the_tree_is_about_as_near_the_truth_as_the_model_is(architecture):
+    model = tiny.adapted(architecture)[0]
+    truth = plain_gradient(model, samples())
+    for weight in model.parameters():
+        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    own = plain_gradient(model, samples())
+    compute(model, samples(), 18)
+    assert (take_gradient(model) - truth).norm() < 1.5 * (own - truth).norm() < 0.2 * truth.norm()
 
 
 def test_small_rows_hang_from_stems_instead_of_repeating_them():
@@ -194,9 +210,10 @@ _TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=5).map(tuple)
 def test_each_prefix_is_one_node_that_sees_exactly_its_own_past(batch):
     tree = (row := Row.of(batch)).tree
     seen = [
-        tuple(torch.tensor(tree.tokens)[block.key_K[mask]].tolist())
-        for block in attention.cut_into_blocks(tree, torch.device("cpu"), 3)
-        for mask in block.visible()
+        tuple(tree.tokens[key] for key in [*block.key_K[: -len(bias)], *last[bias == 0]])
+        for block in attention.cut_into_blocks(tree, torch.zeros(()), 3)
+        for bias in block.bias_BL
+        for last in [block.key_K[-len(bias) :]]
     ]
     prefixes = {one.inputs[: n + 1] for one in batch for n in range(len(one.inputs))}
     assert sorted(seen) == sorted(prefixes)

@@ -1,0 +1,70 @@
+"""Attention for one block of queries, which are scaled already.
+
+Axes: J key heads, B nodes, Q their queries to one key head, K keys, L the last of those,
+D features, P the pair of key and value. A bias is 0 where a node sees a key, else minus infinity.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+
+class Kernel(Protocol):
+    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor: ...
+
+    def backward(
+        self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
+    ) -> Tensor:
+        """Returns the queries' gradient, and adds that of the keys and values to `sums`."""
+
+
+def kernel_for(query: Tensor) -> Kernel:
+    return ByHand() if query.is_cpu and query.dtype == torch.float32 else Fused()
+
+
+class Fused:
+    """torch's own, which on a GPU never writes the scores out."""
+
+    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
+        key_1JKD, value_1JKD = seen_PJKD.chunk(2)
+        bias_BK = pad(bias_BL, (seen_PJKD.shape[2] - bias_BL.shape[1], 0))
+        bias_QK = bias_BK.repeat_interleave(query_JQD.shape[1] // len(bias_BK), dim=0)
+        return scaled_dot_product_attention(
+            query_JQD[None], key_1JKD, value_1JKD, bias_QK, scale=1
+        )[0]
+
+    def backward(
+        self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
+    ) -> Tensor:
+        inputs = query_JQD.detach().requires_grad_(), seen_PJKD.detach().requires_grad_()
+        with torch.enable_grad():
+            output_JQD = self.forward(*inputs, bias_BL)
+        query_grad_JQD, seen_grad_PJKD = torch.autograd.grad(output_JQD, inputs, grad_JQD)
+        sums += seen_grad_PJKD
+        return query_grad_JQD
+
+
+class ByHand:
+    """Plain products. A CPU has the scores in its cache, and is spared a second forward pass."""
+
+    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
+        key_JKD, value_JKD = seen_PJKD.unbind()
+        return _weights(query_JQD, key_JKD, bias_BL).bmm(value_JKD)
+
+    def backward(
+        self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
+    ) -> Tensor:
+        key_JKD, value_JKD = seen_PJKD.unbind()
+        weight_JQK, slope_JQK = _weights(query_JQD, key_JKD, bias_BL), grad_JQD.bmm(value_JKD.mT)
+        torch._softmax_backward_data(slope_JQK, weight_JQK, -1, torch.float32, grad_input=slope_JQK)
+        sums[0].baddbmm_(slope_JQK.mT, query_JQD)
+        sums[1].baddbmm_(weight_JQK.mT, grad_JQD)
+        return slope_JQK.bmm(key_JKD)
+
+
+def _weights(query_JQD: Tensor, key_JKD: Tensor, bias_BL: Tensor) -> Tensor:
+    score_JQK, (nodes, last) = query_JQD.bmm(key_JKD.mT), bias_BL.shape
+    score_JQK.unflatten(1, (nodes, -1))[..., -last:].add_(bias_BL[:, None])
+    return torch.softmax(score_JQK, -1, out=score_JQK)
