@@ -22,7 +22,7 @@ from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import reporting_to
 from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
-from babylon_rl.release.stored_models import model_shelf
+from babylon_rl.release.replicas import model_shelf
 from babylon_rl.storage.blobs import BucketBlobs
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import batch_members, trajectories
@@ -100,7 +100,7 @@ async def state_of(site) -> dict:
             "trained": keys,
             "weights": [sha256(one).hexdigest() for one in weights],
             "deployed": [one.version for one in history],
-            "uploaded": model_shelf(store).names(),
+            "uploaded": model_shelf(store.settings).names(),
         }
 
 

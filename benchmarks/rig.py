@@ -90,9 +90,9 @@ def outcome(process):
 
 
 def run_the_flow():
-    from babylon_rl.evaluation.players import Stable
+    from babylon_rl.evaluation.players import Lineup
     from babylon_rl.evaluation.runner import yardstick
     from babylon_rl.flows.train import train
 
-    Stable.player = lambda _, model: yardstick("oracle" if model.adapter else "nothing")
+    Lineup.player = lambda _, model: yardstick("oracle" if model.adapter else "nothing")
     return asyncio.run(train())

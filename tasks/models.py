@@ -5,7 +5,6 @@ from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release.deployments import promote
 from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.settings import Settings
-from babylon_rl.storage.leases import DEPLOYING, lease
 from babylon_rl.storage.store import open_store
 from babylon_rl.tasks.policy import HOUR, MINUTE, progress_artifact, publish, stage
 
@@ -44,7 +43,7 @@ async def gate(settings: Settings, version: str) -> Verdict:
 @stage(30 * MINUTE)
 async def deploy(settings: Settings, version: str) -> None:
     """Make the version live, or a canary, by `deploy.strategy`."""
-    async with open_store(settings) as store, lease(store, DEPLOYING):
+    async with open_store(settings) as store:
         deployment = await promote(store, version)
     news = "was not deployed, as a canary is running or the live model has changed"
     if deployment:

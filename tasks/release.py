@@ -6,7 +6,6 @@ from babylon_rl.release.registry import get_version
 from babylon_rl.release.routes import Deployment
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.settings import Settings
-from babylon_rl.storage.leases import DEPLOYING, lease
 from babylon_rl.storage.store import open_store
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 from babylon_rl.trajectories.archive import archive_batch
@@ -32,7 +31,7 @@ async def deploy_version(
     force: bool,
     reason: str | None,
 ) -> Deployment:
-    async with open_store(settings) as store, lease(store, DEPLOYING):
+    async with open_store(settings) as store:
         done = await deployments.deploy(
             store, version, force=force, reason=reason, percent=percent, agents=agents
         )

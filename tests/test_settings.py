@@ -33,6 +33,18 @@ def test_secrets_are_in_nothing_that_is_shown_or_stored(monkeypatch):
     assert "hunter2" not in f"{settings!r} {settings.public()} {settings.dotted()}"
 
 
+def test_a_secret_loses_the_line_break_that_a_file_gave_it():
+    settings = load_settings({"api_key": "hunter2\r\n", "vllm_api_key": " \n"})
+    assert (settings.api_key.get_secret_value(), settings.vllm_api_key) == ("hunter2", None)
+
+
+def test_a_variable_can_name_the_config_file(monkeypatch):
+    for seed, name in enumerate(["babylon-rl.toml", "named.toml", "given.toml"]):
+        Path(name).write_text(f"training.seed = {seed}")
+    monkeypatch.setenv("BABYLON_RL_CONFIG", "named.toml")
+    assert [load_settings({}, one).training.seed for one in (None, Path("given.toml"))] == [1, 2]
+
+
 def test_the_dotted_settings_resolve_to_themselves():
     settings = load_settings({"ingest.archetype": "degen"})
     assert load_settings(settings.dotted()) == settings

@@ -148,9 +148,8 @@ def command(
         if name == "":
             under.callback(invoke_without_command=True)(invoke)
         else:
-            under.command(name or function.__name__.replace("_", "-"), help=function.__doc__)(
-                invoke
-            )
+            spelt = name or function.__name__.replace("_", "-")
+            under.command(spelt, help=function.__doc__)(invoke)
         return function
 
     return add

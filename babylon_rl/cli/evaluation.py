@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import Flags, Invocation, command
 from babylon_rl.cli.output import Output, progress_bars
-from babylon_rl.storage.leases import DEPLOYING, TRAINING, lease
+from babylon_rl.storage.leases import TRAINING, lease
 from babylon_rl.storage.store import open_store
 
 if TYPE_CHECKING:
@@ -70,8 +70,7 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
         with progress_bars():
             stored = await trial.benchmark(store, settings, version, afresh=True)
         await trial.gate(store, settings, version)
-        async with lease(store, DEPLOYING):
-            await promote(store, version)
+        await promote(store, version)
         result = await result_for(store, version)
         await write_run_report(store, result, f"gate-{stored['evaluation']}")
     show_run(result, call.out)

@@ -32,10 +32,7 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
 
     if call.config:
         raise SettingsError("The demo reads no config file. Change its settings with --set.")
-    own = {
-        "training.seed": seed,
-        "gate.stop_early": False,
-    } | call.overrides
+    own = {"training.seed": seed, "gate.stop_early": False} | call.overrides
     load_settings(own, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(own | {"home": home}, ambient=False)

@@ -9,7 +9,6 @@ from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.routes import Deployment
-from babylon_rl.storage.leases import DEPLOYING, lease
 from babylon_rl.storage.store import open_store
 
 MODELS = group("models", "List the model versions and their deployments, or work on them.")
@@ -90,7 +89,7 @@ async def deploy(
     for flag, strategy in {"deploy.percent": "gradual", "deploy.agents": "test"}.items():
         if flag in call.overrides:
             call.overrides.setdefault("deploy.strategy", strategy)
-    async with open_store(call.settings()) as store, lease(store, DEPLOYING):
+    async with open_store(call.settings()) as store:
         percent, agents = store.settings.deploy.audience
         done = await deployments.deploy(
             store, version, force=force, reason=reason, percent=percent, agents=agents

@@ -10,6 +10,7 @@ from babylon_rl.cli.app import Invocation, command, group
 from babylon_rl.cli.models import MODELS, Version
 from babylon_rl.errors import RegistryError
 from babylon_rl.release import stored_models
+from babylon_rl.release.replicas import model_shelf
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories.archive import archive_window, window_shelf
 
@@ -30,7 +31,7 @@ async def upload(call: Invocation, version: Version) -> None:
 async def download(call: Invocation, version: Version, folder: Target) -> None:
     """Copy a version from storage, and check it against its manifest."""
     async with open_store(call.settings()) as store:
-        await asyncio.to_thread(stored_models.model_shelf(store).download, version, folder)
+        await asyncio.to_thread(model_shelf(store.settings).download, version, folder)
     _done(call, "downloaded", version)
 
 

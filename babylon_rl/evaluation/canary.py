@@ -195,9 +195,8 @@ async def _agents(store: Store, route: Deployment) -> tuple[list[Agent], list[Ag
         rows = (await db.execute(counted)).all()
         for row in await db.execute(earned):
             settled = sum(one["profit"] or 0 for one in row.decisions)
-            if (
-                pnl := settled if row.basis == "hindsight" else row.pnl
-            ) is not None and not row.waiting:
+            pnl = settled if row.basis == "hindsight" else row.pnl
+            if pnl is not None and not row.waiting:
                 profits[row.agent].append(pnl)
                 traded[row.agent] += bool(row.settled) or row.basis != "hindsight"
     sides: tuple[list[Agent], list[Agent]] = [], []
@@ -214,8 +213,7 @@ async def _notify(store: Store, item: Mapping[str, object]) -> None:
         try:
             async with httpx.AsyncClient() as client:
                 text = f"{item['version']}: {item['action']}. {item['reason']}"
-                (
-                    await client.post(url.get_secret_value(), json={**item, "text": text})
-                ).raise_for_status()
+                reply = await client.post(url.get_secret_value(), json={**item, "text": text})
+                reply.raise_for_status()
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             logger.warning("The webhook failed (%s). Check its URL.", type(error).__name__)

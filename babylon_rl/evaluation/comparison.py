@@ -10,7 +10,7 @@ from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.evaluation import history
 from babylon_rl.evaluation.evidence import gather_evidence
 from babylon_rl.evaluation.match import Match
-from babylon_rl.evaluation.players import Model, stable
+from babylon_rl.evaluation.players import Model, open_lineup
 from babylon_rl.evaluation.report import write_comparison_report
 from babylon_rl.evaluation.statistics import chance_of_luck
 from babylon_rl.progress import in_thread
@@ -91,8 +91,8 @@ async def _compare(
         )
 
     def run() -> dict[str, Any]:
-        with stable(settings, evidence.form) as horses:
-            match = Match(evidence, {seat: horses.player(one) for seat, one in models.items()})
+        with open_lineup(settings, evidence.form) as lineup:
+            match = Match(evidence, {seat: lineup.player(one) for seat, one in models.items()})
             match.play_until(len(evidence.cases))
         return match.result(next(iter(names)), rival)
 

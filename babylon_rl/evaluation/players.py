@@ -44,7 +44,9 @@ class Model:
             raise ModelError(f"{config} names no base model. Restore the file.") from error
 
 
-class Stable:
+class Lineup:
+    """Loads the models that are to play, and unloads them when its stack closes."""
+
     def __init__(self, settings: Settings, form: Form, stack: ExitStack) -> None:
         self.settings, self._stack, self._local = settings, stack, dict[str, Host]()
         self.sampling = Sampling(
@@ -87,9 +89,9 @@ class Stable:
 
 
 @contextmanager
-def stable(settings: Settings, form: Form) -> Iterator[Stable]:
+def open_lineup(settings: Settings, form: Form) -> Iterator[Lineup]:
     with ExitStack() as stack:
-        yield Stable(settings, form, stack)
+        yield Lineup(settings, form, stack)
 
 
 def _unload(host: Host, name: str) -> None:

@@ -12,7 +12,7 @@ from babylon_rl.evaluation.evidence import gather_evidence
 from babylon_rl.evaluation.gate import Look, Tally, judge, plan_looks
 from babylon_rl.evaluation.match import Match
 from babylon_rl.evaluation.metrics import archetype_reward, mean_drawdown, per_cluster
-from babylon_rl.evaluation.players import Model, stable
+from babylon_rl.evaluation.players import Model, open_lineup
 from babylon_rl.evaluation.runner import Move, Player, yardstick
 from babylon_rl.progress import in_thread
 from babylon_rl.release.deployments import live_version, unfinished_version
@@ -24,7 +24,7 @@ from babylon_rl.release.registry import (
     update_version,
 )
 from babylon_rl.release.replicas import fetch_adapter
-from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
 from babylon_rl.storage.store import Store
 
@@ -50,8 +50,7 @@ async def benchmark(
     models["base"] = Model(candidate.base_model)
     reward = None
     if candidate.archetype != DEFAULT_ARCHETYPE:
-        table = load_archetypes(settings.rewards.archetypes_file)
-        own = table.get(candidate.archetype, table[DEFAULT_ARCHETYPE])
+        own = load_archetype(candidate.archetype, settings.rewards.archetypes_file)
         reward = partial(archetype_reward, archetype=own, settings=settings.rewards)
 
     names = [version, live or "base"]
@@ -62,8 +61,8 @@ async def benchmark(
         evidence = await gather_evidence(store, settings, tried, f"{version}/{number}")
 
         def run() -> dict[str, Any]:
-            with stable(settings, evidence.form) as horses:
-                players = {name: horses.player(model) for name, model in models.items()}
+            with open_lineup(settings, evidence.form) as lineup:
+                players = {name: lineup.player(model) for name, model in models.items()}
                 return try_players(evidence, players, level, settings.gate, reward)
 
         result = await in_thread(run)

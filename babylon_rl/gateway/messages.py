@@ -87,9 +87,8 @@ class Transcript:
             if not chat.logprobs:
                 choice["logprobs"] = None
             if not choice.get("index"):
-                self.text += (choice.get("message") or choice.get("delta") or {}).get(
-                    "content"
-                ) or ""
+                message = choice.get("message") or choice.get("delta") or {}
+                self.text += message.get("content") or ""
                 self.cut_off |= choice.get("finish_reason") == "length"
                 self.token_ids += tokens or ()
                 self.logprobs += (one["logprob"] for one in logprobs.get("content") or ())

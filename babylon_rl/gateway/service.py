@@ -18,7 +18,7 @@ from babylon_rl.inference.chat import Reply
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
 from babylon_rl.release.routes import Routes, version_for
-from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name
+from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name, bearer
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import calls
 from babylon_rl.trajectories.calls import call_digest
@@ -94,7 +94,7 @@ class Gateway:
     async def _answer(
         self, model: ModelVersion | None, chat: Chat, body: Json, note: Json
     ) -> AsyncIterator[Json]:
-        serve, key, has_begun = self.settings.serve, self.settings.fallback_api_key, False
+        serve, has_begun = self.settings.serve, False
         try:
             async for piece in self.backend.complete(model, chat, body):
                 has_begun = True
@@ -104,7 +104,7 @@ class Gateway:
                 raise
             note["version"] = "fallback"
             url = serve.fallback_url.rstrip("/").removesuffix("/chat/completions")
-            headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+            headers = bearer(self.settings.fallback_api_key)
             own = body | {"model": serve.fallback_model}
             async for piece in post_chat(self.session, f"{url}/chat/completions", headers, own):
                 yield piece

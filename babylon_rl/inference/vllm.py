@@ -14,7 +14,7 @@ import httpx
 from babylon_rl.errors import ModelError, UnavailableError
 from babylon_rl.inference.chat import TEMPLATE_OPTIONS, Prompt, Reply, Sampling
 from babylon_rl.inference.host import PROBE
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, bearer
 
 _CONCURRENCY = 32
 
@@ -24,8 +24,7 @@ class Vllm:
 
     def __init__(self, url: str, settings: Settings) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        key = settings.vllm_api_key
-        self.headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+        self.headers = bearer(settings.vllm_api_key)
         self._http = httpx.Client(
             base_url=self.url, headers=self.headers, timeout=settings.vllm.timeout_seconds
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Literal
@@ -52,12 +53,7 @@ def generate(out: Path, recording: Recording | None = None) -> int:
     plan = recording or Recording()
     try:
         with ThreadPoolExecutor() as pool:
-            list(
-                pool.map(
-                    lambda worker: _write(_folder(out, plan, worker), plan, worker),
-                    range(1, plan.workers + 1),
-                )
-            )
+            list(pool.map(partial(_write, out, plan), range(1, plan.workers + 1)))
     except OSError as error:
         raise SettingsError(
             f"Cannot write logs to {out}: {error.strerror}. Choose a folder that can be written."
@@ -78,7 +74,8 @@ def _name(plan: Recording, worker: int) -> str:
     return f"sim-{plan.shape}-{plan.seed}-{worker}"
 
 
-def _write(folder: Path, plan: Recording, worker: int) -> None:
+def _write(out: Path, plan: Recording, worker: int) -> None:
+    folder = _folder(out, plan, worker)
     (folder / "trajectories").mkdir(parents=True, exist_ok=True)
     hours = (_episodes if plan.shape == "episodes" else _ticks)(plan, _name(plan, worker))
     outcomes = []

@@ -14,7 +14,7 @@ from babylon_rl.inference.chat import Prompt, Reply
 from babylon_rl.market.prompts import render_prompt
 from babylon_rl.online.arena import Ask, Attempt
 from babylon_rl.online.protocol import Scenario
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings, bearer
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,10 +26,9 @@ _PAUSES = (0.2, 1.0)
 class BridgeArena:
     def __init__(self, url: str, settings: Settings) -> None:
         self.url, self.online = url, settings.online
-        archetype, token = settings.training.archetype, settings.bridge_token
+        archetype = settings.training.archetype
         self.archetype = "trader" if archetype == DEFAULT_ARCHETYPE else archetype
-        headers = {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
-        self._http = httpx.Client(base_url=url, headers=headers, timeout=120)
+        self._http = httpx.Client(base_url=url, headers=bearer(settings.bridge_token), timeout=120)
 
     def play(self, seed: str, ask: Ask) -> list[list[Attempt]]:
         """Each step starts a new game, so that nobody goes bankrupt and a resumed run is alike."""

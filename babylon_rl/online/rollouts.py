@@ -17,10 +17,10 @@ from babylon_rl.inference.host import prove_effect
 from babylon_rl.inference.vllm import Vllm
 from babylon_rl.online.arena import Arena, Attempt, SimulatedArena
 from babylon_rl.online.bridge_arena import BridgeArena
-from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.groups import is_tied
 from babylon_rl.rewards.reward import pnl_score
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings import Settings
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.samples import Sample
 
@@ -33,8 +33,8 @@ class Rollouts:
         bridge = settings.online.bridge_url
         self.arena: Arena = BridgeArena(bridge, settings) if bridge else SimulatedArena(settings)
         self.vllm = Vllm(vllm_url, settings) if vllm_url else None
-        table = load_archetypes(settings.rewards.archetypes_file)
-        self.weights = table.get(settings.training.archetype, table[DEFAULT_ARCHETYPE]).weights
+        archetype = load_archetype(settings.training.archetype, settings.rewards.archetypes_file)
+        self.weights = archetype.weights
 
     def __call__(self, learner: Learner, step: int) -> list[Sample]:
         """The folder's name keeps one run's worlds apart from the next's."""

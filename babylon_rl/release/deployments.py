@@ -19,6 +19,7 @@ from babylon_rl.release.registry import (
 from babylon_rl.release.replicas import can_be_had, make_ready
 from babylon_rl.release.routes import Deployment, Routes
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.storage.leases import DEPLOYING, lease
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import deployments, versions
 
@@ -62,7 +63,7 @@ async def deploy(
 ) -> Deployment:
     """Make a version live, or with `percent` or `agents` a canary for some.
 
-    One that did not pass the gate takes `force` and a reason.
+    One that did not pass the gate takes `force` and a reason. Deploys take turns.
     """
     model = await get_version(store, version)
     forced = model.verdict is not Verdict.PROMOTED
@@ -73,10 +74,11 @@ async def deploy(
         )
     if percent is not None and not 0 < percent <= 100:
         raise SettingsError(f"A canary takes from 1 to 100 percent of the agents, not {percent}.")
-    await make_ready(model, store.settings)
-    async with store.write() as db:
-        deployment = await _go_live(db, model, forced, reason, percent, agents)
-    return await _announced(store, deployment)
+    async with lease(store, DEPLOYING):
+        await make_ready(model, store.settings)
+        async with store.write() as db:
+            deployment = await _go_live(db, model, forced, reason, percent, agents)
+        return await _announced(store, deployment)
 
 
 async def promote(store: Store, version: str) -> Deployment | None:
@@ -88,12 +90,14 @@ async def promote(store: Store, version: str) -> Deployment | None:
     async with store.read() as db:
         if not await _may_go_now(db, model):
             return None
-    await make_ready(model, store.settings)
-    async with store.write() as db:
-        if not await _may_go_now(db, model):
-            return None
-        deployment = await _go_live(db, model, False, model.reason, *store.settings.deploy.audience)
-    return await _announced(store, deployment)
+    async with lease(store, DEPLOYING):
+        await make_ready(model, store.settings)
+        async with store.write() as db:
+            if not await _may_go_now(db, model):
+                return None
+            audience = store.settings.deploy.audience
+            deployment = await _go_live(db, model, False, model.reason, *audience)
+        return await _announced(store, deployment)
 
 
 async def move_canary(

@@ -30,16 +30,10 @@ async def mirror(store: Store) -> None:
     if store.settings.database_url is None:
         raise SettingsError("game.write is on, but DATABASE_URL is not set. Set it.")
     server = Postgres(store.settings.database_url.get_secret_value(), "DATABASE_URL")
-    engine = server.engine()
-    try:
-        async with turn(store.home / "game.lock"):
-            with server.explained(SourceError):
-                async with engine.begin() as game:
-                    tables = await game.run_sync(_reflect, server.schema)
-                    live = await _write(store, game, tables)
-                    picked = await game.scalar(_the_games_choice(tables["trained_models"]))
-    finally:
-        await engine.dispose()
+    async with turn(store.home / "game.lock"), server.transaction(read_only=False) as game:
+        tables = await game.run_sync(_reflect, server.schema)
+        live = await _write(store, game, tables)
+        picked = await game.scalar(_the_games_choice(tables["trained_models"]))
     if live and picked != live:
         raise SourceError(
             f"The game would run the newer row {picked!r} of trained_models, which another "

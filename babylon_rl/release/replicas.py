@@ -12,10 +12,14 @@ from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.shelf import Shelf
 
 
+def model_shelf(settings: Settings) -> Shelf:
+    return Shelf(open_blobs(settings), "models")
+
+
 def can_be_had(model: ModelVersion, settings: Settings) -> bool:
     if model.has_adapter:
         return True
-    shelf = Shelf(open_blobs(settings), "models")
+    shelf = model_shelf(settings)
     is_stored = shelf.holds(model.version)
     return is_stored and shelf.metadata(model.version).get("served_name") == model.served_name
 
@@ -29,7 +33,7 @@ def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
             f"The adapter of {model.version} is missing from {model.adapter_path}. "
             "Restore it, or deploy another version."
         )
-    Shelf(open_blobs(settings), "models").download(model.version, model.adapter_path)
+    model_shelf(settings).download(model.version, model.adapter_path)
 
 
 def load_on(replica: Vllm, model: ModelVersion) -> None:
@@ -63,7 +67,6 @@ async def make_ready(model: ModelVersion, settings: Settings) -> None:
 def _prove_here(model: ModelVersion, settings: Settings) -> None:
     from babylon_rl.inference.local import LocalModel
 
-    (local := LocalModel(model.base_model, settings.hardware)).load(
-        model.version, model.adapter_path
-    )
+    local = LocalModel(model.base_model, settings.hardware)
+    local.load(model.version, model.adapter_path)
     prove_effect(local, model.version)

@@ -7,17 +7,12 @@ from typing import Any
 from babylon_rl.errors import RegistryError, StoreError
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
-from babylon_rl.storage.blobs import open_blobs
-from babylon_rl.storage.shelf import Shelf
+from babylon_rl.release.replicas import model_shelf
 from babylon_rl.storage.store import Store
 
 
-def model_shelf(store: Store) -> Shelf:
-    return Shelf(open_blobs(store.settings), "models")
-
-
 async def upload_model(store: Store, version: str) -> None:
-    model, shelf = await get_version(store, version), model_shelf(store)
+    model, shelf = await get_version(store, version), model_shelf(store.settings)
     if not model.has_adapter:
         raise RegistryError(
             f"The adapter of {version} is missing from {model.adapter_path}. Restore it."
@@ -39,7 +34,7 @@ async def upload_model(store: Store, version: str) -> None:
 
 async def stored_models(store: Store) -> list[dict[str, Any]]:
     """Their metadata, oldest first."""
-    shelf = model_shelf(store)
+    shelf = model_shelf(store.settings)
     found = await asyncio.to_thread(lambda: [shelf.metadata(name) for name in shelf.names()])
     return sorted(found, key=lambda one: str(one.get("created_at")))
 
@@ -47,12 +42,12 @@ async def stored_models(store: Store) -> list[dict[str, Any]]:
 async def delete_model(store: Store, version: str) -> None:
     if any(version in (one.version, one.canary) for one in (await current_routes(store)).values()):
         raise RegistryError(f"{version} is live. Roll it back, or deploy another, first.")
-    await asyncio.to_thread(model_shelf(store).delete, version)
+    await asyncio.to_thread(model_shelf(store.settings).delete, version)
 
 
 async def forget_model(store: Store, model: ModelVersion) -> None:
     """Delete its adapter, from storage and then from this machine. The registry keeps its row."""
-    shelf = model_shelf(store)
+    shelf = model_shelf(store.settings)
 
     def forget() -> None:
         stored = shelf.metadata(model.version) if shelf.holds(model.version) else {}

@@ -7,7 +7,6 @@ from typing import Any
 
 from sqlalchemy import DateTime, column, func, inspect, select, table
 
-from babylon_rl.errors import SourceError
 from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.routes import Deployment, Routes, version_for
@@ -78,13 +77,6 @@ async def _game_calls(store: Store, since: datetime) -> list[Any]:
         .outerjoin_from(logs, agents, logs.c.trajectoryId == agents.c.trajectoryId)
         .where(logs.c.timestamp >= since.replace(tzinfo=None), logs.c.purpose == "action")
     )
-    engine = server.engine(execution_options={"postgresql_readonly": True})
-    try:
-        with server.explained(SourceError):
-            async with engine.begin() as game:
-                is_there = await game.run_sync(
-                    lambda it: inspect(it).has_table(logs.name, server.schema)
-                )
-                return list(await game.execute(query)) if is_there else []
-    finally:
-        await engine.dispose()
+    async with server.transaction() as game:
+        is_there = await game.run_sync(lambda it: inspect(it).has_table(logs.name, server.schema))
+        return list(await game.execute(query)) if is_there else []

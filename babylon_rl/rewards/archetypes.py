@@ -25,6 +25,12 @@ class Archetype(Section):
     rubric: str
 
 
+def load_archetype(name: str, own_file: Path | None) -> Archetype:
+    """One that is not known is rewarded as the default is."""
+    table = load_archetypes(own_file)
+    return table.get(name, table[DEFAULT_ARCHETYPE])
+
+
 def load_archetypes(own_file: Path | None) -> dict[str, Archetype]:
     """What the user's file leaves out comes from the archetype of that name, else the default."""
     table = tomllib.loads(files(__package__).joinpath("archetypes.toml").read_text())

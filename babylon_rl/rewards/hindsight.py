@@ -13,8 +13,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from babylon_rl.market.actions import Side, Trade, positive
 from babylon_rl.market.settlement import Position
 from babylon_rl.rewards.decisions import Choice
-from babylon_rl.storage.store import pages
-from babylon_rl.storage.tables import market_outcomes, records
+from babylon_rl.storage.tables import market_outcomes
+from babylon_rl.trajectories.scopes import scopes_of
 from babylon_rl.trajectories.windows import Window
 
 QuoteParser = Callable[[str, str, str], float | None]
@@ -89,18 +89,9 @@ class Hindsight:
 async def hindsight_for(
     db: AsyncConnection, keys: Sequence[str], window: Window, blank: Callable[[], Hindsight]
 ) -> dict[str, Hindsight]:
-    """For each trajectory whose source has outcomes: its database's, or the nearest folder's.
-
-    Workers simulate different worlds under the same window and market ids, so no other will do.
-    """
+    """For each trajectory whose source has outcomes."""
     outcomes = market_outcomes.c
-    scopes = sorted(await db.scalars(select(outcomes.scope).distinct()), key=len, reverse=True)
-    sources = select(records.c.key, records.c.source).order_by(records.c.id)
-    scope_of: dict[str, str] = {}
-    for page in pages(keys if scopes else []):
-        for key, source in await db.execute(sources.where(records.c.key.in_(page))):
-            if scope := next((one for one in scopes if source.startswith(one)), None):
-                scope_of.setdefault(key, scope)
+    scope_of = await scopes_of(db, keys)
     by_scope = {scope: blank() for scope in set(scope_of.values())}
     for scope, hindsight in by_scope.items():
         hindsight.scope = scope

@@ -6,9 +6,9 @@ from typing import Any
 from sqlalchemy import func, select
 
 from babylon_rl.errors import SettingsError
-from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.scoring import SINGLE_TICK_WARNING
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import scores, trajectories
 from babylon_rl.trajectories.values import storable
@@ -53,12 +53,9 @@ async def explain(store: Store, settings: Settings, trajectory_id: str) -> list[
             f"No trajectory {trajectory_id!r} is scored. `babylon-rl trajectories` lists the ids; "
             "one in an open window, or kept for evaluation, has no score."
         )
-    table = load_archetypes(settings.rewards.archetypes_file)
+    own_file = settings.rewards.archetypes_file
     return [
-        {
-            **row,
-            "weights": table.get(row["archetype"], table[DEFAULT_ARCHETYPE]).weights.model_dump(),
-        }
+        {**row, "weights": load_archetype(row["archetype"], own_file).weights.model_dump()}
         for row in rows
     ]
 

@@ -16,8 +16,9 @@ from babylon_rl.rewards.hindsight import State
 from babylon_rl.rewards.reward import Basis, Sheet
 from babylon_rl.rewards.scorer import Group, Scorer
 from babylon_rl.settings import Settings
+from babylon_rl.storage.cursors import move_cursor, read_cursor
 from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import cursors, market_outcomes, scores, trajectories
+from babylon_rl.storage.tables import market_outcomes, scores, trajectories
 from babylon_rl.trajectories.schema import Trajectory
 from babylon_rl.trajectories.windows import Window
 
@@ -82,11 +83,11 @@ async def _judge(store: Store, settings: Settings, ask: bool) -> AsyncIterator["
 
 async def _notice_new_outcomes(store: Store, settings: Settings) -> None:
     """Mark for scoring whatever a new outcome could settle."""
-    outcomes, seen = market_outcomes.c, cursors.c.name == _OUTCOMES_SEEN
+    outcomes = market_outcomes.c
     async with store.write() as db:
-        last = await db.scalar(select(cursors.c.position).where(seen)) or {"id": 0}
+        seen = (await read_cursor(db, _OUTCOMES_SEEN)).get("id", 0)
         span = select(func.max(outcomes.id), func.min(outcomes.hour), func.max(outcomes.hour))
-        newest, first, final = (await db.execute(span.where(outcomes.id > last["id"]))).one()
+        newest, first, final = (await db.execute(span.where(outcomes.id > seen))).one()
         if first is None:
             return
         earliest = first - timedelta(hours=settings.rewards.horizon_hours)
@@ -97,8 +98,7 @@ async def _notice_new_outcomes(store: Store, settings: Settings) -> None:
         await db.execute(
             update(scores).where(open_ended, scores.c.key.in_(in_reach)).values(rules="")
         )
-        await db.execute(delete(cursors).where(seen))
-        await db.execute(insert(cursors).values(name=_OUTCOMES_SEEN, position={"id": newest}))
+        await move_cursor(db, _OUTCOMES_SEEN, {"id": newest})
 
 
 async def _due(store: Store, scorer: Scorer) -> list[Window | None]:

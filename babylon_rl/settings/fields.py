@@ -52,15 +52,22 @@ def archetype_name(spelt: str) -> str:
     return re.sub(r"[\s_]+", "-", spelt.strip().lower())
 
 
+def _stripped(secret: SecretStr | None) -> SecretStr | None:
+    """One that was read from a file often ends in a line break, which no header may hold."""
+    text = secret.get_secret_value().strip() if secret else ""
+    return SecretStr(text) if text else None
+
+
 def bearer(key: SecretStr | None) -> dict[str, str]:
     """The headers that present a key, if there is one."""
-    return {"Authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
+    return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+Secret = Annotated[SecretStr | None, AfterValidator(_stripped)]
 Share = Annotated[float, Field(ge=0, le=1)]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Url = Annotated[str, AfterValidator(_public_url)]

@@ -4,7 +4,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, SecretStr
+from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from babylon_rl.settings.data import (
@@ -14,7 +14,7 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
-from babylon_rl.settings.fields import AbsolutePath, Places
+from babylon_rl.settings.fields import AbsolutePath, Places, Secret
 from babylon_rl.settings.operations import RetentionSettings
 from babylon_rl.settings.release import (
     BenchmarkSettings,
@@ -59,15 +59,15 @@ class Settings(BaseSettings):
     profile: str = "cpu"
     sources: Places | None = None
     lease_seconds: Annotated[float, Field(ge=1, le=86_400)] = 60
-    store_url: SecretStr | None = None
-    database_url: SecretStr | None = None
-    judge_api_key: SecretStr | None = None
-    vllm_api_key: SecretStr | None = None
-    bridge_token: SecretStr | None = None
-    api_key: SecretStr | None = None
-    agent_keys: SecretStr | None = None
-    fallback_api_key: SecretStr | None = None
-    webhook_url: SecretStr | None = None
+    store_url: Secret = None
+    database_url: Secret = None
+    judge_api_key: Secret = None
+    vllm_api_key: Secret = None
+    bridge_token: Secret = None
+    api_key: Secret = None
+    agent_keys: Secret = None
+    fallback_api_key: Secret = None
+    webhook_url: Secret = None
     ingest: IngestSettings = IngestSettings()
     windows: WindowSettings = WindowSettings()
     rewards: RewardSettings = RewardSettings()

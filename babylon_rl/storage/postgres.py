@@ -1,17 +1,17 @@
 """PostgreSQL from a URL as Prisma or libpq write it, directly or through PgBouncer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from uuid import uuid4
 
 import asyncpg
 from sqlalchemy import NullPool
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
+from babylon_rl.errors import BabylonError, SettingsError, SourceError, UnavailableError
 
 # asyncpg reads these itself. It would send any other to the server, which would refuse it.
 # fmt: off
@@ -49,7 +49,8 @@ class Postgres:
         kept = {key: value for key, value in _as_libpq(query).items() if key in _DRIVER_PARAMETERS}
         self._dsn = f"postgresql://{login}{at}{host}{parts.path}?{urlencode(kept)}"
 
-    def engine(self, **options: Any) -> AsyncEngine:
+    @cached_property
+    def engine(self) -> AsyncEngine:
         """No pool, no statement cache and no reused statement name: PgBouncer allows none."""
         engine = create_async_engine(
             "postgresql+asyncpg://",
@@ -62,9 +63,15 @@ class Postgres:
                 "prepared_statement_name_func": lambda: f"s{uuid4().hex}",
             },
             hide_parameters=True,
-            **options,
         )
         return engine.execution_options(schema_translate_map={None: self.schema})
+
+    @asynccontextmanager
+    async def transaction(self, *, read_only: bool = True) -> AsyncIterator[AsyncConnection]:
+        """In a database that is not ours. Its connection ends with it."""
+        with self.explained(SourceError):
+            async with self.engine.execution_options(postgresql_readonly=read_only).begin() as db:
+                yield db
 
     @contextmanager
     def explained(self, lasting: type[BabylonError]) -> Iterator[None]:

@@ -38,7 +38,7 @@ class Store:
 
             self._server = Postgres(settings.store_url.get_secret_value(), "BABYLON_RL_STORE_URL")
             self.schema = self._server.schema = self._server.schema or SCHEMA
-        self._engine = self._server.engine() if self._server else _sqlite(self.home / "store.db")
+        self._engine = self._server.engine if self._server else _sqlite(self.home / "store.db")
 
     @asynccontextmanager
     async def read(self) -> AsyncIterator[AsyncConnection]:

@@ -17,7 +17,8 @@ from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.shelf import Shelf
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import batch_members, market_outcomes, records, scores, trajectories
-from babylon_rl.trajectories.examine import original
+from babylon_rl.trajectories.examine import as_filed, original
+from babylon_rl.trajectories.scopes import scopes_of
 from babylon_rl.trajectories.windows import Window, window_id_of
 
 UNDATED = "undated"
@@ -47,9 +48,8 @@ async def archive_window(store: Store, window_id: str) -> None:
     )
     hour = trajectories.c.hour
     query = (
-        select(
-            *records.c["key", "source", "payload"], *trajectories.c["trajectory_id", "scenario_id"]
-        )
+        select(*records.c["key", "payload", "scenario_hint"])
+        .add_columns(*trajectories.c["trajectory_id", "scenario_id"])
         .add_columns(*scores.c["group_id", "reward", "advantage", "opinions"])
         .select_from(records.join(trajectories).outerjoin(scores))
         .where((hour >= window.start) & (hour < window.end) if window else hour.is_(None))
@@ -62,10 +62,10 @@ async def archive_window(store: Store, window_id: str) -> None:
                     f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
                 )
             # Outcomes apply to the logs beside them, so each source's get a folder of their own.
-            for number, (scope, own) in enumerate((parts := await _by_scope(db, rows)).items()):
-                (folder := Path(scratch, f"source-{number}" if len(parts) > 1 else "")).mkdir(
-                    exist_ok=True
-                )
+            parts = await _by_scope(db, rows)
+            for number, (scope, own) in enumerate(parts.items()):
+                folder = Path(scratch, f"source-{number}" if len(parts) > 1 else "")
+                folder.mkdir(exist_ok=True)
                 _write_records(folder, own)
                 if scope and window:
                     horizon = timedelta(hours=store.settings.rewards.horizon_hours)
@@ -86,13 +86,10 @@ def _upload(shelf: Shelf, name: str, folder: Path, keys: set[str]) -> None:
 
 
 async def _by_scope(db: AsyncConnection, rows: Sequence[_Record]) -> dict[str, list[_Record]]:
-    scopes = sorted(await db.scalars(select(market_outcomes.c.scope).distinct()), key=len)[::-1]
-    scope_of, parts = dict[str, str](), defaultdict[str, list[_Record]](list)
+    scope_of = await scopes_of(db, [row.key for row in rows])
+    parts = defaultdict[str, list[_Record]](list)
     for row in rows:
-        if not scope_of.get(row.key):
-            scope_of[row.key] = next((one for one in scopes if row.source.startswith(one)), "")
-    for row in rows:
-        parts[scope_of[row.key]].append(row)
+        parts[scope_of.get(row.key, "")].append(row)
     return parts
 
 
@@ -100,7 +97,8 @@ def _write_records(folder: Path, rows: Sequence[_Record]) -> None:
     groups, latest = defaultdict[str, list[_Record]](list), {row.key: row for row in rows}
     for row in filter(lambda row: row.group_id, rows):
         groups[row.group_id].append(row)
-    _write_lines(folder / "trajectories.jsonl", (json.loads(original(row.payload)) for row in rows))
+    originals = (json.loads(as_filed(row.payload, row.scenario_hint)) for row in rows)
+    _write_lines(folder / "trajectories.jsonl", originals)
     _write_lines(
         folder / "groups.jsonl",
         (

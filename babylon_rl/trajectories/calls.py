@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from sqlalchemy import bindparam, delete, func, insert, select, update
+from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from babylon_rl.storage.cursors import move_cursor, read_cursor
 from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import calls, cursors, records
+from babylon_rl.storage.tables import calls, records
 from babylon_rl.trajectories.catalogue import load_trajectories
 from babylon_rl.trajectories.schema import LLMCall
 from babylon_rl.trajectories.values import storable
@@ -27,11 +28,10 @@ def digest_of(call: LLMCall) -> str:
 
 async def join_calls(store: Store) -> None:
     """Note, for each call in the trajectories that are new, which trajectory it belongs to."""
-    place = cursors.c.name == _JOINED
     async with store.read() as db:
         if not await db.scalar(select(calls.c.id).limit(1)):
             return
-        seen = (await db.scalar(select(cursors.c.position).where(place)) or {"id": 0})["id"]
+        seen = (await read_cursor(db, _JOINED)).get("id", 0)
         new = select(records.c.key, func.max(records.c.id)).where(records.c.id > seen)
         rows = (
             await db.execute(new.group_by(records.c.key).order_by(func.max(records.c.id)))
@@ -52,8 +52,7 @@ async def join_calls(store: Store) -> None:
             ]
             if links:
                 await db.execute(update(calls).where(calls.c.id == free.scalar_subquery()), links)
-            await db.execute(delete(cursors).where(place))
-            await db.execute(insert(cursors).values(name=_JOINED, position={"id": page[-1][1]}))
+            await move_cursor(db, _JOINED, {"id": page[-1][1]})
 
 
 async def served_tokens(db: AsyncConnection, keys: Sequence[str]) -> dict[tuple[str, str], Any]:

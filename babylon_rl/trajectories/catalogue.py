@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from babylon_rl.settings import Settings
 from babylon_rl.storage import tables
 from babylon_rl.storage.store import Store, pages
-from babylon_rl.trajectories.examine import original, restore
+from babylon_rl.trajectories.examine import as_filed, restore
 from babylon_rl.trajectories.identity import combine
 from babylon_rl.trajectories.schema import Trajectory, WindowStatistics
 from babylon_rl.trajectories.windows import Window, window_id_of
@@ -45,10 +45,10 @@ async def read_trajectories(store: Store) -> AsyncIterator[Trajectory]:
 async def read_originals(store: Store, *, rejected: bool = False) -> AsyncIterator[bytes]:
     """Each stored record as it came, in UTF-8: every scoring of the accepted, or the rejected."""
     table = tables.rejects if rejected else tables.records
-    query = select(table.c.payload).where(table.c.payload.is_not(None)).order_by(*table.primary_key)
+    query = select(*table.c["payload", "scenario_hint"]).where(table.c.payload.is_not(None))
     async with store.read() as db:
-        async for payload in await db.stream_scalars(query):
-            yield original(payload)
+        async for row in await db.stream(query.order_by(*table.primary_key)):
+            yield as_filed(*row)
 
 
 async def list_trajectories(store: Store, settings: Settings) -> list[dict[str, Any]]:

@@ -1,10 +1,12 @@
 """From a piece of input to the rows that the store keeps. No I/O, so any process can do it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
 import zstandard
+from pydantic_core import to_json
 
 from babylon_rl.market.actions import parse_action
 from babylon_rl.settings import IngestSettings
@@ -101,6 +103,15 @@ def _summarise_outcome(outcome: MarketOutcome) -> dict[str, Any]:
 
 def original(payload: bytes) -> bytes:
     return zstandard.decompress(payload)
+
+
+def as_filed(payload: bytes, scenario_hint: str | None) -> bytes:
+    """The original. If only its collection named its scenario, it comes in a group of its own."""
+    record = original(payload)
+    with suppress(RecordError):
+        if scenario_hint and restore(payload, None).scenario_id is None:
+            return b'{"scenarioId": %b, "trajectories": [%b]}' % (to_json(scenario_hint), record)
+    return record
 
 
 def restore(payload: bytes, scenario_hint: str | None) -> Trajectory:

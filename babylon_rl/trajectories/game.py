@@ -6,8 +6,7 @@ still running when the last read began, and each row's `xmin` says which transac
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -19,19 +18,16 @@ from sqlalchemy import (
     Text,
     cast,
     column,
-    delete,
     false,
     func,
-    insert,
     literal_column,
     select,
     table,
     text,
 )
-from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from babylon_rl.errors import SourceError
-from babylon_rl.storage import tables
+from babylon_rl.storage.cursors import move_cursor, read_cursor
 from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.store import pages
 from babylon_rl.trajectories.examine import Examiner, Finding
@@ -55,46 +51,34 @@ _DESCRIBE = text("""
 @dataclass(frozen=True)
 class _Game:
     server: Postgres
-    engine: AsyncEngine
     ledger: Ledger
     examine: Examiner
 
-    @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[AsyncConnection]:
-        """One for each page, so that a long ingest never holds back the game's vacuum."""
-        with self.server.explained(SourceError):
-            async with self.engine.begin() as connection:
-                yield connection
-
 
 async def ingest_database(url: str, ledger: Ledger, examine: Examiner) -> None:
-    server = Postgres(url, "DATABASE_URL")
-    engine = server.engine(execution_options={"postgresql_readonly": True})
-    game = _Game(server, engine, ledger, examine)
-    try:
-        if not await _ingest_table(game, "trajectories", ledger.settings.lookback_hours):
-            raise _no_trajectories(server)
-        await _ingest_table(game, "market_outcomes", lookback_hours=None)
-    finally:
-        await engine.dispose()
+    """Each page has its own transaction, so a long ingest never holds back the game's vacuum."""
+    game = _Game(Postgres(url, "DATABASE_URL"), ledger, examine)
+    if not await _ingest_table(game, "trajectories", ledger.settings.lookback_hours):
+        raise _no_trajectories(game.server)
+    await _ingest_table(game, "market_outcomes", lookback_hours=None)
 
 
 async def check_database(url: str) -> str:
     """Raises what an ingest would, without taking anything in."""
     server, readable = Postgres(url, "DATABASE_URL"), []
-    with server.explained(SourceError):
-        async with server.engine().begin() as db:
-            for name in ("trajectories", "market_outcomes"):
-                if found := (
-                    await db.execute(_DESCRIBE, {"schema": server.schema, "name": name})
-                ).first():
-                    await db.execute(
-                        select(table(name, column("id"), schema=found.schema)).limit(1)
-                    )
-                    readable.append(name)
+    for name in ("trajectories", "market_outcomes"):
+        if found := await _describe(server, name):
+            async with server.transaction() as db:
+                await db.execute(select(table(name, column("id"), schema=found.schema)).limit(1))
+            readable.append(name)
     if "trajectories" not in readable:
         raise _no_trajectories(server)
     return f"{server.name} has {' and '.join(readable)}."
+
+
+async def _describe(server: Postgres, name: str) -> Any:
+    async with server.transaction() as db:
+        return (await db.execute(_DESCRIBE, {"schema": server.schema, "name": name})).first()
 
 
 def _no_trajectories(server: Postgres) -> SourceError:
@@ -106,11 +90,10 @@ def _no_trajectories(server: Postgres) -> SourceError:
 
 async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) -> bool:
     """Read the rows written since the last time. False if there is no such table."""
-    async with game.transaction() as db:
-        found = (await db.execute(_DESCRIBE, {"schema": game.server.schema, "name": name})).first()
+    found = await _describe(game.server, name)
     if found is None:
         return False
-    label, cursors = f"{game.server.name}/{found.schema}.{name}", tables.cursors
+    label = f"{game.server.name}/{found.schema}.{name}"
     rows = table(name, column("id"), column("startTime", DateTime), schema=found.schema).alias("t")
     whole = literal_column("t", Text)
     stamp = cast(literal_column("t.xmin"), Text) if found.has_xmin else func.md5(cast(whole, Text))
@@ -119,13 +102,13 @@ async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) ->
     listing = select(rows.c.id, stamp, is_old).order_by(rows.c.id).limit(_IDS_AT_ONCE)
     position = {"identity": found.identity, "lookback": lookback_hours, "horizon": found.horizon}
     async with game.ledger.store.read() as db:
-        last = await db.scalar(select(cursors.c.position).where(cursors.c.name == label))
+        last = await read_cursor(db, label)
     if found.has_xmin and _continues(last, position):
         listing = listing.where(_written_since(stamp, last["horizon"]))
 
     page = listing
     while True:
-        async with game.transaction() as db:
+        async with game.server.transaction() as db:
             listed = (await db.execute(page)).all()
         known = {Input(f"{label}/{row[0]}", row[1]): row for row in listed}
         changed = await game.ledger.changed(list(known), recount=False)
@@ -138,15 +121,14 @@ async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) ->
         page = listing.where(rows.c.id > listed[-1].id)
 
     async with game.ledger.store.write() as db:
-        await db.execute(delete(cursors).where(cursors.c.name == label))
-        await db.execute(insert(cursors).values(name=label, position=position))
+        await move_cursor(db, label, position)
     return True
 
 
-def _continues(last: dict[str, Any] | None, now: dict[str, Any]) -> bool:
+def _continues(last: dict[str, Any], now: dict[str, Any]) -> bool:
     """After a restart, a restore or a new look-back, all ids are listed and their stamps decide."""
     return (
-        last is not None
+        bool(last)
         and (last["identity"], last["lookback"]) == (now["identity"], now["lookback"])
         and 0 <= now["horizon"] - last["horizon"] < _XID_RANGE // 4
     )
@@ -165,7 +147,7 @@ async def _copy(game: _Game, rows: Any, inputs: dict[Any, Input]) -> None:
     async def fetch(ids: Sequence[Any]) -> Sequence[Any]:
         if not ids:
             return []
-        async with game.transaction() as db:
+        async with game.server.transaction() as db:
             return (await db.execute(whole.where(rows.c.id.in_(ids)))).all()
 
     def examine(fetched: Sequence[Any]) -> list[Reading]:

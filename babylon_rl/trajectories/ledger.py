@@ -18,6 +18,7 @@ from babylon_rl.trajectories.catalogue import load_trajectories
 from babylon_rl.trajectories.examine import Finding, summarise
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.refusals import SETTING_BEHIND, Code
+from babylon_rl.trajectories.scopes import scope_of_outcome
 from babylon_rl.trajectories.validation import check_calls
 from babylon_rl.trajectories.values import storable
 
@@ -120,7 +121,7 @@ class Ledger:
             source, refusal = reading.input.name, finding.refusal
             kept = {"source": source, "payload": finding.payload}
             if finding.outcome:
-                outcomes.append(kept | finding.outcome | {"scope": _scope(source)})
+                outcomes.append(kept | finding.outcome | {"scope": scope_of_outcome(source)})
                 continue
             if refusal and not finding.summary and _is_worker_log(source):
                 continue
@@ -228,13 +229,6 @@ async def _refused_copies(db: AsyncConnection, keys: list[str]) -> list[dict[str
     for page in pages(keys):
         copies += map(dict, (await db.execute(query.where(rejects.key.in_(page)))).mappings())
     return copies
-
-
-def _scope(source: str) -> str:
-    """What the sources of the trajectories that an outcome applies to begin with."""
-    if source.startswith("postgres://"):
-        return "/".join(source.split("/")[:4]) + "/"
-    return source.removesuffix(os.path.basename(source))
 
 
 async def _add_outcomes(db: AsyncConnection, rows: list[dict[str, Any]]) -> int:

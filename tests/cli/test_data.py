@@ -96,6 +96,13 @@ def test_export_gives_back_the_originals(cli, logs):
     assert list(map(json.loads, cli("export", as_json=False).stdout.splitlines())) == records
 
 
+def test_an_export_keeps_a_scenario_that_only_the_group_named(cli, logs):
+    cli("ingest", put(logs / "grouped.json", {'a "storm"': [art(1, scenario=None), art(2)]}))
+    cli("ingest", put(logs / "all.jsonl", cli("export", as_json=False).stdout), "--home", "other")
+    assert (listed := cli("trajectories", "--home", "other")) == cli("trajectories")
+    assert [one["scenario_id"] for one in listed] == ['a "storm"', "s1"]
+
+
 def test_agents_text_is_printed_as_text(cli, logs):
     cli("ingest", put(logs / "t.json", row(agentId="[/bold]\x1b[2J")))
     assert "[/bold]\ufffd[2J" in cli("trajectories", as_json=False).stdout

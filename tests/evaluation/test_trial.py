@@ -10,7 +10,7 @@ from babylon_rl.errors import ModelError, UnavailableError
 from babylon_rl.evaluation import trial
 from babylon_rl.evaluation.history import evaluation_result, list_evaluations, open_evaluation
 from babylon_rl.evaluation.metrics import mean_drawdown
-from babylon_rl.evaluation.players import Stable
+from babylon_rl.evaluation.players import Lineup
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.report import write_run_report
 from babylon_rl.evaluation.runner import play, yardstick
@@ -70,7 +70,7 @@ def follower(episodes):
 @pytest.fixture
 def adapters_follow_the_news(monkeypatch):
     monkeypatch.setattr(
-        Stable, "player", lambda _, one: follower if one.adapter else yardstick("nothing")
+        Lineup, "player", lambda _, one: follower if one.adapter else yardstick("nothing")
     )
 
 

@@ -3,13 +3,15 @@
 import asyncio
 import json
 import shutil
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 from prefect import get_client
 from prefect.artifacts import Artifact
+from prefect.states import Completed, Failed, Scheduled
 from prefect.testing.utilities import prefect_test_harness
 from sqlalchemy import select
 
@@ -20,20 +22,24 @@ from babylon_rl.errors import (
     TrainingError,
     UnavailableError,
 )
-from babylon_rl.evaluation.players import Stable
+from babylon_rl.evaluation.players import Lineup
 from babylon_rl.evaluation.runner import yardstick
 from babylon_rl.flows.evaluate import ab_test, benchmark
 from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
 from babylon_rl.market.recorder import Recording, generate
+from babylon_rl.operations import apply
+from babylon_rl.release import deployments
 from babylon_rl.release.deployments import live_version
-from babylon_rl.release.registry import list_versions
+from babylon_rl.release.registry import list_versions, update_version
 from babylon_rl.release.runs import last_run
-from babylon_rl.storage.leases import TRAINING, lease
+from babylon_rl.storage.leases import TRAINING, lease, lease_holder
 from babylon_rl.storage.tables import batch_members, trajectories
-from babylon_rl.tasks import data, machine, models, release, triggers
+from babylon_rl.tasks import data, evaluations, machine, models, release, triggers
 from babylon_rl.trajectories import ingest as intake
+from tests import game_database
+from tests.versions import add_version
 
 STAGES = [
     machine.check_machine,
@@ -98,7 +104,7 @@ async def test_a_model_that_talks_nonsense_is_rejected_and_a_second_run_trains_n
 async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monkeypatch):
     """A tiny model cannot learn to trade, so the oracle plays for it. test_demo has no stand-in."""
     started = datetime.now(UTC)
-    monkeypatch.setattr(Stable, "player", oracle_for_adapters)
+    monkeypatch.setattr(Lineup, "player", oracle_for_adapters)
     result = await run()
     assert (result.outcome, result.live_version) == ("promoted", "v1.0.0")
     windows = {f"window-2025-01-01t0{hour}" for hour in range(3)}
@@ -117,7 +123,7 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         raise ModelError("The model is away.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Stable, "player", broken)
+        patch.setattr(Lineup, "player", broken)
         with pytest.raises(ModelError):
             await run()
     assert (await last_run(store))["reason"] == "The model is away."
@@ -164,7 +170,7 @@ async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, m
 
 
 async def test_a_model_that_was_only_judged_is_deployed_by_no_later_run(run, monkeypatch):
-    monkeypatch.setattr(Stable, "player", oracle_for_adapters)
+    monkeypatch.setattr(Lineup, "player", oracle_for_adapters)
     first, second = await run({"gate.judge_only": True}), await run()
     assert (first.outcome, second.outcome, second.live_version) == ("promoted", "not_ready", None)
 
@@ -180,6 +186,36 @@ async def test_benchmarks_are_flows_too(tiny_model):
     assert (await benchmark(tiny_model, small))["summary"]["model"]["readable"] == 0
     assert (await ab_test(tiny_model, tiny_model, small))["winner"] == "tie"
     assert await artifacts_since(started) == {"model-benchmark", "ab-test"}
+
+
+@pytest.mark.parametrize("vllm_url", [None, "http://never-asked.invalid"])
+async def test_a_benchmark_on_the_workers_own_cards_takes_turns_with_training(
+    vllm_url, monkeypatch
+):
+    async def look(store, *_):
+        holder = await lease_holder(store, TRAINING)
+        return {"holder": holder, "summary": {}, "reason": "", "report_path": ""}
+
+    monkeypatch.setattr(evaluations, "benchmark_model", look)
+    result = await benchmark(overrides={"profile": "24gb", "vllm.url": vllm_url})
+    assert bool(result["holder"]) == (vllm_url is None)
+
+
+async def test_an_hour_mends_the_games_tables(postgres, store, settings, monkeypatch):
+    await game_database.create(url := await postgres.new_database())
+    await deployments.deploy(store, (await add_version(store)).version)
+    monkeypatch.setenv("DATABASE_URL", url)
+    await hourly(overrides={"home": str(settings.home), "game.write": True})
+    async with game_database.connect(url) as game:
+        assert await game.fetchval("SELECT status FROM trained_models") == "deployed"
+
+
+async def test_a_backfill_says_when_a_canary_holds_it_up(store, settings):
+    canary, waiting = [(await add_version(store)).version for _ in range(2)]
+    await update_version(store, waiting, benchmark={"incumbent_version": None})
+    await deployments.deploy(store, canary, percent=10)
+    with pytest.raises(RegistryError, match=f"waits for the canary {canary}"):
+        await backfill(*["2025-01-01T00:00"] * 2, overrides={"home": str(settings.home)})
 
 
 async def test_with_no_source_it_is_not_ready():
@@ -217,6 +253,7 @@ async def triggered():
         async def runs():
             return [one for one in await client.read_flow_runs() if one.deployment_id == deployment]
 
+        runs.start = partial(client.create_flow_run_from_deployment, deployment)
         yield runs
         await client.delete_deployment(deployment)
 
@@ -233,6 +270,21 @@ async def test_an_hour_starts_a_training_only_if_there_is_work_and_nobody_has_it
     assert [one.parameters["sources"] for one in await triggered()] == [[str(logs)]]
     with pytest.raises(SettingsError, match="no deployment train/12gb"):
         await hourly([str(logs)], "12gb", small)
+
+
+async def test_an_hour_fails_when_a_training_has_long_had_no_worker(triggered, small, logs):
+    await triggered.start(state=Scheduled(scheduled_time=datetime.now(UTC) - timedelta(hours=2)))
+    with pytest.raises(SettingsError, match="waiting for a worker"):
+        await hourly([str(logs)], "cpu", small)
+
+
+async def test_doctor_minds_recent_runs_only_if_none_completed(triggered):
+    failed = await triggered.start(state=Failed(message="The disk is full."))
+    async with get_client() as client:
+        with pytest.raises(SettingsError, match="The disk is full"):
+            await apply._check_recent_runs(client, failed.deployment_id)
+        await triggered.start(state=Completed())
+        await apply._check_recent_runs(client, failed.deployment_id)
 
 
 async def test_a_backfill_trains_on_its_windows_however_old_in_as_many_runs_as_it_takes(

@@ -159,6 +159,18 @@ async def test_of_two_that_beat_the_same_incumbent_only_one_goes_live(loop, stor
     assert len(await deployments.deployment_history(store)) == 1
 
 
+async def test_deploys_from_any_caller_take_turns(loop, store, monkeypatch):
+    async def load(model, _):
+        seen.append(model.version)
+        await asyncio.sleep(0.3)
+        seen.append(model.version)
+
+    seen, (passed, chosen) = [], [await loop.new_version() for _ in range(2)]
+    monkeypatch.setattr(deployments, "make_ready", load)
+    await asyncio.gather(deployments.promote(store, passed), deployments.deploy(store, chosen))
+    assert seen[::2] == seen[1::2]
+
+
 async def test_a_version_whose_adapter_is_gone_cannot_go_live(loop, store):
     version = await loop.new_version()
     shutil.rmtree((await get_version(store, version)).adapter_path)

@@ -10,7 +10,7 @@ import pytest
 
 from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.store import open_store
-from tests.records import lines, put, row
+from tests.records import art, lines, put, row
 from tests.versions import add_version
 
 
@@ -70,6 +70,15 @@ def test_a_partial_or_altered_version_is_refused(cli, versions, settings):
     assert (Path("a").exists(), len(cli("models", "stored"))) == (False, 1)
     for name in ("..", "../models/v1.0.0", "/etc", "a\\b"):
         assert "cannot name" in cli("archive", "delete", name, code=2)["error"]
+
+
+def test_undated_members_of_a_group_come_back_from_an_archive_once(cli, settings, logs):
+    cli("ingest", put(logs / "g.json", {"storm": [art(n, n, scenario=None) for n in (1, 2)]}))
+    groups = cli("score")
+    cli("archive", "save", "undated")
+    cli("archive", "fetch", "undated", "back")
+    assert cli("ingest", "back", "--home", "other")["accepted"] == 2
+    assert cli("score", "--home", "other") == groups != []
 
 
 def test_an_archive_ingests_to_the_same_groups(cli, settings, logs):
