@@ -74,7 +74,8 @@ async def run(
         return list_profiles(call)
     call.overrides |= {"wandb.mode": "off"} if no_wandb else {}
     call.overrides |= {"hardware.check": False} if unchecked else {}
-    stored, settings = storable_sources(call, sources), call.settings()
+    stored = storable_sources(call, sources)
+    settings = call.settings()
     check_hardware(settings, visible_cards(settings))
     return show_run(await _run_flow(settings, stored), call.out)
 

@@ -25,7 +25,8 @@ Reason = Annotated[str | None, Option(help="Why, for the history.")]
 async def models(call: Invocation) -> None:
     """List the model versions, and the history of deployments."""
     async with open_store(call.settings()) as store:
-        versions, history = await list_versions(store), await deployments.deployment_history(store)
+        versions = await list_versions(store)
+        history = await deployments.deployment_history(store)
     live = {event.archetype: event.version for event in history}.values()
     if call.out.as_json:
         call.out.result(

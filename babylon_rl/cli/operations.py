@@ -43,7 +43,8 @@ async def up(
 
     if unknown := set(worker or ()) - set(plan.POOLS):
         raise SettingsError(f"There is no pool {min(unknown)}. Name {' or '.join(plan.POOLS)}.")
-    stored, settings = storable_sources(call, sources), call.settings()
+    stored = storable_sources(call, sources)
+    settings = call.settings()
     async with open_store(settings):
         pass  # A store that cannot be opened should say so now, and not in an hour.
     running = asyncio.current_task()
@@ -83,7 +84,8 @@ def _worker(call: Invocation, pool: str) -> AbstractAsyncContextManager[object]:
 def _announce(call: Invocation, settings: Settings, url: str, workers: list[str]) -> None:
     from prefect.settings import get_current_settings
 
-    ui, training = get_current_settings().ui_url, plan.training_deployment(settings.profile)
+    ui = get_current_settings().ui_url
+    training = plan.training_deployment(settings.profile)
     call.out.say(
         f"Prefect's UI is at {ui}\n"
         f"At {plan.hourly_minute(settings)} minutes past each hour, UTC, it takes in new logs, and "

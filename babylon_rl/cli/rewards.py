@@ -55,9 +55,12 @@ async def status(call: Invocation) -> None:
     async with open_store(settings := call.settings()) as store:
         await scoring.score(store, settings, ask_judge=False)
         counts = await totals(store) | await lookup.reward_totals(store)
-        plan, run = await plan_training(store, settings), await last_run(store)
+        plan = await plan_training(store, settings)
+        run = await last_run(store)
         live = await live_version(store, settings.training.archetype)
-    judged, trades, start = counts["judge_scores"], counts["trades"], plan.start
+    judged = counts["judge_scores"]
+    trades = counts["trades"]
+    start = plan.start
     lines = {
         "Trajectories": "{trajectories:,} from {agents:,} agents; {scored:,} scored".format(
             **counts

@@ -51,11 +51,9 @@ def list_profiles(call: Invocation) -> None:
     chosen, rows = call.settings(), []
     for name in dict.fromkeys([*built_in_profiles(), chosen.profile]):
         one = chosen if name == chosen.profile else load_settings({"profile": name}, ambient=False)
-        needs, card, with_vllm = (
-            estimate(one),
-            one.hardware.gpu_memory_gb,
-            one.vllm.memory_share > 0,
-        )
+        needs = estimate(one)
+        card = one.hardware.gpu_memory_gb
+        with_vllm = one.vllm.memory_share > 0
         rows.append(
             {
                 "profile": name,

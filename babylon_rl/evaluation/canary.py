@@ -71,7 +71,9 @@ def rule(
     settings: CanarySettings,
 ) -> Ruling:
     """The agent is the unit, since the hash picks agents, and each differs in ways that last."""
-    count, failed, usual = sum(one.calls for one in ours), _failures(ours), _failures(others)
+    count = sum(one.calls for one in ours)
+    failed = _failures(ours)
+    usual = _failures(others)
     if count >= settings.min_calls and failed > usual + settings.max_extra_failures:
         return Ruling("roll back", f"{failed:.0%} of its calls failed, against {usual:.0%}.")
     if look is None:
@@ -121,7 +123,8 @@ async def watch(store: Store) -> list[dict[str, object]]:
 
 
 async def _look_at(store: Store, route: Deployment) -> Ruling:
-    settings, kind = store.settings.canary, f"canary stage {route.id}"
+    settings = store.settings.canary
+    kind = f"canary stage {route.id}"
     taken = select(evaluations.c.result, evaluations.c.outcome).where(evaluations.c.kind == kind)
     async with store.read() as db:
         last = (await db.execute(taken.order_by(evaluations.c.id.desc()).limit(1))).first()
@@ -151,17 +154,16 @@ def _chance_of_being_so_high(one: Sequence[float], other: Sequence[float]) -> fl
     """A rank test by shuffling, which holds with few agents, ties and heavy tails."""
     if not (one and other):
         return 1.0
-    ranks, rng, count = (
-        rankdata([*one, *other]),
-        np.random.default_rng(0),
-        min(len(one), len(other)),
-    )
+    ranks = rankdata([*one, *other])
+    rng = np.random.default_rng(0)
+    count = min(len(one), len(other))
     # Only the smaller side is drawn. If that is `other`, its sum is asked to be as low.
     ranks, own = (ranks, ranks[:count]) if count == len(one) else (-ranks, -ranks[len(one) :])
     as_high, drawn = 0, 0
     while drawn < _SHUFFLES and as_high < 20:
         sums = rng.permuted(np.tile(ranks, (500, 1)), axis=1)[:, :count].sum(1)
-        as_high, drawn = as_high + int((sums >= own.sum()).sum()), drawn + 500
+        as_high = as_high + int((sums >= own.sum()).sum())
+        drawn = drawn + 500
     return (as_high + 1) / (drawn + 1)
 
 
@@ -190,7 +192,8 @@ async def _agents(store: Store, route: Deployment) -> tuple[list[Agent], list[Ag
         .join_from(joined, trajectories, joined.c.key == trajectories.c.key)
         .join(scores)
     )
-    profits, traded = defaultdict[str, list[float]](list), Counter[str]()
+    profits = defaultdict[str, list[float]](list)
+    traded = Counter[str]()
     async with store.read() as db:
         rows = (await db.execute(counted)).all()
         for row in await db.execute(earned):

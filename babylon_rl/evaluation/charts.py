@@ -33,7 +33,8 @@ class Lines:
 def lines(*series: Sequence[tuple[float, float]]) -> Lines | None:
     if not (every := [point for one in series for point in one]):
         return None
-    x, y = Scale.over([p[0] for p in every], WIDTH), Scale.over([p[1] for p in every], HEIGHT)
+    x = Scale.over([p[0] for p in every], WIDTH)
+    y = Scale.over([p[1] for p in every], HEIGHT)
     return Lines(x, y, [" ".join(f"{x(a)},{HEIGHT - y(b):g}" for a, b in one) for one in series])
 
 
@@ -45,7 +46,8 @@ class Histogram:
 
 
 def histogram(values: Sequence[float], also_shown: Sequence[float], width: float) -> Histogram:
-    x, bar = Scale.over([*values, *also_shown], width), width / _BINS
+    x = Scale.over([*values, *also_shown], width)
+    bar = width / _BINS
     counts = Counter(min(int(x(value) / bar), _BINS - 1) for value in values)
     tallest = max(counts.values(), default=1)
     return Histogram(x, [(at * bar, bar, HEIGHT * n / tallest) for at, n in counts.items()])

@@ -28,7 +28,8 @@ async def benchmark_model(
 ) -> dict[str, Any]:
     """One model beside doing nothing and trading at random. By default, the live one."""
     live = await live_version(store, settings.training.archetype)
-    name, folder = model or live or settings.training.base_model, _folder(settings, output_dir)
+    name = model or live or settings.training.base_model
+    folder = _folder(settings, output_dir)
     number, result = await _compare(store, settings, "benchmark", {"model": name}, "nothing")
     figures = result["summary"]["model"]
     result["reason"] = f"{name} made {figures['pnl']:.2f} per {result['unit']}."
@@ -41,7 +42,8 @@ async def ab_test(
     store: Store, settings: Settings, model_a: str, model_b: str, output_dir: Path | None = None
 ) -> dict[str, Any]:
     """A is the baseline. A winner needs a paired gain in P&L that is unlikely to be luck."""
-    names, folder = {"model_b": model_b, "model_a": model_a}, _folder(settings, output_dir)
+    names = {"model_b": model_b, "model_a": model_a}
+    folder = _folder(settings, output_dir)
     number, result = await _compare(store, settings, "ab-test", names, "model_a")
     gains = {"model_b": result["differences"], "model_a": [-one for one in result["differences"]]}
     winner = next((side for side, own in gains.items() if chance_of_luck(own) <= _LEVEL), "tie")

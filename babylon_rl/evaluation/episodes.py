@@ -73,9 +73,14 @@ class WorldEpisode:
         return Reply(render_reply(deciders[name](), self.form, view.tick.news.headline))
 
     def step(self, reply: Reply) -> Move:
-        simulation, prompt, trade = self.simulation, self.prompt(), reply.trade
-        tick, before, best = simulation.number, simulation.pnl, self._best()
-        gain, fill = simulation.gain_from(trade), simulation.step(trade)
+        simulation = self.simulation
+        prompt = self.prompt()
+        trade = reply.trade
+        tick = simulation.number
+        before = simulation.pnl
+        best = self._best()
+        gain = simulation.gain_from(trade)
+        fill = simulation.step(trade)
         taken = {
             one
             for one in best
@@ -115,7 +120,8 @@ def scenario_evidence(
     chosen = [one for one in SCENARIOS if one.archetype in (wanted or known)]
     cases = []
     for number in range(settings.runs * len(chosen)):
-        one, name = chosen[number % len(chosen)], f"benchmark/{seed}/{number}"
+        one = chosen[number % len(chosen)]
+        name = f"benchmark/{seed}/{number}"
         world = one.world(name, settings.ticks)
         cases.append(
             partial(

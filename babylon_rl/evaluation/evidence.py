@@ -18,10 +18,8 @@ async def gather_evidence(
     store: Store, settings: Settings, tried: Sequence[ModelVersion], seed: str
 ) -> Evidence:
     """`tried` are the registry's versions among the players, the one on trial first."""
-    kind, archetype = (
-        await evidence_kind(store, settings),
-        tried[0].archetype if tried else DEFAULT_ARCHETYPE,
-    )
+    kind = await evidence_kind(store, settings)
+    archetype = tried[0].archetype if tried else DEFAULT_ARCHETYPE
     persona = None if archetype == DEFAULT_ARCHETYPE else archetype
     if kind == "replay":
         return await replay_evidence(store, settings, [one.version for one in tried], archetype)

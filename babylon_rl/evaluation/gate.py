@@ -114,7 +114,8 @@ def _by_archetype(tally: Tally) -> dict[str, Estimate]:
 
 
 def _finding(rival: str, gains: Sequence[float], tally: Tally, look: Look) -> str:
-    gain, what = Estimate.of(gains), "reward" if tally.reward_over_incumbent else "P&L"
+    gain = Estimate.of(gains)
+    what = "reward" if tally.reward_over_incumbent else "P&L"
     return (
         f"It made {gain.mean:.2f} ± {gain.margin():.2f} more {what} per {tally.unit} than {rival}, "
         f"over {gain.count} {tally.unit}s. The chance of that by luck is at most "

@@ -16,7 +16,9 @@ _SHOWN_CHARACTERS = 6000
 
 class Match:
     def __init__(self, evidence: Evidence, contestants: Mapping[str, Player]) -> None:
-        self.evidence, self.contestants, self.played = evidence, list(contestants), 0
+        self.evidence = evidence
+        self.contestants = list(contestants)
+        self.played = 0
         self.players = {**contestants, **{name: yardstick(name) for name in evidence.yardsticks}}
         self.moves: dict[str, list[Move]] = {name: [] for name in self.players}
         self.left_out = 0

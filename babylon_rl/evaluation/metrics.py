@@ -81,7 +81,8 @@ def archetype_reward(move: Move, archetype: Archetype, settings: RewardSettings)
     said = read_reply(call.response)
     verb = "trade" if move.trade else said.fields["action"].lower() if said else ""
     choice = Choice((0, 0), call, verb, move.trade, {}, bool(said) and not move.refused)
-    reasoning, weights = parts.reasoning_score(choice), archetype.weights
+    reasoning = parts.reasoning_score(choice)
+    weights = archetype.weights
     return (
         weights.pnl * pnl_score(move.gain / move.bankroll, settings)
         + weights.format * parts.format_score(choice)

@@ -48,7 +48,9 @@ class Lineup:
     """Loads the models that are to play, and unloads them when its stack closes."""
 
     def __init__(self, settings: Settings, form: Form, stack: ExitStack) -> None:
-        self.settings, self._stack, self._local = settings, stack, dict[str, Host]()
+        self.settings = settings
+        self._stack = stack
+        self._local = dict[str, Host]()
         self.sampling = Sampling(
             settings.benchmark.max_reply_tokens or _REPLY_TOKENS[form], give_up=True
         )

@@ -49,10 +49,12 @@ class ReplayEpisode:
         """`scripted` is the recorded reply, and `random` takes either side of its market."""
         if name == "scripted":
             return _Recorded(self.choice.call.response)
-        trade, rng = self.choice.trade, random.Random(f"{self.key}{self.choice.place}")
+        trade = self.choice.trade
+        rng = random.Random(f"{self.key}{self.choice.place}")
         if name == "nothing" or trade is None:
             return Reply(render_reply(None, "full"))
-        bets, perps = (Side.BUY_YES, Side.BUY_NO), (Side.OPEN_LONG, Side.OPEN_SHORT)
+        bets = (Side.BUY_YES, Side.BUY_NO)
+        perps = (Side.OPEN_LONG, Side.OPEN_SHORT)
         side = rng.choice(bets if trade.side.is_prediction else perps)
         return Reply(render_reply(replace(trade, side=side, stake=trade.stake or STAKE), "full"))
 
@@ -99,7 +101,9 @@ async def replay_evidence(
     store: Store, settings: Settings, versions: Sequence[str], archetype: str = DEFAULT_ARCHETYPE
 ) -> Evidence:
     """Evaluation rows and settled windows after the last that any of `versions` trained on."""
-    rewards, most, now = settings.rewards, settings.benchmark.replay_decisions, datetime.now(UTC)
+    rewards = settings.rewards
+    most = settings.benchmark.replay_decisions
+    now = datetime.now(UTC)
     quote = Plugin("rewards.quote_parser", rewards.quote_parser)
     blank = partial(Hindsight, timedelta(hours=rewards.horizon_hours), quote, now)
     cases, available = list[Case](), set[str]()
@@ -122,7 +126,8 @@ async def replay_evidence(
         for number, rows in enumerate(hours[:most]):
             # Markets are what counts, so the decisions are spread over all the hours.
             allowed = len(cases) + (most - len(cases)) // min(len(hours) - number, most - number)
-            keys, hour = [row.key for row in rows[: allowed - len(cases)]], rows[0].hour
+            keys = [row.key for row in rows[: allowed - len(cases)]]
+            hour = rows[0].hour
             hindsight = await hindsight_for(db, keys, Window.containing(hour), blank)
             loaded = await load_trajectories(db, list(hindsight))
             for row in (row for row in rows if row.key in loaded):

@@ -61,7 +61,9 @@ async def funnel(store: Store, model: ModelVersion | None) -> dict[str, int]:
 async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str, int]:
     """Notes the page's path in `run`, and returns the funnel."""
     run.report_path = str(path := store.home / "reports" / f"{name}.html")
-    model, lineage, page = await get_version(store, run.version) if run.version else None, [], {}
+    model = await get_version(store, run.version) if run.version else None
+    lineage = []
+    page = {}
     if model and model.benchmark:
         result = await evaluation_result(store, model.benchmark["evaluation"])
         names = player_names(result["evidence"], run.version, run.incumbent_version)
@@ -103,7 +105,8 @@ def write_comparison_report(path: Path, result: dict[str, Any]) -> None:
 
 
 def _match(result: dict[str, Any], names: dict[str, str], pair: list[str]) -> dict[str, Any]:
-    mean, margin = result["gain"]["mean"], result["gain"]["margin"] or 0
+    mean = result["gain"]["mean"]
+    margin = result["gain"]["margin"] or 0
     return {
         "result": result,
         "names": {seat: name for seat, name in names.items() if seat in result["summary"]},

@@ -44,7 +44,9 @@ def chance_of_luck(gains: Sequence[float]) -> float:
     """
     if not (size := hypot(*gains)):
         return 1.0
-    score, spread = fsum(gains) / size, dist(gains, [mean := fsum(gains) / len(gains)] * len(gains))
+    score = fsum(gains) / size
+    mean = fsum(gains) / len(gains)
+    spread = dist(gains, [mean] * len(gains))
     lean = (
         -fsum((gain - mean) ** 3 for gain in gains) / (3 * spread**3) if score > 1 and spread else 0
     )

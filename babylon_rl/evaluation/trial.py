@@ -36,7 +36,8 @@ async def benchmark(
 ) -> dict[str, Any]:
     """Try a version against the model now live. A trial that a run left half done is reused."""
     candidate = await get_version(store, version)
-    live, stored = await live_version(store, candidate.archetype), candidate.benchmark
+    live = await live_version(store, candidate.archetype)
+    stored = candidate.benchmark
     if live == version:
         raise RegistryError(f"{version} is live already. `babylon-rl benchmark` measures it.")
     is_half_done = not afresh and version == await unfinished_version(store, candidate.archetype)
@@ -140,9 +141,11 @@ def try_players(
     """
     seats, name = dict(players), "the live model"
     if "incumbent" not in seats and evidence.kind == "replay":
-        seats["incumbent"], name = yardstick("scripted"), "the recorded replies"
+        seats["incumbent"] = yardstick("scripted")
+        name = "the recorded replies"
     elif "incumbent" not in seats:
-        seats["incumbent"], name = seats.pop("base"), "the base model"
+        seats["incumbent"] = seats.pop("base")
+        name = "the base model"
     match = Match(evidence, seats)
     # In replay a later decision can fall in an earlier cluster, so there is one look.
     early = settings.stop_early and evidence.kind != "replay"

@@ -15,10 +15,14 @@ Change = Callable[[ModelVersion], Awaitable[None]]
 
 class Adapters:
     def __init__(self, load: Change, unload: Change, settings: Settings) -> None:
-        self._load, self._unload, self.settings = load, unload, settings
+        self._load = load
+        self._unload = unload
+        self.settings = settings
         self.held = OrderedDict[str, tuple[ModelVersion, int]]()
         """With each one's size in bytes, from the least recently used."""
-        self._users, self._changing, self._freed = Counter[str](), asyncio.Lock(), asyncio.Event()
+        self._users = Counter[str]()
+        self._changing = asyncio.Lock()
+        self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def using(self, model: ModelVersion | None) -> AsyncIterator[None]:
@@ -70,5 +74,6 @@ class Adapters:
         return model.adapter_bytes
 
     def _has_room(self, size: int) -> bool:
-        serve, used = self.settings.serve, sum(own for _, own in self.held.values())
+        serve = self.settings.serve
+        used = sum(own for _, own in self.held.values())
         return len(self.held) < serve.max_adapters and used + size <= serve.adapter_bytes

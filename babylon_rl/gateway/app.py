@@ -88,7 +88,8 @@ class Door:
         return _json({"object": "list", "data": listed})
 
     async def health(self, _: Request) -> Response:
-        is_up, has_fallback = self.gateway.backend.is_up, bool(self.serve.fallback_url)
+        is_up = self.gateway.backend.is_up
+        has_fallback = bool(self.serve.fallback_url)
         status = "ok" if is_up else "fallback" if has_fallback else "down"
         return _json({"status": status}, 200 if is_up or has_fallback else 503)
 
@@ -119,7 +120,8 @@ class Door:
             body = parse_json(bytes(data))
             return (chat := Chat.model_validate(body)), body | {"stream": bool(chat.stream)}
         except ValidationError as error:
-            place, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            problem = error.errors()[0]["msg"]
             raise RefusedError(400, f"{place or 'The body'}: {problem}.", place) from None
         except (ValueError, RecursionError, RecordError):
             raise RefusedError(400, "The body is not JSON.") from None

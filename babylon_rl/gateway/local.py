@@ -26,7 +26,8 @@ class InProcess:
     is_up = True
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self._thread = settings, ThreadPoolExecutor(1)
+        self.settings = settings
+        self._thread = ThreadPoolExecutor(1)
         self._bases: dict[str, LocalModel] = {}
         self.adapters = Adapters(
             lambda model: self._run(lambda: self._load(model)),
@@ -66,7 +67,9 @@ class InProcess:
             }
 
     async def _pieces(self, model: ModelVersion | None, chat: Chat) -> AsyncIterator[Json]:
-        loop, queue, abandoned = asyncio.get_running_loop(), asyncio.Queue[Json | None](), Event()
+        loop = asyncio.get_running_loop()
+        queue = asyncio.Queue[Json | None]()
+        abandoned = Event()
 
         def work() -> None:
             try:
@@ -91,7 +94,9 @@ class InProcess:
             raise RefusedError(400, "The prompt is longer than the model can read.", "input_tokens")
         most = min(chat.max_completion_tokens or chat.max_tokens or _REPLY_TOKENS, room)
         temperature = 1.0 if chat.temperature is None else chat.temperature
-        sampling, tokens, sent = Sampling(most, temperature, chat.seed, chat.top_p or 1), [], ""
+        sampling = Sampling(most, temperature, chat.seed, chat.top_p or 1)
+        tokens = []
+        sent = ""
         with local.using(model.version if model else None) as weights:
             for ((_, token, logprob),) in generate(
                 weights, [prompt], local.chat.closing_token, sampling
@@ -102,7 +107,8 @@ class InProcess:
                 reply = local.chat.read(tokens, ())
                 end = "stop" if not reply.cut_off else "length" if len(tokens) == most else None
                 text = reply.text if end else reply.text.rstrip("\ufffd")  # Half a character waits.
-                delta, sent = {"role": "assistant", "content": text[len(sent) :]}, text
+                delta = {"role": "assistant", "content": text[len(sent) :]}
+                sent = text
                 first = {"prompt_token_ids": prompt} if len(tokens) == 1 else {}
                 yield first | {"choices": [_choice([token], [logprob], end) | {"delta": delta}]}
 

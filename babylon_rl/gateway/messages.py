@@ -83,7 +83,8 @@ class Transcript:
         take: Any = dict.get if chat.return_token_ids else dict.pop
         self.prompt_token_ids = take(piece, "prompt_token_ids", None) or self.prompt_token_ids
         for choice in piece.get("choices") or ():
-            tokens, logprobs = take(choice, "token_ids", None), choice.get("logprobs") or {}
+            tokens = take(choice, "token_ids", None)
+            logprobs = choice.get("logprobs") or {}
             if not chat.logprobs:
                 choice["logprobs"] = None
             if not choice.get("index"):

@@ -47,7 +47,10 @@ async def post_chat(
 
 class Replica:
     def __init__(self, url: str, settings: Settings, session: aiohttp.ClientSession) -> None:
-        self.client, self.session, self.is_up, self.busy = Vllm(url, settings), session, True, 0
+        self.client = Vllm(url, settings)
+        self.session = session
+        self.is_up = True
+        self.busy = 0
         self.base_name: str | None = None
         self.adapters = Adapters(
             lambda model: asyncio.to_thread(load_on, self.client, model),

@@ -33,7 +33,9 @@ _MOST_UNSAVED = 50_000
 
 class Gateway:
     def __init__(self, store: Store, session: aiohttp.ClientSession) -> None:
-        self.store, self.settings, self.session = store, store.settings, session
+        self.store = store
+        self.settings = store.settings
+        self.session = session
         self.routes: Routes = {}
         self.models: dict[str, ModelVersion] = {}
         self._unsaved: list[Json] = []
@@ -112,10 +114,10 @@ class Gateway:
     async def read_routes(self) -> None:
         routes = await current_routes(self.store)
         wanted = {name for one in routes.values() for name in (one.version, one.canary) if name}
-        self.models, self.routes = (
-            {name: self.models.get(name) or await get_version(self.store, name) for name in wanted},
-            routes,
-        )
+        self.models = {
+            name: self.models.get(name) or await get_version(self.store, name) for name in wanted
+        }
+        self.routes = routes
 
     async def reconcile(self) -> None:
         await self.backend.reconcile(list(self.models.values()))

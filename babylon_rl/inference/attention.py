@@ -37,20 +37,26 @@ class Block:
 
 def cut_into_blocks(tree: Tree, like: Tensor, size: int | None = None) -> list[Block]:
     """`like` gives the device and the type."""
-    size, total = size or _BLOCK.get(like.device.type, 1024), tree.start + len(tree.tokens)
-    ends, path, ancestors = [total] * total, list(range(tree.start)), {}
+    size = size or _BLOCK.get(like.device.type, 1024)
+    total = tree.start + len(tree.tokens)
+    ends = [total] * total
+    path = list(range(tree.start))
+    ancestors = {}
     for node, depth in enumerate(tree.positions):
         while len(path) > depth:
             ends[path.pop()] = tree.start + node
         if node % size == 0:
             ancestors[node] = list(path)
         path.append(tree.start + node)
-    descendants_end, blocks, before = torch.tensor(ends, device=like.device), [], list[int]()
+    descendants_end = torch.tensor(ends, device=like.device)
+    blocks = []
+    before = list[int]()
     for first, above in ancestors.items():
         nodes = slice(first, first + size)
         keys = [*above, *range(tree.start, total)[nodes]]
         key_K = torch.tensor(keys, device=like.device)
-        query_B1, last_L = key_K[len(above) :, None], key_K[min(tree.positions[nodes]) :]
+        query_B1 = key_K[len(above) :, None]
+        last_L = key_K[min(tree.positions[nodes]) :]
         sees_BL = (last_L <= query_B1) & (query_B1 < descendants_end[last_L])
         bias_BL = torch.where(sees_BL, 0, -torch.inf).to(like.dtype)
         blocks.append(Block(nodes, key_K, shared_length(before, keys), bias_BL))
@@ -85,14 +91,18 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_TJGD: Tensor) -> Any:
         """A key's gradient gathers in a buffer too, until the first block that does not see it."""
-        (query_TJGD, *pieces), blocks = ctx.saved_tensors, ctx.blocks
-        kernel, query_grad_TJGD = kernel_for(query_TJGD), torch.empty_like(query_TJGD)
+        (query_TJGD, *pieces) = ctx.saved_tensors
+        blocks = ctx.blocks
+        kernel = kernel_for(query_TJGD)
+        query_grad_TJGD = torch.empty_like(query_TJGD)
         sizes = [len(piece) for piece in pieces]
         grads_PKJD = pieces[0].new_zeros(2, sum(sizes) // 2, *pieces[0].shape[1:]).float()
-        buffer_PKJD, stays = _buffer(grads_PKJD, blocks), [*(one.kept for one in blocks[1:]), 0]
+        buffer_PKJD = _buffer(grads_PKJD, blocks)
+        stays = [*(one.kept for one in blocks[1:]), 0]
         for block, seen_PJKD, stay in zip(blocks, _seen_by(blocks, pieces), stays, strict=True):
             sums_PKJD = buffer_PKJD[:, : len(block.key_K)]
-            query, grad = _stack(query_TJGD, block), _stack(grad_TJGD, block)
+            query = _stack(query_TJGD, block)
+            grad = _stack(grad_TJGD, block)
             grad = kernel.backward(query, seen_PJKD, block.bias_BL, grad, sums_PKJD.transpose(1, 2))
             _unstack(grad, query_grad_TJGD, block)
             if stay < len(block.key_K):

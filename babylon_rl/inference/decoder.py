@@ -51,7 +51,9 @@ def decode(
     hidden_TH = decoder.embed_tokens(torch.tensor(tree.tokens, device=model.device))
     positions = torch.tensor([tree.positions], device=model.device)
     cos_T1D, sin_T1D = (one[0, :, None] for one in decoder.rotary_emb(hidden_TH, positions))
-    blocks, layers, cache = cut_into_blocks(tree, hidden_TH), tree_layers(model), []
+    blocks = cut_into_blocks(tree, hidden_TH)
+    layers = tree_layers(model)
+    cache = []
     last = slice(0) if wanted_N is None else wanted_N
     for number, layer in enumerate(layers):
         keys, values = ([own[2 * number + part] for own in past] for part in (0, 1))

@@ -74,11 +74,9 @@ def generate(
             return
         if len(going) < len(live):
             cache.reorder_cache(going_B := torch.tensor(going, device=device))
-            live, token_B, mask_BT = (
-                [live[row] for row in going],
-                token_B[going_B],
-                mask_BT[going_B],
-            )
+            live = [live[row] for row in going]
+            token_B = token_B[going_B]
+            mask_BT = mask_BT[going_B]
         mask_BT = torch.nn.functional.pad(mask_BT, (0, 1), value=True)
         logits_BV, cache = _advance(model, token_B[:, None], mask_BT, cache)
 
@@ -87,7 +85,8 @@ def generate(
 def _read_tree(
     model: PreTrainedModel, prompts: Sequence[Sequence[int]], mask_BT: Tensor
 ) -> tuple[Tensor, Any]:
-    tree, order = Tree(), sorted(range(len(prompts)), key=lambda row: tuple(prompts[row]))
+    tree = Tree()
+    order = sorted(range(len(prompts)), key=lambda row: tuple(prompts[row]))
     paths = {row: tree.add(prompts[row]) for row in order}
     node_BT = _padded([paths[row] for row in range(len(prompts))], mask_BT)
     hidden_BH, states = decode(model, tree, node_BT[:, -1])

@@ -57,7 +57,8 @@ class ByHand:
         self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
     ) -> Tensor:
         key_JKD, value_JKD = seen_PJKD.unbind()
-        weight_JQK, slope_JQK = _weights(query_JQD, key_JKD, bias_BL), grad_JQD.bmm(value_JKD.mT)
+        weight_JQK = _weights(query_JQD, key_JKD, bias_BL)
+        slope_JQK = grad_JQD.bmm(value_JKD.mT)
         torch._softmax_backward_data(slope_JQK, weight_JQK, -1, torch.float32, grad_input=slope_JQK)
         sums[0].baddbmm_(slope_JQK.mT, query_JQD)
         sums[1].baddbmm_(weight_JQK.mT, grad_JQD)
@@ -65,6 +66,7 @@ class ByHand:
 
 
 def _weights(query_JQD: Tensor, key_JKD: Tensor, bias_BL: Tensor) -> Tensor:
-    score_JQK, (nodes, last) = query_JQD.bmm(key_JKD.mT), bias_BL.shape
+    score_JQK = query_JQD.bmm(key_JKD.mT)
+    (nodes, last) = bias_BL.shape
     score_JQK.unflatten(1, (nodes, -1))[..., -last:].add_(bias_BL[:, None])
     return torch.softmax(score_JQK, -1, out=score_JQK)

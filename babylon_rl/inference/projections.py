@@ -56,7 +56,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         layers, saved = ctx.layers, ctx.saved_tensors
-        lows, (inputs, downs, ups) = saved[: len(layers)], _parts(saved[len(layers) :], layers)
+        lows = saved[: len(layers)]
+        (inputs, downs, ups) = _parts(saved[len(layers) :], layers)
         x_TI, pull_back = ctx.step.retrace(*inputs)
         low_grads, up_grads = [], []
         for layer, grad_TO, low_TR, up_OR in zip(layers, grads, lows, ups, strict=True):

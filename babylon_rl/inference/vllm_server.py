@@ -19,7 +19,8 @@ def vllm_url(settings: Settings) -> Iterator[str | None]:
     if vllm.url or not vllm.command:
         yield vllm.url
         return
-    url, log = f"http://127.0.0.1:{vllm.port}", settings.home / "vllm.log"
+    url = f"http://127.0.0.1:{vllm.port}"
+    log = settings.home / "vllm.log"
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with ExitStack() as stack:
         client = stack.enter_context(closing(Vllm(url, settings)))

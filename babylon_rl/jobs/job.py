@@ -60,7 +60,8 @@ class Metrics:
 
     def __init__(self, folder: Path, offset: int | None = None) -> None:
         (path := folder / "metrics.jsonl").touch()
-        self.path, self.offset = path, path.stat().st_size if offset is None else offset
+        self.path = path
+        self.offset = path.stat().st_size if offset is None else offset
 
     def append(self, figures: dict[str, Any]) -> None:
         with self.path.open("a") as file:

@@ -33,7 +33,8 @@ def run_job(job: Job, folder: Path, settings: Settings) -> dict[str, Any]:
     server = nullcontext() if settings.training.mode == "offline" else vllm_url(settings)
     with server as job.vllm_url, tracked(folder, settings) as wandb_run_id:
         while not (folder / "result.json").exists():
-            job.port, job.attempt = settings.hardware.port or free_port(), uuid4().hex
+            job.port = settings.hardware.port or free_port()
+            job.attempt = uuid4().hex
             job.write(folder)
             try:
                 run_ranks(folder, settings)
@@ -94,7 +95,8 @@ def join(settings: Settings, node: int, say: Callable[[str], None], *, once: boo
 
 @contextmanager
 def _ranks(folder: Path, settings: Settings, node: int) -> Iterator[dict[int, Popen[bytes]]]:
-    hardware, shared = settings.hardware, settings.secret_variables()
+    hardware = settings.hardware
+    shared = settings.secret_variables()
     here = hardware.ranks_per_node
     if not hardware.gpus:
         threads = str(max(1, (os.cpu_count() or 1) // here))

@@ -45,7 +45,8 @@ def tracked(folder: Path, settings: Settings) -> Iterator[str | None]:
         "config": settings.public(),
     }
     (order := folder / "wandb.json").write_text(json.dumps([run, Metrics(folder).offset]))
-    command, log = [sys.executable, "-P", "-m", __name__, str(folder)], folder / "wandb.log"
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    log = folder / "wandb.log"
     with tethered(command, log, {"WANDB_ERROR_REPORTING": "false"}, grace=0) as process:
         try:
             yield note.read_text()
@@ -62,7 +63,8 @@ def main(folder: Path) -> None:
     import wandb
 
     options, offset = json.loads((folder / "wandb.json").read_text())
-    metrics, run = Metrics(folder, offset), wandb.init(resume="allow", **options)
+    metrics = Metrics(folder, offset)
+    run = wandb.init(resume="allow", **options)
     # W&B drops a `step=` below its last, as a resumed job's may be. So the step is a field.
     run.define_metric("*", step_metric="step")
     while True:

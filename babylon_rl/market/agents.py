@@ -47,12 +47,14 @@ def oracle(view: View) -> Trade | None:
 
 def expected_profit(view: View, trade: Trade) -> float:
     """The mean profit of opening a position in the market that is in the news."""
-    quote, climate = view.tick.quotes[trade.market], (view.regime or Regime.CALM).value
+    quote = view.tick.quotes[trade.market]
+    climate = (view.regime or Regime.CALM).value
     if quote.is_prediction:
         prior, high, low = quote.price, 1.0, 0.0
     else:
         prior = climate.rising
-        high, low = quote.price * (1 + climate.jump), quote.price * (1 - climate.jump)
+        high = quote.price * (1 + climate.jump)
+        low = quote.price * (1 - climate.jump)
     up = view.rules.chance_up(prior, view.tick.news.tone)
     position = Position(trade.market, trade.side, trade.stake or 0.0, quote.price, trade.leverage)
     return up * position.profit(high) + (1 - up) * position.profit(low)

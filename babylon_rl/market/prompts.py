@@ -52,11 +52,9 @@ Balance: ${balance:.2f} | P&L: ${pnl:+.2f}
 
 def render_prompt(view: View, form: Form, archetype: str = "trader") -> tuple[str, str]:
     """The system prompt and the user prompt. The compact form shows only the market in the news."""
-    quotes, news, regime = (
-        view.tick.quotes,
-        view.tick.news,
-        view.regime and view.regime.name.lower(),
-    )
+    quotes = view.tick.quotes
+    news = view.tick.news
+    regime = view.regime and view.regime.name.lower()
     if form == "compact":
         quote = quotes[news.market]
         line = _quote_line(quote) + ("" if quote.is_prediction else f" ({regime} market)")

@@ -91,10 +91,13 @@ def _write(out: Path, plan: Recording, worker: int) -> None:
 
 def _episodes(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Json]]]:
     for hour in count():
-        scenario, start = f"{name}-{hour}", START + timedelta(hours=hour, minutes=1)
+        scenario = f"{name}-{hour}"
+        start = START + timedelta(hours=hour, minutes=1)
         world, records = make_world(f"logs/{scenario}"), []
         for number, agent in enumerate(plan.cast):
-            simulation, rng, steps = Simulation(world), random.Random(f"{scenario}-{number}"), []
+            simulation = Simulation(world)
+            rng = random.Random(f"{scenario}-{number}")
+            steps = []
             while not simulation.done:
                 view = simulation.view()
                 trade = agent.decide(view, rng)
@@ -112,7 +115,8 @@ def _episodes(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Jso
 def _ticks(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Json]]]:
     """One tick an hour. Its change in P&L is its own fee, and what earlier positions did."""
     rng, length = random.Random(name), _GAME_RULES.ticks
-    balances, recorded_pnl = [_GAME_RULES.bankroll] * plan.agents, [0.0] * plan.agents
+    balances = [_GAME_RULES.bankroll] * plan.agents
+    recorded_pnl = [0.0] * plan.agents
     for season in count():
         world = make_world(f"logs/{name}-{season}", _GAME_RULES)
         simulations = [Simulation(world, balance) for balance in balances]

@@ -126,7 +126,8 @@ def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = No
         if rng.random() < rules.perp_share:
             market, prior = company.upper(), regime.value.rising
         else:
-            market, prior = str(first_id + number), rng.randint(35, 65) / 100
+            market = str(first_id + number)
+            prior = rng.randint(35, 65) / 100
             quotes[market] = Quote(market, f"Will {company} {rng.choice(GOALS)}?", prior, True)
         up = rng.random() < prior
         tone = _draw_tone(up, rules, rng)

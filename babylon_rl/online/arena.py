@@ -30,13 +30,12 @@ class Arena(Protocol):
 
 class SimulatedArena:
     def __init__(self, settings: Settings) -> None:
-        self.online, self.archetype = settings.online, settings.training.archetype
+        self.online = settings.online
+        self.archetype = settings.training.archetype
 
     def play(self, seed: str, ask: Ask) -> list[list[Attempt]]:
-        states, size = (
-            [_state(f"{seed}/{n}") for n in range(self.online.states)],
-            self.online.group_size,
-        )
+        states = [_state(f"{seed}/{n}") for n in range(self.online.states)]
+        size = self.online.group_size
         prompts = [
             Prompt(*render_prompt(state.view(), self.online.prompts, self.archetype))
             for state in states
@@ -53,7 +52,8 @@ class SimulatedArena:
 
 def _state(seed: str) -> Simulation:
     """Some way into an episode, with the positions that a scripted agent would hold by then."""
-    simulation, rng = Simulation(make_world(seed)), random.Random(seed)
+    simulation = Simulation(make_world(seed))
+    rng = random.Random(seed)
     agent = rng.choice(CAST)
     for _ in range(rng.randrange(len(simulation.world.ticks))):
         simulation.step(agent.decide(simulation.view(), rng))

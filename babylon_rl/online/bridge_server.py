@@ -67,7 +67,8 @@ class Game:
 
 def bridge_app(token: str | None = None) -> FastAPI:
     """No handler awaits anything, so requests cannot interleave."""
-    app, games = FastAPI(title="babylon-rl bridge", docs_url=None, redoc_url=None), list[Game]()
+    app = FastAPI(title="babylon-rl bridge", docs_url=None, redoc_url=None)
+    games = list[Game]()
     _guard(app, token)
 
     def game() -> Game:

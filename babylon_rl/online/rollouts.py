@@ -29,7 +29,9 @@ _MOST_FLAT_STEPS = 5
 
 class Rollouts:
     def __init__(self, settings: Settings, folder: Path, vllm_url: str | None) -> None:
-        self.settings, self.folder, self._flat_steps = settings, folder, 0
+        self.settings = settings
+        self.folder = folder
+        self._flat_steps = 0
         bridge = settings.online.bridge_url
         self.arena: Arena = BridgeArena(bridge, settings) if bridge else SimulatedArena(settings)
         self.vllm = Vllm(vllm_url, settings) if vllm_url else None

@@ -120,7 +120,8 @@ async def _judge(settings: Settings) -> str | None:
         return None
     ask = {"model": judge.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     remedy = "Check judge.url, which ends in /v1, judge.model and BABYLON_RL_JUDGE_API_KEY."
-    url, key = f"{judge.url.rstrip('/')}/chat/completions", bearer(settings.judge_api_key)
+    url = f"{judge.url.rstrip('/')}/chat/completions"
+    key = bearer(settings.judge_api_key)
     await _ask(url, remedy, lambda it: it["choices"][0], headers=key, json=ask)
     return f"{judge.model} answers."
 
@@ -129,7 +130,8 @@ async def _bridge(settings: Settings) -> str | None:
     if not (url := settings.online.bridge_url):
         return None
     remedy = "Start it, or check online.bridge_url and SIMULATION_BRIDGE_TOKEN."
-    health, key = f"{url.rstrip('/')}/health", bearer(settings.bridge_token)
+    health = f"{url.rstrip('/')}/health"
+    key = bearer(settings.bridge_token)
     forks = await _ask(health, remedy, lambda it: it.get("canFork"), headers=key)
     return f"It answers, and {'can' if forks else 'cannot'} fork."
 

@@ -10,7 +10,8 @@ from babylon_rl.training.readiness import plan_training
 
 async def outstanding_work(store: Store) -> tuple[bool, str]:
     """It asks what the flow `train` asks, in the same order. Returns the answer and its reason."""
-    settings, archetype = store.settings, store.settings.training.archetype
+    settings = store.settings
+    archetype = store.settings.training.archetype
     if version := await unfinished_version(store, archetype):
         route = (await current_routes(store)).get(archetype)
         if route and route.canary and (await get_version(store, version)).verdict:

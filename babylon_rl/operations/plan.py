@@ -31,11 +31,13 @@ def automations() -> list[dict[str, Any]]:
 def project(settings: Settings, sources: Sequence[str]) -> dict[str, Any]:
     """prefect.yaml, with these sources, and with this profile wherever a deployment names none."""
     document: dict[str, Any] = _read("prefect.yaml")
-    entries, own = document["deployments"], Path(settings.profile).name
+    entries = document["deployments"]
+    own = Path(settings.profile).name
     if all(entry["name"] != own for entry in entries):
         entries.append(_read("prefect.yaml")["definitions"]["train"] | {"name": own})
     for entry in entries:
-        flow, pool = entry["entrypoint"].rpartition(".")[2], entry["work_pool"]
+        flow = entry["entrypoint"].rpartition(".")[2]
+        pool = entry["work_pool"]
         parameters = entry.setdefault("parameters", {})
         if sources and flow in _READ_LOGS:
             parameters["sources"] = list(sources)

@@ -20,7 +20,9 @@ _SCRATCH_DAYS = 1
 
 async def prune(store: Store) -> dict[str, int]:
     """Returns how many of each kind went. Hold the training lease, or a job may lose its folder."""
-    keep, home, jobs = store.settings.retention, store.home, job_folders(store.settings)
+    keep = store.settings.retention
+    home = store.home
+    jobs = job_folders(store.settings)
     heavy = [one for job in jobs for one in (*job.glob("step-*"), *job.glob(".partial"))]
     logs = [*jobs, *home.glob("reports/*"), *home.glob("wandb/run-*")]
     pruned = {

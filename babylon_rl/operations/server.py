@@ -56,7 +56,8 @@ async def prefect_server(
     if (named := os.getenv("PREFECT_API_URL")) in ours and not await answers(str(named)):
         del os.environ["PREFECT_API_URL"]  # It names the very server that is to be started.
     (folder := home / "prefect").mkdir(parents=True, exist_ok=True)
-    lock, waited = FileLock(folder / "server.lock", timeout=0), False
+    lock = FileLock(folder / "server.lock", timeout=0)
+    waited = False
     while not (url := server_url(home)):
         try:
             lock.acquire()

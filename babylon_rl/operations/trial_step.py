@@ -27,7 +27,8 @@ _GAP_IN_FULL, _GAP_WHEN_ROUNDED = 0.01, 0.2
 async def take_trial_step(settings: Settings) -> str:
     """Nothing is registered. It holds the training lease, since a run would need the same cards."""
     check_hardware(settings, visible_cards(settings))
-    once, hardware = load_settings(settings.dotted() | _ONE_STEP, ambient=False), settings.hardware
+    once = load_settings(settings.dotted() | _ONE_STEP, ambient=False)
+    hardware = settings.hardware
     prompt = Prompt("You trade.", " ".join(map(str, range(once.training.max_sample_tokens))))
     members = range(max(2, hardware.ranks_per_node * hardware.nodes))
     group = [[Exchange(prompt, f"{n} {PROBE}", (-1) ** n)] for n in members]

@@ -42,7 +42,8 @@ async def deployment_history(store: Store) -> list[Deployment]:
 
 async def rolled_back(store: Store) -> set[str | None]:
     """The versions that a rollback took down, and that nobody has deployed since."""
-    routes, withdrawn = dict[str, Deployment](), set[str | None]()
+    routes = dict[str, Deployment]()
+    withdrawn = set[str | None]()
     for event in await deployment_history(store):
         if event.action in ("rollback", "withdraw"):
             before = routes[event.archetype]
@@ -216,7 +217,8 @@ async def _go_live(
     if current and current.version == model.version:
         return await _withdraw(db, current, reason) if current.canary else current
     if percent == 100 or not (percent or agents):
-        action, fallback = "force" if forced else "deploy", current and current.id
+        action = "force" if forced else "deploy"
+        fallback = current and current.id
         return await _append(
             db, model.archetype, action, reason, version=model.version, fallback_id=fallback
         )

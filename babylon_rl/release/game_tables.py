@@ -67,7 +67,8 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
         summaries = select(*versions.c["version", "folder", "verdict", "reason", "benchmark"])
         registered = (await db.execute(summaries.order_by(versions.c.created_at))).all()
     names = {one.version: served_name(Path(one.folder)) for one in registered}
-    models, now = tables["trained_models"], _naive(datetime.now(UTC))
+    models = tables["trained_models"]
+    now = _naive(datetime.now(UTC))
     written = {
         row.id: row
         for row in await game.execute(select(*models.c["id", "modelId", "status", "evalMetrics"]))
@@ -167,10 +168,8 @@ async def _write_benchmark(
     game: AsyncConnection, table: Table, model: ModelVersion, model_id: str
 ) -> None:
     assert model.benchmark
-    figures, name = (
-        model.benchmark["summary"]["candidate"],
-        f"{model.served_name}-{model.benchmark['evaluation']}",
-    )
+    figures = model.benchmark["summary"]["candidate"]
+    name = f"{model.served_name}-{model.benchmark['evaluation']}"
     await _upsert(
         game,
         table,

@@ -63,7 +63,8 @@ async def register(
     store: Store, settings: Settings, batch_id: int, adapter: Path, metrics: dict[str, Any]
 ) -> str:
     """Give a finished adapter the next version, and move it to its place in the home."""
-    unreached, own = metrics.pop("unreached", []), batch_members.c.batch_id == batch_id
+    unreached = metrics.pop("unreached", [])
+    own = batch_members.c.batch_id == batch_id
     async with store.write() as db:
         for keys in pages(unreached):  # What the caps left untrained is there for the next run.
             await db.execute(delete(batch_members).where(own, batch_members.c.key.in_(keys)))

@@ -12,7 +12,8 @@ from babylon_rl.storage.store import Store
 
 
 async def upload_model(store: Store, version: str) -> None:
-    model, shelf = await get_version(store, version), model_shelf(store.settings)
+    model = await get_version(store, version)
+    shelf = model_shelf(store.settings)
     if not model.has_adapter:
         raise RegistryError(
             f"The adapter of {version} is missing from {model.adapter_path}. Restore it."

@@ -20,7 +20,8 @@ _GRACE = timedelta(seconds=2)
 
 async def usage(store: Store) -> list[dict[str, Any]]:
     """For the last day: each agent's calls to each model, and how many were not as deployed."""
-    since, history = datetime.now(UTC) - timedelta(days=1), await deployment_history(store)
+    since = datetime.now(UTC) - timedelta(days=1)
+    history = await deployment_history(store)
     states: list[dict[str, Deployment]] = [{}]
     for event in history:
         states.append(states[-1] | {event.archetype: event})
@@ -31,7 +32,8 @@ async def usage(store: Store) -> list[dict[str, Any]]:
             *states[bisect_right(times, time - _GRACE) : bisect_right(times, time + _GRACE) + 1]
         ]
 
-    total, wrong = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
+    total = Counter[tuple[str, str, str]]()
+    wrong = Counter[tuple[str, str, str]]()
     served = select(*calls.c["agent", "archetype", "version", "created_at"])
     async with store.read() as db:
         async for agent, archetype, version, time in await db.stream(

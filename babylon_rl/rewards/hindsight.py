@@ -40,7 +40,10 @@ class Hindsight:
     """What the markets of one source did, from a window's start to its horizon."""
 
     def __init__(self, horizon: timedelta, quote: QuoteParser, now: datetime) -> None:
-        self.horizon, self.quote, self.now, self.scope = horizon, quote, now, ""
+        self.horizon = horizon
+        self.quote = quote
+        self.now = now
+        self.scope = ""
         self.prices = defaultdict[tuple[str, bool], dict[datetime, float]](dict)
 
     def deadline(self, hour: datetime) -> datetime:
@@ -64,7 +67,8 @@ class Hindsight:
 
     def _position(self, choice: Choice, trade: Trade) -> Position | None:
         """What was bought, or what a sale gave up: selling is judged against keeping."""
-        side, shares = _held_side(trade, choice), positive(choice.result.get("shares"))
+        side = _held_side(trade, choice)
+        shares = positive(choice.result.get("shares"))
         if side is None:
             return None
         market = trade.market

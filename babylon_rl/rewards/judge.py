@@ -59,7 +59,9 @@ class Judge:
     """One run's judge. With no `client` it only reads the cache, and so costs nothing."""
 
     def __init__(self, store: Store, settings: Settings, client: httpx.AsyncClient | None) -> None:
-        self.store, self.settings, self.client = store, settings.judge, client
+        self.store = store
+        self.settings = settings.judge
+        self.client = client
         self._headers = bearer(settings.judge_api_key)
         self.usage = Usage()
         self._slots = asyncio.Semaphore(self.settings.concurrency)

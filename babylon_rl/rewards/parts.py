@@ -58,7 +58,8 @@ def stake_share(choice: Choice, bankroll: float) -> float:
 
 
 def _habits(choice: Choice, bankroll: float) -> dict[Habit, float]:
-    stake, side = stake_share(choice, bankroll), choice.trade and choice.trade.side
+    stake = stake_share(choice, bankroll)
+    side = choice.trade and choice.trade.side
     return {
         "trades": choice.is_trade,
         "predictions": bool(side and side.is_prediction),

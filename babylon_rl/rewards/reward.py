@@ -75,7 +75,8 @@ def work_out_parts(
     sheet: Sheet, basis: Basis, archetype: Archetype, settings: RewardSettings
 ) -> None:
     """Fill in the decisions, and drop a trajectory that has nothing to be measured by."""
-    trajectory, bankroll = sheet.trajectory, bankroll_of(sheet.trajectory, settings)
+    trajectory = sheet.trajectory
+    bankroll = bankroll_of(sheet.trajectory, settings)
     behaviour = (
         parts.behaviour_score(sheet.choices, bankroll, archetype.habits) if sheet.choices else 0
     )
@@ -88,7 +89,8 @@ def work_out_parts(
             decision.profit = trajectory.pnl
             if sheet.hindsight and trajectory.hour:
                 settlement = sheet.hindsight.settle(choice, trajectory.hour)
-                decision.state, decision.profit = settlement.state, settlement.profit
+                decision.state = settlement.state
+                decision.profit = settlement.profit
                 decision.market = settlement.market
             decision.parts = {
                 "pnl": decision.profit and pnl_score(decision.profit / bankroll, settings),
@@ -176,5 +178,6 @@ def _could_be_success_marks(trajectory: Trajectory) -> bool:
     """An ART row has only the total, so there it takes a whole group of such totals to tell."""
     if trajectory.total_reward is None or _are_success_marks(trajectory):
         return True
-    tenths, steps = trajectory.total_reward * 10, len(trajectory.steps)
+    tenths = trajectory.total_reward * 10
+    steps = len(trajectory.steps)
     return abs(tenths - round(tenths)) < 1e-6 and round(tenths) in range(-steps, steps + 1, 2)

@@ -38,7 +38,9 @@ class Group:
 
 class Scorer:
     def __init__(self, settings: Settings, judge: "Judge | None") -> None:
-        self.settings, self.judge, self.now = settings, judge, datetime.now(UTC)
+        self.settings = settings
+        self.judge = judge
+        self.now = datetime.now(UTC)
         rewards = settings.rewards
         self.archetypes = load_archetypes(rewards.archetypes_file)
         self.quote = Plugin("rewards.quote_parser", rewards.quote_parser)
@@ -58,8 +60,10 @@ class Scorer:
     async def form_groups(
         self, db: AsyncConnection, rows: Sequence[Row[*tuple[Any, ...]]], window: Window | None
     ) -> list[Group]:
-        keys, rewards = [row.key for row in rows], self.settings.rewards
-        loaded, horizon = await load_trajectories(db, keys), timedelta(hours=rewards.horizon_hours)
+        keys = [row.key for row in rows]
+        rewards = self.settings.rewards
+        loaded = await load_trajectories(db, keys)
+        horizon = timedelta(hours=rewards.horizon_hours)
         hindsight: dict[str, Hindsight] = {}
         if window:
             hindsight = await hindsight_for(

@@ -122,7 +122,8 @@ async def _due(store: Store, scorer: Scorer) -> list[Window | None]:
 
 async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> WindowScore:
     """A late trajectory regroups its window, so it has peers even if they are already trained."""
-    hour, window_id = trajectories.c.hour, window.id if window else None
+    hour = trajectories.c.hour
+    window_id = window.id if window else None
     inside = (hour >= window.start) & (hour < window.end) if window else hour.is_(None)
     query = (
         select(trajectories).where(inside, trajectories.c.trainable).order_by(trajectories.c.key)

@@ -78,7 +78,8 @@ def as_environment(overrides: Mapping[str, Any], config: Path | None) -> dict[st
 
     Their runs may be under any profile, so what only this one says is left out.
     """
-    settings, chosen = load_settings(overrides, config), _chosen(overrides, config, ambient=True)
+    settings = load_settings(overrides, config)
+    chosen = _chosen(overrides, config, ambient=True)
     values = {
         name: value
         for name, value in settings.dotted().items()

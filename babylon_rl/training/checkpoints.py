@@ -41,7 +41,8 @@ class Checkpoints:
         for path in [*self._saved(), *filter(None, [named])]:
             try:
                 state = json.loads((path / "state.json").read_text())
-                digest, tensors = state["digest"], load_file(path / "state.safetensors")
+                digest = state["digest"]
+                tensors = load_file(path / "state.safetensors")
             except (OSError, ValueError, KeyError, SafetensorError) as error:
                 if path == named:
                     raise TrainingError(

@@ -46,7 +46,10 @@ class Gradient:
     def __init__(
         self, model: PreTrainedModel, row_tokens: int, online: OnlineSettings, ranks: Ranks
     ) -> None:
-        self.model, self.row_tokens, self.online, self.ranks = model, row_tokens, online, ranks
+        self.model = model
+        self.row_tokens = row_tokens
+        self.online = online
+        self.ranks = ranks
         self.weights: list[Tensor] = [one for one in model.parameters() if one.requires_grad]
         self.start = [weight.detach().clone() for weight in self.weights]
         """The adapter as training found it, which is what KL and drift are measured from."""
@@ -71,7 +74,8 @@ class Gradient:
 
     def _try(self, samples: Sequence[Sample]) -> Sums | None:
         self.model.zero_grad()
-        pieces, trajectories = self._own_pieces(samples), sum(one.weight for one in samples)
+        pieces = self._own_pieces(samples)
+        trajectories = sum(one.weight for one in samples)
         sums = Sums(computed_tokens=computed_tokens(pieces))
 
         def visit(row: Row, logprob_N: Tensor, entropy_N: Tensor) -> None:
@@ -94,7 +98,8 @@ class Gradient:
         return sums
 
     def _own_pieces(self, samples: Sequence[Sample]) -> Sequence[Row | Stem]:
-        shares, packs = share_out(samples, self.ranks.count), can_pack(self.model.config)
+        shares = share_out(samples, self.ranks.count)
+        packs = can_pack(self.model.config)
         if packs and not self.ranks.sharded:
             return pack_on_stems(shares[self.ranks.index], self.row_tokens)
         rows = [
@@ -118,7 +123,8 @@ class Gradient:
                 sums.bad_tokens += len(logprob_N)
         if not sample.fresh:
             return tapered_loss(logprob_N, sample.advantage, sum(sample.logprobs))
-        sampled_N, start_N = logprob_N.new_tensor(sample.logprobs), reference.get(sample)
+        sampled_N = logprob_N.new_tensor(sample.logprobs)
+        start_N = reference.get(sample)
         sums.fresh_tokens += len(logprob_N)
         sums.ratio += (logprob_N - sampled_N).exp().sum().item()
         sums.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()

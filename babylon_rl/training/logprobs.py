@@ -75,12 +75,14 @@ def _log_normaliser(hidden_UH: Tensor, head_VH: Tensor) -> tuple[Tensor, Tensor]
     logits_at_once = _LOGITS_AT_ONCE["cpu" if fixed_UH.is_cpu else "cuda"]
     for chunk_CH in head_VH.detach().split(-(-logits_at_once // len(fixed_UH))):
         logits_UC = (fixed_UH @ chunk_CH.T).float()
-        before_U1, top_U1 = top_U1, top_U1.maximum(logits_UC.amax(-1, keepdim=True))
+        before_U1 = top_U1
+        top_U1 = top_U1.maximum(logits_UC.amax(-1, keepdim=True))
         shrink_U1 = (before_U1 - top_U1).exp()
         # The floor keeps denormal numbers, which are very slow on a CPU, out of the product.
         odds_UC = logits_UC.sub_(top_U1).clamp_(min=-50).exp_()
         total_U1 = odds_UC.sum(-1, keepdim=True).addcmul_(total_U1, shrink_U1)
         slope_UH = (odds_UC.to(head_VH.dtype) @ chunk_CH).float().addcmul_(slope_UH, shrink_U1)
-    value_U, slope_UH = (top_U1 + total_U1.log())[:, 0], slope_UH / total_U1
+    value_U = (top_U1 + total_U1.log())[:, 0]
+    slope_UH = slope_UH / total_U1
     entropy_U = value_U - (fixed_UH * slope_UH).sum(-1)
     return value_U + ((hidden_UH - fixed_UH) * slope_UH).sum(-1), entropy_U.clamp(min=0)

@@ -29,8 +29,11 @@ class Estimate:
 
 
 def estimate(settings: Settings) -> Estimate:
-    training, hardware, vllm = settings.training, settings.hardware, settings.vllm
-    shape, width = shape_of(training.base_model), _BYTES[hardware.dtype]
+    training = settings.training
+    hardware = settings.hardware
+    vllm = settings.vllm
+    shape = shape_of(training.base_model)
+    width = _BYTES[hardware.dtype]
     layer = shape.layer_parameters * _BYTES.get(hardware.quantisation, width)
     layers = layer * shape.num_hidden_layers
     if hardware.strategy == "fsdp":  # A layer is gathered into a buffer, and copied out of it.
@@ -80,7 +83,9 @@ def visible_cards(settings: Settings) -> list[float]:
 
 def check_hardware(settings: Settings, cards: list[float]) -> None:
     """Refuse what cannot run on these cards, before any weights are downloaded."""
-    hardware, vllm, name = settings.hardware, settings.vllm, settings.profile
+    hardware = settings.hardware
+    vllm = settings.vllm
+    name = settings.profile
     rolls_out = settings.training.mode != "offline"
     starts_vllm = rolls_out and bool(vllm.command) and not vllm.url
     if (wanted := max(hardware.gpus, vllm.tensor_parallel if hardware.gpus else 0)) > len(cards):

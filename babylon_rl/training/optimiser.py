@@ -29,7 +29,9 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 class Optimiser:
     def __init__(self, weights: Sequence[Tensor], steps: int, settings: TrainingSettings) -> None:
-        self.weights, self.steps, self.settings = weights, steps, settings
+        self.weights = weights
+        self.steps = steps
+        self.settings = settings
         self.taken = 0
         self._adam = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         size = sum(weight.numel() for weight in weights)
@@ -40,7 +42,8 @@ class Optimiser:
     @property
     def learning_rate(self) -> float:
         """Warm up, and then follow the schedule from the peak to the floor."""
-        peak, warmup = self.settings.learning_rate, self.settings.warmup_steps
+        peak = self.settings.learning_rate
+        warmup = self.settings.warmup_steps
         floor = min(self.settings.min_learning_rate, peak)
         if self.taken < warmup:
             return peak * (self.taken + 1) / (warmup + 1)
@@ -97,7 +100,8 @@ class Optimiser:
 
     def _whiten(self, gradients: list[Tensor]) -> None:
         """Multiply by (HᵀH + λ)^-½ for the history H, through its small Gram matrix HHᵀ."""
-        history_KP, slot = self._history_KP, self.taken % len(self._history_KP)
+        history_KP = self._history_KP
+        slot = self.taken % len(self._history_KP)
         torch.cat([gradient.flatten() for gradient in gradients], out=history_KP[slot])
         gram_KK = (history_KP @ history_KP.T).double()
         if gram_KK[slot, slot] == 0:

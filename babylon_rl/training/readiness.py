@@ -115,7 +115,8 @@ def _in_scope(settings: Settings) -> list[ColumnElement[bool]]:
 
 
 async def _starting_point(store: Store, settings: Settings, scored: int) -> Start:
-    training, threshold = settings.training, settings.readiness.continue_from
+    training = settings.training
+    threshold = settings.readiness.continue_from
     live = await live_version(store, training.archetype)
     own = versions.c.archetype == training.archetype, versions.c.verdict == Verdict.PROMOTED.value
     passed = await list_versions(store, *own, versions.c.version == live)
@@ -125,7 +126,8 @@ async def _starting_point(store: Store, settings: Settings, scored: int) -> Star
     if scored < threshold and training.mode != "online":
         reason = f"{scored} trajectories are scored, and readiness.continue_from is {threshold}."
         return Start(Strategy.BASE, None, reason)
-    withdrawn, shape = await rolled_back(store), ("base_model", "lora_rank", "lora_alpha")
+    withdrawn = await rolled_back(store)
+    shape = ("base_model", "lora_rank", "lora_alpha")
     fit = [
         model.version
         for model in passed
@@ -180,7 +182,9 @@ async def _available_groups(
 
 async def _in_range(store: Store, settings: Settings) -> list[ColumnElement[bool]]:
     """The windows that were asked for, less those held out for the gate."""
-    asked, hour, length = settings.readiness, trajectories.c.hour, settings.windows.hours
+    asked = settings.readiness
+    hour = trajectories.c.hour
+    length = settings.windows.hours
     conditions = []
     if asked.first_window:
         conditions.append(hour >= Window.from_id(asked.first_window, length).start)

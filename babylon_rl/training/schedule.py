@@ -23,7 +23,8 @@ def plan_steps(groups: Sequence[Group], settings: TrainingSettings) -> list[list
 
 def with_rollouts(logged: list[list[Sample]], settings: Settings) -> list[list[Sample] | None]:
     """The steps to take, up to the cap. None is a step on fresh rollouts, and those are spread."""
-    mode, cap = settings.training.mode, settings.training.max_steps
+    mode = settings.training.mode
+    cap = settings.training.max_steps
     if mode == "online":
         return [None] * cap
     ratio = settings.online.hybrid_ratio if mode == "hybrid" else 0

@@ -51,7 +51,8 @@ class Place:
 
 def fit(work: Work, settings: Settings) -> dict[str, Any]:
     """Train an adapter, from a checkpoint if there is one, save it, and return its metrics."""
-    training, ranks = settings.training, Ranks(fsdp=settings.hardware.strategy == "fsdp")
+    training = settings.training
+    ranks = Ranks(fsdp=settings.hardware.strategy == "fsdp")
     set_seed(training.seed % 2**32)
     learner = load_learner(settings, work.parent, ranks)
     sampler = Sampler(learner.chat, training.max_sample_tokens)
@@ -64,7 +65,8 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
     gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
     optimiser = Optimiser(gradient.weights, len(steps), training)
     digest = sha256(repr((steps, work.parent, settings.learning_digest())).encode()).hexdigest()
-    checkpoints, place = Checkpoints(work.folder, settings.checkpoints.keep, digest), Place()
+    checkpoints = Checkpoints(work.folder, settings.checkpoints.keep, digest)
+    place = Place()
     if saved := checkpoints.load(settings.checkpoints.resume):
         place = Place(**optimiser.restore(*saved))
 
@@ -124,7 +126,8 @@ def _take_step(
     samples: Sequence[Sample], gradient: Gradient, optimiser: Optimiser, max_norm: float
 ) -> dict[str, Any]:
     share = gradient.online.learning_rate_share if any(one.fresh for one in samples) else 1
-    sums, rate = gradient.compute(samples) if samples else Sums(), share * optimiser.learning_rate
+    sums = gradient.compute(samples) if samples else Sums()
+    rate = share * optimiser.learning_rate
     norm = torch.nn.utils.clip_grad_norm_(gradient.weights, max_norm).item()
     if not math.isfinite(sums.loss + norm):
         raise _diverged(optimiser.taken + 1)

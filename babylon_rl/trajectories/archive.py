@@ -70,7 +70,8 @@ async def archive_window(store: Store, window_id: str) -> None:
                 if scope and window:
                     horizon = timedelta(hours=store.settings.rewards.horizon_hours)
                     await _write_outcomes(db, folder, scope, window.start, window.end + horizon)
-        name, keys = window.id if window else UNDATED, {row.key for row in rows}
+        name = window.id if window else UNDATED
+        keys = {row.key for row in rows}
         await asyncio.to_thread(_upload, window_shelf(store), name, Path(scratch), keys)
 
 
@@ -94,7 +95,8 @@ async def _by_scope(db: AsyncConnection, rows: Sequence[_Record]) -> dict[str, l
 
 
 def _write_records(folder: Path, rows: Sequence[_Record]) -> None:
-    groups, latest = defaultdict[str, list[_Record]](list), {row.key: row for row in rows}
+    groups = defaultdict[str, list[_Record]](list)
+    latest = {row.key: row for row in rows}
     for row in filter(lambda row: row.group_id, rows):
         groups[row.group_id].append(row)
     originals = (json.loads(as_filed(row.payload, row.scenario_hint)) for row in rows)

@@ -78,7 +78,8 @@ async def list_rejects(store: Store) -> list[dict[str, Any]]:
 
 
 async def window_statistics(store: Store, settings: Settings) -> list[WindowStatistics]:
-    hours, grace = settings.windows.hours, settings.windows.grace_minutes
+    hours = settings.windows.hours
+    grace = settings.windows.grace_minutes
     query = select(*_summary["hour", "agent_id", "actions", "pnl"]).order_by(_IN_ORDER[0])
     async with store.read() as db:
         rows = await db.execute(query)

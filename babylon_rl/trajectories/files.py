@@ -144,7 +144,8 @@ def _lines(text: TextIO) -> Iterator[str]:
 
 def _split_document(document: str) -> Iterator[Piece]:
     """Walk value by value. After a fault, go on from the next line that opens a like value."""
-    decoder, in_array = json.JSONDecoder(), document.startswith("[")
+    decoder = json.JSONDecoder()
+    in_array = document.startswith("[")
     at, number, sound = int(in_array), 0, True
     while (at := _skip(document, at)) < len(document):
         if document[at] == ("]" if in_array else "["):

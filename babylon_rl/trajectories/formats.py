@@ -140,7 +140,8 @@ def _from_art(row: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(messages := unpacked(fields["messages"]), list):
         raise RecordError(Code.INVALID_FIELD, "messages: it must be a list of chat turns.")
     for message in map(_folded, messages):
-        role, content = fold(str(message.get("role"))), message.get("content")
+        role = fold(str(message.get("role")))
+        content = message.get("content")
         if isinstance(content, list):
             content = "".join(str(_folded(part).get("text", "")) for part in content)
         if role == "assistant":
@@ -170,7 +171,8 @@ def _validate(model: type[R], data: Any) -> R:
         return model.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        field, cause = ".".join(map(str, first["loc"])), first.get("ctx", {}).get("error")
+        field = ".".join(map(str, first["loc"]))
+        cause = first.get("ctx", {}).get("error")
         if first["type"] == "missing":
             raise RecordError(Code.MISSING_FIELD, f"It has no {field}. Add one.") from None
         code = cause.code if isinstance(cause, RecordError) else Code.INVALID_FIELD

@@ -232,7 +232,8 @@ async def _refused_copies(db: AsyncConnection, keys: list[str]) -> list[dict[str
 
 
 async def _add_outcomes(db: AsyncConnection, rows: list[dict[str, Any]]) -> int:
-    outcomes, new = tables.market_outcomes.c, {(row["digest"], row["scope"]): row for row in rows}
+    outcomes = tables.market_outcomes.c
+    new = {(row["digest"], row["scope"]): row for row in rows}
     for page in pages([digest for digest, _ in new]):
         query = select(outcomes.digest, outcomes.scope).where(outcomes.digest.in_(page))
         for digest, scope in await db.execute(query):

@@ -89,11 +89,9 @@ def is_unfinished(trajectory: Trajectory) -> bool:
 
 
 def _fault(call: LLMCall, min_chars: int) -> Code | None:
-    system, user, reply = (
-        call.system_prompt.strip(),
-        call.user_prompt.strip(),
-        call.response.strip(),
-    )
+    system = call.system_prompt.strip()
+    user = call.user_prompt.strip()
+    reply = call.response.strip()
     made_up = user.startswith("Current state:") and user.endswith("What action should you take?")
     if made_up and _FILLER_REPLY.match(reply):
         return Code.FILLER
@@ -151,7 +149,8 @@ def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
 
 
 def _check_filters(trajectory: Trajectory, settings: IngestSettings) -> None:
-    score, start = trajectory.ai_judge_reward, trajectory.start_time
+    score = trajectory.ai_judge_reward
+    start = trajectory.start_time
     if settings.archetype and trajectory.archetype != archetype_name(settings.archetype):
         raise RecordError(
             Code.OTHER_ARCHETYPE,

@@ -100,7 +100,8 @@ def _plain_number(spelt: str) -> str:
     text = re.sub(r"[\s'\u2019$€£]|usd|eur", "", spelt.lower()).replace("\u2212", "-")
     negative = text.startswith(("-", "(")) or text.endswith("-")
     digits = re.sub(r"^\((.*)\)$|^[-+](.*)$|^(.*)-$", r"\1\2\3", text)
-    point, comma = _DECIMAL_POINT.fullmatch(digits), _DECIMAL_COMMA.fullmatch(digits)
+    point = _DECIMAL_POINT.fullmatch(digits)
+    comma = _DECIMAL_COMMA.fullmatch(digits)
     if point and comma:
         raise RecordError(
             Code.AMBIGUOUS,
