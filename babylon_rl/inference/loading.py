@@ -1,5 +1,6 @@
 """Models and adapters are loaded here, from safetensors only: a pickle can run code."""
 
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from babylon_rl.errors import ModelError
 from babylon_rl.inference.chat import ChatFormat
 from babylon_rl.settings import HardwareSettings
+
+# On import it asks for trust_remote_code, to fetch a kernel that `_forbid_repacking` rules out.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def load_base(
@@ -40,6 +44,7 @@ def load_base(
             "Set training.base_model to a Hub name or a folder with safetensors weights, "
             "and check the connection to the Hub."
         ) from error
+    _forbid_repacking(model)
     return model, ChatFormat(tokenizer)
 
 
@@ -72,6 +77,18 @@ def _quantisation(hardware: HardwareSettings) -> BitsAndBytesConfig:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=hardware.dtype,
     )
+
+
+def _forbid_repacking(model: torch.nn.Module) -> None:
+    """Keep 4-bit weights in their usual layout.
+
+    On a CPU with AVX512-BF16, bitsandbytes repacks a layer at its first input that needs no
+    gradient. That fails for some widths, and otherwise leaves the layer with no backward pass.
+    """
+    layer: Any
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _gist(error: Exception) -> str:
