@@ -12,8 +12,8 @@ from pathlib import Path
 from uuid import uuid4
 
 import boto3
-import httpx
 import pytest
+from prefect.client.base import PrefectHttpxSyncClient
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
@@ -34,7 +34,7 @@ class Up:
     env: dict
     process: subprocess.Popen
     said: dict
-    api: httpx.Client
+    api: PrefectHttpxSyncClient
     bucket: object
     hooks: list
 
@@ -99,7 +99,10 @@ def up(postgres, minio, tiny_model, wheel, tmp_path_factory):
         process = subprocess.Popen(command, cwd=folder, env=env | exported, stdout=subprocess.PIPE)
         try:
             said = json.loads(process.stdout.readline())
-            api = httpx.Client(base_url=said["api_url"], timeout=60)
+            # Prefect's client tries again when the server's database is busy and it answers 503.
+            api = PrefectHttpxSyncClient(
+                base_url=said["api_url"], timeout=60, raise_on_all_errors=False
+            )
             started = Up(folder, env, process, said, api, bucket, hooks)
             started.run(
                 sys.executable,
