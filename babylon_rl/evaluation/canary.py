@@ -162,8 +162,8 @@ def _chance_of_being_so_high(one: Sequence[float], other: Sequence[float]) -> fl
     as_high, drawn = 0, 0
     while drawn < _SHUFFLES and as_high < 20:
         sums = rng.permuted(np.tile(ranks, (500, 1)), axis=1)[:, :count].sum(1)
-        as_high = as_high + int((sums >= own.sum()).sum())
-        drawn = drawn + 500
+        as_high += int((sums >= own.sum()).sum())
+        drawn += 500
     return (as_high + 1) / (drawn + 1)
 
 

@@ -120,9 +120,9 @@ class Door:
             body = parse_json(bytes(data))
             return (chat := Chat.model_validate(body)), body | {"stream": bool(chat.stream)}
         except ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"]))
-            problem = error.errors()[0]["msg"]
-            raise RefusedError(400, f"{place or 'The body'}: {problem}.", place) from None
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise RefusedError(400, f"{place or 'The body'}: {first['msg']}.", place) from None
         except (ValueError, RecursionError, RecordError):
             raise RefusedError(400, "The body is not JSON.") from None
 

@@ -91,7 +91,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_TJGD: Tensor) -> Any:
         """A key's gradient gathers in a buffer too, until the first block that does not see it."""
-        (query_TJGD, *pieces) = ctx.saved_tensors
+        query_TJGD, *pieces = ctx.saved_tensors
         blocks = ctx.blocks
         kernel = kernel_for(query_TJGD)
         query_grad_TJGD = torch.empty_like(query_TJGD)

@@ -67,6 +67,6 @@ class ByHand:
 
 def _weights(query_JQD: Tensor, key_JKD: Tensor, bias_BL: Tensor) -> Tensor:
     score_JQK = query_JQD.bmm(key_JKD.mT)
-    (nodes, last) = bias_BL.shape
+    nodes, last = bias_BL.shape
     score_JQK.unflatten(1, (nodes, -1))[..., -last:].add_(bias_BL[:, None])
     return torch.softmax(score_JQK, -1, out=score_JQK)

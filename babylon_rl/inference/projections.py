@@ -57,7 +57,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         layers, saved = ctx.layers, ctx.saved_tensors
         lows = saved[: len(layers)]
-        (inputs, downs, ups) = _parts(saved[len(layers) :], layers)
+        inputs, downs, ups = _parts(saved[len(layers) :], layers)
         x_TI, pull_back = ctx.step.retrace(*inputs)
         low_grads, up_grads = [], []
         for layer, grad_TO, low_TR, up_OR in zip(layers, grads, lows, ups, strict=True):

@@ -109,7 +109,7 @@ def as_filed(payload: bytes, scenario_hint: str | None) -> bytes:
     """The original. If only its collection named its scenario, it comes in a group of its own."""
     record = original(payload)
     with suppress(RecordError):
-        if scenario_hint and restore(payload, None).scenario_id is None:
+        if scenario_hint and parse_trajectory(parse_json(record), None).scenario_id is None:
             return b'{"scenarioId": %b, "trajectories": [%b]}' % (to_json(scenario_hint), record)
     return record
 
