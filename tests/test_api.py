@@ -1,7 +1,6 @@
-"""What programs may rely on. Add to it; never take away."""
+"""The examples in the manual and the docstrings. `tests/released` pins the public API."""
 
 import doctest
-import inspect
 import re
 from importlib import import_module
 from pathlib import Path
@@ -10,25 +9,6 @@ import pytest
 
 import babylon_rl
 from tests.records import put, row
-
-SIGNATURES = {
-    "deploy": "store, version, force, reason, percent, agents",
-    "ingest": "store, settings, sources, validate, skip",
-    "live_version": "store, archetype",
-    "load_settings": "overrides, config, ambient",
-    "open_store": "settings",
-    "parse_trajectory": "record, scenario",
-    "read_trajectories": "store",
-    "rollback": "store, reason, archetype, version",
-}
-
-
-def test_the_public_functions_keep_their_arguments():
-    public = {name: getattr(babylon_rl, name) for name in babylon_rl.__all__}
-    functions = {name: one for name, one in public.items() if not inspect.isclass(one)}
-    assert {
-        name: ", ".join(inspect.signature(one).parameters) for name, one in functions.items()
-    } == SIGNATURES
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,236 @@
+"""Working copies of the homes that releases froze. `freeze.py` says what they hold."""
+
+import asyncio
+import json
+import logging
+import os
+import sqlite3
+import tarfile
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import asyncpg
+import httpx
+from prefect.settings import get_current_settings
+from prefect.testing.utilities import prefect_test_harness
+from typer.testing import CliRunner
+
+import babylon_rl
+from tests.released.internals import app, gateway_app
+from tests.services import web_app
+
+DATA = Path(__file__).parent / "data"
+RELEASES = sorted(folder.name for folder in DATA.glob("*/"))
+DATABASES = ("sqlite", "postgres")
+FROZEN_ROOT = "/tmp/babylon-released"
+"""Where the homes were made. Their stored sources and `base_model` names begin with it."""
+
+SETTINGS = {
+    "training.lora_rank": 2,
+    "training.learning_rate": 0.01,
+    "training.max_steps": 2,
+    "readiness.min_groups": 1,
+    "readiness.min_scored": 0,
+    "readiness.continue_from": 0,
+    "benchmark.evidence": "scenarios",
+    "benchmark.archetypes": "trader",
+    "benchmark.runs": 1,
+    "benchmark.ticks": 1,
+    "benchmark.prompts": "compact",
+    "benchmark.max_reply_tokens": 2,
+    # Nothing is pruned, however long ago the home was frozen.
+    "serve.retention_hours": 1_000_000,
+    "retention.checkpoint_days": 100_000,
+    "retention.adapter_days": 100_000,
+    "retention.log_days": 100_000,
+}
+LISTINGS = (
+    "trajectories",
+    "rejects",
+    "windows",
+    "models",
+    "models stored",
+    "evaluations",
+    "archive list",
+)
+"""Commands that show what is stored, and change nothing."""
+QUERIES = {
+    "calls": "SELECT agent, archetype, version, fate, digest, key, tokens FROM calls ORDER BY id",
+    "scores": "SELECT key FROM scores ORDER BY key",
+    "batches": "SELECT batch_id, key, reward, advantage FROM batch_members ORDER BY batch_id, key",
+    "evaluations": "SELECT id, result FROM evaluations ORDER BY id",
+}
+"""What is stored and no command shows. A migration that renames a column changes its query."""
+SYSTEM_PROMPT = "You are a trader, and you trade for profit."
+USER_PROMPT = "Will the bridge open in May? Café talk says no. 📉"
+
+
+@dataclass
+class Home:
+    root: Path
+    database: str
+    store_url: str | None = None
+    release: str | None = None
+
+    @property
+    def folder(self):
+        return self.root / self.database
+
+    @property
+    def logs(self):
+        return self.root / "logs"
+
+    @property
+    def overrides(self):
+        own = {"home": self.folder, "training.base_model": str(self.root / "model")}
+        return SETTINGS | own | ({"store_url": self.store_url} if self.store_url else {})
+
+    @property
+    def settings(self):
+        return babylon_rl.load_settings(self.overrides, ambient=False)
+
+    def recorded(self):
+        """Return what the release itself showed of this home."""
+        text = (DATA / self.release / f"{self.database}.json").read_text(encoding="utf-8")
+        return json.loads(self.relocated(text))
+
+    def relocated(self, text):
+        """Put this copy's path in place of the frozen one, which checksummed files still hold."""
+        return text.replace(FROZEN_ROOT, str(self.root))
+
+    def cli(self, *words, changes=None, codes=(0,)):
+        """Run a command, check its exit code, and return its JSON."""
+        settings = self.overrides | (changes or {})
+        flags = [f"--set={name}={value}" for name, value in settings.items()]
+        # `run` exports the secrets and filters the log, which must not reach other tests.
+        with patch.dict(os.environ), patch.object(logging.Handler, "addFilter"):
+            result = CliRunner().invoke(
+                app, [*map(str, words), *flags, "--json"], catch_exceptions=False
+            )
+        assert result.exit_code in codes, result.output
+        return json.loads(result.stdout)
+
+    def use(self, function):
+        """Await `function(store)` on the opened store, and return its result."""
+
+        async def opened():
+            async with babylon_rl.open_store(self.settings) as store:
+                return await function(store)
+
+        return asyncio.run(opened())
+
+    def rows(self, name):
+        """Return the rows of one of `QUERIES`, with their JSON columns decoded."""
+        if self.store_url:
+            rows = asyncio.run(_fetch(self.store_url, QUERIES[name]))
+        else:
+            with closing(sqlite3.connect(self.folder / "store.db")) as connection:
+                connection.row_factory = sqlite3.Row
+                rows = connection.execute(QUERIES[name]).fetchall()
+        return [
+            {
+                column: json.loads(value) if value and column in ("tokens", "result") else value
+                for column, value in dict(row).items()
+            }
+            for row in rows
+        ]
+
+    def ask(self, *agents):
+        """Start the gateway, and return its greedy reply to each agent."""
+        with web_app(gateway_app(self.settings)) as url:
+            return [_ask(url, agent) for agent in agents]
+
+
+def thaw(release, root, postgres=None):
+    """Copy a release's home to `root`, as if it had been made there. Nothing opens the store."""
+    with tarfile.open(DATA / release / "files.tar.gz") as archive:
+        archive.extractall(root, filter="data")
+    for config in root.glob("*/models/*/adapter_config.json"):
+        config.write_text(config.read_text().replace(FROZEN_ROOT, str(root)))
+    if postgres is None:
+        _relocate(root / "sqlite/store.db", root)
+        return Home(root, "sqlite", release=release)
+    url = asyncio.run(postgres.new_database())
+    dump = (DATA / release / "postgres.sql").read_text(encoding="utf-8")
+    asyncio.run(_execute(url, dump.replace(FROZEN_ROOT, str(root))))
+    return Home(root, "postgres", url, release)
+
+
+@contextmanager
+def prefect_server():
+    """Start a Prefect server for the commands run in this process, and yield its API's URL."""
+    with prefect_test_harness(server_startup_timeout=180):
+        url = get_current_settings().api.url
+        with patch.dict(os.environ, PREFECT_API_URL=url):
+            yield url
+
+
+def differences(then, now, place=""):
+    """List what was in `then` and is not the same in `now`. Objects may have gained keys."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        found = []
+        for key, value in then.items():
+            if key in now:
+                found += differences(value, now[key], f"{place}/{key}")
+            else:
+                found.append(f"{place}/{key} is missing")
+        return found
+    if isinstance(then, list) and isinstance(now, list):
+        if len(then) != len(now):
+            return [f"{place} had {len(then)} items, and has {len(now)}"]
+        return differences(dict(enumerate(then)), dict(enumerate(now)), place)
+    return [] if then == now else [f"{place} was {then!r}, and is {now!r}"]
+
+
+def _ask(url, agent):
+    body = {
+        "model": "default",
+        "user": agent,
+        "temperature": 0,
+        "max_tokens": 32,
+        "logprobs": True,
+        "messages": [
+            {"role": "system", "content": SYSTEM_PROMPT},
+            {"role": "user", "content": f"{agent}: {USER_PROMPT}"},
+        ],
+    }
+    response = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=180, trust_env=False)
+    assert response.status_code == 200, response.text
+    (choice,) = response.json()["choices"]
+    return {
+        "version": response.headers["X-Babylon-Version"],
+        "text": choice["message"]["content"],
+        "logprobs": [token["logprob"] for token in choice["logprobs"]["content"]],
+    }
+
+
+def _relocate(path, root):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        columns = connection.execute(
+            "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c "
+            "WHERE t.type = 'table' AND c.type IN ('TEXT', 'JSON')"
+        )
+        for table, column in columns.fetchall():
+            connection.execute(
+                f'UPDATE "{table}" SET "{column}" = replace("{column}", :old, :new) '
+                f'WHERE instr("{column}", :old)',
+                {"old": FROZEN_ROOT, "new": str(root)},
+            )
+
+
+async def _execute(url, script):
+    connection = await asyncpg.connect(url)
+    try:
+        await connection.execute(script)
+    finally:
+        await connection.close()
+
+
+async def _fetch(url, query):
+    connection = await asyncpg.connect(url, server_settings={"search_path": "babylon_rl"})
+    try:
+        return await connection.fetch(query)
+    finally:
+        await connection.close()
