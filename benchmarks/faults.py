@@ -18,11 +18,11 @@ from rig import game_database, outcome, rig, run_the_flow, services
 from sqlalchemy import func, select
 
 from babylon_rl import load_settings, open_store
-from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import reporting_to
 from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.replicas import model_shelf
+from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.storage.blobs import BucketBlobs
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import batch_members, trajectories

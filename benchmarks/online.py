@@ -15,9 +15,9 @@ from babylon_rl.evaluation.comparison import ab_test
 from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.jobs.job import Job
 from babylon_rl.jobs.launch import run_job
-from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.release.registry import get_version
 from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.training.readiness import plan_training, save_batch
 
 

@@ -14,14 +14,14 @@ from statistics import median
 
 from rig import game_database, outcome, rig, run_the_flow
 
-from babylon_rl.market.recorder import Recording, generate
+from babylon_rl.sim.recorder import Recording, generate
 
 WORLDS, AGENTS, PAIRS = 20, 12, 8
 
 
 def drive() -> None:
-    import babylon_rl.flows.train
     import babylon_rl.online.rollouts  # noqa: F401
+
     from babylon_rl.jobs import launch, worker
 
     launch.run_ranks = lambda folder, *_: worker.work(folder)

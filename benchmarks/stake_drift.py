@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from babylon_rl import ingest, load_settings, open_store
-from babylon_rl.inference.chat import Prompt
+from babylon_rl.game.chat import Prompt
 from babylon_rl.inference.local import LocalModel
 from babylon_rl.jobs.candidate import train_candidate
 from babylon_rl.release.registry import get_version
@@ -52,7 +52,8 @@ def prompt(market: int) -> Prompt:
 
 
 def reply(thought: str, market: int, side: str, amount: int) -> str:
-    fields = {"thought": thought, "action": side, "market": market, "amount": amount}
+    parameters = {"marketId": market, "side": side, "amount": amount}
+    fields = {"thought": thought, "action": "TRADE", "parameters": parameters}
     return json.dumps(fields, separators=(",", ":"))
 
 

@@ -2,7 +2,7 @@
 
 from safetensors.torch import load_file
 
-from babylon_rl.inference.chat import Prompt
+from babylon_rl.game.chat import Prompt
 from babylon_rl.settings import load_settings
 from babylon_rl.training.samples import Exchange
 

@@ -15,7 +15,9 @@ from tests.records import put, row
     "module",
     [
         "settings.loading",
-        "market.actions",
+        "game.actions",
+        "game.board",
+        "game.replies",
         "rewards.quotes",
         "trajectories.formats",
         "trajectories.windows",

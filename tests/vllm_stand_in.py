@@ -12,7 +12,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 
 from babylon_rl.errors import ModelError
-from babylon_rl.inference.chat import Prompt, Sampling
+from babylon_rl.game.chat import Prompt
+from babylon_rl.inference.chat import Sampling
 from babylon_rl.inference.local import LocalModel
 
 
@@ -94,7 +95,7 @@ class StandIn:
                 {
                     "index": index,
                     "message": {"role": "assistant", "content": reply.text},
-                    "finish_reason": "length" if reply.cut_off else "stop",
+                    "finish_reason": "length" if reply.truncated else "stop",
                     "token_ids": reply.tokens if ids else None,
                     "logprobs": {"content": [{"token": "", "logprob": p} for p in reply.logprobs]}
                     if body.get("logprobs")

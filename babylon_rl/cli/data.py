@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
-from babylon_rl.market.prompts import Form
-from babylon_rl.market.recorder import Recording, Shape
+from babylon_rl.sim.prompts import Form
+from babylon_rl.sim.recorder import Recording, Shape
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories import catalogue
 
@@ -45,7 +45,7 @@ async def generate(
     outcomes: Annotated[bool, Option(help="Write what the markets did beside the logs.")] = True,
 ) -> None:
     """Write the logs of scripted agents in a simulated market."""
-    from babylon_rl.market import recorder
+    from babylon_rl.sim import recorder
 
     call.settings()  # None applies here, but a wrong one is still an error.
     count = recorder.generate(

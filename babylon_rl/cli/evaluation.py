@@ -104,6 +104,8 @@ def _show_comparison(result: dict[str, Any], out: Output) -> None:
     from babylon_rl.evaluation.report import comparison_names
 
     _show_players(result["summary"], comparison_names(result), result["evidence"], out)
+    for warning in result["warnings"]:
+        out.say(f"Warning: {warning}")
     out.say(f"{result['reason']} Report: {result['report_path']}")
     out.result(result)
 

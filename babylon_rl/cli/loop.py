@@ -16,9 +16,9 @@ from babylon_rl.cli.models import STRATEGY_FLAGS
 from babylon_rl.cli.output import progress_bars
 from babylon_rl.cli.training import TRAINER_FLAGS, list_profiles
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.progress import report
 from babylon_rl.settings import SECRETS, Settings, load_settings
+from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.storage.store import open_store
 
 if TYPE_CHECKING:

@@ -70,6 +70,7 @@ async def status(call: Invocation) -> None:
         and "{settled:.0%} settled, {waiting:.0%} waiting, {unsettled:.0%} unsettled".format(
             **trades
         ),
+        "Rules": settings.rules.summary(),
         "Game's scores": judged["scored"]
         and "{scored:,}, from {min:.2f} to {max:.2f}, mean {mean:.2f}".format(**judged),
         "Unjudged": counts["unjudged"],
@@ -78,18 +79,21 @@ async def status(call: Invocation) -> None:
         "Starts from": f"{start.parent or 'the base model'} ({start.strategy}): {start.reason}",
         "Last run": run
         and f"{run['created_at']:%Y-%m-%d %H:%M} UTC, {run['outcome'] or 'not ended'}",
-        "Warning": " ".join(counts["warnings"]),
     }
     for name, text in lines.items():
         if text:
             call.out.say(f"{name:15}{text}")
+    for warning in counts["warnings"]:
+        call.out.say(f"{'Warning':15}{warning}")
     readiness = {
         "ready": plan.ready,
         "reason": plan.reason,
         "missing": plan.missing,
         "start": plan.start,
     }
-    call.out.result(counts | readiness | {"live_version": live, "last_run": run})
+    call.out.result(
+        counts | readiness | {"live_version": live, "last_run": run, "rules": settings.rules}
+    )
 
 
 def _explain(sheet: dict[str, Any], out: Output) -> None:
@@ -102,6 +106,7 @@ def _explain(sheet: dict[str, Any], out: Output) -> None:
         out.say("Weights: " + ", ".join(f"{part} {n:g}" for part, n in sheet["weights"].items()))
     rows = (
         {"step": one["place"][0], "trade": one["state"], "profit": one["profit"], **one["parts"]}
+        | {"why": one.get("refusal") or one.get("unknown")}
         | {"reward": one["reward"], "advantage": one["advantage"]}
         for one in sheet["decisions"]
     )

@@ -79,7 +79,7 @@ async def bridge(
 ) -> None:
     """Serve the simulator on the game's bridge protocol."""
     from babylon_rl.cli.http import serve_http
-    from babylon_rl.online.bridge_server import bridge_app
+    from babylon_rl.envs.bridge_server import bridge_app
 
     token = (secret := call.settings().bridge_token) and secret.get_secret_value()
     lacking = None if token else "SIMULATION_BRIDGE_TOKEN"

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.evaluation import history
+from babylon_rl.evaluation.causes import unreadable_layout
 from babylon_rl.evaluation.evidence import gather_evidence
 from babylon_rl.evaluation.match import Match
 from babylon_rl.evaluation.players import Model, open_lineup
@@ -88,8 +89,10 @@ async def _compare(
     evidence = await gather_evidence(store, settings, tried, f"{kind}/{number}")
     if not evidence.cases:
         raise SourceError(
-            "No recorded decision that these models did not train on can be settled. Ingest logs "
-            "with their market outcomes and run `babylon-rl score`, or give --evidence scenarios."
+            unreadable_layout(evidence.skipped, 0)
+            or "No recorded decision that these models did not train on can be settled. Ingest "
+            "logs with the game's market tables and run `babylon-rl score`, or give "
+            "--evidence scenarios."
         )
 
     def run() -> dict[str, Any]:

@@ -1,20 +1,23 @@
 """Episodes in a simulated world, and the evidence that they make."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from babylon_rl.envs.simulator import SimulatorEnv
+from babylon_rl.envs.snapshots import load_snapshots
 from babylon_rl.errors import SettingsError
 from babylon_rl.evaluation.runner import Case, Move
-from babylon_rl.inference.chat import Prompt, Reply
-from babylon_rl.market.actions import Side, Trade
-from babylon_rl.market.agents import CAST, both_sides, oracle
-from babylon_rl.market.prompts import Form, render_prompt, render_reply
-from babylon_rl.market.scenarios import SCENARIOS
-from babylon_rl.market.simulation import Simulation
-from babylon_rl.market.world import World
-from babylon_rl.settings import BenchmarkSettings, archetype_name
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.settings import BenchmarkSettings, GameRules, archetype_name
+from babylon_rl.sim.agents import CAST, both_sides, oracle
+from babylon_rl.sim.prompts import Form, render_prompt, render_reply
+from babylon_rl.sim.scenarios import SCENARIOS
+from babylon_rl.sim.simulation import Simulation
+from babylon_rl.sim.world import World
 
 _LATE_TICKS = 2
 
@@ -27,6 +30,8 @@ class Evidence:
     form: Form = "full"
     available: int = 0
     """For replay, the markets on which the recorded replies could be settled."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """For replay, the recorded decisions that were looked at and cannot be used, by cause."""
 
 
 @dataclass(frozen=True)
@@ -74,13 +79,11 @@ class WorldEpisode:
 
     def step(self, reply: Reply) -> Move:
         simulation = self.simulation
-        prompt = self.prompt()
-        trade = reply.trade
+        decision = SimulatorEnv(simulation, self.form, self.persona).pay(reply)
         tick = simulation.number
         before = simulation.pnl
         best = self._best()
-        gain = simulation.gain_from(trade)
-        fill = simulation.step(trade)
+        fill = simulation.step(decision.trade)
         taken = {
             one
             for one in best
@@ -91,11 +94,11 @@ class WorldEpisode:
         } - self._taken
         self._taken |= taken
         return Move(
-            *(self.name, self.scenario, self.archetype, prompt, reply, self.world.rules.bankroll),
+            self.name,
+            self.scenario,
+            self.archetype,
+            decision,
             pnl=simulation.pnl - before,
-            trade=None if fill.error else trade,
-            gain=gain,
-            refused=fill.error is not None,
             best_listed=sum(one.tick == tick for one in best),
             best_taken=len(taken),
         )
@@ -108,7 +111,7 @@ class WorldEpisode:
 
 
 def scenario_evidence(
-    settings: BenchmarkSettings, seed: str, form: Form, persona: str | None = None
+    settings: BenchmarkSettings, rules: GameRules, seed: str, form: Form, persona: str | None = None
 ) -> Evidence:
     """The scenarios in turn. No seed of training's begins with `benchmark/`."""
     known = list(dict.fromkeys(one.archetype for one in SCENARIOS))
@@ -122,10 +125,22 @@ def scenario_evidence(
     for number in range(settings.runs * len(chosen)):
         one = chosen[number % len(chosen)]
         name = f"benchmark/{seed}/{number}"
-        world = one.world(name, settings.ticks)
+        world = one.world(name, settings.ticks, rules)
         cases.append(
             partial(
                 WorldEpisode, name, one.name, one.archetype, persona or one.archetype, world, form
             )
         )
     return Evidence("scenarios", cases, ("nothing", "random", "scripted", "oracle"), form)
+
+
+def snapshot_evidence(
+    settings: BenchmarkSettings, rules: GameRules, persona: str | None = None
+) -> Evidence:
+    """Make an episode of each of the game's benchmark files."""
+    persona, cases = persona or "trader", []
+    for snapshot in load_snapshots(settings, rules):
+        names = (str(snapshot.path), snapshot.path.stem, persona, persona)
+        best = [Best(*action) for action in snapshot.optimal_actions]
+        cases.append(partial(WorldEpisode, *names, snapshot.world, "full", best))
+    return Evidence("snapshots", cases, ("nothing", "random"))

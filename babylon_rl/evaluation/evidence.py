@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from babylon_rl.evaluation.episodes import Evidence, scenario_evidence
+from babylon_rl.evaluation.episodes import Evidence, scenario_evidence, snapshot_evidence
 from babylon_rl.evaluation.replay import replay_evidence
-from babylon_rl.evaluation.snapshots import snapshot_evidence
-from babylon_rl.market.prompts import Form
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.sim.prompts import Form
 from babylon_rl.storage.store import Store
 from babylon_rl.training.holdout import evidence_kind
 
@@ -24,9 +23,11 @@ async def gather_evidence(
     if kind == "replay":
         return await replay_evidence(store, settings, [one.version for one in tried], archetype)
     if kind == "snapshots":
-        return snapshot_evidence(settings.benchmark, persona)
+        return snapshot_evidence(settings.benchmark, settings.rules, persona)
     seed = f"{settings.training.seed}/{seed}"
-    return scenario_evidence(settings.benchmark, seed, _form(settings, tried), persona)
+    return scenario_evidence(
+        settings.benchmark, settings.rules, seed, _form(settings, tried), persona
+    )
 
 
 def _form(settings: Settings, tried: Sequence[ModelVersion]) -> Form:

@@ -1,8 +1,10 @@
 """Several players' moves through the same evidence, side by side."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from babylon_rl.evaluation.causes import replay_warnings
 from babylon_rl.evaluation.episodes import Evidence
 from babylon_rl.evaluation.metrics import finite, per_cluster, summarise
 from babylon_rl.evaluation.runner import Move, Player, play, yardstick
@@ -21,7 +23,7 @@ class Match:
         self.played = 0
         self.players = {**contestants, **{name: yardstick(name) for name in evidence.yardsticks}}
         self.moves: dict[str, list[Move]] = {name: [] for name in self.players}
-        self.left_out = 0
+        self.left_out = Counter[str]()
 
     def play_until(self, cases: int) -> None:
         """A decision that some contestant's trade makes unfair is left out for every player."""
@@ -33,11 +35,11 @@ class Match:
             new[name] += play(self.players[name], chunk)
         for row in zip(*new.values(), strict=True):
             moves = dict(zip(new, row, strict=True))
-            if all(moves[name].counts for name in self.contestants):
-                for name, move in moves.items():
-                    self.moves[name].append(move)
-            else:
-                self.left_out += 1
+            if cause := next(filter(None, (moves[it].left_out for it in self.contestants)), None):
+                self.left_out[cause] += 1
+                continue
+            for name, move in moves.items():
+                self.moves[name].append(move)
         self.played = cases
 
     @property
@@ -47,7 +49,9 @@ class Match:
     def clusters(self) -> dict[str, Move]:
         """Each with one of its moves. In replay they are the markets that were traded."""
         found = (move for moves in self.moves.values() for move in moves)
-        return {move.cluster: move for move in found if move.trade or self.unit == "episode"}
+        return {
+            move.cluster: move for move in found if move.decision.trade or self.unit == "episode"
+        }
 
     def differences(self, one: str, other: str, clusters: Sequence[str]) -> list[float]:
         pairs = zip(*(per_cluster(self.moves[who], clusters) for who in (one, other)), strict=True)
@@ -60,7 +64,12 @@ class Match:
         return {
             "evidence": self.evidence.kind,
             "unit": self.unit,
-            "left_out": self.left_out,
+            "left_out": self.left_out.total(),
+            "left_out_by_cause": dict(self.left_out),
+            "skipped": dict(self.evidence.skipped),
+            "warnings": replay_warnings(
+                self.evidence.skipped, self.left_out, len(self.evidence.cases)
+            ),
             "summary": {name: summarise(moves, clusters) for name, moves in self.moves.items()},
             "gain": {"mean": gain.mean, "margin": finite(gain.margin())},
             "differences": differences,
@@ -86,15 +95,19 @@ class Match:
         pairs = [
             pair
             for pair in zip(self.moves[one], self.moves[other], strict=True)
-            if pair[0].trade != pair[1].trade
+            if pair[0].decision.trade != pair[1].decision.trade
         ]
-        pairs.sort(key=lambda pair: -abs(pair[0].gain - pair[1].gain))
+        pairs.sort(key=lambda pair: -abs(_profit(pair[0]) - _profit(pair[1])))
         return [
             {
                 "scenario": pair[0].scenario,
-                "prompt": pair[0].prompt.user[-_SHOWN_CHARACTERS:],
-                "replies": [move.reply.text[:_SHOWN_CHARACTERS] for move in pair],
-                "gains": [move.gain for move in pair],
+                "prompt": pair[0].decision.prompt.user[-_SHOWN_CHARACTERS:],
+                "replies": [move.decision.reply.text[:_SHOWN_CHARACTERS] for move in pair],
+                "gains": list(map(_profit, pair)),
             }
             for pair in pairs[:_DISAGREEMENTS]
         ]
+
+
+def _profit(move: Move) -> float:
+    return move.decision.profit or 0.0

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from babylon_rl.errors import BabylonError, ModelError
 from babylon_rl.evaluation.runner import Episode, Player
-from babylon_rl.inference.chat import Reply, Sampling
+from babylon_rl.game.chat import Reply
+from babylon_rl.inference.chat import Sampling
 from babylon_rl.inference.host import Host, prove_effect
 from babylon_rl.inference.vllm import Vllm
 from babylon_rl.inference.vllm_server import vllm_url
-from babylon_rl.market.prompts import Form
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
+from babylon_rl.sim.prompts import Form
 
 _REPLY_TOKENS = {"compact": 64, "full": 192}
 
@@ -51,9 +52,7 @@ class Lineup:
         self.settings = settings
         self._stack = stack
         self._local = dict[str, Host]()
-        self.sampling = Sampling(
-            settings.benchmark.max_reply_tokens or _REPLY_TOKENS[form], give_up=True
-        )
+        self.sampling = Sampling(settings.benchmark.max_reply_tokens or _REPLY_TOKENS[form])
         url = stack.enter_context(vllm_url(settings))
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
 

@@ -9,6 +9,7 @@ from sqlalchemy import func, select
 
 from babylon_rl.evaluation import charts
 from babylon_rl.evaluation.history import evaluation_result
+from babylon_rl.game.causes import describe
 from babylon_rl.release.registry import ModelVersion, get_version, list_versions
 from babylon_rl.release.runs import RunResult
 from babylon_rl.storage.store import Store
@@ -109,6 +110,7 @@ def _match(result: dict[str, Any], names: dict[str, str], pair: list[str]) -> di
     margin = result["gain"]["margin"] or 0
     return {
         "result": result,
+        "warnings": result.get("warnings", []),
         "names": {seat: name for seat, name in names.items() if seat in result["summary"]},
         "pair": pair,
         "histogram": charts.histogram(
@@ -134,9 +136,10 @@ def _write(path: Path, **page: Any) -> None:
     )
     environment.filters |= {
         "figure": lambda value: "-" if value is None else f"{value:,.2f}",
+        "causes": describe,
         "share": lambda value: "-" if value is None else f"{value:.0%}",
     }
-    absent = dict.fromkeys(("result", "funnel", "curves", "lineage", "history"))
+    absent = dict.fromkeys(("result", "funnel", "curves", "lineage", "history", "warnings"))
     html = environment.get_template("report.html").render(absent | page, written=datetime.now(UTC))
     path.parent.mkdir(exist_ok=True)
     path.write_text(html, encoding="utf-8", errors="replace")

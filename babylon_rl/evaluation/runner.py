@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from babylon_rl.inference.chat import Prompt, Reply
-from babylon_rl.market.actions import Trade
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import Decision
 from babylon_rl.progress import keep_alive
 
 
@@ -18,18 +18,11 @@ class Move:
     """Moves in one cluster share their luck: an episode, or a market."""
     scenario: str
     archetype: str
-    prompt: Prompt
-    reply: Reply
-    bankroll: float
+    decision: Decision
     pnl: float = 0.0
     """The change in equity until the next move."""
-    trade: Trade | None = None
-    """Only if it was carried out."""
-    gain: float = 0.0
-    """What that trade made in the end."""
-    refused: bool = False
-    counts: bool = True
-    """False for a trade that cannot be settled fairly."""
+    left_out: str | None = None
+    """Why its trade cannot be settled fairly, if it cannot."""
     best_listed: int = 0
     best_taken: int = 0
     seconds: float = 0.0

@@ -7,13 +7,15 @@ from typing import Any
 
 from babylon_rl.errors import BabylonError, ModelError, RegistryError
 from babylon_rl.evaluation import history
+from babylon_rl.evaluation.causes import unreadable_layout
 from babylon_rl.evaluation.episodes import Evidence
 from babylon_rl.evaluation.evidence import gather_evidence
 from babylon_rl.evaluation.gate import Look, Tally, judge, plan_looks
 from babylon_rl.evaluation.match import Match
-from babylon_rl.evaluation.metrics import archetype_reward, mean_drawdown, per_cluster
+from babylon_rl.evaluation.metrics import mean_drawdown, per_cluster
 from babylon_rl.evaluation.players import Model, open_lineup
-from babylon_rl.evaluation.runner import Move, Player, yardstick
+from babylon_rl.evaluation.runner import Player, yardstick
+from babylon_rl.game.decision import Decision
 from babylon_rl.progress import in_thread
 from babylon_rl.release.deployments import live_version, unfinished_version
 from babylon_rl.release.registry import (
@@ -25,10 +27,11 @@ from babylon_rl.release.registry import (
 )
 from babylon_rl.release.replicas import fetch_adapter
 from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
 from babylon_rl.storage.store import Store
 
-_KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking")
+_KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking", "warnings")
 
 
 async def benchmark(
@@ -49,10 +52,10 @@ async def benchmark(
     models = {"candidate": Model.of(candidate)}
     models |= {"incumbent": Model.of(tried[1])} if live else {}
     models["base"] = Model(candidate.base_model)
-    reward = None
+    judged_by = None
     if candidate.archetype != DEFAULT_ARCHETYPE:
         own = load_archetype(candidate.archetype, settings.rewards.archetypes_file)
-        reward = partial(archetype_reward, archetype=own, settings=settings.rewards)
+        judged_by = partial(reward, archetype=own, settings=settings.rewards)
 
     names = [version, live or "base"]
     number, level = await history.open_evaluation(store, "gate", names, settings.gate)
@@ -64,7 +67,7 @@ async def benchmark(
         def run() -> dict[str, Any]:
             with open_lineup(settings, evidence.form) as lineup:
                 players = {name: lineup.player(model) for name, model in models.items()}
-                return try_players(evidence, players, level, settings.gate, reward)
+                return try_players(evidence, players, level, settings.gate, judged_by)
 
         result = await in_thread(run)
     except BaseException as error:  # Nobody saw a result, so the budget is given back.
@@ -108,6 +111,12 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
     verdict, reason = ruling
     if verdict is Verdict.INCONCLUSIVE and not look.level:
         reason = "Today's error budget is spent. Judge it tomorrow with `babylon-rl gate`."
+    if verdict is not Verdict.PROMOTED and (
+        cause := unreadable_layout(
+            result.get("skipped", {}), result["summary"]["candidate"]["decisions"]
+        )
+    ):
+        reason = f"{cause} {reason}"
     await history.close_evaluation(store, stored["evaluation"], outcome=verdict.value)
     await update_version(store, version, verdict=verdict.value, reason=reason)
     return verdict, reason
@@ -133,7 +142,7 @@ def try_players(
     players: Mapping[str, Player],
     level: float,
     settings: GateSettings,
-    reward: Callable[[Move], float] | None = None,
+    reward: Callable[[Decision], Reward] | None = None,
 ) -> dict[str, Any]:
     """`players` has a candidate, the base model, and an incumbent if one of ours is live.
 
@@ -161,14 +170,16 @@ def try_players(
     }
 
 
-def _tally(match: Match, incumbent: str, reward: Callable[[Move], float] | None) -> Tally:
+def _tally(match: Match, incumbent: str, reward: Callable[[Decision], Reward] | None) -> Tally:
     moves, found = match.moves["candidate"], match.clusters()
     clusters, over_reward = list(found), None
     if reward:
         # Both moves of a decision go in one cluster, even if only one of them traded.
         gains = defaultdict[str, float](float)
         for ours, theirs in zip(moves, match.moves["incumbent"], strict=True):
-            gains[(ours if ours.trade else theirs).cluster] += reward(ours) - reward(theirs)
+            pair = advantages([[reward(ours.decision)], [reward(theirs.decision)]])
+            cluster = ours.cluster if ours.decision.trade else theirs.cluster
+            gains[cluster] += pair[0][0] - pair[1][0] if pair else 0
         over_reward = list(gains.values())
     return Tally(
         unit=match.unit,
@@ -181,6 +192,6 @@ def _tally(match: Match, incumbent: str, reward: Callable[[Move], float] | None)
         else None,
         reward_over_incumbent=over_reward,
         incumbent=incumbent,
-        unreadable=sum(not move.reply.is_readable for move in moves) / max(len(moves), 1),
+        unreadable=sum(not move.decision.is_readable for move in moves) / max(len(moves), 1),
         drawdown=mean_drawdown(move for move in moves if move.cluster in found),
     )

@@ -54,7 +54,9 @@ class InProcess:
                     whole.take_from(piece, chat)
         if not chat.stream:
             counts = len(whole.prompt_token_ids), len(whole.token_ids)
-            choice = _choice(whole.token_ids, whole.logprobs, "length" if whole.cut_off else "stop")
+            choice = _choice(
+                whole.token_ids, whole.logprobs, "length" if whole.truncated else "stop"
+            )
             yield head | {
                 "object": "chat.completion",
                 "prompt_token_ids": whole.prompt_token_ids,
@@ -105,7 +107,7 @@ class InProcess:
                     return
                 tokens.append(token)
                 reply = local.chat.read(tokens, ())
-                end = "stop" if not reply.cut_off else "length" if len(tokens) == most else None
+                end = "stop" if not reply.truncated else "length" if len(tokens) == most else None
                 text = reply.text if end else reply.text.rstrip("\ufffd")  # Half a character waits.
                 delta = {"role": "assistant", "content": text[len(sent) :]}
                 sent = text

@@ -73,7 +73,7 @@ class Transcript:
     """The first choice of a reply, gathered from its pieces."""
 
     text: str = ""
-    cut_off: bool = False
+    truncated: bool = False
     prompt_token_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -90,6 +90,6 @@ class Transcript:
             if not choice.get("index"):
                 message = choice.get("message") or choice.get("delta") or {}
                 self.text += message.get("content") or ""
-                self.cut_off |= choice.get("finish_reason") == "length"
+                self.truncated |= choice.get("finish_reason") == "length"
                 self.token_ids += tokens or ()
                 self.logprobs += (one["logprob"] for one in logprobs.get("content") or ())

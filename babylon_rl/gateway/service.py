@@ -12,9 +12,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from sqlalchemy import delete, insert
 
 from babylon_rl.errors import BabylonError, UnavailableError
+from babylon_rl.game.replies import read_reply, with_older_replies
 from babylon_rl.gateway.messages import Backend, Chat, Json, RefusedError, Transcript
 from babylon_rl.gateway.remote import Replicas, post_chat
-from babylon_rl.inference.chat import Reply
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
 from babylon_rl.release.routes import Routes, version_for
@@ -36,6 +36,7 @@ class Gateway:
         self.store = store
         self.settings = store.settings
         self.session = session
+        self._reply_rules = with_older_replies(self.settings.rules)  # Any service may call.
         self.routes: Routes = {}
         self.models: dict[str, ModelVersion] = {}
         self._unsaved: list[Json] = []
@@ -74,9 +75,8 @@ class Gateway:
             async for piece in self._answer(self.models.get(version or ""), chat, body, note):
                 said.take_from(piece, chat)
                 yield piece | {"model": note["version"]}
-            note["fate"] = (
-                "answered" if Reply(said.text, said.cut_off).is_readable else "unreadable"
-            )
+            is_readable = read_reply(said.text, self._reply_rules) is not None
+            note["fate"] = "answered" if is_readable else "unreadable"
         except BabylonError as error:
             raise RefusedError(503, str(error)) from error
         except (RefusedError, GeneratorExit, asyncio.CancelledError):

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from babylon_rl.errors import ModelError
-from babylon_rl.market.actions import Trade, parse_reply
+from babylon_rl.game.chat import Prompt, Reply
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,40 +17,12 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 @dataclass(frozen=True)
-class Prompt:
-    system: str
-    user: str
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    cut_off: bool = False
-    tokens: tuple[int, ...] = field(default=(), compare=False)
-    """As they were sampled, with the closing token."""
-    logprobs: tuple[float, ...] = field(default=(), compare=False)
-    prompt: tuple[int, ...] = field(default=(), compare=False)
-
-    @property
-    def is_readable(self) -> bool:
-        """One that ran out of tokens is a failure, and not a decision to hold."""
-        return not self.cut_off and parse_reply(self.text) is not None
-
-    @property
-    def trade(self) -> Trade | None:
-        decision = None if self.cut_off else parse_reply(self.text)
-        return decision.trade if decision else None
-
-
-@dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 0.0
     """0 is greedy."""
     seed: int | None = None
     top_p: float = 1.0
-    give_up: bool = False
-    """Whether a reply may be cut off once no ending could make it readable."""
 
 
 class ChatFormat:

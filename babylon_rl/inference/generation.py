@@ -1,6 +1,6 @@
 """Replies to a batch of prompts, with every shared beginning computed once."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from babylon_rl.inference.chat import ChatFormat, Prompt, Reply, Sampling
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.inference.chat import ChatFormat, Sampling
 from babylon_rl.inference.decoder import can_pack, decode
 from babylon_rl.inference.tree import Tree
-from babylon_rl.market.actions import could_be_read
-
-_ENOUGH_TO_TELL = 12
 
 
 def answer(
@@ -31,14 +29,10 @@ def answer(
         batch = ordered[start : start + batch_size]
         own = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + start)
         written: list[tuple[list[int], list[float]]] = [([], []) for _ in batch]
-        hopeless: set[int] = set()
-        for step in generate(model, [one[0] for one in batch], chat.closing_token, own, hopeless):
+        for step in generate(model, [one[0] for one in batch], chat.closing_token, own):
             for row, token, logprob in step:
                 written[row][0].append(token)
                 written[row][1].append(logprob)
-                is_time = sampling.give_up and len(written[row][0]) == _ENOUGH_TO_TELL
-                if is_time and not could_be_read(chat.decode(written[row][0])):
-                    hopeless.add(row)
         for one, own_reply in zip(batch, written, strict=True):
             replies[one] = replace(chat.read(*own_reply), prompt=one[0])
     return [replies[one] for one in asked]
@@ -49,12 +43,10 @@ def generate(
     prompts: Sequence[Sequence[int]],
     closing: int,
     sampling: Sampling,
-    ended: Container[int] = (),
 ) -> Iterator[list[tuple[int, int, float]]]:
     """Step by step, for each unfinished reply: its index, its next token, and the log-probability.
 
     That is the model's own, before temperature. A checkpoint's generation config plays no part.
-    The caller can end a reply early by adding its index to `ended`.
     """
     device, live = model.device, list(range(len(prompts)))
     dice = torch.Generator(device)
@@ -67,9 +59,7 @@ def generate(
         token_B = _choose(logits_BV := logits_BV.float(), sampling, dice)
         logprob_B = logits_BV.log_softmax(-1).gather(1, token_B[:, None])[:, 0]
         yield list(zip(live, tokens := token_B.tolist(), logprob_B.tolist(), strict=True))
-        going = [
-            row for row, token in enumerate(tokens) if token != closing and live[row] not in ended
-        ]
+        going = [row for row, token in enumerate(tokens) if token != closing]
         if not going or step + 1 == sampling.max_tokens:
             return
         if len(going) < len(live):

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 from babylon_rl.errors import ModelError
-from babylon_rl.inference.chat import Prompt, Reply, Sampling
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.inference.chat import Sampling
 
 PROBE = 'Markets moved on the news. {"action":"TRADE","parameters":{"side":"buy_yes","amount":50}}'
 _ROUNDING = 1e-4

@@ -9,7 +9,8 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from babylon_rl.inference.chat import Prompt, Reply, Sampling
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.inference.chat import Sampling
 from babylon_rl.inference.generation import answer
 from babylon_rl.inference.host import PROBE
 from babylon_rl.inference.loading import load_adapter, load_base

@@ -12,7 +12,8 @@ from typing import Any
 import httpx
 
 from babylon_rl.errors import ModelError, UnavailableError
-from babylon_rl.inference.chat import TEMPLATE_OPTIONS, Prompt, Reply, Sampling
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.inference.chat import TEMPLATE_OPTIONS, Sampling
 from babylon_rl.inference.host import PROBE
 from babylon_rl.settings import Settings, bearer
 

@@ -14,7 +14,7 @@ from babylon_rl.settings import ENV_PREFIX, SECRETS, load_settings
 
 
 def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
-    from babylon_rl.online.rollouts import Rollouts
+    from babylon_rl.training.rollouts import Rollouts
     from babylon_rl.training.trainer import Work, fit
 
     job = Job.read(folder)

@@ -3,7 +3,7 @@
 import shutil
 
 from babylon_rl.errors import TrainingError
-from babylon_rl.inference.chat import Prompt
+from babylon_rl.game.chat import Prompt
 from babylon_rl.inference.host import PROBE
 from babylon_rl.jobs.job import Job, jobs_folder
 from babylon_rl.jobs.launch import run_job

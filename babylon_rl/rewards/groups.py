@@ -13,9 +13,6 @@ from babylon_rl.trajectories.values import EPOCH
 
 T = TypeVar("T")
 
-_TIE = 1e-9
-"""Rewards closer than this, relative to their size, differ only by rounding."""
-
 
 class Dropped(StrEnum):
     NO_REWARD = "no_reward"
@@ -50,10 +47,6 @@ def split(members: Sequence[Member], max_size: int) -> list[list[Member]]:
     for member, crowd in zip(idle, cycle(crowds)):
         crowd.append(member)
     return [part for crowd in crowds for part in even_parts(sorted(crowd, key=_by_time), max_size)]
-
-
-def is_tied(rewards: Sequence[float]) -> bool:
-    return math.isclose(min(rewards), max(rewards), rel_tol=_TIE, abs_tol=_TIE)
 
 
 def even_parts(items: list[T], max_size: int) -> list[list[T]]:

@@ -1,11 +1,13 @@
 """Looking up stored scores."""
 
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
 from sqlalchemy import func, select
 
 from babylon_rl.errors import SettingsError
+from babylon_rl.game.causes import loss_warning
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.scoring import SINGLE_TICK_WARNING
 from babylon_rl.settings import Settings
@@ -13,6 +15,7 @@ from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import scores, trajectories
 from babylon_rl.trajectories.values import storable
 
+_RECENT_TRAJECTORIES = 2000
 _NAMES = trajectories.c["trajectory_id", "agent_id", "scenario_id", "archetype"]
 
 
@@ -68,8 +71,22 @@ async def reward_totals(store: Store) -> dict[str, Any]:
         func.count().filter(scores.c.single_tick),
         *(func.coalesce(func.sum(scores.c[state]), 0) for state in states),
     )
+    newest = select(scores.c.decisions).order_by(scores.c.window_id.desc().nulls_last())
+    newest = newest.limit(_RECENT_TRAJECTORIES)
     async with store.read() as db:
         scored, unjudged, single_ticks, *trades = (await db.execute(query)).one()
+        recent = [decision for made in await db.scalars(newest) for decision in made]
+    lost = Counter(
+        it["unknown"] for it in recent if it.get("unknown") and it["state"] == "unsettled"
+    )
+    refused = Counter(it["refusal"] for it in recent if it.get("refusal"))
+    warnings = [
+        SINGLE_TICK_WARNING if 2 * single_ticks > scored else None,
+        loss_warning(
+            lost, sum(it["state"] in states for it in recent), "recent trades are unsettled"
+        ),
+        loss_warning(refused, len(recent), "recent replies would not be carried out"),
+    ]
     shares = {
         state: count / (sum(trades) or 1) for state, count in zip(states, trades, strict=True)
     }
@@ -77,5 +94,7 @@ async def reward_totals(store: Store) -> dict[str, Any]:
         "scored": scored,
         "unjudged": unjudged,
         "trades": {"count": sum(trades), **shares},
-        "warnings": [SINGLE_TICK_WARNING] if 2 * single_ticks > scored else [],
+        "unsettled_by_cause": lost,
+        "refused_by_cause": refused,
+        "warnings": list(filter(None, warnings)),
     }

@@ -1,15 +1,16 @@
-"""The parts of a reward beside P&L, each from 0 to 1.
+"""The parts of a decision's reward. P&L is from -1 to 1, and the others from 0 to 1.
 
-They are coarse on purpose. Most replies should tie on them, or the model would learn wording.
+All but P&L are coarse on purpose. Most replies should tie on them, or the model would learn
+wording.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from statistics import fmean
 from typing import Literal
 
-from babylon_rl.market.actions import read_reply
-from babylon_rl.rewards.decisions import Choice
+from babylon_rl.game.decision import Decision
 
 Habit = Literal[
     "trades",
@@ -27,47 +28,51 @@ _BOLD_STAKE = 0.25
 _TERMS = re.compile(r"[^\W\d]{4,}|\d{2,}")
 
 
-def format_score(choice: Choice) -> float:
-    """The game wants a bare JSON object with an `action`. A fence or `<think>` costs half."""
-    reply = read_reply(choice.call.response)
-    return 0.0 if reply is None else 1.0 if reply.bare else 0.5
+def pnl_score(decision: Decision, scale: float) -> float | None:
+    """Score the profit as a share of the bankroll. It is None while the profit is unknown."""
+    if decision.profit is None:
+        return None
+    return max(-1.0, min(1.0, scale * decision.profit / decision.bankroll))
 
 
-def reasoning_score(choice: Choice) -> float | None:
-    """Half for giving a reason, and half if it names something in the prompt. Length earns nothing.
+def format_score(decision: Decision) -> float:
+    """Score 0 unless the game carried the reply out, and half if there is more than the JSON."""
+    if decision.refusal or decision.intent is None:
+        return 0.0
+    return 1.0 if decision.intent.bare else 0.5
 
-    None for doing nothing without a word, which is how the game's agents usually pass.
+
+def reasoning_score(decision: Decision) -> float | None:
+    """Score half for giving a reason, and half if it names something in the prompt.
+
+    Length earns nothing. Ending a tick without a word is how the game's agents usually pass, so
+    that has no score.
     """
-    reply = read_reply(choice.call.response)
-    thought = (reply.thought if reply else "") or choice.call.reasoning
-    if not thought.strip():
-        return None if reply and choice.verb in ("", "hold", "wait", "finish") else 0.0
-    terms = set(_TERMS.findall(thought.lower()))
-    return 0.5 if terms.isdisjoint(_TERMS.findall(choice.call.user_prompt.lower())) else 1.0
+    intent = decision.intent
+    if intent is None:
+        return 0.0
+    if not intent.thought.strip():
+        return None if intent.action.ends_tick else 0.0
+    return 0.5 if _terms(intent.thought).isdisjoint(_terms(decision.prompt.user)) else 1.0
 
 
-def behaviour_score(
-    made: Sequence[Choice], bankroll: float, wanted: Mapping[Habit, float]
-) -> float:
-    shown = [_habits(choice, bankroll) for choice in made]
-    return fmean([fmean(one[habit] for one in shown) for habit in wanted], list(wanted.values()))
-
-
-def stake_share(choice: Choice, bankroll: float) -> float:
-    return (choice.trade.stake or 0) / bankroll if choice.trade else 0
-
-
-def _habits(choice: Choice, bankroll: float) -> dict[Habit, float]:
-    stake = stake_share(choice, bankroll)
-    side = choice.trade and choice.trade.side
-    return {
-        "trades": choice.is_trade,
+def behaviour_score(decision: Decision, wanted: Mapping[Habit, float]) -> float:
+    """Score how far it shows the wanted habits. A reply that is not carried out shows none."""
+    if decision.refusal or decision.intent is None:
+        return 0.0
+    side = decision.trade and decision.trade.side
+    shown: dict[str | None, float] = {
+        "trades": bool(side),
         "predictions": bool(side and side.is_prediction),
         "perps": bool(side and not side.is_prediction),
-        "boldness": min(stake / _BOLD_STAKE, 1),
-        "restraint": stake <= _BOLD_STAKE,
-        "posts": choice.verb in ("post", "create_post", "repost"),
-        "engages": choice.verb in ("comment", "create_comment", "respond", "like", "follow"),
-        "messages": choice.verb in ("dm", "group_message"),
-        "succeeds": choice.executed,
+        "boldness": min(decision.stake_share / _BOLD_STAKE, 1),
+        "restraint": decision.stake_share <= _BOLD_STAKE,
+        "succeeds": 1,
+        decision.intent.action.habit: 1,
     }
+    return fmean([shown.get(habit, 0) for habit in wanted], list(wanted.values()))
+
+
+@lru_cache(maxsize=64)
+def _terms(text: str) -> frozenset[str]:
+    return frozenset(_TERMS.findall(text.lower()))

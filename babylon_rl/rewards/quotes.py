@@ -1,18 +1,17 @@
 """The price that a prompt quoted. `rewards.quote_parser` names a function to use instead."""
 
-import re
+from babylon_rl.game.actions import Side
+from babylon_rl.game.board import read_board
+from babylon_rl.game.markets import side_price
 
 
 def parse_quote(prompt: str, market: str, side: str) -> float | None:
-    """What one share of this side cost, from 0 to 1, or the perpetual's price.
+    """Return what one share of this side cost, from 0 to 1, or the perpetual's price.
 
-    >>> parse_quote('- [7] "Rain?"\\n    YES: 41% | NO: 59%', "7", "buy_no")
-    0.59
+    >>> parse_quote('- [7] "Rain?"\\n    YES: 25% | NO: 75%', "7", "buy_no")
+    0.75
     """
-    name = re.escape(market)
-    if side.endswith(("yes", "no")):
-        listed = rf"^[ \t]*- (?:\[{name}\]|Market #\d+ \(id: {name}\):).*\n[ \t]*"
-        found = re.search(listed + r"YES: (\d+(?:\.\d+)?)% \| NO: (\d+(?:\.\d+)?)%", prompt, re.M)
-        return float(found[1 if side.endswith("yes") else 2]) / 100 if found else None
-    found = re.search(rf"^[ \t]*- {name}: .* @ \$(\d[\d,]*(?:\.\d+)?)", prompt, re.M | re.I)
-    return float(found[1].replace(",", "")) if found else None
+    traded = Side(side)
+    if (quote := read_board(prompt).quote(market, traded.is_prediction)) is None:
+        return None
+    return side_price(quote.price, traded) if traded.is_prediction else quote.price

@@ -1,183 +1,80 @@
-"""A group's rewards: every part of every decision, their totals, and the advantages."""
+"""The one reward and the one advantage, for logs, fresh rollouts and the gate."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import StrEnum
+from dataclasses import dataclass
 from statistics import fmean
 
+from babylon_rl.game.decision import Decision
 from babylon_rl.rewards import parts
 from babylon_rl.rewards.archetypes import Archetype
-from babylon_rl.rewards.decisions import Choice
-from babylon_rl.rewards.groups import Dropped, is_tied
-from babylon_rl.rewards.hindsight import Hindsight, State
 from babylon_rl.settings import RewardSettings
-from babylon_rl.trajectories.schema import Trajectory
+
+REWARD_VERSION = 2
+"""Stored with every score. Raise it when any rule for reading, paying or rewarding a reply
+changes, and all windows are scored again."""
+
+_MAIN_PARTS = ("pnl", "recorded")
+_TIE = 1e-9
+"""Rewards closer than this, relative to their size, differ only by rounding."""
 
 
-class Basis(StrEnum):
-    """Where a group's main reward comes from. A group has only one."""
-
-    HINDSIGHT = "hindsight"
-    EPISODE = "episode"
-    RECORDED = "recorded"
-    OPINION = "opinion"
-    """There is none, but the judge or the user's function has a view."""
-
-
-@dataclass
-class DecisionReward:
-    place: tuple[int, int]
-    stake: float
-    """As a share of the bankroll."""
-    parts: dict[str, float | None]
-    state: State | None = None
-    profit: float | None = None
-    market: str | None = None
-    reward: float | None = None
-    advantage: float | None = None
-
-
-@dataclass
-class Sheet:
-    """One trajectory's reward, as it is worked out."""
-
-    key: str
-    trajectory: Trajectory
-    choices: list[Choice]
-    hindsight: Hindsight | None
-    decisions: list[DecisionReward] = field(default_factory=list)
-    opinions: dict[str, float] = field(default_factory=dict)
-    """The judge's and the user's function's scores, where they gave one."""
+@dataclass(frozen=True)
+class Reward:
+    parts: Mapping[str, float | None]
+    """None is a part that has no score."""
+    weights: Mapping[str, float]
     bonus: float = 0.0
-    """What the opinions add, each measured against those that it was compared with."""
-    explanation: str | None = None
-    unjudged: str | None = None
-    reward: float | None = None
-    advantage: float | None = None
-    dropped: Dropped | None = None
+    """What the judge's and the user's own opinions add."""
 
-    def count(self, state: State) -> int:
-        return sum(decision.state is state for decision in self.decisions)
+    @property
+    def is_known(self) -> bool:
+        return all(self.parts.get(name, 0) is not None for name in _MAIN_PARTS)
 
+    @property
+    def total(self) -> float:
+        """The weighted sum of the parts that have a score."""
+        return self.total_with({})
 
-def basis_of(group: Sequence[Sheet]) -> Basis:
-    if group[0].hindsight:
-        return Basis.HINDSIGHT
-    if any(sheet.trajectory.pnl is not None for sheet in group):
-        return Basis.EPISODE
-    if all(_could_be_success_marks(sheet.trajectory) for sheet in group):
-        return Basis.OPINION
-    return Basis.RECORDED
+    def total_with(self, usual: Mapping[str, float]) -> float:
+        """Return the weighted sum, with `usual` standing in for the parts that have no score."""
+        return self.bonus + sum(
+            self.weights[name] * (usual.get(name, 0) if score is None else score)
+            for name, score in self.parts.items()
+        )
 
 
-def work_out_parts(
-    sheet: Sheet, basis: Basis, archetype: Archetype, settings: RewardSettings
-) -> None:
-    """Fill in the decisions, and drop a trajectory that has nothing to be measured by."""
-    trajectory = sheet.trajectory
-    bankroll = bankroll_of(sheet.trajectory, settings)
-    behaviour = (
-        parts.behaviour_score(sheet.choices, bankroll, archetype.habits) if sheet.choices else 0
-    )
-    for choice in sheet.choices:
-        decision = DecisionReward(choice.place, parts.stake_share(choice, bankroll), {})
-        if basis is Basis.RECORDED:
-            marks = _are_success_marks(trajectory)
-            decision.parts = {"recorded": None if marks else trajectory.total_reward}
-        elif basis is not Basis.OPINION:
-            decision.profit = trajectory.pnl
-            if sheet.hindsight and trajectory.hour:
-                settlement = sheet.hindsight.settle(choice, trajectory.hour)
-                decision.state = settlement.state
-                decision.profit = settlement.profit
-                decision.market = settlement.market
-            decision.parts = {
-                "pnl": decision.profit and pnl_score(decision.profit / bankroll, settings),
-                "format": parts.format_score(choice),
-                "reasoning": parts.reasoning_score(choice),
-                "behaviour": behaviour,
-            }
-        sheet.decisions.append(decision)
-    if sheet.count(State.WAITING):
-        sheet.dropped = Dropped.WAITING
-    elif not any(map(_is_known, sheet.decisions)):
-        sheet.dropped = Dropped.NO_REWARD
+def reward(decision: Decision, archetype: Archetype, settings: RewardSettings) -> Reward:
+    """Return what a decision is worth to an archetype."""
+    scores = {
+        "pnl": parts.pnl_score(decision, settings.pnl_scale),
+        "format": parts.format_score(decision),
+        "reasoning": parts.reasoning_score(decision),
+        "behaviour": parts.behaviour_score(decision, archetype.habits),
+    }
+    return Reward(scores, vars(archetype.weights))
 
 
-def add_opinion(
-    compared: Sequence[Sheet], name: str, scores: Mapping[str, float | None], weight: float
-) -> None:
-    """Scores mean something only beside each other. A missing one counts as their mean, not 0."""
-    known = {key: score for key, score in scores.items() if score is not None}
-    for sheet in compared:
-        if sheet.key in known:
-            sheet.opinions[name] = known[sheet.key]
-            sheet.bonus += weight * (known[sheet.key] - fmean(known.values()))
+def advantages(group: Sequence[Sequence[Reward]]) -> list[list[float]] | None:
+    """Return each reward less the group's mean member, or None if the group carries no signal.
+
+    A member is the known rewards of one trajectory, or one fresh reply's. A part with no score
+    counts as the group's mean for that part, so it neither helps nor harms. A tie stays a tie.
+    """
+    if len(group) < 2:
+        return None
+    known: dict[str, list[float]] = {}
+    for member in group:
+        for name, score in (part for earned in member for part in earned.parts.items()):
+            if score is not None:
+                known.setdefault(name, []).append(score)
+    usual = {name: fmean(scores) for name, scores in known.items()}
+    totals = [[earned.total_with(usual) for earned in member] for member in group]
+    if is_tied([total for member in totals for total in member]):
+        return None
+    baseline = fmean(map(fmean, totals))
+    return [[total - baseline for total in member] for member in totals]
 
 
-def total_up(group: Sequence[Sheet], basis: Basis, archetype: Archetype) -> None:
-    """Give each decision its reward, and its advantage over the group's mean trajectory."""
-    for sheet in group:
-        if basis is Basis.OPINION and not sheet.opinions:
-            sheet.dropped = sheet.dropped or Dropped.NO_REWARD
-    members = [sheet for sheet in group if not sheet.dropped]
-    known = {sheet.key: list(filter(_is_known, sheet.decisions)) for sheet in members}
-    decisions = [decision for own in known.values() for decision in own]
-    reasoned = [score for one in decisions if (score := one.parts.get("reasoning")) is not None]
-    usual_reasoning = fmean(reasoned or [0])
-    weights = archetype.weights.model_dump() | {"recorded": 1}
-
-    rewards: dict[str, list[float]] = {}
-    for sheet in members:
-        for decision in known[sheet.key]:
-            decision.reward = sheet.bonus + sum(
-                weights[name] * (usual_reasoning if score is None else score)
-                for name, score in decision.parts.items()
-            )
-            rewards.setdefault(sheet.key, []).append(decision.reward)
-        sheet.reward = fmean(rewards[sheet.key])
-
-    if len(members) < 2 or is_tied([reward for own in rewards.values() for reward in own]):
-        for sheet in members:
-            sheet.dropped = Dropped.ALONE if len(members) < 2 else Dropped.TIED
-        return
-    baseline = fmean(map(fmean, rewards.values()))
-    for sheet in members:
-        sheet.advantage = fmean(rewards[sheet.key]) - baseline
-        for decision, reward in zip(known[sheet.key], rewards[sheet.key], strict=True):
-            decision.advantage = reward - baseline
-
-
-def bankroll_of(trajectory: Trajectory, settings: RewardSettings) -> float:
-    opening = trajectory.steps[0].environment_state if trajectory.steps else None
-    return max((opening and opening.agent_balance) or 0, 0) or settings.default_bankroll
-
-
-def pnl_score(gain: float, settings: RewardSettings) -> float:
-    """`gain` is a share of the bankroll."""
-    return max(-1.0, min(1.0, settings.pnl_scale * gain))
-
-
-def _is_known(decision: DecisionReward) -> bool:
-    return all(decision.parts.get(name, 0) is not None for name in ("pnl", "recorded"))
-
-
-def _are_success_marks(trajectory: Trajectory) -> bool:
-    """The game gives each step 0.1 for an action that went through, and -0.1 otherwise."""
-    marks = [step.reward for step in trajectory.steps if step.reward]
-    adds_up = math.isclose(sum(marks), trajectory.total_reward or 0, abs_tol=1e-6)
-    return (
-        bool(marks)
-        and adds_up
-        and all(math.isclose(abs(mark), 0.1, abs_tol=1e-6) for mark in marks)
-    )
-
-
-def _could_be_success_marks(trajectory: Trajectory) -> bool:
-    """An ART row has only the total, so there it takes a whole group of such totals to tell."""
-    if trajectory.total_reward is None or _are_success_marks(trajectory):
-        return True
-    tenths = trajectory.total_reward * 10
-    steps = len(trajectory.steps)
-    return abs(tenths - round(tenths)) < 1e-6 and round(tenths) in range(-steps, steps + 1, 2)
+def is_tied(values: Sequence[float]) -> bool:
+    return math.isclose(min(values), max(values), rel_tol=_TIE, abs_tol=_TIE)

@@ -4,20 +4,26 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Row
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from babylon_rl.envs.loading import ReplayLoader
+from babylon_rl.game.decision import State
 from babylon_rl.rewards.archetypes import load_archetypes
-from babylon_rl.rewards.decisions import choices
+from babylon_rl.rewards.basis import Basis, choose_basis
 from babylon_rl.rewards.groups import Dropped, Member, even_parts, split
-from babylon_rl.rewards.hindsight import Hindsight, State, hindsight_for
-from babylon_rl.rewards.plugins import Plugin
-from babylon_rl.rewards.reward import Basis, Sheet, add_opinion, basis_of, total_up, work_out_parts
+from babylon_rl.rewards.reward import REWARD_VERSION
+from babylon_rl.rewards.scored import (
+    ScoredTrajectory,
+    add_opinion,
+    assign_advantages,
+    score_trajectory,
+)
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings.plugins import Plugin
 from babylon_rl.trajectories.catalogue import load_trajectories
 from babylon_rl.trajectories.windows import Window
 
@@ -29,63 +35,64 @@ if TYPE_CHECKING:
 class Group:
     basis: Basis
     archetype: str
-    sheets: list[Sheet]
+    members: list[ScoredTrajectory]
 
     @property
     def id(self) -> str:
-        return digest(*(sheet.key for sheet in self.sheets))
+        return digest(*(scored.key for scored in self.members))
 
 
 class Scorer:
     def __init__(self, settings: Settings, judge: "Judge | None") -> None:
         self.settings = settings
         self.judge = judge
-        self.now = datetime.now(UTC)
+        self.loader = ReplayLoader(settings)
+        self.now = self.loader.options.now
         rewards = settings.rewards
         self.archetypes = load_archetypes(rewards.archetypes_file)
-        self.quote = Plugin("rewards.quote_parser", rewards.quote_parser)
         self.function = Plugin("rewards.function", rewards.function) if rewards.function else None
-        self.rules = digest(
+        inputs = digest(
+            settings.rules.model_dump_json(),
             settings.windows.hours,
             settings.ingest.min_call_chars,
             rewards.model_dump_json(),
             settings.judge.model_dump_json(include={"model", "weight", "use_recorded", "seed"}),
             judge is None,
             self.archetypes,
-            self.quote.version,
+            self.loader.quote_parser and self.loader.quote_parser.version,
             self.function and self.function.version,
         )
+        self.rules = f"v{REWARD_VERSION}-{inputs}"
         """Changes with anything that a score depends on."""
 
     async def form_groups(
         self, db: AsyncConnection, rows: Sequence[Row[*tuple[Any, ...]]], window: Window | None
     ) -> list[Group]:
-        keys = [row.key for row in rows]
         rewards = self.settings.rewards
-        loaded = await load_trajectories(db, keys)
-        horizon = timedelta(hours=rewards.horizon_hours)
-        hindsight: dict[str, Hindsight] = {}
-        if window:
-            hindsight = await hindsight_for(
-                db, keys, window, lambda: Hindsight(horizon, self.quote, self.now)
-            )
-        alike = defaultdict[tuple[str | None, str, bool], dict[Member, Sheet]](dict)
+        loaded = await load_trajectories(db, [row.key for row in rows])
+        envs = await self.loader.load(db, loaded, window)
+        alike = defaultdict[tuple[str | None, str, bool], list[Member]](list)
         for row in rows:
-            made = choices(loaded[row.key], self.settings.ingest.min_call_chars)
             archetype = row.archetype if row.archetype in self.archetypes else DEFAULT_ARCHETYPE
-            sheet = Sheet(row.key, loaded[row.key], made, hindsight.get(row.key))
-            peers = alike[row.scenario_id, archetype, row.key in hindsight]
-            peers[Member(row.key, row.market, row.start_time)] = sheet
-
+            has_history = any(env.history.source for env in envs[row.key])
+            member = Member(row.key, row.market, row.start_time)
+            alike[row.scenario_id, archetype, has_history].append(member)
         groups = []
-        for (_, archetype, _), peers in alike.items():
-            basis = basis_of(list(peers.values()))
-            for sheet in peers.values():
-                work_out_parts(sheet, basis, self.archetypes[archetype], rewards)
+        for (_, archetype, _), members in alike.items():
+            keys = [member.key for member in members]
+            basis = choose_basis(
+                [loaded[key] for key in keys], [env for key in keys for env in envs[key]]
+            )
+            peers = {
+                member: score_trajectory(
+                    key, loaded[key], envs[key], basis, self.archetypes[archetype], rewards
+                )
+                for key, member in zip(keys, members, strict=True)
+            }
             _hold_back_if_only_trades_wait(list(peers.values()))
-            if left_out := [sheet for sheet in peers.values() if sheet.dropped]:
+            if left_out := [scored for scored in peers.values() if scored.dropped]:
                 groups.append(Group(basis, archetype, left_out))
-            if ready := [member for member, sheet in peers.items() if not sheet.dropped]:
+            if ready := [member for member, scored in peers.items() if not scored.dropped]:
                 groups += (
                     Group(basis, archetype, [peers[member] for member in part])
                     for part in split(ready, rewards.max_group_size)
@@ -93,33 +100,35 @@ class Scorer:
         return groups
 
     async def finish(self, group: Group) -> None:
-        """Add the opinions, and total up."""
+        """Add the opinions, and then the advantages."""
         archetype = self.archetypes[group.archetype]
-        members = [sheet for sheet in group.sheets if not sheet.dropped]
+        members = [scored for scored in group.members if not scored.dropped]
         if self.function:
-            scores = {sheet.key: self.function(sheet.trajectory) for sheet in members}
+            scores = {scored.key: self.function(scored.trajectory) for scored in members}
             add_opinion(members, "function", scores, self.settings.rewards.function_weight)
         if self.settings.judge.use_recorded:
-            scores = {sheet.key: sheet.trajectory.ai_judge_reward for sheet in members}
+            scores = {scored.key: scored.trajectory.ai_judge_reward for scored in members}
             add_opinion(members, "judge", scores, self.settings.judge.weight)
         elif self.judge and len(members) > 1:
             await self._ask_judge(self.judge, members, archetype.rubric)
-        total_up(group.sheets, group.basis, archetype)
+        assign_advantages(group.members)
 
-    async def _ask_judge(self, judge: "Judge", members: list[Sheet], rubric: str) -> None:
+    async def _ask_judge(
+        self, judge: "Judge", members: list[ScoredTrajectory], rubric: str
+    ) -> None:
         from babylon_rl.rewards.judge import MAX_COMPARED, UnjudgedError
 
-        async def compare(sheets: list[Sheet]) -> None:
+        async def compare(compared: list[ScoredTrajectory]) -> None:
             try:
-                marks = await judge.compare({one.key: one.trajectory for one in sheets}, rubric)
+                marks = await judge.compare({one.key: one.trajectory for one in compared}, rubric)
             except UnjudgedError as error:
-                for sheet in sheets:
-                    sheet.unjudged = str(error)
+                for scored in compared:
+                    scored.unjudged = str(error)
                 return
             scores = {key: mark.score for key, mark in marks.items()}
-            add_opinion(sheets, "judge", scores, self.settings.judge.weight)
-            for sheet in sheets:
-                sheet.explanation = marks[sheet.key].explanation
+            add_opinion(compared, "judge", scores, self.settings.judge.weight)
+            for scored in compared:
+                scored.explanation = marks[scored.key].explanation
 
         await asyncio.gather(*map(compare, even_parts(members, MAX_COMPARED)))
 
@@ -128,9 +137,9 @@ def digest(*parts: object) -> str:
     return sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _hold_back_if_only_trades_wait(peers: list[Sheet]) -> None:
+def _hold_back_if_only_trades_wait(peers: list[ScoredTrajectory]) -> None:
     """Those who held would otherwise be trained on now, with no trade to be measured against."""
-    any_waits = any(sheet.dropped is Dropped.WAITING for sheet in peers)
-    if any_waits and not any(sheet.count(State.SETTLED) for sheet in peers if not sheet.dropped):
-        for sheet in peers:
-            sheet.dropped = sheet.dropped or Dropped.WAITING
+    any_waits = any(scored.dropped is Dropped.WAITING for scored in peers)
+    if any_waits and not any(scored.count(State.SETTLED) for scored in peers if not scored.dropped):
+        for scored in peers:
+            scored.dropped = scored.dropped or Dropped.WAITING

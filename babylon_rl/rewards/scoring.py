@@ -5,15 +5,16 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from statistics import pstdev
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import delete, func, insert, select, update
 
-from babylon_rl.rewards.hindsight import State
-from babylon_rl.rewards.reward import Basis, Sheet
+from babylon_rl.game.decision import State
+from babylon_rl.rewards.basis import Basis
+from babylon_rl.rewards.scored import ScoredTrajectory
 from babylon_rl.rewards.scorer import Group, Scorer
 from babylon_rl.settings import Settings
 from babylon_rl.storage.cursors import move_cursor, read_cursor
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 SINGLE_TICK_WARNING = (
     "Most episodes are single ticks, whose P&L is mostly fees and earlier positions, and says "
-    "little about their own decisions. Ingest the game's market_outcomes, to settle each trade."
+    "little about their own decisions. Ingest the game's market tables, to settle each trade."
 )
 _OUTCOMES_SEEN = "outcomes scored"
 
@@ -132,9 +133,9 @@ async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> 
         groups = await scorer.form_groups(db, (await db.execute(query)).all(), window)
     await asyncio.gather(*map(scorer.finish, groups))
     rows = [
-        {"rules": scorer.rules, "window_id": window_id} | _row(group, sheet, scorer.now)
+        {"rules": scorer.rules, "window_id": window_id} | _row(group, scored, scorer.now)
         for group in groups
-        for sheet in group.sheets
+        for scored in group.members
     ]
     async with store.write() as db:
         await db.execute(
@@ -145,40 +146,41 @@ async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> 
     return _summary(window_id, groups)
 
 
-def _row(group: Group, sheet: Sheet, now: datetime) -> dict[str, Any]:
-    recheck_at = now if sheet.unjudged else None
-    if sheet.hindsight and sheet.trajectory.hour and sheet.count(State.WAITING):
-        recheck_at = sheet.hindsight.deadline(sheet.trajectory.hour)
+def _row(group: Group, scored: ScoredTrajectory, now: datetime) -> dict[str, Any]:
+    deadlines = [settlement.waits_until for settlement in scored.settlements]
+    recheck_at = now if scored.unjudged else min(filter(None, deadlines), default=None)
     return {
-        "key": sheet.key,
+        "key": scored.key,
         "group_id": group.id,
         "basis": group.basis.value,
-        "reward": sheet.reward,
-        "advantage": sheet.advantage,
-        "dropped": sheet.dropped and sheet.dropped.value,
-        "decisions": list(map(asdict, sheet.decisions)),
-        "opinions": sheet.opinions | {"bonus": sheet.bonus, "explanation": sheet.explanation},
-        "unjudged": sheet.unjudged,
-        "single_tick": group.basis is Basis.EPISODE and _is_single_tick(sheet.trajectory),
+        "reward": scored.reward,
+        "advantage": scored.advantage,
+        "dropped": scored.dropped and scored.dropped.value,
+        "decisions": scored.decision_rows(),
+        "opinions": scored.opinions | {"bonus": scored.bonus, "explanation": scored.explanation},
+        "unjudged": scored.unjudged,
+        "single_tick": group.basis is Basis.EPISODE and _is_single_tick(scored.trajectory),
         "recheck_at": recheck_at,
         **{
-            state.value: sheet.count(state)
+            state.value: scored.count(state)
             for state in (State.SETTLED, State.WAITING, State.UNSETTLED)
         },
     }
 
 
 def _summary(window_id: str | None, groups: list[Group]) -> WindowScore:
-    sheets = [sheet for group in groups for sheet in group.sheets]
-    lost = [group for group in groups if all(sheet.dropped for sheet in group.sheets)]
-    rewards = [sheet.reward for sheet in sheets if sheet.reward is not None]
-    episodes = [sheet for group in groups if group.basis is Basis.EPISODE for sheet in group.sheets]
+    members = [scored for group in groups for scored in group.members]
+    lost = [group for group in groups if all(scored.dropped for scored in group.members)]
+    rewards = [scored.reward for scored in members if scored.reward is not None]
+    episodes = [
+        scored for group in groups if group.basis is Basis.EPISODE for scored in group.members
+    ]
     return WindowScore(
         window_id,
         groups_kept=len(groups) - len(lost),
-        groups_dropped=Counter(str(group.sheets[0].dropped) for group in lost),
-        trajectories_dropped=Counter(str(sheet.dropped) for sheet in sheets if sheet.dropped),
-        unjudged=Counter(sheet.unjudged for sheet in sheets if sheet.unjudged),
+        groups_dropped=Counter(str(group.members[0].dropped) for group in lost),
+        trajectories_dropped=Counter(str(scored.dropped) for scored in members if scored.dropped),
+        unjudged=Counter(scored.unjudged for scored in members if scored.unjudged),
         rewards={"min": min(rewards), "max": max(rewards), "spread": pstdev(rewards)}
         if rewards
         else {},

@@ -21,6 +21,7 @@ from babylon_rl.settings.loading import (
     load_settings,
 )
 from babylon_rl.settings.release import BenchmarkSettings, CanarySettings, GateSettings
+from babylon_rl.settings.rules import GameRules
 from babylon_rl.settings.training import (
     HardwareSettings,
     OnlineSettings,
@@ -37,6 +38,7 @@ __all__ = [
     "SECRETS",
     "BenchmarkSettings",
     "CanarySettings",
+    "GameRules",
     "GateSettings",
     "HardwareSettings",
     "IngestSettings",

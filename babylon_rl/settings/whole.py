@@ -25,6 +25,7 @@ from babylon_rl.settings.release import (
     ServeSettings,
     StorageSettings,
 )
+from babylon_rl.settings.rules import GameRules
 from babylon_rl.settings.training import (
     CheckpointSettings,
     HardwareSettings,
@@ -70,6 +71,7 @@ class Settings(BaseSettings):
     webhook_url: Secret = None
     ingest: IngestSettings = IngestSettings()
     windows: WindowSettings = WindowSettings()
+    rules: GameRules = GameRules()
     rewards: RewardSettings = RewardSettings()
     judge: JudgeSettings = JudgeSettings()
     readiness: ReadinessSettings = ReadinessSettings()

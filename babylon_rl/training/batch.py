@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from babylon_rl.inference.chat import Prompt
+from babylon_rl.game.chat import Prompt
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import batch_members, trajectories

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from babylon_rl.inference.chat import ChatFormat, Prompt
+from babylon_rl.game.chat import Prompt
+from babylon_rl.inference.chat import ChatFormat
 
 _GAP = "\n…\n"
 

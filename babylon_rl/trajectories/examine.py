@@ -8,7 +8,7 @@ from typing import Any
 import zstandard
 from pydantic_core import to_json
 
-from babylon_rl.market.actions import parse_action
+from babylon_rl.game.replies import read_older
 from babylon_rl.settings import IngestSettings
 from babylon_rl.trajectories.files import Piece
 from babylon_rl.trajectories.formats import (
@@ -66,8 +66,8 @@ class Examiner:
 
 def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:
     actions = trajectory.actions
-    decisions = (parse_action(action.action_type or "", action.parameters) for action in actions)
-    market = next((one.trade.market for one in decisions if one and one.trade), None)
+    intents = (read_older(action.action_type or "", action.parameters) for action in actions)
+    market = next((intent.order.market for intent in intents if intent and intent.order), None)
     # The recorder's default scenario is the window's id, which says no more than the window does.
     scenario = None if trajectory.scenario_id == trajectory.window_id else trajectory.scenario_id
     return {

@@ -151,6 +151,11 @@ class Trajectory(Record):
         return (self.window_id or "").lower().startswith("benchmark-")
 
     @property
+    def is_from_our_simulator(self) -> bool:
+        """Whether it was played by the simulator's rules, and not by the game's."""
+        return self.metadata.get("scripted") is True and self.trajectory_id.startswith("sim-")
+
+    @property
     def actions(self) -> list[Action]:
         return [step.action for step in self.steps if step.action and step.action.action_type]
 

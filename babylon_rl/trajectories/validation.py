@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from babylon_rl.market.actions import parse_reply
+from babylon_rl.game.replies import is_decision
 from babylon_rl.settings import IngestSettings, archetype_name
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.schema import LLMCall, Step, Trajectory
@@ -71,7 +71,7 @@ def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
         call
         for calls in check_calls(trajectory, min_chars).usable
         for call in calls
-        if (call.purpose or "action").lower() == "action" or parse_reply(call.response)
+        if (call.purpose or "action").lower() == "action" or is_decision(call.response)
     ]
 
 
@@ -99,7 +99,7 @@ def _fault(call: LLMCall, min_chars: int) -> Code | None:
         if 0 < len(text) < _PLACEHOLDER_CHARS and _PLACEHOLDER.fullmatch(text):
             return Code.FILLER
     if min(len(system), len(user)) < min_chars or (
-        len(reply) < min_chars and not parse_reply(reply)
+        len(reply) < min_chars and not is_decision(reply)
     ):
         return Code.CALLS_TOO_SHORT
     return None

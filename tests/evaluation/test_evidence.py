@@ -1,20 +1,18 @@
-import json
 from itertools import pairwise
 from statistics import fmean
 
 import pytest
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.evaluation.episodes import scenario_evidence
+from babylon_rl.evaluation.episodes import scenario_evidence, snapshot_evidence
 from babylon_rl.evaluation.match import Match
 from babylon_rl.evaluation.runner import play, yardstick
-from babylon_rl.evaluation.snapshots import snapshot_evidence
 from babylon_rl.evaluation.statistics import Estimate
-from babylon_rl.inference.chat import Reply
-from babylon_rl.market.actions import Side, Trade
-from babylon_rl.market.scenarios import SCENARIOS
-from babylon_rl.market.simulation import Simulation
-from babylon_rl.settings import BenchmarkSettings
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.settings import BenchmarkSettings, GameRules
+from babylon_rl.sim.scenarios import SCENARIOS
+from babylon_rl.sim.simulation import Simulation
+from tests.players import trade_reply
 from tests.records import put
 
 
@@ -62,7 +60,7 @@ def test_each_scenario_is_the_extreme_that_its_name_says():
 
 
 def test_the_metrics_of_the_yardsticks():
-    evidence = scenario_evidence(BenchmarkSettings(runs=20, ticks=4), "s", "full")
+    evidence = scenario_evidence(BenchmarkSettings(runs=20, ticks=4), GameRules(), "s", "full")
     (match := Match(evidence, {"model": yardstick("oracle")})).play_until(260)
     result = match.result("model", "nothing")
     nothing, dice, oracle = (result["summary"][name] for name in ("nothing", "random", "model"))
@@ -84,13 +82,13 @@ def test_scenarios_can_be_chosen_by_archetype():
     assert (
         len(
             scenario_evidence(
-                BenchmarkSettings(runs=2, archetypes="Whale, degen"), "s", "full"
+                BenchmarkSettings(runs=2, archetypes="Whale, degen"), GameRules(), "s", "full"
             ).cases
         )
         == 10
     )
     with pytest.raises(SettingsError, match="Choose from trader"):
-        scenario_evidence(BenchmarkSettings(archetypes="wizard"), "s", "full")
+        scenario_evidence(BenchmarkSettings(archetypes="wizard"), GameRules(), "s", "full")
 
 
 def snapshot():
@@ -114,14 +112,14 @@ def snapshot():
 
 def test_a_snapshot_shows_no_final_price_and_pays_by_the_truth(logs):
     put(logs / "s.json", snapshot())
-    bet = Reply(
-        json.dumps({"action": "buy_prediction", "marketId": "m-1", "outcome": "YES", "amount": 100})
+    bet = trade_reply("m-1", "buy_yes", 100)
+    moves = play(
+        lambda _: [bet], snapshot_evidence(BenchmarkSettings(snapshots=logs), GameRules()).cases
     )
-    moves = play(lambda _: [bet], snapshot_evidence(BenchmarkSettings(snapshots=logs)).cases)
-    shown = [move.prompt.user for move in moves]
+    shown = [move.decision.prompt.user for move in moves]
     assert not any("177" in text or "97%" in text for text in shown)
     assert [("$120.00" in text, "poured" in text) for text in shown] == [(0, 0), (1, 0), (0, 1)]
-    assert sum(move.pnl for move in moves) == pytest.approx(3 * 99)
+    assert sum(move.pnl for move in moves) == pytest.approx(3 * 99.8)
     assert [sum(getattr(move, n) for move in moves) for n in ("best_taken", "best_listed")] == [
         1,
         2,
@@ -131,4 +129,4 @@ def test_a_snapshot_shows_no_final_price_and_pays_by_the_truth(logs):
 @pytest.mark.parametrize("content", [[], {"ticks": []}, snapshot() | {"groundTruth": {}}])
 def test_a_file_that_is_no_snapshot_is_explained(logs, content):
     with pytest.raises(SourceError, match="Cannot use the snapshot"):
-        snapshot_evidence(BenchmarkSettings(snapshots=put(logs / "s.json", content)))
+        snapshot_evidence(BenchmarkSettings(snapshots=put(logs / "s.json", content)), GameRules())

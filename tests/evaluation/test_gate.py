@@ -7,23 +7,24 @@ import pytest
 
 from babylon_rl.evaluation.episodes import scenario_evidence
 from babylon_rl.evaluation.gate import Look, Tally, judge, plan_looks
-from babylon_rl.evaluation.metrics import archetype_reward
 from babylon_rl.evaluation.runner import yardstick
 from babylon_rl.evaluation.statistics import chance_of_luck
 from babylon_rl.evaluation.trial import try_players
-from babylon_rl.inference.chat import Reply
-from babylon_rl.market.prompts import render_reply
+from babylon_rl.game.chat import Reply
 from babylon_rl.rewards.archetypes import load_archetypes
-from babylon_rl.settings import BenchmarkSettings, GateSettings, RewardSettings
+from babylon_rl.rewards.reward import Reward, reward
+from babylon_rl.settings import BenchmarkSettings, GameRules, GateSettings, RewardSettings
+from babylon_rl.sim.prompts import render_reply
+from tests.players import trade_in
 
 GATE, LEVEL = GateSettings(), 0.05 / 24
-EVIDENCE = scenario_evidence(BenchmarkSettings(runs=16, ticks=3), "test", "compact")
+EVIDENCE = scenario_evidence(BenchmarkSettings(runs=16, ticks=3), GameRules(), "test", "compact")
 NOTHING, RANDOM, SCRIPTED, ORACLE = map(yardstick, ("nothing", "random", "scripted", "oracle"))
 
 
 def staking(player, stake):
     def decide(episodes):
-        trades = [reply.trade for reply in player(episodes)]
+        trades = map(trade_in, player(episodes))
         return [Reply(render_reply(one and replace(one, stake=stake), "compact")) for one in trades]
 
     return decide
@@ -60,7 +61,10 @@ def ruling(candidate, incumbent=None, base=NOTHING, reward=None, gate=GATE):
         pytest.param(RANDOM, always(Reply("Hm.")), "no better|too likely", id="only the format"),
         pytest.param(staking(RANDOM, 900), None, "drawdown|no better|too likely", id="gambles"),
         pytest.param(
-            always(Reply('{"action":"WAIT"}', cut_off=True)), None, "cut off", id="thinks"
+            always(Reply('<think>If {"action":"WAIT"', truncated=True)),
+            None,
+            "cut off",
+            id="thinks",
         ),
         pytest.param(except_as("whale"), ORACLE, "as whale", id="fails one archetype"),
     ],
@@ -86,15 +90,15 @@ def test_an_archetypes_adapter_is_judged_on_its_reward_with_pnl_as_a_guard():
     def fenced(episodes):
         return [Reply(f"```json\n{reply.text}\n```") for reply in ORACLE(episodes)]
 
-    def reward(name):
-        return partial(
-            archetype_reward, archetype=load_archetypes(None)[name], settings=RewardSettings()
-        )
+    def reward_of(name):
+        return partial(reward, archetype=load_archetypes(None)[name], settings=RewardSettings())
 
     assert ruling(ORACLE, fenced)[0] == "rejected"
-    assert ruling(ORACLE, fenced, reward=reward("researcher"))[0] == "promoted"
+    assert ruling(ORACLE, fenced, reward=reward_of("researcher"))[0] == "promoted"
     verdict, reason, _ = ruling(
-        SCRIPTED, staking(fenced, 40), reward=lambda move: move.reply.text[0] == "{"
+        SCRIPTED,
+        staking(fenced, 40),
+        reward=lambda made: Reward({"bare": made.intent.bare}, {"bare": 1}),
     )
     assert (verdict, "clearly less" in reason) == ("rejected", True)
 

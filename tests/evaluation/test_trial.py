@@ -1,7 +1,6 @@
 """Trials on logs shaped like the live game's. Rules play for the models, which are too small to."""
 
 import json
-import re
 from dataclasses import replace
 
 import pytest
@@ -14,18 +13,15 @@ from babylon_rl.evaluation.players import Lineup
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.report import write_run_report
 from babylon_rl.evaluation.runner import play, yardstick
-from babylon_rl.inference.chat import Reply
 from babylon_rl.jobs.candidate import train_candidate
-from babylon_rl.market.actions import Side
-from babylon_rl.market.prompts import render_reply
-from babylon_rl.market.recorder import Recording, generate
-from babylon_rl.market.world import HEADLINES
 from babylon_rl.release.deployments import deploy, unfinished_version
 from babylon_rl.release.runs import result_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import GateSettings
+from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.training.readiness import plan_training, save_batch
 from babylon_rl.trajectories.ingest import ingest
+from tests.players import on_the_news, trade_reply
 
 HOSTILE = '</pre><img src="x.png"><script>document.title = "owned"</script>'
 
@@ -57,14 +53,7 @@ async def train(store, settings):
 
 
 def follower(episodes):
-    replies = []
-    for text in (episode.prompt().user for episode in episodes):
-        bet, perp = re.match(r"- (?:\[(\d+)\]|(\w+):)", text).groups()
-        sides = ("buy_yes", "buy_no") if bet else ("open_long", "open_short")
-        side = sides[any(words in text for words in HEADLINES[-1])]
-        trade = {"thought": HOSTILE, "action": side, "market": bet or perp, "amount": 50}
-        replies.append(Reply(json.dumps(trade)))
-    return replies
+    return [on_the_news(episode.prompt(), thought=HOSTILE) for episode in episodes]
 
 
 @pytest.fixture
@@ -140,17 +129,18 @@ async def test_held_out_hours_and_evaluation_rows_are_replayed_and_never_trained
     episodes = [case() for case in evidence.cases]
     assert set() < set(everything.keys) - trained <= {one.key for one in episodes}
     assert trained.isdisjoint(one.key for one in episodes)
-    assert {one.hour.hour for one in episodes if one.hour.hour < 18} == {2}
+    assert {one.env.call.hour.hour for one in episodes} - set(range(18, 24)) == {2}
 
     moves = play(follower, evidence.cases)
     assert len({move.cluster for move in moves}) == len(moves) / 2  # Two agents saw each market.
-    episodes[0].trained_on = {moves[0].cluster}
-    assert not episodes[0].step(moves[0].reply).counts
-    invented = Reply('{"action": "buy_yes", "market": "nowhere", "amount": 5}')
-    assert episodes[1].step(invented).refused
-    never_held = replace(moves[2].trade, side=Side.SELL_YES, stake=1e6)
-    assert not episodes[2].step(Reply(render_reply(never_held, "compact"))).counts
-    assert mean_drawdown([replace(moves[0], pnl=-moves[0].bankroll / 10)] * 9) == pytest.approx(0.1)
+    episodes[0].trained_on = {moves[0].cluster.partition("/")[2]}
+    assert episodes[0].step(moves[0].decision.reply).left_out == "trained_on"
+    assert episodes[1].step(trade_reply("404", "buy_yes", 5)).decision.refusal == "unknown_market"
+    bet = next(n for n, move in enumerate(moves) if move.decision.trade.side.is_prediction)
+    sale = trade_reply(moves[bet].decision.trade.market, "sell_yes", 1e6)
+    assert episodes[bet].step(sale).left_out == "no_holding"
+    loss = replace(moves[0], pnl=-moves[0].decision.bankroll / 10)
+    assert mean_drawdown([loss] * 9) == pytest.approx(0.1)
 
 
 async def test_each_trial_has_fresh_worlds_and_a_spent_budget_promotes_nothing(

@@ -28,12 +28,12 @@ from babylon_rl.flows.evaluate import ab_test, benchmark
 from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
-from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.operations import apply
 from babylon_rl.release import deployments
 from babylon_rl.release.deployments import live_version
 from babylon_rl.release.registry import list_versions, update_version
 from babylon_rl.release.runs import last_run
+from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.storage.leases import TRAINING, lease, lease_holder
 from babylon_rl.storage.tables import batch_members, trajectories
 from babylon_rl.tasks import data, evaluations, machine, models, release, triggers

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from babylon_rl.errors import ModelError, SettingsError, UnavailableError
-from babylon_rl.inference.chat import Prompt, Sampling
+from babylon_rl.game.chat import Prompt
+from babylon_rl.inference.chat import Sampling
 from babylon_rl.inference.host import prove_effect
 from babylon_rl.inference.local import LocalModel
 from babylon_rl.inference.vllm import Vllm
@@ -76,13 +77,6 @@ def test_a_batch_gets_what_transformers_gives_each_prompt_alone(architecture, tm
         assert list(reply.tokens) == (
             whole[: whole.index(closing) + 1] if closing in whole else whole
         )
-
-
-def test_only_a_reply_that_can_never_be_read_is_given_up_on(tiny_model, monkeypatch):
-    local, sampling = LocalModel(tiny_model), Sampling(20, give_up=True)
-    for beginning, length in [("I think", 12), (' {"action', 20)]:
-        monkeypatch.setattr(local.chat, "decode", lambda _, text=beginning: text)
-        assert len(local.answer(None, PROMPTS[:1], sampling)[0].tokens) == length
 
 
 def test_adapters_come_and_go_beside_each_other(tiny_model, tmp_path):

@@ -5,11 +5,11 @@ from base64 import b64encode
 from types import SimpleNamespace
 
 import pytest
+from babylon_rl.online.bridge_server import bridge_app
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from babylon_rl.online.bridge_server import bridge_app
 from babylon_rl.processes import free_port
 from babylon_rl.training import logprobs
 from tests import game_database, services

@@ -18,9 +18,9 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from babylon_rl.market.recorder import Recording, generate
 from babylon_rl.operations.server import PREFECT
 from babylon_rl.processes import free_port
+from babylon_rl.sim.recorder import Recording, generate
 from tests import game_database, services
 from tests.records import put
 from tests.services import until

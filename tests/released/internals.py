@@ -3,8 +3,8 @@
 from unittest.mock import patch
 
 from babylon_rl.cli import app
+from babylon_rl.envs.bridge_server import bridge_app
 from babylon_rl.gateway.app import gateway_app
-from babylon_rl.online.bridge_server import bridge_app
 from babylon_rl.release.routes import Deployment
 from babylon_rl.trajectories.calls import call_digest
 from babylon_rl.trajectories.identity import fingerprint

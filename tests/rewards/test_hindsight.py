@@ -49,15 +49,14 @@ ACME = {"windowId": WINDOW, "stockTicker": "ACME", "startPrice": 500, "endPrice"
 @pytest.mark.parametrize(
     ("action", "result", "profit"),
     [
-        (YES, None, 29.9),
-        (YES, {"shares": 20}, 9.9),
-        (YES, {"shares": 2}, 29.9),
-        (NO, None, -10.1),
-        (("TRADING_DECISION", {"marketId": "31", "side": "YES", "amount": 10}), None, 29.9),
-        (("buy", {"market": "31", "side": "yes", "amount": 10}), None, 29.9),
-        (("buy_prediction", {"marketId": "31", "outcome": "YES", "amount": 10}), None, 29.9),
-        (("TRADE", {"marketId": "31", "side": "sell_yes", "amount": 10}), None, -30),
-        (("TRADE", {"marketId": "31", "side": "sell_no"}), {"shares": 8}, 6),
+        (YES, None, 29.96),
+        (YES, {"shares": 20}, 29.96),
+        (NO, None, -10),
+        (("TRADING_DECISION", {"marketId": "31", "side": "YES", "amount": 10}), None, 29.96),
+        (("buy", {"market": "31", "side": "yes", "amount": 10}), None, 29.96),
+        (("buy_prediction", {"marketId": "31", "outcome": "YES", "amount": 10}), None, 29.96),
+        (("TRADE", {"marketId": "31", "side": "sell_yes", "amount": 10}), None, -30.01),
+        (("TRADE", {"marketId": "31", "side": "sell_no"}), {"shares": 8}, 5.994),
         (("open_long", {"ticker": "acme", "marketId": "", "amount": 100}), None, 9.8),
         (
             ("open_perp", {"ticker": "ACME", "side": "SHORT", "size": 200, "leverage": 2}),
@@ -71,13 +70,13 @@ ACME = {"windowId": WINDOW, "stockTicker": "ACME", "startPrice": 500, "endPrice"
         ),
         (("TRADE", {"marketId": "ACME", "side": "close_position"}), None, None),
         (("TRADE", {"marketId": "77", "side": "buy_yes", "amount": 10}), None, None),
-        (("TRADE", {"side": "buy_yes"}), None, None),
+        (("TRADE", {"side": "buy_yes"}), None, 0),
         (WAIT, None, 0),
         (("POST", {"content": "Hello"}), None, 0),
     ],
 )
 @pytest.mark.parametrize("store_server", [None])
-async def test_a_trade_is_settled_by_side_stake_and_entry_price(pipeline, action, result, profit):
+async def test_a_trade_is_settled_by_side_stake_and_quote(pipeline, action, result, profit):
     await pipeline(trader(1, action, result=result), resolved(), resolved(market="77"), ACME)
     assert (await pipeline.sheet(1))["decisions"][0]["profit"] == pytest.approx(profit)
 
@@ -132,7 +131,7 @@ async def test_waiting_ends_at_the_horizon_with_no_other_change(pipeline, store,
 
     start = datetime.now(UTC) - timedelta(hours=3)
     await pipeline(trader(1, YES, start=start), resolved("UNRESOLVED", when=start))
-    monkeypatch.setattr("babylon_rl.rewards.scorer.datetime", NextWeek)
+    monkeypatch.setattr("babylon_rl.envs.loading.datetime", NextWeek)
     await pipeline()
     assert (await reward_totals(store))["trades"]["unsettled"] == 1
 
@@ -163,12 +162,7 @@ async def test_a_user_can_replace_the_quote_parser(pipeline, tmp_path):
 @pytest.mark.parametrize(("even", "ratio"), [(False, 8), (True, 1)])
 @pytest.mark.parametrize("store_server", [None])
 async def test_larger_stakes_with_the_same_return_do_not_get_larger_winners(pipeline, even, ratio):
-    bets = [("TRADE", one[1] | {"amount": amount}) for amount in (5, 40) for one in (YES, NO)]
-    agents = [
-        trader(
-            n, bets[n % 4], scenarioId=str(n // 2), result={"shares": 2 * bets[n % 4][1]["amount"]}
-        )
-        for n in range(40)
-    ]
+    bets = [("TRADE", one[1] | {"amount": amount}) for amount in (2, 16) for one in (YES, NO)]
+    agents = [trader(n, bets[n % 4], scenarioId=str(n // 2)) for n in range(40)]
     found = await pipeline(*agents, resolved(), settings={"training.even_stakes": even})
     assert found[2][0] / found[0][0] == pytest.approx(ratio, rel=1e-4)

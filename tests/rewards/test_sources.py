@@ -59,7 +59,7 @@ async def test_passing_without_a_word_is_neither_rewarded_nor_punished(pipeline)
     [("degen", FIRST_WINS), ("social-butterfly", SECOND_WINS), ("trader", {})],
 )
 async def test_behaviour_depends_on_the_archetype(pipeline, archetype, expected):
-    chat = REPLY | {"action": "COMMENT", "parameters": {}}
+    chat = REPLY | {"action": "COMMENT", "parameters": {"postId": "p", "content": "Late."}}
     assert (
         await pipeline(tick(1, archetype=archetype), tick(2, chat, archetype=archetype)) == expected
     )
@@ -67,7 +67,7 @@ async def test_behaviour_depends_on_the_archetype(pipeline, archetype, expected)
 
 async def test_a_users_weights_change_who_wins(pipeline, tmp_path):
     assert (
-        await pipeline(tick(1, finalPnL=1), tick(2, "No JSON in this reply at all.", finalPnL=20))
+        await pipeline(tick(1, finalPnL=1), tick(2, "No JSON in this reply at all.", finalPnL=40))
         == FIRST_WINS
     )
     own = put(tmp_path / "mine.toml", "[Trader]\nweights = { format = 0 }")

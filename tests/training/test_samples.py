@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from babylon_rl.inference.chat import ChatFormat, Prompt
+from babylon_rl.game.chat import Prompt
+from babylon_rl.inference.chat import ChatFormat
 from babylon_rl.training.samples import Exchange, Logged, Sampler
 from tests import tiny
 

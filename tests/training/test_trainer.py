@@ -6,7 +6,8 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from babylon_rl.errors import ModelError, StoppedError, TrainingError
-from babylon_rl.inference.chat import Reply, Sampling
+from babylon_rl.game.chat import Reply
+from babylon_rl.inference.chat import Sampling
 from babylon_rl.inference.local import LocalModel
 from babylon_rl.training.learner import load_learner
 from babylon_rl.training.ranks import Ranks
@@ -33,7 +34,7 @@ def test_the_advantages_decide_what_is_learnt(train, tiny_model, tmp_path, advan
     first, *_, last = train(groups(60, advantage))["curve"]
     (model := LocalModel(tiny_model)).load("v1.0", tmp_path / "a/adapter")
     assert model.answer("v1.0", [UP, DOWN], Sampling(8)) == [Reply(text) for text in replies]
-    assert model.answer("v1.0", [UP], Sampling(2)) == [Reply(replies[0][:2], cut_off=True)]
+    assert model.answer("v1.0", [UP], Sampling(2)) == [Reply(replies[0][:2], truncated=True)]
     assert last["logprob_bad"] < last["logprob_good"] > first["logprob_good"]
     assert last["entropy"] < first["entropy"]
     assert (last["step"], last["drift"] > first["drift"], last["packing_ratio"] > 1) == (60, 1, 1)

@@ -1,0 +1,178 @@
+"""A bridge as an environment: our own, which forks, or either of the game's, which cannot."""
+
+import logging
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from babylon_rl.envs.bridge_protocol import Scenario
+from babylon_rl.envs.env import Policy, listed_actions, read_decision
+from babylon_rl.errors import SettingsError, UnavailableError
+from babylon_rl.game.actions import Trade
+from babylon_rl.game.board import read_board
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.game.layout import trading_prompt
+from babylon_rl.game.orders import Refusal
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings, bearer
+from babylon_rl.sim.prompts import render_prompt
+from babylon_rl.sim.settlement import simulator_rules
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_PAUSES = (0.2, 1.0)
+"""Before each retry of a request that changes nothing."""
+
+
+class Bridge:
+    """A client of one bridge, and a source of rollouts on it."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.url, self.online, self.rules = url, settings.online, settings.rules
+        archetype = settings.training.archetype
+        self.archetype = "trader" if archetype == DEFAULT_ARCHETYPE else archetype
+        self._http = httpx.Client(base_url=url, headers=bearer(settings.bridge_token), timeout=120)
+
+    def play(self, seed: str, policy: Policy) -> list[list[Decision]]:
+        """Start a new game each step, so that nobody goes bankrupt and a resumed run is alike."""
+        forks = self.call("GET", "/health", lambda it: it.get("canFork") is True, _PAUSES)
+        init = {
+            "numNPCs": 1 if forks else self.online.group_size,
+            "seed": zlib.crc32(seed.encode()) % 2**31,
+            "archetypes": [self.archetype],
+        }
+        npcs = self.call("POST", "/init", lambda it: list(map(str, it["npcIds"])), _PAUSES, init)
+        play_round = self._forked if forks else self._side_by_side
+        return [play_round(npcs, policy) for _ in range(self.online.states)]
+
+    def scenario(self, npc: str) -> Scenario:
+        path = f"/scenario/{quote(npc, safe='')}"
+        return self.call("GET", path, Scenario.model_validate, _PAUSES)
+
+    def wait_for_trades(self) -> None:
+        for _ in range(self.online.settle_ticks):
+            self.call("POST", "/tick", dict)
+
+    def _forked(self, npcs: list[str], policy: Policy) -> list[Decision]:
+        env = BridgeEnv(self, self.scenario(npcs[0]), forks=True)
+        decisions = list(map(env.pay, policy([env.prompt] * self.online.group_size)))
+        self.call("POST", "/tick", dict)
+        return decisions
+
+    def _side_by_side(self, npcs: list[str], policy: Policy) -> list[Decision]:
+        """Take the NPCs of one tick as a group. One whose trade's fate is unknown is left out."""
+        states = (state for state in map(self.scenario, npcs) if state.equity > 0)
+        envs = [BridgeEnv(self, state, forks=False) for state in states]
+        replies = policy([env.prompt for env in envs])
+        executed = [env.execute(reply) for env, reply in zip(envs, replies, strict=True)]
+        self.wait_for_trades()
+        decisions = (env.measure(made) for env, made in zip(envs, executed, strict=True))
+        return [decision for decision in decisions if decision.profit is not None]
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[Any], T],
+        pauses: tuple[float, ...] = (),
+        body: Any = None,
+        *,
+        refusal_is_fine: bool = False,
+    ) -> T:
+        try:
+            reply = self._http.request(method, path, json=body)
+            if reply.is_server_error:
+                reply.raise_for_status()
+        except httpx.HTTPError as error:
+            if pauses:
+                time.sleep(pauses[0])
+                return self.call(method, path, read, pauses[1:], body)
+            raise UnavailableError(
+                f"The bridge at {self.url} did not answer {path} ({type(error).__name__}). "
+                "Start it, or correct --bridge-url."
+            ) from error
+        try:
+            if reply.is_success or (refusal_is_fine and reply.status_code == 400):
+                return read(reply.json())
+            problem = f"status {reply.status_code}, {reply.text[:200]}"
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = " ".join(str(error).split())[:200]
+        raise SettingsError(
+            f"Cannot use what the bridge at {self.url} said to {path}: {problem}. "
+            "Check --bridge-url and SIMULATION_BRIDGE_TOKEN."
+        )
+
+
+class BridgeEnv:
+    """One NPC's state on a bridge. Where that cannot fork, it can pay only one reply."""
+
+    def __init__(self, bridge: Bridge, state: Scenario, *, forks: bool) -> None:
+        self.bridge, self.state, self.forks = bridge, state, forks
+        self.board = state.board()
+        if forks:  # It is our simulator, with that one's rules and prompts.
+            self.rules = simulator_rules(bridge.rules)
+            self.prompt = Prompt(
+                *render_prompt(state.view(), bridge.online.prompts, bridge.archetype)
+            )
+            self.board = replace(self.board, quotes=read_board(self.prompt.user).quotes)
+        else:
+            self.rules = bridge.rules
+            self.prompt = trading_prompt(self.board, state.headlines, bridge.archetype)
+
+    def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
+        return listed_actions(self.board, self.rules, stakes)
+
+    def pay(self, reply: Reply) -> Decision:
+        if not self.forks:
+            decision = self.execute(reply)
+            self.bridge.wait_for_trades()
+            return self.measure(decision)
+        if (decision := self._read(reply)).trade is None:
+            return decision
+        fork = {"npcId": self.state.npc_id, "actions": [self.state.action_for(decision.trade)]}
+        profit = self.bridge.call(
+            "POST", "/fork", lambda it: float(it["results"][0]["pnl"]), _PAUSES, fork
+        )
+        return replace(decision, settlement=Settlement(State.SETTLED, profit))
+
+    def execute(self, reply: Reply) -> Decision:
+        """Send the reply's trade once, since a repeat would repeat the trade."""
+        if (decision := self._read(reply)).trade is None:
+            return decision
+        body = {"npcId": self.state.npc_id, "action": self.state.action_for(decision.trade)}
+        try:
+            answer = self.bridge.call("POST", "/execute", dict, body=body, refusal_is_fine=True)
+        except UnavailableError as error:
+            logger.warning("Leaving one reply out. %s", error)
+            return replace(decision, settlement=Settlement(State.UNSETTLED))
+        if answer.get("success") is False or answer.get("error"):
+            return replace(decision, refusal=Refusal.REFUSED_BY_GAME, trade=None)
+        return replace(decision, settlement=Settlement(State.WAITING))
+
+    def measure(self, decision: Decision) -> Decision:
+        """Settle an executed trade by the account, since the game's `pnl` is 0 or random."""
+        if decision.settlement.state is not State.WAITING:
+            return decision
+        profit = _profit(self.state, self.bridge.scenario(self.state.npc_id))
+        return replace(decision, settlement=Settlement(State.SETTLED, profit))
+
+    def _read(self, reply: Reply) -> Decision:
+        bankroll = max(self.state.balance, 0) or self.state.equity
+        return read_decision(self.prompt, reply, self.board, self.rules, bankroll)
+
+
+def _profit(before: Scenario, after: Scenario) -> float:
+    """Return the change in equity, less what positions that were left alone did by themselves."""
+    now = {held.id: held for held in after.positions}
+    untouched = sum(
+        now[held.id].unrealized_pnl - held.unrealized_pnl
+        for held in before.positions
+        if held.id in now and now[held.id].size == held.size
+    )
+    return after.equity - before.equity - untouched

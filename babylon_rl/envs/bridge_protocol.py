@@ -1,0 +1,183 @@
+"""The game's bridge protocol, as both of its servers speak it, to and from our own types."""
+
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board, Holding
+from babylon_rl.game.markets import side_price
+from babylon_rl.sim.settlement import Position
+from babylon_rl.sim.simulation import View
+from babylon_rl.sim.world import News, Quote, Regime, Rules, Tick
+
+_HELD = {"yes": Side.BUY_YES, "no": Side.BUY_NO, "long": Side.OPEN_LONG, "short": Side.OPEN_SHORT}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        populate_by_name=True,
+        serialize_by_alias=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+
+class PerpMarket(Message):
+    ticker: str
+    current_price: float
+    change_percent_24h: float = Field(0, alias="changePercent24h")
+    volume_24h: float = Field(0, alias="volume24h")
+    name: str | None = None
+
+
+class PredictionMarket(Message):
+    id: str
+    title: str = Field(validation_alias=AliasChoices("title", "question"))
+    yes_price: float
+    """From 0 to 100."""
+    no_price: float
+
+
+class MarketState(Message):
+    perp_markets: list[PerpMarket] = []
+    prediction_markets: list[PredictionMarket] = []
+    regime: str | None = None
+
+
+class BridgePosition(Message):
+    id: str
+    market_type: str = ""
+    ticker: str | None = None
+    market_id: str | None = None
+    side: str
+    size: float
+    unrealized_pnl: float = Field(0, alias="unrealizedPnL")
+
+
+class Story(Message):
+    content: str
+    source: str = ""
+    timestamp: Any = None
+    market_id: str | None = None
+
+
+class Scenario(Message):
+    """`name`, `regime` and a story's `marketId` are our own additions."""
+
+    npc_id: str
+    archetype: str = "trader"
+    balance: float
+    market_state: MarketState
+    positions: list[BridgePosition] = []
+    recent_news: list[Story | str] = []
+    social_context: Any = {"relationships": [], "groupChats": [], "recentMessages": []}
+
+    @property
+    def equity(self) -> float:
+        return self.balance + sum(one.size + one.unrealized_pnl for one in self.positions)
+
+    @property
+    def stories(self) -> list[Story]:
+        return [Story(content=it) if isinstance(it, str) else it for it in self.recent_news]
+
+    @property
+    def headlines(self) -> list[str]:
+        return [" ".join(story.content.split()) for story in self.stories]
+
+    def board(self) -> Board:
+        """Return its markets, holdings and balance, as a prompt would show them."""
+        listed, holdings = Board(tuple(self._quotes())), []
+        for held, market, side in self._held():
+            quote, worth = listed.quote(market, side.is_prediction), held.size + held.unrealized_pnl
+            if side.is_prediction:
+                shares = worth / ((side_price(quote.price, side) if quote else 0) or 0.5)
+                holdings.append(
+                    Holding(market, side, shares, held.size / shares if shares else None)
+                )
+            else:
+                move = held.unrealized_pnl / held.size if held.size else 0
+                ratio = 1 + move if side is Side.OPEN_LONG else 1 - move
+                entry = quote.price / ratio if quote and ratio > 0 else None
+                holdings.append(Holding(market, side, held.size, entry))
+        return Board(listed.quotes, tuple(holdings), self.balance)
+
+    def view(self) -> View:
+        """Return enough of our own simulator's state to write its prompt from."""
+        about = (self.stories and self.stories[0].market_id) or ""
+        news = News(about, "\n".join(self.headlines), 0)
+        return View(
+            Rules(),
+            Regime.__members__.get((self.market_state.regime or "").upper()),
+            Tick({quote.market: quote for quote in self._quotes()}, news, {}),
+            self.balance,
+            sum(held.unrealized_pnl for held in self.positions),
+            tuple(Position(market, side, held.size, 1) for held, market, side in self._held()),
+        )
+
+    def _quotes(self) -> list[Quote]:
+        state = self.market_state
+        perps = [
+            Quote(m.ticker, m.name or m.ticker, m.current_price, False) for m in state.perp_markets
+        ]
+        return perps + [
+            Quote(m.id, m.title, m.yes_price / 100, True) for m in state.prediction_markets
+        ]
+
+    def _held(self) -> list[tuple[BridgePosition, str, Side]]:
+        return [
+            (held, held.ticker or held.market_id or held.id, _HELD[word])
+            for held in self.positions
+            if (word := held.side.lower().rpartition("_")[2]) in _HELD
+        ]
+
+    def action_for(self, trade: Trade | None) -> dict[str, Any]:
+        if trade is None:
+            return {"type": "wait"}
+        action: dict[str, Any] = {"type": trade.side.value, "amount": trade.stake}
+        if trade.side.is_prediction:
+            action["marketId"] = trade.market
+        else:
+            action |= {"ticker": trade.market, "leverage": trade.leverage}
+        if not trade.side.opens:
+            held = (one.id for one in self.positions if trade.market in (one.ticker, one.market_id))
+            action["positionId"] = next(held, None)
+        return {name: value for name, value in action.items() if value is not None}
+
+
+def describe(npc: str, archetype: str, view: View) -> Scenario:
+    quotes, news = view.tick.quotes, view.tick.news
+    sides = {side: word for word, side in _HELD.items()}
+    state = MarketState(regime=view.regime.name.lower() if view.regime else None)
+    for one in quotes.values():
+        if one.is_prediction:
+            yes = 100 * one.price
+            state.prediction_markets.append(
+                PredictionMarket(id=one.market, title=one.title, yes_price=yes, no_price=100 - yes)
+            )
+        else:
+            state.perp_markets.append(
+                PerpMarket(ticker=one.market, current_price=one.price, name=one.title)
+            )
+    positions = [
+        BridgePosition(
+            id=f"{held.market}@{held.entry_price:g}",
+            market_type="prediction" if held.side.is_prediction else "perp",
+            ticker=None if held.side.is_prediction else held.market,
+            market_id=held.market if held.side.is_prediction else None,
+            side=sides[held.side],
+            size=held.stake,
+            unrealized_pnl=held.value(quotes[held.market].price) - held.stake,
+        )
+        for held in view.positions
+    ]
+    return Scenario(
+        npc_id=npc,
+        archetype=archetype,
+        balance=view.balance,
+        market_state=state,
+        positions=positions,
+        recent_news=[Story(content=news.headline, source="simulator", market_id=news.market)],
+    )

@@ -1,0 +1,67 @@
+"""The protocol that replay, the simulator, snapshots and the bridge implement."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import Decision
+from babylon_rl.game.orders import Refusal, carry_out
+from babylon_rl.game.replies import Order, read_reply
+from babylon_rl.settings import GameRules
+
+Policy = Callable[[Sequence[Prompt]], list[Reply]]
+"""Answers a batch of prompts."""
+
+
+class Env(Protocol):
+    @property
+    def prompt(self) -> Prompt: ...
+
+    def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
+        """List the trades that the prompt allows at these stakes. None, the first, is no trade."""
+        ...
+
+    def pay(self, reply: Reply) -> Decision:
+        """Return what the game makes of a reply, and what that earns."""
+        ...
+
+
+class RolloutSource(Protocol):
+    def play(self, seed: str, policy: Policy) -> list[list[Decision]]:
+        """Return groups of the policy's decisions, each group made under the same conditions."""
+        ...
+
+
+def read_decision(
+    prompt: Prompt, reply: Reply, board: Board, rules: GameRules, bankroll: float
+) -> Decision:
+    """Return what the game makes of a reply. A trade in it is not yet settled."""
+    if (intent := read_reply(reply.text, rules)) is None:
+        return Decision(prompt, reply, bankroll, None, Refusal.UNREADABLE)
+    if intent.order is None:
+        refusal = Refusal.MISSING_PARAMETER if intent.lacks_parameters else None
+        return Decision(prompt, reply, bankroll, intent, refusal)
+    result = carry_out(intent.order, board, rules)
+    if isinstance(result, Refusal):
+        return Decision(prompt, reply, bankroll, intent, result)
+    return Decision(prompt, reply, bankroll, intent, trade=result)
+
+
+def listed_actions(board: Board, rules: GameRules, stakes: Sequence[float]) -> list[Trade | None]:
+    """List no trade, each side of each market at each stake, and leaving each position whole."""
+    sides = {True: (Side.BUY_YES, Side.BUY_NO), False: (Side.OPEN_LONG, Side.OPEN_SHORT)}
+    exits = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
+    orders = [
+        Order(quote.market, side, amount=stake)
+        for quote in board.quotes
+        for side in sides[quote.is_prediction]
+        for stake in stakes
+    ]
+    orders += [
+        Order(holding.market, exits.get(holding.side, Side.CLOSE_POSITION), amount=0)
+        for holding in board.holdings or ()
+    ]
+    results = (carry_out(order, board, rules) for order in orders)
+    return [None, *dict.fromkeys(trade for trade in results if isinstance(trade, Trade))]

@@ -1,0 +1,50 @@
+"""Turning stored trajectories into replay environments."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from babylon_rl.envs.recorded import recorded_calls
+from babylon_rl.envs.replay import ReplayEnv, ReplayOptions
+from babylon_rl.game.history import MarketHistory
+from babylon_rl.settings import RewardSettings, Settings
+from babylon_rl.settings.plugins import Plugin
+from babylon_rl.trajectories.history import load_histories
+from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.trajectories.windows import Window
+
+
+class ReplayLoader:
+    def __init__(self, settings: Settings) -> None:
+        rewards = settings.rewards
+        self.rules = settings.rules
+        self.min_call_chars = settings.ingest.min_call_chars
+        self.quote_parser = None
+        if rewards.quote_parser != RewardSettings().quote_parser:
+            self.quote_parser = Plugin("rewards.quote_parser", rewards.quote_parser)
+        horizon = timedelta(hours=rewards.horizon_hours)
+        self.options = ReplayOptions(
+            horizon, rewards.default_bankroll, datetime.now(UTC), self.quote_parser
+        )
+
+    async def load(
+        self, db: AsyncConnection, trajectories: Mapping[str, Trajectory], window: Window | None
+    ) -> dict[str, list[ReplayEnv]]:
+        """Return an environment for each decision of one window's trajectories, by their keys."""
+        calls = {
+            key: recorded_calls(trajectory, self.rules, self.min_call_chars)
+            for key, trajectory in trajectories.items()
+        }
+        markets = {
+            key: set().union(*(call.markets for call in made)) for key, made in calls.items()
+        }
+        histories = (
+            await load_histories(db, markets, window, self.options.horizon) if window else {}
+        )
+        return {
+            key: [
+                ReplayEnv(call, histories.get(key, MarketHistory()), self.options) for call in made
+            ]
+            for key, made in calls.items()
+        }

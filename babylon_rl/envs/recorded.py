@@ -1,0 +1,168 @@
+"""A trajectory as the decisions that it recorded, and what each tells of the game's response."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from babylon_rl.game.actions import Side, Trade, positive
+from babylon_rl.game.board import Board, Holding, read_board
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.orders import Refusal, carry_out
+from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_older_replies
+from babylon_rl.settings import GameRules
+from babylon_rl.sim.settlement import simulator_rules
+from babylon_rl.trajectories.schema import Action, LLMCall, Step, Trajectory
+from babylon_rl.trajectories.validation import decision_calls
+
+_RESULT_SIDES = {
+    "yes": "buy_yes",
+    "no": "buy_no",
+    "sold_yes": "sell_yes",
+    "sold_no": "sell_no",
+    "closed_long": "close_position",
+    "closed_short": "close_position",
+}
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """An LLM call that chose an action."""
+
+    place: tuple[int, int]
+    """The step, and the call within it."""
+    agent: str
+    time: datetime | None
+    hour: datetime | None
+    """The hour that its trajectory is filed under."""
+    prompt: Prompt
+    reply: Reply
+    board: Board
+    rules: GameRules
+    """Those of the game that it was made in."""
+    intent: Intent | None
+    carried_out: bool | None
+    """Whether the game did as the reply asked. None where the log does not say."""
+    trade: Trade | None
+    """The trade that the game says it made."""
+    result: Mapping[str, Any]
+
+    @property
+    def shares(self) -> float | None:
+        """What the game says that the trade bought or sold."""
+        return positive(self.result.get("shares"))
+
+    @property
+    def markets(self) -> set[tuple[str, bool]]:
+        """Those that it shows or trades, each with whether it is a prediction market."""
+        shown = {(quote.market.upper(), quote.is_prediction) for quote in self.board.quotes}
+        trade = self.trade
+        return shown | ({(trade.market.upper(), trade.side.is_prediction)} if trade else set())
+
+    def holding_left(self, price: float) -> Holding | None:
+        """Return what a recorded sale or close shows to have been held, at least."""
+        trade = self.trade
+        if trade is None or trade.side.opens:
+            return None
+        if trade.side.is_prediction:
+            shares = self.shares or (trade.stake and trade.stake / price)
+            side = Side.BUY_YES if trade.side.is_yes else Side.BUY_NO
+            return Holding(trade.market, side, shares) if shares else None
+        direction = str(self.result.get("side")).lower().rpartition("_")[2]
+        if self.shares and direction in ("long", "short"):
+            return Holding(trade.market, Side(f"open_{direction}"), self.shares * price)
+        return None
+
+
+def recorded_calls(trajectory: Trajectory, rules: GameRules, min_chars: int) -> list[RecordedCall]:
+    """List a trajectory's decisions. Of a step's calls, the game acted only on the last."""
+    if trajectory.is_from_our_simulator:
+        rules = simulator_rules(rules)
+    deciding = set(map(id, decision_calls(trajectory, min_chars)))
+    found = []
+    for number, step in enumerate(trajectory.steps):
+        calls = [(index, call) for index, call in enumerate(step.llm_calls) if id(call) in deciding]
+        for index, call in calls:
+            action = step.action if index == calls[-1][0] else Action(success=False)
+            found.append(_read_call(trajectory, step, (number, index), call, action, rules))
+    return found
+
+
+def _read_call(
+    trajectory: Trajectory,
+    step: Step,
+    place: tuple[int, int],
+    call: LLMCall,
+    action: Action | None,
+    rules: GameRules,
+) -> RecordedCall:
+    if not _is_from_live_service(call, rules):
+        rules = with_older_replies(rules)
+    board = read_board(call.user_prompt)
+    if board.balance is None and step.environment_state:
+        board = replace(board, balance=positive(step.environment_state.agent_balance))
+    action = action or Action()
+    result = action.result if isinstance(action.result, dict) else {}
+    intent = read_reply(call.response, rules)
+    if intent and not intent.thought and call.reasoning:
+        intent = replace(intent, thought=call.reasoning)
+    done = read_older(action.action_type or "?", result | action.parameters, rules)
+    carried_out = _was_carried_out(intent, done, action)
+    trade = None
+    if intent and intent.order and carried_out is not False:
+        order = _corrected(intent.order, done, result)
+        trade = _as_the_game_made_it(order, board, rules, is_certain=bool(carried_out))
+    return RecordedCall(
+        place=place,
+        agent=trajectory.agent_id,
+        time=step.timestamp or trajectory.start_time or trajectory.hour,
+        hour=trajectory.hour,
+        prompt=Prompt(call.system_prompt, call.user_prompt),
+        reply=Reply(call.response),
+        board=board,
+        rules=rules,
+        intent=intent,
+        carried_out=carried_out,
+        trade=trade,
+        result=result,
+    )
+
+
+def _is_from_live_service(call: LLMCall, rules: GameRules) -> bool:
+    """Tell by the `parameters` object, which only that service asks for and insists on."""
+    if '"parameters"' in call.user_prompt:
+        return True
+    return '"parameters"' in call.response and read_reply(call.response, rules) is not None
+
+
+def _was_carried_out(intent: Intent | None, done: Intent | None, action: Action) -> bool | None:
+    """When no reply can be used, the game records an action of its own choosing as a success."""
+    if intent is None or action.success is False:
+        return False
+    if done is None:
+        return None
+    both_end_tick = done.action.ends_tick and intent.action.ends_tick
+    return both_end_tick or done.action.name == intent.action.name
+
+
+def _corrected(asked: Order, done: Intent | None, result: Mapping[str, Any]) -> Order:
+    """Prefer the game's record of the market and the side to the reply's words for them."""
+    order = done.order if done and done.order else asked
+    market = result.get("ticker") or result.get("marketId") or order.market
+    return replace(
+        order,
+        market=str(market),
+        side=_RESULT_SIDES.get(str(result.get("side")).lower(), order.side),
+        amount=asked.amount if order.amount is None else order.amount,
+    )
+
+
+def _as_the_game_made_it(
+    order: Order, board: Board, rules: GameRules, *, is_certain: bool
+) -> Trade | None:
+    """Where the game certainly made the trade, what the prompt seems to forbid is set aside."""
+    trade = carry_out(order, board, rules)
+    if isinstance(trade, Refusal) and is_certain:
+        lenient = rules.model_copy(update={"above_balance": "cut", "min_stake": 0})
+        trade = carry_out(order, Board(balance=board.balance or None), lenient)
+    return trade if isinstance(trade, Trade) else None

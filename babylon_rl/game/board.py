@@ -1,0 +1,129 @@
+"""What a prompt shows an agent: the markets with their quotes, its holdings and its balance."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from babylon_rl.game.actions import Side
+from babylon_rl.game.sections import split_sections
+
+_NUMBER = r"\d[\d,]*(?:\.\d+)?"
+_PREDICTION = re.compile(
+    r"^[ \t]*- (?:\[(?P<short>[^\]\s]+)\]|Market #\d+ \(id: (?P<long>[^)\s]+)\):)"
+    rf"(?P<title>.*?)(?:\r?\n[ \t]*|\()YES: (?P<yes>{_NUMBER})%",
+    re.MULTILINE,
+)
+_PERP = re.compile(
+    rf"^[ \t]*- (?P<ticker>[\w.$-]+): (?P<title>.*) @ \$(?P<price>{_NUMBER})", re.MULTILINE
+)
+_HELD_SHARES = re.compile(
+    r"^[ \t]*- (?P<side>YES|NO) on (?P<title>.*) \(marketId: (?P<market>[^)\s]+)\)\s*"
+    rf"(?P<shares>{_NUMBER}) shares(?: \| avg cost: \$(?P<cost>{_NUMBER}))?"
+    rf"(?: \| market: (?P<price>{_NUMBER})%)?",
+    re.MULTILINE,
+)
+_HELD_PERP = re.compile(
+    rf"^[ \t]*- (?P<side>LONG|SHORT) (?P<market>[\w.$-]+): \$(?P<size>{_NUMBER}) size"
+    rf"(?:\s*entry: \$(?P<entry>{_NUMBER})(?: \S+ now: \$(?P<price>{_NUMBER}))?)?",
+    re.MULTILINE,
+)
+_BALANCE = re.compile(rf"Balance(?:\*\*)?:(?:\*\*)? \$({_NUMBER})")
+_POSITIONS_HEADING = re.compile(r"positions\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Quote:
+    market: str
+    title: str
+    price: float
+    """The chance of YES, or the perpetual's price."""
+    is_prediction: bool
+
+
+@dataclass(frozen=True)
+class Holding:
+    market: str
+    side: Side
+    """The side that opened it."""
+    size: float
+    """A number of shares, or a perpetual's size in money."""
+    entry_price: float | None = None
+    """What a share cost on average, or the price at which the perpetual was opened."""
+
+
+@dataclass(frozen=True)
+class Board:
+    quotes: tuple[Quote, ...] = ()
+    holdings: tuple[Holding, ...] | None = None
+    """None where the prompt does not say what the agent holds."""
+    balance: float | None = None
+
+    def quote(self, market: str, is_prediction: bool) -> Quote | None:
+        wanted = (market.upper(), is_prediction)
+        matching = (it for it in self.quotes if (it.market.upper(), it.is_prediction) == wanted)
+        return next(matching, None)
+
+    def held(self, market: str, is_prediction: bool) -> list[Holding]:
+        wanted = (market.upper(), is_prediction)
+        return [
+            holding
+            for holding in self.holdings or ()
+            if (holding.market.upper(), holding.side.is_prediction) == wanted
+        ]
+
+
+def read_board(prompt: str) -> Board:
+    """Read a prompt in any of the game's layouts. One that is in none gives an empty board.
+
+    Posts can imitate these lines, but they come later in a prompt, so the first of each stands.
+
+    >>> read_board('- [7] "Rain?" (YES: 41.0%)').quotes
+    (Quote(market='7', title='Rain?', price=0.41, is_prediction=True),)
+    """
+    sections = (it.text for it in split_sections(prompt) if _POSITIONS_HEADING.search(it.heading))
+    positions = next(sections, None)
+    held = list(_holdings(prompt if positions is None else positions))
+    quotes: dict[tuple[str, bool], Quote] = {}
+    for quote in (*_listed_quotes(prompt), *(quote for _, quote in held if quote)):
+        quotes.setdefault((quote.market.upper(), quote.is_prediction), quote)
+    says_holdings = held or positions is not None or "No open positions" in prompt
+    balance = _BALANCE.search(prompt)
+    return Board(
+        tuple(quotes.values()),
+        tuple(holding for holding, _ in held) if says_holdings else None,
+        _number(balance[1]) if balance else None,
+    )
+
+
+def _listed_quotes(prompt: str) -> Iterator[Quote]:
+    for line in _PREDICTION.finditer(prompt):
+        chance = _number(line["yes"]) / 100
+        if chance <= 1:
+            yield Quote(line["short"] or line["long"], _title(line["title"]), chance, True)
+    for line in _PERP.finditer(prompt):
+        yield Quote(line["ticker"], line["title"], _number(line["price"]), False)
+
+
+def _holdings(text: str) -> Iterator[tuple[Holding, Quote | None]]:
+    """Yield each position, with the quote beside it: its market may no longer be listed."""
+    for line in _HELD_SHARES.finditer(text):
+        side, quote = Side(f"buy_{line['side'].lower()}"), None
+        cost = _number(line["cost"]) if line["cost"] else None
+        if line["price"]:  # It is the price of the side that is held.
+            price = _number(line["price"]) / 100
+            chance = price if side.is_yes else 1 - price
+            quote = Quote(line["market"], _title(line["title"]), chance, True)
+        yield Holding(line["market"], side, _number(line["shares"]), cost), quote
+    for line in _HELD_PERP.finditer(text):
+        side, ticker = Side(f"open_{line['side'].lower()}"), line["market"]
+        entry = _number(line["entry"]) if line["entry"] else None
+        quote = Quote(ticker, ticker, _number(line["price"]), False) if line["price"] else None
+        yield Holding(ticker, side, _number(line["size"]), entry), quote
+
+
+def _number(text: str) -> float:
+    return float(text.replace(",", ""))
+
+
+def _title(text: str) -> str:
+    return text.strip().strip('"').removesuffix("...")

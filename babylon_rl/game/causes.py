@@ -1,0 +1,38 @@
+"""Words for why a decision was refused, left unsettled or left out, and when that is a warning."""
+
+from collections.abc import Mapping
+
+WARNING_SHARE = 0.05
+
+_CAUSES = {
+    "unreadable": "unreadable to the game (rules.actions adds newer actions)",
+    "missing_parameter": "without a parameter that the action needs",
+    "unknown_market": "on a market that the prompt does not show",
+    "unknown_side": "with a side that the game does not know",
+    "not_held": "selling or closing what is not held",
+    "bad_stake": "with a stake below rules.min_stake",
+    "above_balance": "with a stake above the balance",
+    "moves_price_too_far": "moving the price too far",
+    "market_ended": "on a market that had ended",
+    "refused_by_game": "refused or replaced by the game",
+    "no_quote": "with no price that can be read from the prompt (see rewards.quote_parser)",
+    "no_outcome": "on a market with no result yet",
+    "no_price": "on a perpetual with no price an hour on",
+    "no_holding": "leaving a position whose size the prompt does not give",
+    "trained_on": "on a market that a model was trained on",
+    "unreadable_prompt": "with a prompt whose markets cannot be read",
+}
+
+
+def describe(counts: Mapping[str, int]) -> str:
+    """List counts by cause in words, the largest first."""
+    ordered = sorted(counts.items(), key=lambda item: -item[1])
+    return "; ".join(f"{count:,} {_CAUSES.get(cause, cause)}" for cause, count in ordered if count)
+
+
+def loss_warning(counts: Mapping[str, int], total: int, what: str) -> str | None:
+    """Return a warning if these are more than a few percent of the total."""
+    lost = sum(counts.values())
+    if lost <= WARNING_SHARE * total or not total:
+        return None
+    return f"{lost / total:.0%} of {what}: {describe(counts)}."

@@ -1,0 +1,68 @@
+"""A decision: one prompt, one reply, and what came of it. Every reward is worked out from one."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+from babylon_rl.game.actions import Trade
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.orders import Refusal
+from babylon_rl.game.replies import Intent
+
+
+class State(StrEnum):
+    NO_TRADE = "no_trade"
+    SETTLED = "settled"
+    WAITING = "waiting"
+    UNSETTLED = "unsettled"
+
+
+class Unknown(StrEnum):
+    """What is missing for a trade to be settled."""
+
+    QUOTE = "no_quote"
+    OUTCOME = "no_outcome"
+    PRICE = "no_price"
+    HOLDING = "no_holding"
+
+
+@dataclass(frozen=True)
+class Settlement:
+    state: State
+    profit: float | None = None
+    """Beside doing nothing, so a sale or a close is measured against keeping the position."""
+    cluster: str | None = None
+    """Whose luck it shares: one prediction's, or that of an hour's perpetuals, which move alike."""
+    unknown: Unknown | None = None
+    waits_until: datetime | None = None
+
+
+NO_TRADE = Settlement(State.NO_TRADE, 0.0)
+
+
+@dataclass(frozen=True)
+class Decision:
+    prompt: Prompt
+    reply: Reply
+    bankroll: float
+    """What its profit is a share of."""
+    intent: Intent | None
+    """None if the game could not read the reply."""
+    refusal: Refusal | None = None
+    """None if the game carried the reply out."""
+    trade: Trade | None = None
+    """Only if it was carried out."""
+    settlement: Settlement = NO_TRADE
+
+    @property
+    def profit(self) -> float | None:
+        return self.settlement.profit
+
+    @property
+    def is_readable(self) -> bool:
+        return self.intent is not None
+
+    @property
+    def stake_share(self) -> float:
+        """The stake, as a share of the bankroll."""
+        return (self.trade.stake or 0) / self.bankroll if self.trade else 0

@@ -1,0 +1,200 @@
+"""Reading a reply as the game does, and writing one that it would read."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from babylon_rl.game.actions import TRADE, WAIT, ActionType, Side, Trade, find_action, positive
+from babylon_rl.settings import GameRules
+
+_DEFAULT_RULES = GameRules()
+_THINKING = re.compile(r"<think>(.*?)</think>", re.DOTALL | re.IGNORECASE)
+_THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
+_FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
+
+_OLDER_TRADES = {
+    **{side.value: side.value for side in Side},
+    "trade": "{}",
+    "trading_decision": "{}",
+    "buy": "buy_{}",
+    "buy_prediction": "buy_{}",
+    "sell": "sell_{}",
+    "open_perp": "open_{}",
+    "close_perp": "close_position",
+}
+"""The older services' verbs for a trade, and the side that each makes of its `side` parameter."""
+_OLDER_NAMES = {"hold": "WAIT", "respond": "COMMENT"}
+
+
+@dataclass(frozen=True)
+class Order:
+    """A trade as a reply words it. `orders.carry_out` says what the game makes of it."""
+
+    market: str
+    side: str
+    market_type: str = ""
+    amount: float | None = None
+    """None where it is missing, and -1 where it is no amount of money."""
+    leverage: float = 1.0
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a reply asks the game to do."""
+
+    action: ActionType
+    order: Order | None = None
+    """Every trade has one."""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    thought: str = field(default="", compare=False)
+    bare: bool = field(default=True, compare=False)
+    """Whether the reply is the JSON object and nothing else, as the game asks."""
+
+    @property
+    def lacks_parameters(self) -> bool:
+        return any(not _text(self.parameters.get(name)) for name in self.action.needs)
+
+
+def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
+    """Return what a reply asks for, or None if the game could not read it.
+
+    >>> read_reply('Well: {"action": "TRADE", "parameters": {"marketId": 7, "side": "yes"}}').order
+    Order(market='7', side='yes', market_type='', amount=None, leverage=1.0)
+    """
+    if (fields := _first_object(text)) is None:
+        return None
+    spelt = fields.get("action") or ""
+    if not isinstance(spelt, str):
+        return None
+    nested = fields.get("parameters")
+    intent = _read_live(spelt, nested if isinstance(nested, dict) else {}, rules)
+    if rules.older_replies:
+        nested = nested or fields.get("trade")
+        intent = read_older(spelt, nested if isinstance(nested, dict) else fields, rules) or intent
+    # The game would wait on any object with no action, but `{}` is no decision to wait.
+    if intent is None or not ({"action", "isFinish"} & fields.keys()):
+        return None
+    thinking = _THINKING.search(text)
+    thought = _first(fields, "thought", "reasoning") or (thinking[1] if thinking else "")
+    return Intent(intent.action, intent.order, intent.parameters, str(thought), _is_bare(text))
+
+
+def is_decision(text: str) -> bool:
+    """Tell whether any version of the game could read an action in this text."""
+    return read_reply(text, with_older_replies(_DEFAULT_RULES)) is not None
+
+
+def with_older_replies(rules: GameRules) -> GameRules:
+    return rules.model_copy(update={"older_replies": True})
+
+
+def read_older(
+    spelt: str, parameters: Mapping[str, Any], rules: GameRules = _DEFAULT_RULES
+) -> Intent | None:
+    """Read an action in the words of any service, as older replies and all logs have them."""
+    verb = spelt.strip().lower()
+    if verb not in _OLDER_TRADES:
+        action = find_action(_OLDER_NAMES.get(verb, verb), rules)
+        if action is TRADE:
+            return read_older("trade", parameters, rules)
+        return Intent(ActionType(action.name, action.habit), None, parameters) if action else None
+    word = _text(_first(parameters, "side", "outcome", "direction", "action")).lower()
+    side = _OLDER_TRADES[verb].format(word)
+    market = _text(_first(parameters, "marketId", "market_id", "market", "ticker", "positionId"))
+    if not (market and side.removesuffix("_") not in ("", "buy", "sell", "open")):
+        return None
+    leverage = positive(parameters.get("leverage")) or 1.0
+    amount = _amount(_first(parameters, "amount", "amount_in_points"))
+    if amount is None and (size := _amount(parameters.get("size"))):
+        amount = size / min(leverage, rules.max_leverage)
+    if amount is None and side.startswith("sell") and verb != "trade":
+        amount = 0.0
+    market_type = _text(_first(parameters, "marketType", "type"))
+    return Intent(TRADE, Order(market, side, market_type, amount, leverage), parameters)
+
+
+def as_action(trade: Trade | None) -> tuple[str, dict[str, Any]]:
+    """Return the action's name and the parameters that ask the game for a trade, or to wait."""
+    if trade is None:
+        return WAIT.name, {}
+    parameters: dict[str, Any] = {
+        "marketType": "prediction" if trade.side.is_prediction else "perp",
+        "marketId": trade.market,
+        "side": trade.side.value,
+    }
+    if trade.side is not Side.CLOSE_POSITION:
+        parameters["amount"] = _tidy(trade.stake or 0)
+    if trade.leverage != 1:
+        parameters["leverage"] = _tidy(trade.leverage)
+    return TRADE.name, parameters
+
+
+def write_reply(trade: Trade | None, thought: str | None = None) -> str:
+    """Write the reply that asks for a trade. With no thought it is as short as the game allows."""
+    action, parameters = as_action(trade)
+    if thought is not None:
+        reply = {"thought": thought, "action": action, "parameters": parameters, "isFinish": True}
+        return json.dumps(reply)
+    parameters.pop("marketType", None)
+    compact = {"action": action, "parameters": parameters} if trade else {"action": action}
+    return json.dumps(compact, separators=(",", ":"))
+
+
+def _read_live(spelt: str, parameters: Mapping[str, Any], rules: GameRules) -> Intent | None:
+    action = find_action(spelt, rules)
+    if action is not TRADE:
+        return Intent(action, None, parameters) if action else None
+    market, side = _text(parameters.get("marketId")), _text(parameters.get("side"))
+    if not (market and side):
+        return None
+    market_type = _text(parameters.get("marketType"))
+    leverage = positive(parameters.get("leverage")) or 1.0
+    order = Order(market, side, market_type, _amount(parameters.get("amount")), leverage)
+    return Intent(TRADE, order, parameters)
+
+
+def _first_object(text: str) -> dict[str, Any] | None:
+    """Decode the object at the first brace, outside any thinking and inside any code fence."""
+    answer = _THINK_TAG.sub("", _THINKING.sub("", text))
+    if (fenced := _FENCED.search(answer)) and fenced[1].strip():
+        answer = fenced[1]
+    try:
+        return dict(_DECODER.raw_decode(answer, answer.index("{"))[0])
+    except (ValueError, RecursionError):
+        return None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def _is_bare(text: str) -> bool:
+    try:
+        return isinstance(_DECODER.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _first(fields: Mapping[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) not in (None, "")), None)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip() if type(value) in (str, int, float) else ""
+
+
+def _amount(value: Any) -> float | None:
+    if value is None or value == "":
+        return None
+    return 0.0 if value in (0, "0") else positive(value) or -1.0
+
+
+def _tidy(number: float) -> float:
+    return int(number) if number == int(number) else number

@@ -1,0 +1,22 @@
+"""A prompt as the Markdown sections that the game builds it from."""
+
+import re
+from dataclasses import dataclass
+
+_BEFORE_A_HEADING = re.compile(r"^(?=# \S)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class PromptSection:
+    text: str
+    """With its heading and its line ends, so that the sections join to give the prompt."""
+
+    @property
+    def heading(self) -> str:
+        """Empty for what comes before the first heading."""
+        return self.text.partition("\n")[0][2:].strip() if self.text.startswith("# ") else ""
+
+
+def split_sections(prompt: str) -> list[PromptSection]:
+    """Split a prompt before each top-level heading."""
+    return [PromptSection(text) for text in _BEFORE_A_HEADING.split(prompt) if text]

@@ -1,1 +1,0 @@
-"""The market: its actions and settlement rule, and a simulator with scripted agents."""

@@ -1,0 +1,137 @@
+"""A logged trajectory as it is scored: its decisions' rewards, and its place in its group."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.rewards.archetypes import Archetype
+from babylon_rl.rewards.basis import Basis, recorded_reward
+from babylon_rl.rewards.groups import Dropped
+from babylon_rl.rewards.reward import Reward, advantages, reward
+from babylon_rl.settings import RewardSettings
+from babylon_rl.trajectories.schema import Trajectory
+
+
+@dataclass
+class ScoredDecision:
+    place: tuple[int, int]
+    decision: Decision
+    reward: Reward
+    advantage: float | None = None
+
+
+@dataclass
+class ScoredTrajectory:
+    key: str
+    trajectory: Trajectory
+    basis: Basis
+    decisions: list[ScoredDecision]
+    opinions: dict[str, float] = field(default_factory=dict)
+    """The judge's and the user's function's scores, where they gave one."""
+    bonus: float = 0.0
+    """What the opinions add, each measured against those that it was compared with."""
+    explanation: str | None = None
+    unjudged: str | None = None
+    reward: float | None = None
+    advantage: float | None = None
+    dropped: Dropped | None = None
+
+    @property
+    def settlements(self) -> list[Settlement]:
+        """Only in hindsight does each decision have one of its own."""
+        in_hindsight = self.decisions if self.basis is Basis.HINDSIGHT else []
+        return [scored.decision.settlement for scored in in_hindsight]
+
+    def count(self, state: State) -> int:
+        return sum(settlement.state is state for settlement in self.settlements)
+
+    def decision_rows(self) -> list[dict[str, Any]]:
+        """Return its decisions as they are stored, and as `score --explain` shows them."""
+        rows = []
+        for scored in self.decisions:
+            decision, settlement = scored.decision, scored.decision.settlement
+            is_rewarded = self.reward is not None and scored.reward.is_known
+            in_hindsight = self.basis is Basis.HINDSIGHT
+            row = {
+                "place": scored.place,
+                "stake": decision.stake_share,
+                "parts": scored.reward.parts,
+                "state": settlement.state if in_hindsight else None,
+                "profit": decision.profit if "pnl" in scored.reward.parts else None,
+                "market": settlement.cluster if in_hindsight else None,
+                "refusal": decision.refusal,
+                "unknown": settlement.unknown if in_hindsight else None,
+                "reward": scored.reward.total if is_rewarded else None,
+                "advantage": scored.advantage,
+            }
+            rows.append(row)
+        return rows
+
+
+def score_trajectory(
+    key: str,
+    trajectory: Trajectory,
+    envs: Sequence[ReplayEnv],
+    basis: Basis,
+    archetype: Archetype,
+    settings: RewardSettings,
+) -> ScoredTrajectory:
+    """Reward each decision, and drop a trajectory that has nothing to be measured by yet."""
+    decisions = []
+    for env in envs:
+        decision = env.logged
+        if basis is Basis.EPISODE:  # Each decision is credited with the whole episode's P&L.
+            settlement = replace(decision.settlement, profit=trajectory.pnl)
+            decision = replace(decision, bankroll=envs[0].logged.bankroll, settlement=settlement)
+        if basis is Basis.RECORDED:
+            earned = Reward({"recorded": recorded_reward(trajectory)}, {"recorded": 1})
+        elif basis is Basis.OPINION:
+            earned = Reward({}, {})
+        else:
+            earned = reward(decision, archetype, settings)
+        decisions.append(ScoredDecision(env.call.place, decision, earned))
+    scored = ScoredTrajectory(key, trajectory, basis, decisions)
+    if scored.count(State.WAITING):
+        scored.dropped = Dropped.WAITING
+    elif not any(decision.reward.is_known for decision in decisions):
+        scored.dropped = Dropped.NO_REWARD
+    return scored
+
+
+def add_opinion(
+    compared: Sequence[ScoredTrajectory],
+    name: str,
+    scores: Mapping[str, float | None],
+    weight: float,
+) -> None:
+    """Add scores that mean something only beside each other. A missing one counts as their mean."""
+    known = {key: score for key, score in scores.items() if score is not None}
+    for scored in compared:
+        if scored.key in known:
+            scored.opinions[name] = known[scored.key]
+            scored.bonus += weight * (known[scored.key] - fmean(known.values()))
+
+
+def assign_advantages(group: Sequence[ScoredTrajectory]) -> None:
+    """Give each member its reward and each decision its advantage, or say why there is none."""
+    for scored in group:
+        if scored.basis is Basis.OPINION and not scored.opinions:
+            scored.dropped = scored.dropped or Dropped.NO_REWARD
+    members = [scored for scored in group if not scored.dropped]
+    known = [[it for it in member.decisions if it.reward.is_known] for member in members]
+    for member, decisions in zip(members, known, strict=True):
+        for decision in decisions:
+            decision.reward = replace(decision.reward, bonus=member.bonus)
+        member.reward = fmean(decision.reward.total for decision in decisions)
+    found = advantages([[decision.reward for decision in decisions] for decisions in known])
+    if found is None:
+        for member in members:
+            member.dropped = Dropped.ALONE if len(members) < 2 else Dropped.TIED
+        return
+    for member, decisions, values in zip(members, known, found, strict=True):
+        member.advantage = fmean(values)
+        for decision, value in zip(decisions, values, strict=True):
+            decision.advantage = value

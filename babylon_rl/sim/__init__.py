@@ -1,0 +1,1 @@
+"""The simulator: worlds drawn from a seed, scripted agents, and their logs."""

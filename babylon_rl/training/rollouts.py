@@ -1,0 +1,110 @@
+"""A step's fresh samples: replies from the policy as it now is, each executed and rewarded."""
+
+import math
+import random
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from uuid import uuid4
+
+from babylon_rl.envs.bridge import Bridge
+from babylon_rl.envs.env import RolloutSource
+from babylon_rl.envs.simulator import SimulatorRollouts
+from babylon_rl.errors import ModelError, TrainingError
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import Decision
+from babylon_rl.inference.chat import Sampling
+from babylon_rl.inference.generation import answer
+from babylon_rl.inference.host import prove_effect
+from babylon_rl.inference.vllm import Vllm
+from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.rewards.reward import advantages, is_tied, reward
+from babylon_rl.settings import Settings
+from babylon_rl.training.learner import Learner
+from babylon_rl.training.samples import Sample
+
+_MOST_FLAT_STEPS = 5
+
+
+class Rollouts:
+    def __init__(self, settings: Settings, folder: Path, vllm_url: str | None) -> None:
+        self.settings = settings
+        self.folder = folder
+        self._flat_steps = 0
+        online, archetype = settings.online, settings.training.archetype
+        self.source: RolloutSource = (
+            Bridge(online.bridge_url, settings)
+            if online.bridge_url
+            else SimulatorRollouts(online, settings.rules, archetype)
+        )
+        self.vllm = Vllm(vllm_url, settings) if vllm_url else None
+        self.archetype = load_archetype(archetype, settings.rewards.archetypes_file)
+
+    def __call__(self, learner: Learner, step: int) -> list[Sample]:
+        """The folder's name keeps one run's worlds apart from the next's."""
+        seed = f"online/{self.settings.training.seed}/{self.folder.name}/{step}"
+        rng, online = random.Random(seed), self.settings.online
+
+        def ask(prompts: Sequence[Prompt]) -> list[Reply]:
+            sampling = Sampling(online.max_reply_tokens, 1.0, rng.getrandbits(48))
+            if self.vllm:
+                return self.vllm.answer(served, prompts, sampling)
+            return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)
+
+        with self._on_vllm(learner) as served:
+            groups = self.source.play(seed, ask)
+        # Replies may still differ in their format, but that is not what the game is asked to teach.
+        profits = ([decision.profit or 0 for decision in group] for group in groups)
+        is_flat = all(len(made) < 2 or is_tied(made) for made in profits)
+        self._flat_steps = self._flat_steps + 1 if is_flat else 0
+        if online.bridge_url and self._flat_steps == _MOST_FLAT_STEPS:
+            raise TrainingError(
+                f"There is no signal: for {_MOST_FLAT_STEPS} steps no reply gained more than "
+                f"another at {online.bridge_url}. Check that its trades and ticks change balances "
+                "or positions, and that the model trades, or raise online.settle_ticks."
+            )
+        return self.samples(groups)
+
+    @contextmanager
+    def _on_vllm(self, learner: Learner) -> Iterator[str | None]:
+        """Each adapter gets a name and a path never used before, or vLLM's cache would be stale."""
+        if not self.vllm or learner.is_base:
+            yield None
+            return
+        learner.save(folder := self.folder / (name := f"rollout-{uuid4().hex}"))
+        try:
+            self.vllm.load(name, folder)
+            prove_effect(self.vllm, name)
+            yield name
+        finally:
+            self.vllm.unload(name)
+            shutil.rmtree(folder)
+
+    def samples(self, groups: list[list[Decision]]) -> list[Sample]:
+        """Centre the rewards within each group, and divide by one scale for the whole step.
+
+        A tied group is where the policy has stopped exploring, so the KL term must see it.
+        """
+        samples = []
+        for group in groups:
+            rewards = [reward(made, self.archetype, self.settings.rewards) for made in group]
+            found = advantages([[earned] for earned in rewards])
+            if found or self.settings.online.kl_weight:
+                samples += [
+                    _sample(decision.reply, earned.total, found[number][0] if found else 0.0)
+                    for number, (decision, earned) in enumerate(zip(group, rewards, strict=True))
+                ]
+        scale = math.sqrt(fmean([one.advantage**2 for one in samples if one.advantage] or [1]))
+        return [replace(sample, advantage=sample.advantage / scale) for sample in samples]
+
+
+def _sample(reply: Reply, reward: float, advantage: float) -> Sample:
+    if not reply.prompt or not 0 < len(reply.tokens) == len(reply.logprobs):
+        raise ModelError(
+            "The server gave no token ids or log-probabilities. Online training needs a vLLM "
+            "that takes return_token_ids."
+        )
+    return Sample(reply.prompt, reply.tokens, advantage, 1, reply.logprobs, True, reward)

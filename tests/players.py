@@ -1,0 +1,28 @@
+"""Replies for tests in which a rule plays for a model."""
+
+import json
+import re
+
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Reply
+from babylon_rl.game.replies import read_reply
+from babylon_rl.sim.world import HEADLINES
+
+
+def trade_reply(market, side, amount, thought="", **more):
+    parameters = {"marketId": market, "side": side, "amount": amount, **more}
+    return Reply(json.dumps({"thought": thought, "action": "TRADE", "parameters": parameters}))
+
+
+def on_the_news(prompt, follows=True, thought=""):
+    """Trades $50 on the market of a compact prompt, with its headline or against it."""
+    is_bad = any(words in prompt.user for words in HEADLINES[-1])
+    bet, perp = re.match(r"- (?:\[(\d+)\]|(\w+):)", prompt.user).groups()
+    sides = ("buy_no", "buy_yes") if bet else ("open_short", "open_long")
+    return trade_reply(bet or perp, sides[follows != is_bad], 50, thought)
+
+
+def trade_in(reply):
+    """The trade that a well-formed reply asks for."""
+    order = read_reply(reply.text).order
+    return order and Trade(order.market, Side(order.side), order.amount, order.leverage)
