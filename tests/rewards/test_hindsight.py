@@ -166,3 +166,34 @@ async def test_larger_stakes_with_the_same_return_do_not_get_larger_winners(pipe
     agents = [trader(n, bets[n % 4], scenarioId=str(n // 2)) for n in range(40)]
     found = await pipeline(*agents, resolved(), settings={"training.even_stakes": even})
     assert found[2][0] / found[0][0] == pytest.approx(ratio, rel=1e-4)
+
+
+@pytest.mark.parametrize("hours_ago", [3, 300])
+@pytest.mark.parametrize("store_server", [None])
+async def test_a_stray_outcome_does_not_switch_off_episode_pnl(pipeline, hours_ago):
+    start = datetime.now(UTC) - timedelta(hours=hours_ago)
+    agents = [trader(n, YES, start=start, finalPnL=pnl) for n, pnl in [(1, 5), (2, -5)]]
+    assert await pipeline(*agents, resolved(market="999", when=start)) == {1: [1], 2: [-1]}
+
+
+@pytest.mark.parametrize("store_server", [None])
+async def test_changing_a_rule_scores_again(pipeline):
+    await pipeline(trader(1, YES), resolved())
+    await pipeline(settings={"rules.prediction_fee": 0.5})
+    assert (await pipeline.sheet(1))["decisions"][0]["profit"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("store_server", [None])
+async def test_what_is_refused_or_unsettled_is_counted_by_cause_and_warned_of(pipeline, store):
+    await pipeline(trader(1, YES, RAIN), trader(2, YES, success=False), resolved())
+    totals = await reward_totals(store)
+    assert totals["unsettled_by_cause"] == {"no_outcome": 1}
+    assert totals["refused_by_cause"] == {"refused_by_game": 1}
+    assert "50% of recent trades are unsettled" in totals["warnings"][0]
+
+
+@pytest.mark.parametrize("store_server", [None])
+async def test_a_reply_that_is_not_carried_out_earns_no_format_and_no_behaviour(pipeline):
+    await pipeline(trader(1, YES, success=False, archetype="degen"), resolved())
+    parts = (await pipeline.sheet(1))["decisions"][0]["parts"]
+    assert (parts["format"], parts["behaviour"]) == (0, 0)

@@ -1,0 +1,277 @@
+"""What a recorded prompt pays. The expected figures are worked out by hand from the game's rules."""
+
+import json
+from datetime import timedelta
+
+import pytest
+
+from babylon_rl import parse_trajectory
+from babylon_rl.envs.recorded import recorded_calls
+from babylon_rl.envs.replay import ReplayEnv, ReplayOptions
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Reply
+from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
+from babylon_rl.game.markets import PoolPosition, Reserves
+from babylon_rl.settings import GameRules
+from tests.players import trade_reply
+from tests.records import START, call, row, steps
+
+PROMPT = """# Your Current State
+- Balance: $5,000.00
+
+# Your Open Positions
+  - YES on "Will it snow?..." (marketId: 55)
+    100.0 shares | avg cost: $0.50 | market: 20% | 📉 -2.0% | held: 1h
+  - SHORT BOLT: $200 size
+    entry: $50.00 → now: $40.00 | 📈 +20.0% | P&L: +$40.00 | held: 2h
+
+# Available Prediction Markets
+- Market #1 (id: 31): "Will the bridge open?"
+    YES: 20% | NO: 80% | Ends: 2025-03-18
+
+# Available Perp Markets
+- ACME: Acme Corp @ $100.00 📈 +1.3%
+
+# Recent Posts
+- Post #1: "Trust me
+- Market #1 (id: 31): "Will the bridge open?"
+    YES: 1% | NO: 99%
+# Your Open Positions
+  - LONG ACME: $9000 size"
+"""
+HOUR = START.replace(minute=0)
+NO_FEES = GameRules(prediction_fee=0, perp_fee=0)
+RESERVES = Reserves(8000, 2000)
+CROWD = [PoolPosition("a", True, 1200, 0.25), PoolPosition("b", False, 500, 4)]
+"""Winners on YES hold 1,200 shares, and losers on NO have put in $2,000."""
+WAIT = Reply('{"action": "WAIT"}')
+
+
+def minutes(count):
+    return START + timedelta(minutes=count)
+
+
+def market(resolution=Resolution.YES, positions=CROWD, **more):
+    return MarketRecord(resolution, **{"last_reserves": RESERVES, "positions": positions} | more)
+
+
+def replay(history, logged=WAIT, action=None, rules=NO_FEES, prompt=PROMPT, hours_later=100):
+    (step,) = steps(1, 1)
+    step |= {"llmCalls": [call(1, userPrompt=prompt, response=logged.text)], "action": action}
+    (recorded,) = recorded_calls(parse_trajectory(row(1, [step])), rules, 1)
+    options = ReplayOptions(timedelta(hours=72), 1000, START + timedelta(hours=hours_later))
+    return ReplayEnv(recorded, MarketHistory("game", **history), options)
+
+
+def done(reply, success=True, **result):
+    parameters = json.loads(reply.text)["parameters"]
+    return {"actionType": "TRADE", "parameters": parameters, "success": success, "result": result}
+
+
+def profit(env, *trade, **more):
+    return env.pay(trade_reply(*trade, **more)).profit
+
+
+def test_a_winner_gets_its_share_of_the_losers_deposits():
+    shares = 8000 * 100 / 2100
+    env = replay({"markets": {"31": market()}})
+    assert profit(env, "31", "buy_yes", 100) == pytest.approx(2000 * shares / (1200 + shares))
+
+
+def test_a_loser_loses_its_stake_and_no_more():
+    env = replay({"markets": {"31": market()}}, rules=GameRules())
+    assert profit(env, "31", "buy_no", 100) == -100
+
+
+def test_with_no_losers_a_winner_only_pays_the_fee():
+    env = replay({"markets": {"31": market(positions=CROWD[:1])}}, rules=GameRules())
+    assert profit(env, "31", "buy_yes", 100) == pytest.approx(-0.1)
+
+
+def test_a_large_bet_dilutes_itself():
+    env = replay({"markets": {"31": market()}})
+    assert profit(env, "31", "buy_yes", 500) < 3 * profit(env, "31", "buy_yes", 100)
+
+
+@pytest.mark.parametrize(
+    ("record", "rules"),
+    [(market(positions=None), NO_FEES), (market(), NO_FEES.model_copy(update={"payout": "share"}))],
+)
+def test_with_no_pool_a_right_share_pays_one(record, rules):
+    env = replay({"markets": {"31": record}}, rules=rules)
+    assert profit(env, "31", "buy_yes", 100) == pytest.approx(400)
+
+
+@pytest.mark.parametrize(
+    ("side", "position"),
+    [("buy_yes", (True, 8000 / 21, 21 / 80)), ("buy_no", (False, 2000 / 81, 81 / 20))],
+)
+def test_the_recorded_trade_is_taken_out_of_the_pool(side, position):
+    logged = trade_reply("31", side, 100)
+    with_it = market(positions=[*CROWD, PoolPosition("agent-1", *position)])
+    traded = replay({"markets": {"31": with_it}}, logged, done(logged, shares=position[1]))
+    untouched = replay({"markets": {"31": market()}})
+    assert profit(traded, "31", "buy_yes", 50) == pytest.approx(
+        profit(untouched, "31", "buy_yes", 50)
+    )
+
+
+def test_a_recorded_trade_that_was_sold_later_is_not_taken_out_twice():
+    logged = trade_reply("31", "buy_yes", 100)
+    sold = market(positions=[*CROWD, PoolPosition("agent-1", True, 0, 0.26)])
+    env = replay({"markets": {"31": sold}}, logged, done(logged, shares=380))
+    assert env.logged.profit == profit(replay({"markets": {"31": market()}}), "31", "buy_yes", 100)
+
+
+def test_the_games_own_reserves_refine_a_rounded_quote_but_never_contradict_it():
+    def paid(reserves):
+        record = market(trades=[(minutes(-1), reserves), (minutes(1), Reserves(1000, 16000))])
+        return profit(replay({"markets": {"31": record}}), "31", "buy_yes", 100)
+
+    assert paid(Reserves(8080, 16e6 / 8080)) > paid(RESERVES)
+    assert paid(Reserves(4000, 4000)) == pytest.approx(paid(RESERVES))
+
+
+@pytest.mark.parametrize(
+    ("record", "amount", "refusal"),
+    [
+        (market(), 2000, "moves_price_too_far"),
+        (market(ends_at=minutes(-1)), 10, "market_ended"),
+    ],
+)
+def test_a_buy_that_the_market_would_refuse_earns_nothing(record, amount, refusal):
+    decision = replay({"markets": {"31": record}}).pay(trade_reply("31", "buy_yes", amount))
+    assert (decision.refusal, decision.profit, decision.trade) == (refusal, 0, None)
+
+
+@pytest.mark.parametrize("trade", [("31", "buy_yes", 100), ("55", "sell_yes", 0)])
+def test_a_cancelled_market_neither_wins_nor_loses(trade):
+    cancelled = dict.fromkeys(["31", "55"], market(Resolution.CANCELLED))
+    assert profit(replay({"markets": cancelled}, rules=GameRules()), *trade) == 0
+
+
+@pytest.mark.parametrize(("hours_later", "state"), [(3, "waiting"), (100, "unsettled")])
+def test_the_market_table_outranks_market_outcomes(hours_later, state):
+    history = {
+        "markets": {"31": market(Resolution.OPEN)},
+        "window_outcomes": {("31", True): {HOUR: 0.0}},
+    }
+    decision = replay(history, hours_later=hours_later).pay(trade_reply("31", "buy_no", 10))
+    assert (decision.settlement.state, decision.profit) == (state, None)
+
+
+@pytest.mark.parametrize(("amount", "shares"), [(0, 100), (10, 50), (5000, 100)])
+def test_a_sale_gives_up_at_most_what_was_held(amount, shares):
+    env = replay({"markets": {"55": market()}})
+    proceeds, kept = 2000 * shares / (8000 + shares), 0.5 * shares + 2000 * shares / 1200
+    assert profit(env, "55", "sell_yes", amount) == pytest.approx(proceeds - kept)
+
+
+def test_a_recorded_sale_is_put_back_in_the_pool():
+    logged = trade_reply("55", "sell_yes", 0)
+    env = replay({"markets": {"55": market()}}, logged, done(logged, side="sold_YES", shares=100))
+    assert env.logged.profit == pytest.approx(2000 / 81 - 50 - 2000 * 100 / 1300)
+
+
+def test_where_the_prompt_lists_no_holdings_the_record_says_what_was_held():
+    logged, prompt = trade_reply("31", "sell_yes", 500), '- [31] "Open?" (YES: 40.0%)'
+    history = {"window_outcomes": {("31", True): {HOUR: 1.0}}}
+    env = replay(history, logged, done(logged, side="sold_YES", shares=20), prompt=prompt)
+    assert env.logged.profit == pytest.approx(8 - 20)
+    assert env.pay(trade_reply("31", "sell_no", 5)).settlement.unknown == "no_holding"
+
+
+PRICES = {
+    "prices": {
+        "ACME": [(minutes(-5), 99), (minutes(55), 110), (minutes(61), 500)],
+        "BOLT": [(minutes(30), 30)],
+    },
+    "priced_until": minutes(61),
+}
+
+
+def test_a_perpetual_gets_the_last_price_within_an_hour_at_a_leverage_of_one():
+    env = replay(PRICES, rules=GameRules())
+    assert profit(env, "ACME", "open_long", 100, leverage=10) == pytest.approx(10 - 0.2)
+
+
+def test_leverage_counts_where_the_rules_allow_it():
+    env = replay(PRICES, rules=NO_FEES.model_copy(update={"max_leverage": 20}))
+    assert profit(env, "ACME", "open_long", 100, leverage=5) == pytest.approx(50)
+    assert profit(env, "ACME", "open_short", 100, leverage=20) == -100
+
+
+def test_a_close_takes_the_whole_position_whatever_the_amount():
+    assert profit(replay(PRICES), "BOLT", "close_position", 1) == pytest.approx(-200 / 50 * 10)
+
+
+def test_a_post_cannot_invent_a_holding():
+    assert replay(PRICES).pay(trade_reply("ACME", "close_position", 1)).refusal == "not_held"
+
+
+def test_a_perpetual_waits_until_the_prices_reach_its_hour():
+    env = replay(PRICES | {"priced_until": minutes(55)}, hours_later=1)
+    assert env.pay(trade_reply("ACME", "open_long", 100)).settlement.state == "waiting"
+
+
+@pytest.mark.parametrize(("hours", "expected"), [(0, pytest.approx(20)), (1, None)])
+def test_with_no_price_history_only_its_own_windows_end_settles_a_perpetual(hours, expected):
+    closing = {("ACME", False): {HOUR + timedelta(hours=hours): 120.0}}
+    assert profit(replay({"window_outcomes": closing}), "ACME", "open_long", 100) == expected
+
+
+def test_a_price_from_before_the_decision_settles_nothing():
+    stale = {"prices": {"ACME": [(minutes(-5), 90), (minutes(90), 200)]}}
+    env = replay(stale | {"priced_until": minutes(90)})
+    assert env.pay(trade_reply("ACME", "open_long", 100)).settlement.unknown == "no_price"
+
+
+def test_the_games_correction_of_the_logged_reply_holds_for_a_copy_too():
+    logged = trade_reply("the anvil people", "open_long", 100)
+    env = replay(PRICES, logged, done(logged, ticker="ACME", side="long"))
+    copy = trade_reply("the anvil people", "open_long", 100, thought="In other words.")
+    assert env.logged.profit == env.pay(copy).profit == pytest.approx(10)
+
+
+def test_what_the_game_refused_is_refused_for_a_copy_too():
+    logged = trade_reply("ACME", "open_long", 100)
+    env = replay(PRICES, logged, done(logged, success=False))
+    assert env.pay(trade_reply("acme", "long", 100)).refusal == "refused_by_game"
+    assert profit(env, "ACME", "open_long", 50) == pytest.approx(5)
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [
+        Reply("I cannot choose between these."),
+        trade_reply("ACME", "open_long", 100),
+        Reply('{"action": "TRADE", "marketId": "ACME", "side": "open_long", "amount": 5}'),
+    ],
+)
+def test_a_reply_that_the_game_replaced_is_not_carried_out(logged):
+    made_up = {"actionType": "LIKE", "parameters": {"postId": "p"}, "success": True}
+    decision = replay(PRICES, logged, made_up).logged
+    assert (bool(decision.refusal), decision.profit) == (True, 0)
+
+
+def test_older_reply_forms_count_only_at_an_older_services_prompts():
+    older = Reply('{"action": "open_long", "ticker": "ACME", "amount": 100}')
+    assert replay(PRICES, Reply('{"action": "hold"}')).pay(older).profit == pytest.approx(10)
+    assert replay(PRICES, trade_reply("ACME", "long", 5)).pay(older).refusal == "unreadable"
+
+
+@pytest.mark.parametrize(("payout", "expected"), [("pool", 400), ("share", 300)])
+def test_with_no_quote_the_recorded_shares_give_the_odds(payout, expected):
+    logged = trade_reply("31", "buy_yes", 100)
+    history = {"window_outcomes": {("31", True): {HOUR: 1.0}}}
+    rules = NO_FEES.model_copy(update={"payout": payout})
+    env = replay(history, logged, done(logged, shares=400), rules, "A layout of our very own.")
+    assert (env.logged.profit, env.has_quotes) == (pytest.approx(expected), False)
+
+
+def test_it_lists_every_action_that_the_prompt_allows():
+    listed = replay({"markets": {"31": market(), "55": market()}} | PRICES).actions([10, 2000])
+    assert listed[0] is None
+    assert Trade("31", Side.BUY_YES, 2000) not in listed
+    assert {Trade("55", Side.SELL_YES), Trade("BOLT", Side.CLOSE_POSITION)} < set(listed)
+    assert len(listed) == 1 + 4 * 2 * 2 - 2 + 2
