@@ -73,14 +73,7 @@ class Lineup:
 
     def _host(self, model: Model) -> tuple[Host, str | None]:
         if self._vllm:
-            served = self._vllm.models()
-            for one in served:
-                if model.base in (one["id"], one.get("root")):
-                    return self._vllm, one["id"] if one.get("parent") else None
-            raise ModelError(
-                f"vLLM at {self._vllm.url} does not serve {model.base}. It has "
-                f"{', '.join(one['id'] for one in served)}."
-            )
+            return self._vllm.select(model.base)
         if model.base not in self._local:
             from babylon_rl.inference.local import LocalModel  # A run with vLLM needs no torch.
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import httpx
 
@@ -26,6 +27,7 @@ class Vllm:
     def __init__(self, url: str, settings: Settings) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.headers = bearer(settings.vllm_api_key)
+        self._base_model = settings.training.base_model
         self._http = httpx.Client(
             base_url=self.url, headers=self.headers, timeout=settings.vllm.timeout_seconds
         )
@@ -42,16 +44,33 @@ class Vllm:
     def models(self) -> list[dict[str, Any]]:
         """An adapter has a `parent`, and its path as `root`."""
         with self._understood():
-            return list(self._request("GET", "/v1/models").json()["data"])
+            listed = self._request("GET", "/v1/models").json()["data"]
+            return [model | {"id": str(model["id"])} for model in listed]
 
     def serves(self, base_model: str) -> bool:
-        bases = (one for one in self.models() if not one.get("parent"))
-        return any(base_model in (one["id"], one.get("root")) for one in bases)
+        return _find(base_model, self._bases()) is not None
 
     @cached_property
     def base_name(self) -> str:
-        with self._understood():
-            return str([one["id"] for one in self.models() if not one.get("parent")][0])  # noqa: RUF015
+        """The served name of `training.base_model`, or of the server's only base model."""
+        bases = self._bases()
+        if found := _find(self._base_model, bases):
+            return str(found["id"])
+        if len({base.get("root") or base["id"] for base in bases}) != 1:
+            raise self._not_served(self._base_model, bases)
+        return str(bases[0]["id"])
+
+    def select(self, name: str) -> tuple[Self, str | None]:
+        """Return a client whose base model is that of `name`, and `name`'s adapter if it is one.
+
+        The client shares this one's connections.
+        """
+        served = self.models()
+        if (found := _find(name, served)) is None:
+            raise self._not_served(name, served)
+        client = copy(self)
+        client.base_name = found.get("parent") or found["id"]
+        return client, found["id"] if found.get("parent") else None
 
     def load(self, name: str, folder: Path) -> None:
         """Names are never reused for other weights, since the prefix cache is keyed on them."""
@@ -89,6 +108,16 @@ class Vllm:
             choice = reply.json()["choices"][0]
             pairs = zip(choice["prompt_token_ids"], choice["prompt_logprobs"], strict=True)
             return [float(known[str(token)]["logprob"]) for token, known in pairs if known]
+
+    def _bases(self) -> list[dict[str, Any]]:
+        return [model for model in self.models() if not model.get("parent")]
+
+    def _not_served(self, name: str, served: list[dict[str, Any]]) -> ModelError:
+        names = ", ".join(model["id"] for model in served) or "no model"
+        return ModelError(
+            f"vLLM at {self.url} does not serve {name}. It has {names}. "
+            "Name one of those, or start vLLM with that model."
+        )
 
     def _chat(
         self, model: str, prompt: Prompt, sampling: Sampling, more: dict[str, Any]
@@ -156,3 +185,9 @@ class Vllm:
             raise ModelError(
                 f"The server at {self.url} did not answer as vLLM does ({error!r}). Check its URL."
             ) from error
+
+
+def _find(name: str, served: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Find a model by its served name, else by the path or Hub name that it was loaded from."""
+    matches = (model for key in ("id", "root") for model in served if model.get(key) == name)
+    return next(matches, None)

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import closing
 
-from babylon_rl.errors import ModelError, RegistryError
+from babylon_rl.errors import RegistryError
 from babylon_rl.inference.host import prove_effect
 from babylon_rl.inference.vllm import Vllm
 from babylon_rl.release.registry import ModelVersion
@@ -37,11 +37,7 @@ def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
 
 
 def load_on(replica: Vllm, model: ModelVersion) -> None:
-    if not replica.serves(model.base_model):
-        raise ModelError(
-            f"{model.version} needs {model.base_model}, and vLLM at {replica.url} serves "
-            f"{replica.base_name}. Start vLLM with that model."
-        )
+    replica, _ = replica.select(model.base_model)
     replica.load(model.served_name, model.adapter_path)
     prove_effect(replica, model.served_name, model.version)
 
