@@ -21,6 +21,10 @@ class ModelError(BabylonError):
     """A model or an adapter cannot be loaded."""
 
 
+class PromptTooLongError(ModelError):
+    """A server refused a prompt that is longer than its model's context."""
+
+
 class TrainingError(BabylonError):
     """Training gave nothing that may be registered."""
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from babylon_rl.game.causes import loss_warning
 
 UNREADABLE_PROMPT = "unreadable_prompt"
+OVER_CONTEXT = "over_context"
 TRAINED_ON = "trained_on"
 
 
@@ -15,7 +16,7 @@ def replay_warnings(
     looked_at = played + sum(skipped.values())
     warnings = [
         loss_warning(skipped, looked_at, "the recorded decisions could not be replayed"),
-        loss_warning(left_out, played, "the replayed decisions were left out for a model's choice"),
+        loss_warning(left_out, played, "the replayed decisions were left out"),
     ]
     return list(filter(None, warnings))
 

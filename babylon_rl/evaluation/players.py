@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from babylon_rl.errors import BabylonError, ModelError
+from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.runner import Episode, Player
-from babylon_rl.game.chat import Reply
+from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.inference.chat import Sampling
 from babylon_rl.inference.host import Host, prove_effect
+from babylon_rl.inference.view_file import load_view
 from babylon_rl.inference.vllm import Vllm
 from babylon_rl.inference.vllm_server import vllm_url
 from babylon_rl.release.registry import ModelVersion
@@ -57,7 +58,10 @@ class Lineup:
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
 
     def player(self, model: Model) -> Player:
-        """Raises unless the model is there and its adapter takes effect."""
+        """Return a player that sees prompts through its adapter's view, as it will when served.
+
+        Raises unless the model is there and its adapter takes effect.
+        """
         host, name = self._host(model)
         if model.adapter:
             stamp = f"{model.adapter}{[one.stat().st_mtime_ns for one in model.adapter.glob('*')]}"
@@ -66,10 +70,27 @@ class Lineup:
         if name:
             prove_effect(host, name, str(model.adapter or name))
 
-        def decide(episodes: Sequence[Episode]) -> list[Reply]:
-            return host.answer(name, [episode.prompt() for episode in episodes], self.sampling)
+        view = load_view(model.adapter)
+
+        def decide(episodes: Sequence[Episode]) -> Sequence[Reply | None]:
+            return self._answer(host, name, [view.apply(episode.prompt()) for episode in episodes])
 
         return decide
+
+    def _answer(
+        self, host: Host, name: str | None, prompts: Sequence[Prompt]
+    ) -> Sequence[Reply | None]:
+        """Answer in one batch. If a prompt is refused as too long, halve the batch to find it."""
+        try:
+            return host.answer(name, prompts, self.sampling)
+        except PromptTooLongError:
+            if len(prompts) == 1:
+                return [None]
+        half = len(prompts) // 2
+        return [
+            *self._answer(host, name, prompts[:half]),
+            *self._answer(host, name, prompts[half:]),
+        ]
 
     def _host(self, model: Model) -> tuple[Host, str | None]:
         if self._vllm:

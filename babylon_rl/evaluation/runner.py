@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from babylon_rl.evaluation.causes import OVER_CONTEXT
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
 from babylon_rl.progress import keep_alive
@@ -43,7 +44,8 @@ class Episode(Protocol):
 
 Case = Callable[[], Episode]
 """Starts the same episode afresh for each player."""
-Player = Callable[[Sequence[Episode]], list[Reply]]
+Player = Callable[[Sequence[Episode]], Sequence[Reply | None]]
+"""None stands for a prompt that is too long for the player's context."""
 
 
 def play(player: Player, cases: Sequence[Case]) -> list[Move]:
@@ -53,10 +55,9 @@ def play(player: Player, cases: Sequence[Case]) -> list[Move]:
         keep_alive()
         started, replies = time.perf_counter(), player(episodes)
         seconds = (time.perf_counter() - started) / len(episodes)
-        moves += (
-            replace(episode.step(reply), seconds=seconds)
-            for episode, reply in zip(episodes, replies, strict=True)
-        )
+        for episode, reply in zip(episodes, replies, strict=True):
+            move = replace(episode.step(reply or Reply("")), seconds=seconds)
+            moves.append(move if reply else replace(move, left_out=OVER_CONTEXT))
     return moves
 
 

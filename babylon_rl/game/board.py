@@ -95,6 +95,16 @@ def read_board(prompt: str) -> Board:
     )
 
 
+def board_lines(text: str) -> set[int]:
+    """Return the numbers, from 0, of the lines that show a quote, a position or a balance."""
+    numbers = set[int]()
+    for pattern in (_PREDICTION, _PERP, _HELD_SHARES, _HELD_PERP, _BALANCE):
+        for match in pattern.finditer(text):
+            first = text.count("\n", 0, match.start())
+            numbers.update(range(first, first + match[0].count("\n") + 1))
+    return numbers
+
+
 def _listed_quotes(prompt: str) -> Iterator[Quote]:
     for line in _PREDICTION.finditer(prompt):
         chance = _number(line["yes"]) / 100

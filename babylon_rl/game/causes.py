@@ -21,6 +21,11 @@ _CAUSES = {
     "no_holding": "leaving a position whose size the prompt does not give",
     "trained_on": "on a market that a model was trained on",
     "unreadable_prompt": "with a prompt whose markets cannot be read",
+    "over_context": "with a prompt too long for a model's context (raise vLLM's --max-model-len)",
+    "sections_shortened": "shortened in sections other than markets, positions and balance",
+    "middle_cut": "with no known sections, and cut in the middle",
+    "board_too_long": "dropped, since markets, positions and balance would have been cut",
+    "too_long": "dropped, since the prompt and the reply are too long together",
 }
 
 
@@ -36,3 +41,9 @@ def loss_warning(counts: Mapping[str, int], total: int, what: str) -> str | None
     if lost <= WARNING_SHARE * total or not total:
         return None
     return f"{lost / total:.0%} of {what}: {describe(counts)}."
+
+
+def fit_warning(causes: Mapping[str, int], total: int) -> str | None:
+    """Return a warning if more than a few percent of the samples were shortened or dropped."""
+    warning = loss_warning(causes, total, "the samples did not fit whole")
+    return warning and f"{warning} Raise training.max_sample_tokens, or use a larger profile."

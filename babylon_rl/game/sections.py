@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 
 _BEFORE_A_HEADING = re.compile(r"^(?=# \S)", re.MULTILINE)
+_VARIES_IN_A_HEADING = re.compile(r"\(.*\)|\d+")
+_LINE = re.compile(r".*\n|.+")
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,15 @@ class PromptSection:
     def heading(self) -> str:
         """Empty for what comes before the first heading."""
         return self.text.partition("\n")[0][2:].strip() if self.text.startswith("# ") else ""
+
+    @property
+    def name(self) -> str:
+        """The heading without what varies from prompt to prompt: case, numbers and brackets."""
+        return " ".join(_VARIES_IN_A_HEADING.sub("", self.heading).lower().split())
+
+    @property
+    def lines(self) -> list[str]:
+        return _LINE.findall(self.text)
 
 
 def split_sections(prompt: str) -> list[PromptSection]:

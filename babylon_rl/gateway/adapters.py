@@ -4,13 +4,30 @@ import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from threading import Lock
 
 from babylon_rl.errors import ModelError
+from babylon_rl.game.views import PromptView
+from babylon_rl.inference.view_file import load_view
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.release.replicas import fetch_adapter
 from babylon_rl.settings import Settings
 
 Change = Callable[[ModelVersion], Awaitable[None]]
+_fetching = Lock()
+"""Two downloads into one folder would clash."""
+
+
+def fetch_view(model: ModelVersion, settings: Settings) -> PromptView:
+    """Return a version's prompt view, which may first have to come from storage."""
+    _fetch(model, settings)
+    return load_view(model.adapter_path)
+
+
+def _fetch(model: ModelVersion, settings: Settings) -> None:
+    if not model.has_adapter:
+        with _fetching:
+            fetch_adapter(model, settings)
 
 
 class Adapters:
@@ -70,7 +87,7 @@ class Adapters:
         await self._unload(model)
 
     async def _size(self, model: ModelVersion) -> int:
-        await asyncio.to_thread(fetch_adapter, model, self.settings)
+        await asyncio.to_thread(_fetch, model, self.settings)
         return model.adapter_bytes
 
     def _has_room(self, size: int) -> bool:

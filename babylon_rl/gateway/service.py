@@ -13,8 +13,11 @@ from sqlalchemy import delete, insert
 
 from babylon_rl.errors import BabylonError, UnavailableError
 from babylon_rl.game.replies import read_reply, with_older_replies
+from babylon_rl.game.views import PromptView
+from babylon_rl.gateway.adapters import fetch_view
 from babylon_rl.gateway.messages import Backend, Chat, Json, RefusedError, Transcript
 from babylon_rl.gateway.remote import Replicas, post_chat
+from babylon_rl.gateway.views import through_view
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
 from babylon_rl.release.routes import Routes, version_for
@@ -39,6 +42,7 @@ class Gateway:
         self._reply_rules = with_older_replies(self.settings.rules)  # Any service may call.
         self.routes: Routes = {}
         self.models: dict[str, ModelVersion] = {}
+        self._views: dict[str, PromptView] = {}
         self._unsaved: list[Json] = []
         self.backend: Backend
         if self.settings.vllm.urls:
@@ -98,7 +102,8 @@ class Gateway:
     ) -> AsyncIterator[Json]:
         serve, has_begun = self.settings.serve, False
         try:
-            async for piece in self.backend.complete(model, chat, body):
+            shown = through_view(await self._view(model), chat, body)
+            async for piece in self.backend.complete(model, *shown):
                 has_begun = True
                 yield piece
         except UnavailableError:
@@ -111,12 +116,24 @@ class Gateway:
             async for piece in post_chat(self.session, f"{url}/chat/completions", headers, own):
                 yield piece
 
+    async def _view(self, model: ModelVersion | None) -> PromptView:
+        if model is None:
+            return PromptView()
+        if model.version not in self._views:
+            try:
+                view = await asyncio.to_thread(fetch_view, model, self.settings)
+            except BabylonError as error:  # The fallback can still answer.
+                raise UnavailableError(str(error)) from error
+            self._views[model.version] = view
+        return self._views[model.version]
+
     async def read_routes(self) -> None:
         routes = await current_routes(self.store)
         wanted = {name for one in routes.values() for name in (one.version, one.canary) if name}
         self.models = {
             name: self.models.get(name) or await get_version(self.store, name) for name in wanted
         }
+        self._views = {name: view for name, view in self._views.items() if name in wanted}
         self.routes = routes
 
     async def reconcile(self) -> None:

@@ -13,6 +13,8 @@ from babylon_rl.inference.chat import ChatFormat, Sampling
 from babylon_rl.inference.decoder import can_pack, decode
 from babylon_rl.inference.tree import Tree
 
+_CPU_BATCH_TOKENS = 2**15
+
 
 def answer(
     model: PreTrainedModel,
@@ -25,6 +27,9 @@ def answer(
     encoded = {prompt: tuple(chat.encode_prompt(prompt)) for prompt in set(prompts)}
     asked = [(encoded[one], n if sampling.temperature else 0) for n, one in enumerate(prompts)]
     ordered, replies = sorted(set(asked)), {}
+    if model.device.type == "cpu":  # There, running out of memory ends the process.
+        longest = max(map(len, encoded.values()), default=1)
+        batch_size = max(1, min(batch_size, _CPU_BATCH_TOKENS // longest))
     for start in range(0, len(ordered), batch_size):
         batch = ordered[start : start + batch_size]
         own = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + start)

@@ -1,6 +1,7 @@
 """A client of one vLLM server."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,14 @@ from typing import Any, Self
 
 import httpx
 
-from babylon_rl.errors import ModelError, UnavailableError
+from babylon_rl.errors import ModelError, PromptTooLongError, UnavailableError
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.inference.chat import TEMPLATE_OPTIONS, Sampling
 from babylon_rl.inference.host import PROBE
 from babylon_rl.settings import Settings, bearer
 
 _CONCURRENCY = 32
+_OVER_CONTEXT = re.compile("input_tokens|maximum (context|model) length|max_model_len")
 
 
 class Vllm:
@@ -170,6 +172,10 @@ class Vllm:
             said = str(reply.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):
             said = reply.text
+        if reply.status_code == 400 and _OVER_CONTEXT.search(reply.text):
+            raise PromptTooLongError(
+                f"vLLM at {self.url} refused a prompt: {said[:300]!r}. Raise its --max-model-len."
+            )
         passing = reply.is_server_error or reply.status_code == 429
         raise (UnavailableError if passing else ModelError)(
             f"vLLM at {self.url} answered {path} with {reply.status_code}: {said[:300]!r}. "

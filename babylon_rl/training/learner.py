@@ -1,14 +1,16 @@
 """The model that is being trained: frozen base weights under a LoRA adapter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from babylon_rl.game.views import PromptView
 from babylon_rl.inference.chat import ChatFormat
 from babylon_rl.inference.loading import load_adapter, load_base
+from babylon_rl.inference.view_file import save_view
 from babylon_rl.settings import Settings, TrainingSettings
 from babylon_rl.training.ranks import Ranks
 
@@ -20,6 +22,7 @@ class Learner:
     model: PreTrainedModel
     adapter: PeftModel
     chat: ChatFormat
+    view: PromptView = field(default_factory=PromptView)
 
     @property
     def is_base(self) -> bool:
@@ -32,6 +35,7 @@ class Learner:
         self.adapter.save_pretrained(
             str(folder), safe_serialization=True, save_embedding_layers=False, state_dict=own
         )
+        save_view(self.view, folder)
 
 
 def load_learner(settings: Settings, parent: Path | None, ranks: Ranks) -> Learner:

@@ -50,6 +50,7 @@ class Rollouts:
 
         def ask(prompts: Sequence[Prompt]) -> list[Reply]:
             sampling = Sampling(online.max_reply_tokens, 1.0, rng.getrandbits(48))
+            prompts = [learner.view.apply(prompt) for prompt in prompts]
             if self.vllm:
                 return self.vllm.answer(served, prompts, sampling)
             return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)

@@ -1,13 +1,17 @@
 """A sample: one recorded prompt and reply as tokens, and how much better it did than its peers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from babylon_rl.game.chat import Prompt
+from babylon_rl.game.views import PromptView, protected_lines
 from babylon_rl.inference.chat import ChatFormat
+from babylon_rl.inference.view_file import load_view
+from babylon_rl.training.fitting import choose_view
 
 _GAP = "\n…\n"
 
@@ -55,26 +59,56 @@ class Sample:
 
 
 class Sampler:
-    """Tokenises episodes, and counts the samples `kept`, `shortened` and `dropped`."""
+    """Tokenises episodes as a version's view shows them, and counts what did not fit.
 
-    def __init__(self, chat: ChatFormat, max_tokens: int) -> None:
+    `counts` has the samples `kept`, `shortened` and `dropped`, and `causes` says why.
+    """
+
+    def __init__(self, chat: ChatFormat, max_tokens: int, view: PromptView | None = None) -> None:
         self.chat = chat
         self.max_tokens = max_tokens
+        self.view = view or PromptView()
         self.counts: Counter[str] = Counter(kept=0, shortened=0, dropped=0)
+        self.causes = Counter[str]()
         self._encode = lru_cache(maxsize=256)(chat.encode_prompt)  # A group shares its prompts.
+
+    @classmethod
+    def for_logs(
+        cls, episodes: Iterable[Episode], chat: ChatFormat, max_tokens: int, parent: Path | None
+    ) -> "Sampler":
+        """Return a sampler with the view that suits these episodes and the parent adapter."""
+        exchanges = ((it.prompt, it.reply) for episode in episodes for it in episode)
+        return cls(chat, max_tokens, choose_view(exchanges, chat, max_tokens, load_view(parent)))
 
     def samples(self, episode: Episode) -> list[Sample]:
         fitted = []
         for prompt, text, advantage, origin, logged in episode:
             is_ours = self._spell(logged.reply, text)
             reply = logged.reply if is_ours else tuple(self.chat.encode_reply(text))
-            room = self.max_tokens - len(reply)
-            usable = is_ours and 0 < len(logged.prompt) <= room and self._known(logged.prompt)
-            tokens = logged.prompt if usable else tuple(self._fit(prompt, room) or ())
-            self.counts["kept" if tokens else "dropped"] += 1
-            if tokens:
+            if tokens := self.fit(prompt, len(reply), logged.prompt if is_ours else ()):
                 fitted.append(Sample(tokens, reply, advantage, 1, logged.logprobs, origin=origin))
         return [replace(sample, weight=1 / len(fitted)) for sample in fitted]
+
+    def fit(
+        self, prompt: Prompt, reply_tokens: int, logged: tuple[int, ...] = ()
+    ) -> tuple[int, ...] | None:
+        """Return the prompt's tokens, with room for a reply of this length, or None to drop it.
+
+        Each call counts as one sample. `logged` are the tokens that a server noted for the prompt.
+        """
+        room = self.max_tokens - reply_tokens
+        tokens: Sequence[int] | None
+        if self.view.covers(prompt):  # Logged tokens would be those of another version's view.
+            tokens, cause = self._through_the_view(prompt, room)
+        elif len(logged) <= room and self._known(logged):
+            tokens, cause = logged, None
+        else:
+            tokens, cause = self._without_the_middle(prompt, room)
+        self.counts["kept" if tokens else "dropped"] += 1
+        if cause:
+            self.causes[cause] += 1
+            self.counts["shortened"] += bool(tokens)
+        return tuple(tokens) if tokens else None
 
     def _spell(self, tokens: tuple[int, ...], text: str) -> bool:
         """Logged ids may be another tokenizer's. The reply's probability holds in any case."""
@@ -83,20 +117,28 @@ class Sampler:
     def _known(self, tokens: tuple[int, ...]) -> bool:
         return bool(tokens) and min(tokens) >= 0 and max(tokens) < len(self.chat.tokenizer)
 
-    def _fit(self, prompt: Prompt, room: int) -> list[int] | None:
-        """Cut from the middle of the user's text, never from the role markers or the reply."""
+    def _through_the_view(self, prompt: Prompt, room: int) -> tuple[list[int] | None, str | None]:
+        """Nothing more is cut than the view cuts, since the gate and the gateway would not."""
+        shown, is_shortened = self.view.show(prompt)
+        if len(tokens := self._encode(shown)) <= room:
+            return tokens, "sections_shortened" if is_shortened else None
+        board = replace(self.view, max_characters=0).apply(prompt)
+        return None, "board_too_long" if len(self._encode(board)) > room > 0 else "too_long"
+
+    def _without_the_middle(self, prompt: Prompt, room: int) -> tuple[list[int] | None, str | None]:
+        """Cut from the middle of the user's text, never from the role markers or the board."""
         tokens = self._encode(prompt)
         if len(tokens) <= room:
-            return tokens
-        frame = len(self.chat.encode_prompt(Prompt(prompt.system, _GAP)))
+            return tokens, None
+        frame = len(self.chat.encode_prompt(replace(prompt, user=_GAP)))
         half = len(prompt.user) // 2
-        while len(tokens) > room > frame:
-            half = min(half - 1, half * (room - frame) // (len(tokens) - frame))
+        while len(tokens) > room:
+            half = min(half - 1, half * (room - frame) // max(len(tokens) - frame, 1))
             if half <= 0:
-                return None
+                return None, "too_long"
             user = prompt.user[:half] + _GAP + prompt.user[-half:]
-            tokens = self.chat.encode_prompt(Prompt(prompt.system, user))
-        if len(tokens) > room:
-            return None
-        self.counts["shortened"] += 1
-        return tokens
+            tokens = self.chat.encode_prompt(replace(prompt, user=user))
+        first, last = (prompt.user.count("\n", 0, end) for end in (half, -half - 1))
+        if any(first <= line <= last for line in protected_lines(prompt.user)):
+            return None, "board_too_long"
+        return tokens, "middle_cut"

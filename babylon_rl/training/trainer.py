@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from statistics import median
@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import set_seed
 
 from babylon_rl.errors import StoppedError, TrainingError
+from babylon_rl.game.causes import describe
 from babylon_rl.settings import Settings
 from babylon_rl.training.agreement import packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
@@ -55,12 +56,14 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
     ranks = Ranks(fsdp=settings.hardware.strategy == "fsdp")
     set_seed(training.seed % 2**32)
     learner = load_learner(settings, work.parent, ranks)
-    sampler = Sampler(learner.chat, training.max_sample_tokens)
+    episodes = [episode for group in work.groups for episode in group]
+    sampler = Sampler.for_logs(episodes, learner.chat, training.max_sample_tokens, work.parent)
+    learner = replace(learner, view=sampler.view)
     logged = plan_steps([list(map(sampler.samples, group)) for group in work.groups], training)
     if not (steps := with_rollouts(logged, settings)):
         raise TrainingError(
-            f"Training took no step: {sampler.counts['dropped']} samples were too long and none "
-            f"was left. Raise training.max_sample_tokens, now {training.max_sample_tokens}."
+            f"Training took no step, since no sample was left: {describe(sampler.causes)}. "
+            f"Raise training.max_sample_tokens, now {training.max_sample_tokens}."
         )
     gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
     optimiser = Optimiser(gradient.weights, len(steps), training)
@@ -109,6 +112,8 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
         "mode": training.mode,
         "steps": optimiser.taken,
         "samples": dict(sampler.counts),
+        "sample_causes": dict(sampler.causes),
+        "prompt_view": sampler.view.describe(),
         "tokens": sum(one["tokens"] for one in place.curve),
         "computed_tokens": sum(one["computed_tokens"] for one in place.curve),
         "prompt_tokens": median(len(one.prompt) for one in trained) if trained else None,

@@ -1,0 +1,157 @@
+"""A prompt view: what one model version is shown of a long prompt.
+
+A view works on text, with no tokenizer, so training, the gate and a gateway in front of any
+server get the same prompt from it. `view_inference.py` works one out from the logs.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from babylon_rl.game.board import board_lines
+from babylon_rl.game.chat import Prompt
+from babylon_rl.game.sections import PromptSection, split_sections
+
+SHORT_PROMPT_CHARACTERS = 6000
+"""A prompt of up to this length is left alone if it fits."""
+_NEVER_CUT = re.compile(r"\b(markets|perps|perpetuals|positions|portfolio|balance|state)\b")
+
+
+def holds_the_board(section_name: str) -> bool:
+    """Return whether a section is about markets, positions or the balance, in any wording."""
+    return bool(_NEVER_CUT.search(section_name))
+
+
+def protected_lines(text: str) -> set[int]:
+    """Return the numbers, from 0, of the lines that are never cut: markets, positions, balance.
+
+    Such lines count wherever they stand, so a heading forged in a post cannot expose them.
+    """
+    numbers, start = board_lines(text), 0
+    for section in split_sections(text):
+        end = start + len(section.lines)
+        numbers.update(range(start, end) if holds_the_board(section.name) else ())
+        start = end
+    return numbers
+
+
+def prompt_characters(prompt: Prompt) -> int:
+    return len(prompt.system) + len(prompt.user)
+
+
+@dataclass(frozen=True)
+class PromptView:
+    """Sections go by `PromptSection.name`. The view with no fields changes nothing.
+
+    >>> view = PromptView(("markets", "rules"), {"rules": ("Be kind.",)}, max_characters=25)
+    >>> view.apply(Prompt("", "# Markets\\nRain?\\n# Rules\\nBe kind.\\n")).user
+    '# Markets\\nRain?\\n'
+    """
+
+    layout: tuple[str, ...] = ()
+    """The sections that most prompts have. A prompt without most of them is left alone."""
+    left_out: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each section's lines that never change. Any other line in that section stays."""
+    shorten_first: tuple[str, ...] = ()
+    shorten_last: tuple[str, ...] = ()
+    max_characters: int | None = None
+    """Prompts are shortened to this. Sections never seen before are kept, and do not count."""
+
+    def covers(self, prompt: Prompt) -> bool:
+        """Return whether the prompt is long, and in the layout that the view was made for."""
+        limit = SHORT_PROMPT_CHARACTERS if self.max_characters is None else self.max_characters
+        if prompt_characters(prompt) <= min(limit, SHORT_PROMPT_CHARACTERS):
+            return False
+        names = {section.name for section in split_sections(prompt.user)}
+        return 2 * len(names.intersection(self.layout)) > len(self.layout)
+
+    def apply(self, prompt: Prompt) -> Prompt:
+        return self.show(prompt)[0]
+
+    def show(self, prompt: Prompt) -> tuple[Prompt, bool]:
+        """Return the prompt as the model sees it, and whether it lost more than fixed lines."""
+        if not self.covers(prompt):
+            return prompt, False
+        drafts = self._drafts(split_sections(prompt.user))
+        for draft in drafts:
+            draft.leave_out(self.left_out.get(draft.name, ()))
+        is_shortened = False
+        if self.max_characters is not None:
+            known = {*self.layout, *self.shorten_first, *self.shorten_last}
+            counted = (it for it in drafts if it.name in known or holds_the_board(it.name))
+            excess = len(prompt.system) + sum(it.size for it in counted) - self.max_characters
+            for names in (self.shorten_first, self.shorten_last):
+                removed = _shorten([draft for draft in drafts if draft.name in names], excess)
+                excess -= removed
+                is_shortened |= removed > 0
+        return replace(prompt, user="".join(draft.text for draft in drafts)), is_shortened
+
+    def describe(self) -> str | None:
+        """Say what someone who serves the adapter must know, or None if it has no view."""
+        if not self.layout:
+            return None
+        changes = []
+        if lines := sum(map(len, self.left_out.values())):
+            changes.append(f"without {lines:,} lines that never change")
+        if self.max_characters is not None:
+            changes.append(f"shortened to {self.max_characters:,} characters")
+        return (
+            f"This adapter was trained and judged on long prompts {', and '.join(changes)}. "
+            "Serve it with `babylon-rl serve`, which shows it the same."
+        )
+
+    def _drafts(self, sections: Sequence[PromptSection]) -> list["_Draft"]:
+        """The rules come after the posts, so an earlier copy of their heading is part of a post."""
+        last = {section.name: number for number, section in enumerate(sections)}
+        joined: list[PromptSection] = []
+        for number, section in enumerate(sections):
+            is_rules = section.name in self.left_out or section.name in self.shorten_first
+            if joined and is_rules and number < last[section.name]:
+                joined[-1] = PromptSection(joined[-1].text + section.text)
+            else:
+                joined.append(section)
+        return [_Draft(section) for section in joined]
+
+
+class _Draft:
+    """A section that is losing lines. Those that show the board are never among them."""
+
+    def __init__(self, section: PromptSection) -> None:
+        self.name = section.name
+        self.size = len(section.text)
+        self._lines = dict(enumerate(section.lines))
+        self._has_heading = bool(section.heading)
+        protected = protected_lines(section.text) | ({0} if self._has_heading else set())
+        self.removable = [number for number in self._lines if number not in protected]
+
+    @property
+    def text(self) -> str:
+        return "".join(self._lines.values())
+
+    def leave_out(self, fixed: Sequence[str]) -> None:
+        unwanted = {*fixed, ""}
+        numbers = [it for it in self.removable if self._lines[it].strip() in unwanted]
+        if any(self._lines[number].strip() for number in numbers):
+            for number in numbers:
+                self.remove(number)
+
+    def remove(self, number: int) -> None:
+        """Remove a line, and the heading too if nothing else is left."""
+        self.removable.remove(number)
+        self.size -= len(self._lines.pop(number))
+        if self._has_heading and len(self._lines) == 1:
+            self._lines, self.size = {}, 0
+
+
+def _shorten(drafts: Sequence[_Draft], excess: int) -> int:
+    """Take the last line of the longest section until enough has gone, and return how much has.
+
+    The game lists the newest posts and events first, so the oldest go.
+    """
+    removed = 0
+    while removed < excess and (candidates := [draft for draft in drafts if draft.removable]):
+        longest = max(candidates, key=lambda draft: draft.size)
+        size = longest.size
+        longest.remove(longest.removable[-1])
+        removed += size - longest.size
+    return removed
