@@ -102,7 +102,7 @@ services:
       - ${BASE_MODEL:-}
       - --enable-lora
       - --max-loras=4
-      - --max-model-len=8192
+      - --max-model-len=10240
       - --gpu-memory-utilization=${VLLM_MEMORY_SHARE:-0.4}
       - --tensor-parallel-size=${VLLM_TENSOR_PARALLEL:-1}
     environment:

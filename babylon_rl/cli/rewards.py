@@ -47,6 +47,7 @@ async def score(
 async def status(call: Invocation) -> None:
     """Show totals, rewards, the live version, and whether and from what training would start."""
     from babylon_rl.release.deployments import live_version
+    from babylon_rl.release.registry import newest_version
     from babylon_rl.release.runs import last_run
     from babylon_rl.rewards import lookup, scoring
     from babylon_rl.training.readiness import plan_training
@@ -58,6 +59,8 @@ async def status(call: Invocation) -> None:
         plan = await plan_training(store, settings)
         run = await last_run(store)
         live = await live_version(store, settings.training.archetype)
+        if newest := await newest_version(store, settings.training.archetype):
+            counts["warnings"] += [f"{newest.version}: {text}" for text in newest.warnings]
     judged = counts["judge_scores"]
     trades = counts["trades"]
     start = plan.start

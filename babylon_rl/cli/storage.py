@@ -9,7 +9,9 @@ from typer import Argument
 from babylon_rl.cli.app import Invocation, command, group
 from babylon_rl.cli.models import MODELS, Version
 from babylon_rl.errors import RegistryError
+from babylon_rl.inference.view_file import load_view
 from babylon_rl.release import stored_models
+from babylon_rl.release.registry import get_version
 from babylon_rl.release.replicas import model_shelf
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories.archive import archive_window, window_shelf
@@ -24,7 +26,8 @@ async def upload(call: Invocation, version: Version) -> None:
     """Copy a version's adapter to storage."""
     async with open_store(call.settings()) as store:
         await stored_models.upload_model(store, version)
-    _done(call, "uploaded", version)
+        note = (await get_version(store, version)).view_note
+    _done(call, "uploaded", version, note)
 
 
 @command(under=MODELS)
@@ -32,7 +35,7 @@ async def download(call: Invocation, version: Version, folder: Target) -> None:
     """Copy a version from storage, and check it against its manifest."""
     async with open_store(call.settings()) as store:
         await asyncio.to_thread(model_shelf(store.settings).download, version, folder)
-    _done(call, "downloaded", version)
+    _done(call, "downloaded", version, load_view(folder).describe())
 
 
 @command(under=MODELS)
@@ -98,6 +101,6 @@ async def delete_archive(call: Invocation, window: WindowId) -> None:
     _done(call, "deleted", window)
 
 
-def _done(call: Invocation, verb: str, name: str) -> None:
-    call.out.say(f"{verb.capitalize()} {name}.")
-    call.out.result({verb: name})
+def _done(call: Invocation, verb: str, name: str, view_note: str | None = None) -> None:
+    call.out.say(f"{verb.capitalize()} {name}. {view_note or ''}".strip())
+    call.out.result({verb: name} | ({"prompt_view": view_note} if view_note else {}))

@@ -69,6 +69,7 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
         result = await evaluation_result(store, model.benchmark["evaluation"])
         names = player_names(result["evidence"], run.version, run.incumbent_version)
         page = _match(result, names, ["candidate", "incumbent"]) | {"curves": _curves(model)}
+        page["warnings"] = model.warnings
         lineage = [model]
         while lineage[-1].parent and len(lineage) < _VERSIONS_SHOWN:
             lineage.append(await get_version(store, lineage[-1].parent))

@@ -64,7 +64,10 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
         live = await db.scalar(
             own.with_only_columns(deployments.c.version).order_by(deployments.c.id.desc())
         )
-        summaries = select(*versions.c["version", "folder", "verdict", "reason", "benchmark"])
+        summaries = select(
+            *versions.c["version", "folder", "verdict", "reason", "benchmark"],
+            versions.c.metrics["prompt_view"].as_string().label("view_note"),
+        )
         registered = (await db.execute(summaries.order_by(versions.c.created_at))).all()
     names = {one.version: served_name(Path(one.folder)) for one in registered}
     models = tables["trained_models"]
@@ -76,6 +79,7 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
     for ours in registered:
         status = "deployed" if ours.version == live else "archived" if ours.verdict else "training"
         metrics = {"verdict": ours.verdict, "reason": ours.reason, "benchmark": ours.benchmark}
+        metrics |= {"promptView": ours.view_note} if ours.view_note else {}
         row = written.get(names[ours.version])
         if row and (row.status, row.evalMetrics) == (status, metrics):
             continue

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Row, delete, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import RegistryError
+from babylon_rl.game.causes import fit_warning
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, batches, versions
@@ -40,6 +41,19 @@ class ModelVersion:
     @property
     def served_name(self) -> str:
         return served_name(self.adapter_path)
+
+    @property
+    def view_note(self) -> str | None:
+        """What anyone who takes the adapter elsewhere must know, if it has a prompt view."""
+        return self.metrics.get("prompt_view")
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the samples that did not fit in its training, and of what its trial left out."""
+        samples = self.metrics.get("samples", {})
+        total = samples.get("kept", 0) + samples.get("dropped", 0)
+        fit = fit_warning(self.metrics.get("sample_causes", {}), total)
+        return [*([fit] if fit else []), *(self.benchmark or {}).get("warnings", [])]
 
     @property
     def adapter_bytes(self) -> int:
@@ -107,7 +121,7 @@ async def get_version(store: Store, version: str) -> ModelVersion:
 
 
 async def newest_version(store: Store, archetype: str) -> ModelVersion | None:
-    """If its adapter is still there."""
+    """Return the archetype's newest version, or None if its adapter is missing."""
     newest = await list_versions(store, versions.c.archetype == archetype, last=1)
     return next((model for model in newest if model.has_adapter), None)
 

@@ -30,6 +30,7 @@ async def upload_model(store: Store, version: str) -> None:
         "created_at",
     )
     metadata = {name: getattr(model, name) for name in (*shown, "settings")}
+    metadata |= {"prompt_view": model.view_note} if model.view_note else {}
     await asyncio.to_thread(shelf.upload, version, model.adapter_path, metadata)
 
 

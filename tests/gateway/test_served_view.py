@@ -1,5 +1,6 @@
 """One trained version's view, followed from training to the gate and the gateway."""
 
+import asyncio
 import shutil
 from functools import partial
 
@@ -127,3 +128,14 @@ def test_training_says_what_was_shortened_and_that_there_is_a_view(trained):
     adapter, metrics = trained
     assert metrics["sample_causes"] == {"sections_shortened": len(EPISODES)}
     assert f"{load_view(adapter).max_characters} characters" in metrics["prompt_view"]
+
+
+async def test_status_warns_that_the_newest_versions_samples_were_shortened(store, version, cli):
+    (warning,) = (await asyncio.to_thread(cli, "status", "--home", store.home))["warnings"]
+    assert warning.startswith(f"{version.version}: 100% of the samples did not fit whole")
+
+
+async def test_an_adapter_says_that_it_has_a_view_wherever_it_goes(store, version, cli):
+    for words in (["upload", version.version], ["latest"], ["download", version.version, "copy"]):
+        said = await asyncio.to_thread(cli, "models", *words, "--home", store.home)
+        assert "Serve it with" in said["prompt_view"]

@@ -133,3 +133,11 @@ async def test_batches_benchmarks_and_judge_scores_are_written_and_usage_is_chec
         ("agent-2", 1),
         ("agent-3", 0),
     ]
+
+
+async def test_a_version_with_a_prompt_view_says_so_in_its_row(store, game):
+    await add_version(store)
+    viewed = await add_version(store, prompt_view="Serve it through the gateway.")
+    await deployments.deploy(store, viewed.version)
+    notes = """SELECT "evalMetrics"->>'promptView' FROM trained_models ORDER BY version"""
+    assert await fetch(game, notes) == [(None,), ("Serve it through the gateway.",)]

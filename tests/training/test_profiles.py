@@ -18,6 +18,16 @@ def test_each_profile_fits_its_cards_beside_vllm(cli):
     assert cli("run", "--list-profiles") == listed
 
 
+@pytest.mark.parametrize("profile", ["12gb", "16gb", "24gb", "48gb", "l40", "l40-2gpu", "l40-4gpu"])
+def test_a_gpu_profile_holds_a_live_prompt_and_its_reply(profile):
+    prompt, rules, reply = 8500, 3300, 1000
+    settings = load_settings({"profile": profile})
+    left_out = rules if profile == "l40-2gpu" else 0
+    assert settings.training.max_sample_tokens >= prompt - left_out + reply
+    assert settings.vllm.context_tokens >= prompt + reply
+    assert settings.benchmark.max_reply_tokens >= reply
+
+
 @pytest.mark.parametrize("name", ["Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-30B-A3B"])
 def test_a_shape_counts_what_the_model_and_its_adapter_hold(name, tmp_path):
     (shape := SHAPES[name]).config().save_pretrained(tmp_path)
