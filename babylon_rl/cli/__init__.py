@@ -8,6 +8,7 @@ import sys
 from babylon_rl.cli import (  # noqa: F401  They add their commands.
     data,
     evaluation,
+    generate,
     loop,
     models,
     operations,

@@ -8,8 +8,6 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
-from babylon_rl.sim.prompts import Form
-from babylon_rl.sim.recorder import Recording, Shape
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories import catalogue
 
@@ -23,36 +21,6 @@ Sources = Annotated[
     ),
 ]
 _NOTHING_YET = "No trajectories yet. `babylon-rl ingest SOURCE` takes some in."
-
-
-@command()
-async def generate(
-    call: Invocation,
-    out: Annotated[Path, Argument(help="The folder to write to.")],
-    hours: Annotated[int, Option(min=1, max=100_000)] = Recording.hours,
-    agents: Annotated[int, Option(min=1, help="Agents in each world.")] = Recording.agents,
-    workers: Annotated[int, Option(min=1, help="Worlds played each hour.")] = Recording.workers,
-    seed: int = Recording.seed,
-    shape: Annotated[
-        Shape, Option(help="Whole episodes, or single ticks as the game's.")
-    ] = Recording.shape,
-    prompts: Annotated[
-        Form | None, Option(help="Default: compact, or full for the game's shape.")
-    ] = None,
-    skill: Annotated[
-        float | None, Option(min=0, max=1, help="One skill for all. 0 is random.")
-    ] = None,
-    outcomes: Annotated[bool, Option(help="Write what the markets did beside the logs.")] = True,
-) -> None:
-    """Write the logs of scripted agents in a simulated market."""
-    from babylon_rl.sim import recorder
-
-    call.settings()  # None applies here, but a wrong one is still an error.
-    count = recorder.generate(
-        out, Recording(hours, agents, workers, seed, shape, prompts, skill, outcomes)
-    )
-    call.out.say(f"Wrote {count:,} scripted trajectories to {out}.")
-    call.out.result({"trajectories": count, "output": out.resolve()})
 
 
 @command(INGEST_FLAGS)

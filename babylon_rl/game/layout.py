@@ -1,25 +1,31 @@
 """Writing a prompt's sections in the live game's layout. `board.read_board` reads them back."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 
+from babylon_rl.game.actions import TRADE, WAIT, ActionType
 from babylon_rl.game.board import Board, Holding, Quote
 from babylon_rl.game.chat import Prompt
-from babylon_rl.game.markets import side_price
+from babylon_rl.game.markets import perp_move, side_price
+
+Notes = Mapping[str, str]
+"""By market, what the game adds at the end of its line: its last day, its trend or its age."""
 
 _SYSTEM = "You are a {archetype} in Feed, a social game of markets. Reply with one JSON object."
-_TRADING_RULES = """\
-# Available Actions
-- TRADE: parameters are marketType (prediction or perp), marketId (the ticker for a perp), side \
-and amount.
-  - On a prediction market, side is buy_yes, buy_no, sell_yes or sell_no. Amount 0 sells all.
-  - On a perp, side is open_long, open_short or close_position.
-- WAIT: do nothing now.
+_QUESTION_CHARS, _HELD_QUESTION_CHARS = 60, 35
+_PURPOSES = {
+    "TRADE": "Buy or sell on a prediction market, or open or close a perp",
+    "WAIT": "Do nothing now",
+    "FINISH": "End this tick",
+}
+_TRADE_SCHEMAS = """\
+TRADE (prediction; selling an amount of 0 sells all):
+{"marketType": "prediction", "marketId": "the market's id", \
+"side": "buy_yes | buy_no | sell_yes | sell_no", "amount": 50}
 
-# Output Format (JSON only, no markdown)
-{"thought": "why", "action": "TRADE", "parameters": {"marketType": "prediction", \
-"marketId": "12", "side": "buy_yes", "amount": 50}, "isFinish": false}
-
-Your decision (JSON only):"""
+TRADE (perp):
+{"marketType": "perp", "marketId": "the ticker", \
+"side": "open_long | open_short | close_position", "amount": 50}"""
 
 
 def trading_prompt(board: Board, news: Sequence[str], archetype: str) -> Prompt:
@@ -29,8 +35,9 @@ def trading_prompt(board: Board, news: Sequence[str], archetype: str) -> Prompt:
         positions_section(board),
         predictions_section(board),
         perps_section(board),
-        section("World Events", [f"- {story}" for story in news], "No recent events."),
-        _TRADING_RULES,
+        events_section(news),
+        actions_section([TRADE, WAIT]),
+        output_format_section([TRADE, WAIT]),
     ]
     return Prompt(_SYSTEM.format(archetype=archetype), "\n\n".join(sections))
 
@@ -39,47 +46,115 @@ def section(heading: str, lines: Sequence[str], if_empty: str = "") -> str:
     return "\n".join([f"# {heading}", *(lines or [if_empty])])
 
 
-def state_section(board: Board) -> str:
-    return section("Your Current State", [f"- Balance: ${max(board.balance or 0, 0):.2f}"])
+def state_section(board: Board, facts: Sequence[str] = (), *, brief: bool = False) -> str:
+    """Write the balance, and further facts under it. A brief balance has no cents."""
+    balance = max(board.balance or 0, 0)
+    amount = f"{int(balance)}" if brief else f"{balance:.2f}"
+    return section("Your Current State", [f"- {fact}" for fact in (f"Balance: ${amount}", *facts)])
 
 
-def positions_section(board: Board) -> str:
-    lines = [
-        _holding_lines(holding, board.quote(holding.market, holding.side.is_prediction))
-        for holding in board.holdings or ()
-    ]
+def positions_section(board: Board, notes: Notes | None = None) -> str:
+    bets, perps = [], []
+    for holding in board.holdings or ():
+        quote = board.quote(holding.market, holding.side.is_prediction)
+        note = _note(notes, holding.market, " | ")
+        if holding.side.is_prediction:
+            bets.append(_held_shares(holding, quote) + note)
+        else:
+            perps.append(_held_perp(holding, quote) + note)
+    lines = ["Prediction positions (use marketId to sell):", *bets] if bets else []
+    lines += ["Perp positions (use ticker to close):", *perps] if perps else []
     return section("Your Open Positions", lines, "No open positions.")
 
 
-def predictions_section(board: Board) -> str:
-    lines = [
-        f'- Market #{number} (id: {quote.market}): "{_one_line(quote.title)}"\n'
-        f"    YES: {quote.price:.0%} | NO: {1 - quote.price:.0%}"
-        for number, quote in enumerate((it for it in board.quotes if it.is_prediction), 1)
-    ]
+def predictions_section(board: Board, notes: Notes | None = None, *, brief: bool = False) -> str:
+    """List the prediction markets. The brief form is the game's other one, a line to a market."""
+    lines = []
+    for number, quote in enumerate((it for it in board.quotes if it.is_prediction), 1):
+        question = _one_line(quote.title)
+        if len(question) > _QUESTION_CHARS:
+            question = f"{question[:_QUESTION_CHARS]}..."
+        if brief:
+            lines.append(f'- [{quote.market}] "{question}" (YES: {quote.price:.0%})')
+        else:
+            lines.append(
+                f'- Market #{number} (id: {quote.market}): "{question}"\n'
+                f"    YES: {quote.price:.0%} | NO: {1 - quote.price:.0%}"
+                + _note(notes, quote.market, " | ")
+            )
     return section("Available Prediction Markets", lines, "No active prediction markets.")
 
 
-def perps_section(board: Board) -> str:
+def perps_section(board: Board, notes: Notes | None = None) -> str:
     lines = [
         f"- {quote.market}: {_one_line(quote.title)} @ ${quote.price:.2f}"
+        + _note(notes, quote.market, " ")
         for quote in board.quotes
         if not quote.is_prediction
     ]
     return section("Available Perp Markets", lines, "No perp markets available.")
 
 
-def _holding_lines(holding: Holding, quote: Quote | None) -> str:
-    direction, entry = holding.side.rpartition("_")[2].upper(), holding.entry_price
-    if holding.side.is_prediction:
-        title = _one_line(quote.title)[:35] if quote else ""
-        facts = [f"{holding.size:.1f} shares"]
-        facts += [f"avg cost: ${entry:.2f}"] if entry else []
-        facts += [f"market: {side_price(quote.price, holding.side):.0%}"] if quote else []
-        head = f'  - {direction} on "{title}..." (marketId: {holding.market})'
-        return f"{head}\n    {' | '.join(facts)}"
-    head = f"  - {direction} {holding.market}: ${holding.size:.0f} size"
-    return f"{head}\n    entry: ${entry:.2f} → now: ${quote.price:.2f}" if entry and quote else head
+def events_section(news: Sequence[str]) -> str:
+    lines = [f"- {_one_line(story)}" for story in news]
+    return section("Recent World Events", lines, "No recent events.")
+
+
+def actions_section(actions: Sequence[ActionType]) -> str:
+    lines = [f"- {action.name}: {_purpose(action)}" for action in actions]
+    return section("Available Actions", lines)
+
+
+def output_format_section(actions: Sequence[ActionType]) -> str:
+    """Write the prompt's last section: the reply's form, and each action's parameters."""
+    names = " | ".join(action.name for action in actions)
+    form = {"thought": "why", "action": names, "parameters": {}, "isFinish": False}
+    schemas = "\n\n".join(map(_schema, actions))
+    body = f"{json.dumps(form, indent=2)}\n\n## Parameter Schemas\n{schemas}"
+    return section("Output Format (JSON only, no markdown)", [body, "\nYour decision (JSON only):"])
+
+
+def trend(change: float) -> str:
+    """Write a change, given as a share of where it began, with the game's arrow."""
+    return f"{'📈' if change >= 0 else '📉'} {change:+.1%}"
+
+
+def _purpose(action: ActionType) -> str:
+    needs = f", which needs {' and '.join(action.needs)}" if action.needs else ""
+    return _PURPOSES.get(action.name, f"A social action{needs}")
+
+
+def _schema(action: ActionType) -> str:
+    if action is TRADE:
+        return _TRADE_SCHEMAS
+    return f"{action.name}:\n{json.dumps({name: f'the {name}' for name in action.needs}, indent=2)}"
+
+
+def _held_shares(holding: Holding, quote: Quote | None) -> str:
+    title = _one_line(quote.title)[:_HELD_QUESTION_CHARS] if quote else ""
+    facts = [f"{holding.size:.1f} shares"]
+    facts += [f"avg cost: ${holding.entry_price:.2f}"] if holding.entry_price else []
+    facts += [f"market: {side_price(quote.price, holding.side):.0%}"] if quote else []
+    head = f'  - {_direction(holding)} on "{title}..." (marketId: {holding.market})'
+    return f"{head}\n    {' | '.join(facts)}"
+
+
+def _held_perp(holding: Holding, quote: Quote | None) -> str:
+    head = f"  - {_direction(holding)} {holding.market}: ${holding.size:.0f} size"
+    entry = holding.entry_price
+    if not (entry and quote):
+        return head
+    gain = perp_move(holding.side, 1, entry, quote.price)
+    prices = f"entry: ${entry:.2f} → now: ${quote.price:.2f}"
+    return f"{head}\n    {prices} | {trend(gain)} | P&L: ${gain * holding.size:.2f}"
+
+
+def _direction(holding: Holding) -> str:
+    return holding.side.rpartition("_")[2].upper()
+
+
+def _note(notes: Notes | None, market: str, separator: str) -> str:
+    return separator + notes[market] if notes and market in notes else ""
 
 
 def _one_line(text: str) -> str:

@@ -1,0 +1,104 @@
+"""The command that writes simulated logs."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from babylon_rl.cli.app import Invocation, command
+from babylon_rl.errors import SettingsError
+from babylon_rl.sim import recorder
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.prompts import Form
+from babylon_rl.sim.recorder import Recording
+
+_LIVE = "With --shape live"
+
+
+@command()
+async def generate(
+    call: Invocation,
+    out: Annotated[
+        str, Argument(help="The folder to write to. With --shape live, also a postgres:// URL.")
+    ],
+    hours: Annotated[int, Option(min=1, max=100_000)] = Recording.hours,
+    agents: Annotated[int, Option(min=1, help="Agents in each world.")] = Recording.agents,
+    workers: Annotated[int, Option(min=1, help="Worlds played each hour.")] = Recording.workers,
+    seed: int = Recording.seed,
+    shape: Annotated[
+        Literal["episodes", "game", "live"],
+        Option(help="Whole episodes, single ticks, or the live game's tables and rules."),
+    ] = Recording.shape,
+    prompts: Annotated[
+        Form | None, Option(help="Default: compact, or full with --shape game.")
+    ] = None,
+    skill: Annotated[
+        float | None, Option(min=0, max=1, help="One skill for all. 0 is random.")
+    ] = None,
+    outcomes: Annotated[bool, Option(help="Write what the markets did beside the logs.")] = True,
+    decisions: Annotated[
+        int | None,
+        Option(help=f"Steps to log. Default: {LiveOptions.decisions}.", rich_help_panel=_LIVE),
+    ] = None,
+    markets: Annotated[
+        int | None,
+        Option(help="Markets in a prompt. Default: 3, or 8 if it is full.", rich_help_panel=_LIVE),
+    ] = None,
+    idle_share: Annotated[
+        float | None,
+        Option(
+            help=f"The share of headlines that say nothing. Default: {LiveOptions.idle_share}.",
+            rich_help_panel=_LIVE,
+        ),
+    ] = None,
+    second_headline: Annotated[
+        bool | None,
+        Option("--second-headline", help="Add an idle headline to each.", rich_help_panel=_LIVE),
+    ] = None,
+) -> None:
+    """Write the logs of scripted agents in a simulated market."""
+    call.settings()  # None applies here, but a wrong one is still an error.
+    live_only = _given(
+        decisions=decisions, markets=markets, idle_share=idle_share, second_headline=second_headline
+    )
+    if shape == "live":
+        if workers > 1 or not outcomes:
+            raise SettingsError(
+                "--shape live plays one world and writes all its tables. "
+                "Leave out --workers and --no-outcomes."
+            )
+        chosen = live_only | _given(prompts=prompts, skill=skill)
+        options = LiveOptions(seed=seed, hours=hours, agents=agents, **chosen)
+        count, place = await _write_live(options, out)
+    else:
+        if live_only or _is_url(out):
+            what = "--" + next(iter(live_only)).replace("_", "-") if live_only else "A URL"
+            raise SettingsError(f"{what} works only with --shape live. Add that, or leave it out.")
+        recording = Recording(hours, agents, workers, seed, shape, prompts, skill, outcomes)
+        count, place = recorder.generate(Path(out), recording), Path(out)
+    call.out.say(f"Wrote {count:,} scripted trajectories to {place}.")
+    output = place.resolve() if isinstance(place, Path) else place
+    call.out.result({"trajectories": count, "output": output})
+
+
+async def _write_live(options: LiveOptions, out: str) -> tuple[int, Path | str]:
+    """Return how many trajectories were written, and where, with no password."""
+    from babylon_rl.sim.live.output import write_database, write_folder
+    from babylon_rl.sim.live.play import play
+    from babylon_rl.storage.postgres import Postgres
+
+    database = Postgres(out, "OUT") if _is_url(out) else None
+    played = play(options)
+    if database:
+        await write_database(played, database)
+    else:
+        write_folder(played, Path(out))
+    return len(played.tables["trajectories"]), database.name if database else Path(out)
+
+
+def _is_url(out: str) -> bool:
+    return "://" in out
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

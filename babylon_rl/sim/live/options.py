@@ -1,0 +1,100 @@
+"""What to simulate."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.sim.live.words import COMPANIES
+from babylon_rl.sim.prompts import Form
+
+_SHARES = (
+    "skill",
+    "headline_accuracy",
+    "idle_share",
+    "popular_share",
+    "cancelled_share",
+    "retry_share",
+    "fallback_share",
+)
+_LOWEST_PRICE = 0.05
+"""Nearer to 0 or 1, the crowd's trades would pass the game's price limit."""
+
+
+@dataclass(frozen=True)
+class LiveOptions:
+    """One world. The same options, with an `end`, always give the same rows."""
+
+    seed: int = 0
+    hours: int = 144
+    end: datetime | None = None
+    """When play stops, in UTC unless it has a zone. By default, the start of the present hour."""
+    agents: int = 12
+    decisions: int = 1000
+    """The steps that are logged, spread evenly over the hours."""
+    prompts: Form = "compact"
+    markets: int | None = None
+    """The prediction markets in each prompt. By default 3 if it is compact, and 8 if full."""
+    open_markets: int = 12
+    """How many stand at once. When one ends, another opens."""
+    market_minutes: tuple[float, float] = (15, 135)
+    """The shortest and the longest life of a market."""
+    liquidity: tuple[float, float] = (12_000, 24_000)
+    prices: tuple[float, float] = (0.1, 0.9)
+    """The lowest and the highest quoted chance of YES."""
+    long_shot_bias: float = 0.0
+    """Above 0, long shots lose: the true log-odds are the quoted ones times one plus this."""
+    headline_accuracy: float = 0.9
+    """How often a telling headline is right about its market."""
+    idle_share: float = 0.15
+    """The share of prompts whose headline says nothing. At 1, no price can be bettered."""
+    second_headline: bool = False
+    """Whether an idle headline, about another market, stands beside the first."""
+    popular_share: float = 0.0
+    """The share of prompts that show one market, which lasts from the first hour to the last."""
+    skill: float = 0.19
+    """The share of an agent's trades that follow a telling headline. The rest are guesses."""
+    bankroll: float = 1000
+    cancelled_share: float = 0.02
+    retry_share: float = 0.02
+    """The share of steps whose first reply is unreadable, and whose second is used."""
+    fallback_share: float = 0.01
+    """The share of steps with no readable reply, for which the game makes an action up."""
+
+    def __post_init__(self) -> None:
+        for name in _SHARES:
+            _require(0 <= getattr(self, name) <= 1, f"`{name}` must be from 0 to 1")
+        for name in ("hours", "agents", "decisions", "bankroll"):
+            _require(getattr(self, name) >= 1, f"`{name}` must be at least 1")
+        for name in ("market_minutes", "liquidity"):
+            low, high = getattr(self, name)
+            _require(1 <= low <= high, f"`{name}` must be a least and a most, from 1 up")
+        _require(
+            _LOWEST_PRICE <= self.prices[0] <= self.prices[1] <= 1 - _LOWEST_PRICE,
+            f"`prices` must be a least and a most, from {_LOWEST_PRICE} to {1 - _LOWEST_PRICE}",
+        )
+        _require(
+            self.open_markets < len(COMPANIES), f"`open_markets` must be under {len(COMPANIES)}"
+        )
+        _require(
+            1 <= self.markets_shown <= self.open_markets,
+            f"`markets` must be from 1 to the {self.open_markets} that are open at once",
+        )
+        _require(
+            self.markets_shown > 1 or not self.second_headline,
+            "a second headline needs a second market, so `markets` must be at least 2",
+        )
+
+    @property
+    def is_full(self) -> bool:
+        return self.prompts == "full"
+
+    @property
+    def markets_shown(self) -> int:
+        if self.markets is not None:
+            return self.markets
+        return 8 if self.is_full else 3
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise SettingsError(f"Cannot simulate the live game: {rule}.")

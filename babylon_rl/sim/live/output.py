@@ -1,0 +1,76 @@
+"""Writing a world's tables to a folder or to PostgreSQL, and never among a real game's rows."""
+
+import json
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import column, func, insert, select, table, text
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.sim.live.play import Play
+from babylon_rl.storage.postgres import Postgres
+
+_PLAYERS = "User"
+"""A table that every real game has, even before it has any rows, and that we never make."""
+
+
+def write_folder(played: Play, folder: Path) -> None:
+    """Write each table as `<name>.jsonl`. No file that is already there is replaced."""
+    paths = {name: folder / f"{name}.jsonl" for name in played.tables}
+    try:
+        if taken := [path.name for path in paths.values() if path.exists()]:
+            raise SettingsError(
+                f"{folder} already holds {taken[0]}, which may be a real game's. "
+                "Choose a new folder, or empty this one."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, rows in played.tables.items():
+            with paths[name].open("x", encoding="utf-8") as file:
+                file.writelines(json.dumps(row, default=_as_iso) + "\n" for row in rows)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot write logs to {folder}: {error.strerror}. Choose a folder that can be written."
+        ) from error
+
+
+async def write_database(played: Play, database: Postgres) -> None:
+    """Create the game's tables and fill them, in one transaction."""
+    schema = files(__package__).joinpath("tables.sql").read_text(encoding="utf-8")
+    async with database.transaction(read_only=False) as db:
+        if database.schema:
+            path = func.quote_ident(database.schema)
+            await db.execute(select(func.set_config("search_path", path, True)))
+        if sign := await _sign_of_a_game(db, list(played.tables)):
+            raise SettingsError(
+                f"{database.name} {sign}, so it may be a real game's, and nothing was written. "
+                "Create an empty database, and give its URL."
+            )
+        for statement in schema.split(";"):
+            await db.execute(text(statement))
+        for name, rows in played.tables.items():
+            if rows:
+                values = [{key: _as_stored(value) for key, value in row.items()} for row in rows]
+                await db.execute(insert(table(name, *map(column, rows[0]))), values)
+
+
+async def _sign_of_a_game(db: AsyncConnection, names: list[str]) -> str | None:
+    for name in (*names, _PLAYERS):
+        if await db.scalar(select(func.to_regclass(f'"{name}"').is_(None))):
+            continue
+        if name == _PLAYERS:
+            return f'has a "{name}" table'
+        if await db.scalar(select(1).select_from(table(name)).limit(1)):
+            return f'already has rows in "{name}"'
+    return None
+
+
+def _as_iso(time: datetime) -> str:
+    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _as_stored(value: Any) -> Any:
+    """Drop a time's zone, since the game's columns hold UTC without one."""
+    return value.replace(tzinfo=None) if isinstance(value, datetime) else value

@@ -1,0 +1,65 @@
+"""The simulated world's names, questions, headlines and small talk."""
+
+from random import Random
+
+# fmt: off
+COMPANIES = (
+    "Alpha", "Apple", "Arch", "Bay", "Bell", "Bird", "Blue", "Book", "Cloud", "Core", "Delta",
+    "Earth", "Edge", "Fire", "Fish", "Forest", "Free", "Gold", "Green", "Hill", "Iron", "King",
+    "Lake", "Light", "Mars", "Moon", "North", "Ocean", "River", "Rock", "Sky", "Snow", "Solar",
+    "Star", "Stone", "Sun", "Tree", "West", "Wind", "Wood",
+)
+"""Those that prediction markets ask about. Each is one token to a small model."""
+LISTED = {
+    "AXLE": "Axle Motors", "BRNE": "Brine Foods", "CNDR": "Cinder Energy", "DUSK": "Dusk Media",
+    "ELM": "Elm Health", "FJRD": "Fjord Shipping", "GLNT": "Glint Chips", "HRTH": "Hearth Bank",
+}
+"""The companies that have a perpetual, by ticker."""
+QUESTIONS = {
+    "Launch?": "Will {} launch its new product on the promised day?",
+    "Profit?": "Will {} report a profit for the quarter just ended?",
+    "Deal?": "Will {} close the takeover that it has been talking about?",
+    "Growth?": "Will {} add more customers than it did last month?",
+    "Record?": "Will {} break its own sales record before the bell?",
+    "Patent?": "Will {} be granted the patent that its rivals are contesting?",
+}
+"""The short form, and the full one."""
+GOOD_NEWS = (
+    "wins a contract", "beats forecasts", "gains customers", "gets approval", "raises its outlook",
+    "passes its tests", "finds new backers", "is ahead of plan",
+)
+BAD_NEWS = (
+    "loses a contract", "misses forecasts", "faces a lawsuit", "is denied approval",
+    "cuts its outlook", "fails its tests", "runs low on cash", "is behind plan",
+)
+IDLE_NEWS = (
+    "holds a meeting", "changes its logo", "moves office", "gives an interview", "hosts a lunch",
+    "updates its site", "paints its lobby", "prints a calendar",
+)
+SHORT_POSTS = ("gm", "nice", "big day", "wow", "who is in?", "so quiet")
+_OPENINGS = (
+    "Everyone on my feed is talking about {}", "I have been watching {} since the open",
+    "Somebody big seems to be circling {}", "The chart of {} looks like a mountain range",
+    "My whole group chat has an opinion on {}", "Three people have now asked me about {}",
+)
+_ENDINGS = (
+    "and I still cannot tell what the fuss is about.", "but the volume tells a duller story.",
+    "so I am keeping my powder dry for another hour.", "and nobody has read a single filing.",
+    "which usually means that nothing will happen.", "and the replies are better than the news.",
+)
+# fmt: on
+
+
+def small_talk(rng: Random) -> str:
+    """Write a sentence that says nothing about any outcome."""
+    opening = rng.choice(_OPENINGS).format(rng.choice(list(LISTED.values())))
+    return f"{opening}, {rng.choice(_ENDINGS)}"
+
+
+def handle(rng: Random) -> str:
+    return f"{rng.choice(('quiet', 'lucky', 'early', 'salty'))}_trader{rng.randrange(100)}"
+
+
+def long_id(rng: Random) -> str:
+    """Draw an id of 18 digits, as the game's are."""
+    return str(rng.randrange(10**17, 10**18))
