@@ -17,7 +17,7 @@ from babylon_rl.trajectories.formats import (
     parse_outcome,
     parse_trajectory,
 )
-from babylon_rl.trajectories.identity import fingerprint, revision
+from babylon_rl.trajectories.identity import earlier_fingerprint, fingerprint, revision
 from babylon_rl.trajectories.refusals import RecordError
 from babylon_rl.trajectories.schema import MarketOutcome, Trajectory
 from babylon_rl.trajectories.validation import CallCheck, admit, check_calls
@@ -33,6 +33,8 @@ class Finding:
     summary: dict[str, Any] | None = None
     """A row of the `trajectories` table, if it is a trajectory, admitted or not."""
     revision: str = ""
+    earlier_key: str | None = None
+    """The key under which an older store may hold this chat row."""
     outcome: dict[str, Any] | None = None
     """A row of `market_outcomes`, if it is one of those instead."""
     refusal: RecordError | None = None
@@ -57,6 +59,7 @@ class Examiner:
             calls = check_calls(trajectory, self.settings.min_call_chars)
             finding.summary = summarise(trajectory, calls)
             finding.revision = revision(trajectory)
+            finding.earlier_key = earlier_fingerprint(trajectory)
             if self.validate:
                 admit(trajectory, calls, self.settings)
         except RecordError as refusal:

@@ -118,6 +118,11 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def folded(value: Any) -> dict[str, Any]:
+    """Return an object's fields under names that no style of spelling changes."""
+    return {fold(key): field for key, field in value.items()} if isinstance(value, dict) else {}
+
+
 def _to_list(value: Any) -> Any:
     return [] if (value := unpacked(value)) is None else value
 

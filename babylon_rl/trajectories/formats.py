@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name
-from babylon_rl.trajectories.fields import Record, unpacked
+from babylon_rl.trajectories.chat_rows import TURN_KEYS, from_chat_row, group_name, is_chat_row
+from babylon_rl.trajectories.fields import Record, folded
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.schema import MarketOutcome, Trajectory
 from babylon_rl.trajectories.values import EPOCH, fold, is_missing, storable
 
 R = TypeVar("R", bound=Record)
 
-_TRAJECTORY_KEYS = {"trajectory", "trajectoryid", "steps", "stepsjson", "messages"}
+_TRAJECTORY_KEYS = {"trajectory", "trajectoryid", "steps", "stepsjson", *TURN_KEYS}
 _OUTCOME_KEYS = {"stockticker", "predictionmarketid"}
 _ELSEWHERE = {
     "metrics": ("final_pnl", "final_balance", "final_status", "episode_length"),
@@ -38,7 +39,7 @@ def is_collection(value: Any) -> bool:
         return isinstance(value, list)
     if is_trajectory(value) or is_outcome(value):
         return False
-    return isinstance(_folded(value).get("trajectories"), list) or any(
+    return isinstance(folded(value).get("trajectories"), list) or any(
         map(_holds_records, value.values())
     )
 
@@ -51,8 +52,8 @@ def members(value: Any, scenario: str | None = None) -> Iterator[tuple[Any, str 
         for member in value:
             is_junk = isinstance(member, list) and not _holds_records(member)
             yield from [(member, scenario)] if is_junk else members(member, scenario)
-    elif isinstance((group := _folded(value)).get("trajectories"), list):
-        name = group.get("scenarioid") or scenario
+    elif isinstance((group := folded(value)).get("trajectories"), list):
+        name = group.get("scenarioid") or scenario or group_name(group["trajectories"])
         yield from members(group["trajectories"], name and storable(str(name)))
     else:
         for name, listed in value.items():
@@ -73,22 +74,22 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
             Code.NOT_A_TRAJECTORY,
             "It has no trajectory, trajectoryId, steps or messages. Move it out of the source.",
         )
-    outer = _folded(record)
+    outer = folded(record)
     body = outer["trajectory"] if isinstance(outer.get("trajectory"), dict) else record
-    if "messages" in outer and not outer.keys() & {"steps", "stepsjson", "trajectory"}:
-        body = _from_art(record)
+    if is_chat_row(record):
+        body = from_chat_row(record)
     trajectory = _validate(Trajectory, body)
 
     found = {
         name: value
         for holder, names in _ELSEWHERE.items()
-        if (inner := _folded(getattr(trajectory, holder)))
+        if (inner := folded(getattr(trajectory, holder)))
         for name in names
         if getattr(trajectory, name) is None and not is_missing(value := inner.get(fold(name)))
     }
     if scenario and trajectory.scenario_id is None:
         found.setdefault("scenario_id", scenario)
-    judgment = _folded(outer.get("rewardjudgment"))
+    judgment = folded(outer.get("rewardjudgment"))
     judged = judgment.get("overallscore", judgment.get("score"))
     if judged is not None and (trajectory.ai_judge_reward is None or not trajectory.judged_at):
         found["ai_judge_reward"] = judged
@@ -131,41 +132,6 @@ def _archetype(trajectory: Trajectory) -> str:
     return next((name for name in names if name not in ("", DEFAULT_ARCHETYPE)), DEFAULT_ARCHETYPE)
 
 
-def _from_art(row: dict[str, Any]) -> dict[str, Any]:
-    """An ART row is one chat: a system turn, then a user and an assistant turn for each step."""
-    fields = _folded(row)
-    metadata = _folded(unpacked(fields.get("metadata")))
-    turns = {"system": "", "user": ""}
-    steps: list[dict[str, Any]] = []
-    if not isinstance(messages := unpacked(fields["messages"]), list):
-        raise RecordError(Code.INVALID_FIELD, "messages: it must be a list of chat turns.")
-    for message in map(_folded, messages):
-        role = fold(str(message.get("role")))
-        content = message.get("content")
-        if isinstance(content, list):
-            content = "".join(str(_folded(part).get("text", "")) for part in content)
-        if role == "assistant":
-            call = {
-                "systemPrompt": turns["system"],
-                "userPrompt": turns["user"],
-                "response": content,
-            }
-            steps.append({"stepNumber": len(steps), "llmCalls": [call]})
-            turns["user"] = ""
-        elif role in turns:
-            turns[role] = content or ""
-    context = _folded(metadata.get("environmentcontext"))
-    if steps and "initialpnl" in context:
-        steps[0]["environmentState"] = {"agentPnL": context["initialpnl"]}
-    return {
-        **{key: value for key, value in row.items() if fold(key) not in ("messages", "reward")},
-        **{key: metadata[key] for key in ("trajectoryid", "agentid") if key in metadata},
-        "steps": steps,
-        "totalReward": fields.get("reward"),
-        "finalPnL": context.get("finalpnl", _folded(metadata.get("metrics")).get("finalpnl")),
-    }
-
-
 def _validate(model: type[R], data: Any) -> R:
     try:
         return model.model_validate(data)
@@ -181,9 +147,5 @@ def _validate(model: type[R], data: Any) -> R:
 
 def _holds_records(value: Any) -> bool:
     return isinstance(value, list) and any(
-        is_trajectory(one) or is_outcome(one) or "trajectories" in _folded(one) for one in value
+        is_trajectory(one) or is_outcome(one) or "trajectories" in folded(one) for one in value
     )
-
-
-def _folded(value: Any) -> dict[str, Any]:
-    return {fold(key): one for key, one in value.items()} if isinstance(value, dict) else {}

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from hashlib import sha256
+from typing import Any
 
 from pydantic_core import to_json
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE
-from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.trajectories.chat_rows import has_ids, is_chat_row
+from babylon_rl.trajectories.fields import folded, unpacked
+from babylon_rl.trajectories.schema import Step, Trajectory
 from babylon_rl.trajectories.validation import CallCheck, distinct_calls
-from babylon_rl.trajectories.values import EPOCH
+from babylon_rl.trajectories.values import EPOCH, fold
 
 _LATEST_WINS = (
     "ai_judge_reward",
@@ -39,6 +42,28 @@ def fingerprint(trajectory: Trajectory, checked: CallCheck | None = None) -> str
                 digest.update(b"\xff")  # No UTF-8 text holds this byte.
                 digest.update(data)
     return digest.hexdigest()[:32]
+
+
+def earlier_fingerprint(trajectory: Trajectory) -> str | None:
+    """Return the key that a chat row had when only part of it was read, if that was another."""
+    row = trajectory.original_record
+    if not (is_chat_row(row) and has_ids(row)):
+        return None
+    messages = unpacked(folded(row).get("messages"))
+    last_said: dict[str, Any] = {}
+    steps: list[Step] = []
+    for message in map(folded, messages or ()):
+        content = message.get("content")
+        if isinstance(content, list):
+            content = "".join(str(folded(part).get("text", "")) for part in content)
+        if (role := fold(str(message.get("role")))) != "assistant":
+            last_said[role] = content or ""
+            continue
+        prompts = {"systemPrompt": last_said.get("system"), "userPrompt": last_said.pop("user", "")}
+        step = {"stepNumber": len(steps), "llmCalls": [prompts | {"response": content}]}
+        steps.append(Step.model_validate(step))
+    key = fingerprint(trajectory.model_copy(update={"steps": steps}))
+    return None if key == fingerprint(trajectory) else key
 
 
 def revision(trajectory: Trajectory) -> str:

@@ -20,6 +20,7 @@ from babylon_rl.settings import Settings, comma_separated
 from babylon_rl.storage import tables
 from babylon_rl.storage.store import Store
 from babylon_rl.trajectories.calls import join_calls
+from babylon_rl.trajectories.earlier_reading import reopen_chat_rows
 from babylon_rl.trajectories.examine import Examiner, Finding, original
 from babylon_rl.trajectories.files import Piece, split_json
 from babylon_rl.trajectories.inputs import Input, read_large, read_small
@@ -50,6 +51,7 @@ async def ingest(
     resolved = [resolve_source(str(source)) for source in sources]
     if not sources and settings.database_url:
         resolved = [GAME_DATABASE]
+    await reopen_chat_rows(store)
     ledger = Ledger(store, settings.ingest)
     examine = Examiner(settings.ingest, validate=validate)
     for source in dict.fromkeys(resolved):

@@ -15,6 +15,7 @@ from babylon_rl.settings import IngestSettings
 from babylon_rl.storage import tables
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.trajectories.catalogue import load_trajectories
+from babylon_rl.trajectories.earlier_reading import keep_stored_keys
 from babylon_rl.trajectories.examine import Finding, summarise
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.refusals import SETTING_BEHIND, Code
@@ -114,6 +115,7 @@ class Ledger:
 
     async def _write(self, db: AsyncConnection, readings: Sequence[Reading]) -> None:
         found = [(reading, finding) for reading in readings for finding in reading.findings]
+        read_anew = await keep_stored_keys(db, [finding for _, finding in found])
         stored = await _stored(db, [one.summary["key"] for _, one in found if one.summary])
         summaries, records, rejects, outcomes = [], [], [], []
         rescored: set[str] = set()
@@ -155,7 +157,8 @@ class Ledger:
         await _replace_rejects(db, rejects)
         refused_copies = await _refused_copies(db, [row["key"] for row in summaries])
         await _insert(db, tables.records, refused_copies + records)
-        await self._resummarise(db, sorted(rescored | {row["key"] for row in refused_copies}))
+        changed = rescored | read_anew | {row["key"] for row in refused_copies}
+        await self._resummarise(db, sorted(changed))
         self.report.rescored += len(rescored)
         self.report.market_outcomes += await _add_outcomes(db, outcomes)
         self.report.reused_ids |= await _reused(db, [row["trajectory_id"] for row in summaries])

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from babylon_rl.game.replies import is_decision
 from babylon_rl.settings import IngestSettings, archetype_name
+from babylon_rl.trajectories.chat_rows import NO_SYSTEM_TURN
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.schema import LLMCall, Step, Trajectory
 
@@ -98,9 +99,8 @@ def _fault(call: LLMCall, min_chars: int) -> Code | None:
     for text in (system, user, reply):
         if 0 < len(text) < _PLACEHOLDER_CHARS and _PLACEHOLDER.fullmatch(text):
             return Code.FILLER
-    if min(len(system), len(user)) < min_chars or (
-        len(reply) < min_chars and not is_decision(reply)
-    ):
+    prompts = [user] if NO_SYSTEM_TURN in (call.model_extra or {}) else [system, user]
+    if min(map(len, prompts)) < min_chars or (len(reply) < min_chars and not is_decision(reply)):
         return Code.CALLS_TOO_SHORT
     return None
 
@@ -145,7 +145,11 @@ def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
         raise RecordError(
             Code.FILLER, "Its text is filler that no model wrote. Log the agents' real LLM calls."
         )
-    raise RecordError(Code.NO_LLM_CALLS, "No step has an answered LLM call. Turn on call logging.")
+    raise RecordError(
+        Code.NO_LLM_CALLS,
+        "No step has an answered LLM call. Turn on call logging. The game's version of November "
+        "2025 never records one, so its logs cannot be trained on: use a later version.",
+    )
 
 
 def _check_filters(trajectory: Trajectory, settings: IngestSettings) -> None:
