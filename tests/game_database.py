@@ -45,7 +45,8 @@ CREATE TABLE training_batches (
 );
 CREATE TABLE llm_call_logs (
     "trajectoryId" text NOT NULL, timestamp timestamp NOT NULL, model text NOT NULL,
-    purpose text NOT NULL
+    purpose text NOT NULL, "systemPrompt" text DEFAULT '', "userPrompt" text DEFAULT '',
+    response text DEFAULT ''
 );
 """
 _NEWER = """

@@ -16,12 +16,17 @@ from starlette.types import Receive, Scope, Send
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.gateway.messages import Chat, Json, RefusedError
+from babylon_rl.gateway.roles import with_one_system_message
 from babylon_rl.gateway.service import Gateway, running_gateway
 from babylon_rl.rewards.archetypes import load_archetypes
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, comma_separated
 from babylon_rl.storage.store import open_store
 from babylon_rl.trajectories.refusals import RecordError
 from babylon_rl.trajectories.values import parse_json, storable
+
+_OPENAI_PATH = "/v1/chat/completions"
+_GAME_PATHS = ("", "/", "/chat/completions", "/v1/chat/completions", "/api/v1/chat/completions")
+"""What the game's providers add to the URL that they are given."""
 
 
 def gateway_app(settings: Settings) -> Starlette:
@@ -34,12 +39,15 @@ def gateway_app(settings: Settings) -> Starlette:
 
     async def refuse(_: Request, error: Exception) -> Response:
         assert isinstance(error, RefusedError)
-        return _json(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else {})
+        headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+        return _json(error.body, error.status, headers)
 
+    chat_paths = [root + path for root in ("", "/game", "/openai") for path in _GAME_PATHS]
     routes = [
-        Route("/v1/chat/completions", door.chat, methods=["POST"]),
+        *(Route(path, door.chat, methods=["POST"]) for path in chat_paths if path),
         Route("/v1/models", door.models),
         Route("/health", door.health),
+        Route("/game/health", door.health),
         Route("/metrics", door.metrics),
     ]
     return Starlette(routes=routes, lifespan=lifespan, exception_handlers={RefusedError: refuse})
@@ -57,7 +65,11 @@ class Door:
         keyed_agent = self._admit(request)
         if self.in_flight >= self.serve.max_concurrency:
             self.gateway.turned_away.inc()
-            raise RefusedError(429, "The gateway is at serve.max_concurrency. Try again shortly.")
+            # OpenAI's clients expect 429. The game gives up on that, and tries again after 503.
+            status = 429 if request.url.path == _OPENAI_PATH else 503
+            raise RefusedError(
+                status, "The gateway is at serve.max_concurrency. Try again shortly."
+            )
         self.in_flight, is_handed_on = self.in_flight + 1, False
         try:
             chat, body = await self._read(request)
@@ -77,9 +89,11 @@ class Door:
 
     async def models(self, request: Request) -> Response:
         self._admit(request)
+        archetypes = {**self.archetypes, **self.gateway.routes}
         names = [
             "default",
-            *(f"babylon-{one}" for one in {**self.archetypes, **self.gateway.routes}),
+            *(f"{game}-{archetype}" for game in ("babylon", "feed") for archetype in archetypes),
+            *comma_separated(self.serve.aliases),
         ]
         listed = [
             {"id": name, "object": "model", "created": 0, "owned_by": "babylon-rl"}
@@ -118,7 +132,9 @@ class Door:
                 raise RefusedError(413, "The body is over serve.max_body_bytes. Shorten it.")
         try:
             body = parse_json(bytes(data))
-            return (chat := Chat.model_validate(body)), body | {"stream": bool(chat.stream)}
+            asked = Chat.model_validate(body)
+            body["messages"] = with_one_system_message(asked.messages, body["messages"])
+            return Chat.model_validate(body), body | {"stream": bool(asked.stream)}
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))

@@ -8,10 +8,13 @@ from threading import Event
 from typing import TypeVar
 from uuid import uuid4
 
+from jinja2 import TemplateError
+
 from babylon_rl.gateway.adapters import Adapters
-from babylon_rl.gateway.messages import Chat, Json, RefusedError, Transcript
-from babylon_rl.inference.chat import Sampling
-from babylon_rl.inference.generation import generate
+from babylon_rl.gateway.messages import Chat, Json, Message, RefusedError
+from babylon_rl.gateway.roles import passed_over
+from babylon_rl.inference.chat import ChatFormat, Sampling
+from babylon_rl.inference.generation import SampledToken, generate
 from babylon_rl.inference.host import prove_effect
 from babylon_rl.inference.local import LocalModel
 from babylon_rl.release.registry import ModelVersion
@@ -19,6 +22,7 @@ from babylon_rl.settings import Settings
 
 T = TypeVar("T")
 _REPLY_TOKENS = 512
+_MAX_TOP_LOGPROBS = 20
 _NEEDS_VLLM = ("tools", "stop", "logit_bias")
 
 
@@ -41,32 +45,27 @@ class InProcess:
     async def complete(
         self, model: ModelVersion | None, chat: Chat, body: Json
     ) -> AsyncIterator[Json]:
-        for name in (*_NEEDS_VLLM, *["n"] * (body.get("n") != 1)):
-            if body.get(name):
-                raise RefusedError(400, f"`{name}` needs a vLLM back end. Leave it out.", name)
+        _check_supported(chat, body)
         head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time())}
-        pieces, whole = self._pieces(model, chat), Transcript()
+        chunk = head | {"object": "chat.completion.chunk"}
+        prompt: list[int] = []
+        choices: list[Json] = []
         async with self.adapters.using(model):
-            async for piece in pieces:
+            async for piece in self._pieces(model, chat):
+                prompt = piece.get("prompt_token_ids", prompt)
+                choices += piece["choices"]
                 if chat.stream:
-                    yield head | piece | {"object": "chat.completion.chunk"}
-                else:
-                    whole.take_from(piece, chat)
+                    yield chunk | piece
+        usage = {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": len(choices),
+            "total_tokens": len(prompt) + len(choices),
+        }
         if not chat.stream:
-            counts = len(whole.prompt_token_ids), len(whole.token_ids)
-            choice = _choice(
-                whole.token_ids, whole.logprobs, "length" if whole.truncated else "stop"
-            )
-            yield head | {
-                "object": "chat.completion",
-                "prompt_token_ids": whole.prompt_token_ids,
-                "choices": [choice | {"message": {"role": "assistant", "content": whole.text}}],
-                "usage": {
-                    "prompt_tokens": counts[0],
-                    "completion_tokens": counts[1],
-                    "total_tokens": sum(counts),
-                },
-            }
+            whole = {"prompt_token_ids": prompt, "choices": [_joined(choices)], "usage": usage}
+            yield head | {"object": "chat.completion"} | whole
+        elif chat.stream_options and chat.stream_options.include_usage:
+            yield chunk | {"choices": [], "usage": usage}
 
     async def _pieces(self, model: ModelVersion | None, chat: Chat) -> AsyncIterator[Json]:
         loop = asyncio.get_running_loop()
@@ -90,7 +89,7 @@ class InProcess:
 
     def _generate(self, model: ModelVersion | None, chat: Chat, abandoned: Event) -> Iterator[Json]:
         local = self._base(model)
-        prompt = local.chat.encode_chat([(one.role, one.text) for one in chat.messages])
+        prompt = _encode(local.chat, chat.messages)
         room = getattr(local.model.config, "max_position_embeddings", 8192) - len(prompt)
         if room <= 0:
             raise RefusedError(400, "The prompt is longer than the model can read.", "input_tokens")
@@ -100,19 +99,25 @@ class InProcess:
         tokens = []
         sent = ""
         with local.using(model.version if model else None) as weights:
-            for ((_, token, logprob),) in generate(
-                weights, [prompt], local.chat.closing_token, sampling
-            ):
+            closing, alternatives = local.chat.closing_token, chat.top_logprobs or 0
+            for (sampled,) in generate(weights, [prompt], closing, sampling, alternatives):
                 if abandoned.is_set():
                     return
-                tokens.append(token)
+                tokens.append(sampled.token)
                 reply = local.chat.read(tokens, ())
                 end = "stop" if not reply.truncated else "length" if len(tokens) == most else None
                 text = reply.text if end else reply.text.rstrip("\ufffd")  # Half a character waits.
                 delta = {"role": "assistant", "content": text[len(sent) :]}
                 sent = text
                 first = {"prompt_token_ids": prompt} if len(tokens) == 1 else {}
-                yield first | {"choices": [_choice([token], [logprob], end) | {"delta": delta}]}
+                choice = {
+                    "index": 0,
+                    "delta": delta,
+                    "token_ids": [sampled.token],
+                    "logprobs": {"content": [_logprobs(local.chat, sampled)]},
+                    "finish_reason": end,
+                }
+                yield first | {"choices": [choice]}
 
     def _base(self, model: ModelVersion | None) -> LocalModel:
         name = model.base_model if model else self.settings.training.base_model
@@ -128,7 +133,55 @@ class InProcess:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
 
-def _choice(tokens: list[int], logprobs: list[float], end: str | None) -> Json:
-    pairs = zip(tokens, logprobs, strict=True)
-    content = [{"token": f"token_id:{one}", "logprob": p, "top_logprobs": []} for one, p in pairs]
-    return {"index": 0, "token_ids": tokens, "logprobs": {"content": content}, "finish_reason": end}
+def _check_supported(chat: Chat, body: Json) -> None:
+    asked = [name for name in _NEEDS_VLLM if body.get(name)]
+    if body.get("n") not in (None, 1):
+        asked.append("n")
+    if asked:
+        raise RefusedError(400, f"`{asked[0]}` needs a vLLM back end. Leave it out.", asked[0])
+    if not all(message.is_text for message in chat.messages):
+        reason = "Tool calls and parts that are not text need a vLLM back end. Send only text."
+        raise RefusedError(400, reason, "messages")
+    if (chat.top_logprobs or 0) > _MAX_TOP_LOGPROBS:
+        raise RefusedError(400, f"`top_logprobs` is at most {_MAX_TOP_LOGPROBS}.", "top_logprobs")
+
+
+def _encode(chat_format: ChatFormat, messages: list[Message]) -> list[int]:
+    """Return the prompt's tokens. A trial with marks for texts shows what the template omits."""
+    marked = [(message.role, f"(message {number})") for number, message in enumerate(messages)]
+    try:
+        written = chat_format.decode(chat_format.encode_chat(marked))
+        prompt = chat_format.encode_chat([(message.role, message.text) for message in messages])
+    except TemplateError as error:
+        reason = f"The model's chat template refuses these messages: {error}"
+        raise RefusedError(400, reason, "messages") from error
+    for role, mark in marked:
+        if mark not in written:
+            raise passed_over(role)
+    return prompt
+
+
+def _logprobs(chat_format: ChatFormat, sampled: SampledToken) -> Json:
+    # Decoded alone, a token of some vocabularies loses its leading space.
+    lead = chat_format.closing_token
+    lead_chars = len(chat_format.decode([lead]))
+
+    def entry(token: int, logprob: float) -> Json:
+        text = chat_format.decode([lead, token])[lead_chars:]
+        is_whole = "\ufffd" not in text
+        return {"token": text, "logprob": logprob, "bytes": [*text.encode()] if is_whole else None}
+
+    alternatives = [entry(*alternative) for alternative in sampled.alternatives]
+    return entry(sampled.token, sampled.logprob) | {"top_logprobs": alternatives}
+
+
+def _joined(choices: list[Json]) -> Json:
+    """Make one whole choice of those that a stream would have sent, a token in each."""
+    text = "".join(choice["delta"]["content"] for choice in choices)
+    return {
+        "index": 0,
+        "message": {"role": "assistant", "content": text},
+        "token_ids": [choice["token_ids"][0] for choice in choices],
+        "logprobs": {"content": [choice["logprobs"]["content"][0] for choice in choices]},
+        "finish_reason": choices[-1]["finish_reason"],
+    }

@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from babylon_rl.release.registry import ModelVersion
 
@@ -17,21 +17,35 @@ class RefusedError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.status = status
+        self.message = message
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
 class Part(BaseModel):
-    text: str = ""
+    text: str | None = None
+    """An image or a sound has none."""
 
 
 class Message(BaseModel):
     role: str
     content: str | list[Part] | None = None
+    tool_calls: Any = None
+
+    @property
+    def is_text(self) -> bool:
+        parts = self.content if isinstance(self.content, list) else []
+        return not self.tool_calls and all(part.text is not None for part in parts)
 
     @property
     def text(self) -> str:
         parts = self.content
-        return "".join(one.text for one in parts) if isinstance(parts, list) else parts or ""
+        if isinstance(parts, list):
+            return "".join(part.text or "" for part in parts)
+        return parts or ""
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
 
 
 class Chat(BaseModel):
@@ -42,6 +56,7 @@ class Chat(BaseModel):
     model: Annotated[str, Field(max_length=200)]
     messages: Annotated[list[Message], Field(min_length=1)]
     stream: bool | None = False
+    stream_options: StreamOptions | None = None
     user: str | None = None
     max_tokens: Annotated[int | None, Field(ge=1)] = None
     max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
@@ -49,7 +64,14 @@ class Chat(BaseModel):
     top_p: Annotated[float | None, Field(gt=0, le=1)] = None
     seed: int | None = None
     logprobs: bool | None = False
+    top_logprobs: Annotated[int | None, Field(ge=0)] = None
     return_token_ids: bool | None = False
+
+    @model_validator(mode="after")
+    def _asks_for_logprobs_too(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
 
     def said_by(self, role: str) -> str:
         return next((one.text for one in reversed(self.messages) if one.role == role), "")

@@ -16,12 +16,11 @@ from babylon_rl.game.replies import read_reply, with_older_replies
 from babylon_rl.game.views import PromptView
 from babylon_rl.gateway.adapters import fetch_view
 from babylon_rl.gateway.messages import Backend, Chat, Json, RefusedError, Transcript
-from babylon_rl.gateway.remote import Replicas, post_chat
+from babylon_rl.gateway.remote import Replicas, ask_fallback
 from babylon_rl.gateway.views import through_view
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
-from babylon_rl.release.routes import Routes, version_for
-from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name, bearer
+from babylon_rl.release.routes import Routes, archetype_asked_for, version_for
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import calls
 from babylon_rl.trajectories.calls import call_digest
@@ -59,14 +58,14 @@ class Gateway:
         up.set_function(lambda: self.backend.is_up)
 
     def archetype_for(self, name: str) -> str:
-        """A version's served name, as the game reads it from its tables, stands for `default`."""
-        if name == "default" or name.startswith("babylon-v1."):
-            return DEFAULT_ARCHETYPE
-        if not name.startswith("babylon-"):
+        if (archetype := archetype_asked_for(storable(name), self.settings.serve)) is None:
             raise RefusedError(
-                404, "Ask for the model `default`, or `babylon-<archetype>`.", "model"
+                404,
+                "Ask for the model `default`, `babylon-<archetype>` or `feed-<archetype>`, or add "
+                "this name to serve.aliases.",
+                "model",
             )
-        return archetype_name(storable(name.removeprefix("babylon-")))
+        return archetype
 
     async def complete(self, chat: Chat, body: Json, agent: str) -> AsyncGenerator[Json]:
         """Each piece's `model` is the version that made it, `base`, or `fallback`."""
@@ -110,10 +109,7 @@ class Gateway:
             if has_begun or not serve.fallback_url:
                 raise
             note["version"] = "fallback"
-            url = serve.fallback_url.rstrip("/").removesuffix("/chat/completions")
-            headers = bearer(self.settings.fallback_api_key)
-            own = body | {"model": serve.fallback_model}
-            async for piece in post_chat(self.session, f"{url}/chat/completions", headers, own):
+            async for piece in ask_fallback(self.session, self.settings, body):
                 yield piece
 
     async def _view(self, model: ModelVersion | None) -> PromptView:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,16 @@ from babylon_rl.inference.decoder import can_pack, decode
 from babylon_rl.inference.tree import Tree
 
 _CPU_BATCH_TOKENS = 2**15
+
+
+class SampledToken(NamedTuple):
+    row: int
+    """The index of its prompt."""
+    token: int
+    logprob: float
+    """The model's own, before temperature."""
+    alternatives: list[tuple[int, float]]
+    """The likeliest tokens at this place, with their log-probabilities."""
 
 
 def answer(
@@ -35,7 +45,7 @@ def answer(
         own = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + start)
         written: list[tuple[list[int], list[float]]] = [([], []) for _ in batch]
         for step in generate(model, [one[0] for one in batch], chat.closing_token, own):
-            for row, token, logprob in step:
+            for row, token, logprob, _ in step:
                 written[row][0].append(token)
                 written[row][1].append(logprob)
         for one, own_reply in zip(batch, written, strict=True):
@@ -48,10 +58,11 @@ def generate(
     prompts: Sequence[Sequence[int]],
     closing: int,
     sampling: Sampling,
-) -> Iterator[list[tuple[int, int, float]]]:
-    """Step by step, for each unfinished reply: its index, its next token, and the log-probability.
+    top_logprobs: int = 0,
+) -> Iterator[list[SampledToken]]:
+    """Yield, step by step, the next token of each unfinished reply.
 
-    That is the model's own, before temperature. A checkpoint's generation config plays no part.
+    A checkpoint's generation config plays no part.
     """
     device, live = model.device, list(range(len(prompts)))
     dice = torch.Generator(device)
@@ -62,8 +73,11 @@ def generate(
     logits_BV, cache = (_read_tree if can_pack(model.config) else _read)(model, prompts, mask_BT)
     for step in range(sampling.max_tokens):
         token_B = _choose(logits_BV := logits_BV.float(), sampling, dice)
-        logprob_B = logits_BV.log_softmax(-1).gather(1, token_B[:, None])[:, 0]
-        yield list(zip(live, tokens := token_B.tolist(), logprob_B.tolist(), strict=True))
+        logprob_BV = logits_BV.log_softmax(-1)
+        tokens = token_B.tolist()
+        logprobs = logprob_BV.gather(1, token_B[:, None])[:, 0].tolist()
+        likeliest = _likeliest(logprob_BV, top_logprobs)
+        yield list(map(SampledToken, live, tokens, logprobs, likeliest))
         going = [row for row, token in enumerate(tokens) if token != closing]
         if not going or step + 1 == sampling.max_tokens:
             return
@@ -115,6 +129,14 @@ def _advance(
 def _padded(rows: Sequence[Sequence[int]], mask_BT: Tensor) -> Tensor:
     width = mask_BT.shape[1]
     return torch.tensor([[0] * (width - len(row)) + list(row) for row in rows]).to(mask_BT.device)
+
+
+def _likeliest(logprob_BV: Tensor, count: int) -> list[list[tuple[int, float]]]:
+    if not count:
+        return [[] for _ in range(len(logprob_BV))]
+    logprob_BK, token_BK = logprob_BV.topk(count)
+    rows = zip(token_BK.tolist(), logprob_BK.tolist(), strict=True)
+    return [list(zip(tokens, logprobs, strict=True)) for tokens, logprobs in rows]
 
 
 def _choose(logits_BV: Tensor, sampling: Sampling, dice: torch.Generator) -> Tensor:

@@ -20,7 +20,10 @@ from babylon_rl.inference.host import PROBE
 from babylon_rl.settings import Settings, bearer
 
 _CONCURRENCY = 32
-_OVER_CONTEXT = re.compile("input_tokens|maximum (context|model) length|max_model_len")
+OVER_CONTEXT = re.compile("input_tokens|maximum (context|model) length|max_model_len")
+"""How the versions of vLLM say that a prompt and its reply do not fit."""
+PLAIN_SAMPLING = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+"""Left out, these would come from the model's generation config, and bend the policy."""
 
 
 class Vllm:
@@ -111,6 +114,12 @@ class Vllm:
             pairs = zip(choice["prompt_token_ids"], choice["prompt_logprobs"], strict=True)
             return [float(known[str(token)]["logprob"]) for token, known in pairs if known]
 
+    def count_tokens(self, messages: list[dict[str, Any]]) -> int:
+        """Return the length of the prompt that the server's template makes of these messages."""
+        body = {"model": self.base_name, "messages": messages}
+        with self._understood():
+            return int(self._request("POST", "/tokenize", body).json()["count"])
+
     def _bases(self) -> list[dict[str, Any]]:
         return [model for model in self.models() if not model.get("parent")]
 
@@ -132,10 +141,8 @@ class Vllm:
             ],
             "max_completion_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
-            # Left out, these would come from the model's generation config, and bend the policy.
+            **PLAIN_SAMPLING,
             "top_p": sampling.top_p,
-            "top_k": 0,
-            "repetition_penalty": 1.0,
             "chat_template_kwargs": TEMPLATE_OPTIONS,
             "logprobs": True,
             "return_token_ids": True,
@@ -172,7 +179,7 @@ class Vllm:
             said = str(reply.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):
             said = reply.text
-        if reply.status_code == 400 and _OVER_CONTEXT.search(reply.text):
+        if reply.status_code == 400 and OVER_CONTEXT.search(reply.text):
             raise PromptTooLongError(
                 f"vLLM at {self.url} refused a prompt: {said[:300]!r}. Raise its --max-model-len."
             )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha256
 
-from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name, comma_separated
+from babylon_rl.settings.release import ServeSettings
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,17 @@ class Deployment:
 
 
 Routes = Mapping[str, Deployment]
+
+
+def archetype_asked_for(model: str, serve: ServeSettings) -> str | None:
+    """Return the archetype that a request's model name asks for, or None if it is not ours.
+
+    A version's served name, as the game reads it from its tables, stands for `default`.
+    """
+    if model in ("default", *comma_separated(serve.aliases)) or model.startswith("babylon-v1."):
+        return DEFAULT_ARCHETYPE
+    game, dash, archetype = model.partition("-")
+    return archetype_name(archetype) if dash and game in ("babylon", "feed") else None
 
 
 def version_for(routes: Routes, archetype: str, agent: str) -> str | None:

@@ -6,16 +6,21 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import DateTime, column, func, inspect, select, table
+from sqlalchemy.dialects.postgresql import distinct_on
 
 from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
-from babylon_rl.release.routes import Deployment, Routes, version_for
-from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.release.routes import Deployment, Routes, archetype_asked_for, version_for
+from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
 from babylon_rl.storage.postgres import Postgres
-from babylon_rl.storage.store import Store
+from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import calls
+from babylon_rl.trajectories.calls import call_digest
 
 _GRACE = timedelta(seconds=2)
+_TEXTS = ("systemPrompt", "userPrompt", "response")
+_PROVIDERS = ("huggingface", "phala")
+"""On these routes the game logs the provider's name, whichever model it asked for."""
 
 
 async def usage(store: Store) -> list[dict[str, Any]]:
@@ -44,12 +49,17 @@ async def usage(store: Store) -> list[dict[str, Any]]:
             wrong["gateway", agent, version] += version not in wanted
 
     versions = {one.served_name: one.version for one in await list_versions(store)}
-    for agent, model, time in await _game_calls(store, since):
+    logged, through_gateway = await _game_calls(store, since)
+    for agent, model, time in logged:
         # The log names no archetype, so any that this agent could have asked for will do.
         near = around(time.replace(tzinfo=UTC))
         live = {version_for(routes, archetype, agent) for routes in near for archetype in routes}
         is_due = all(version_for(routes, DEFAULT_ARCHETYPE, agent) for routes in near)
-        is_alias = model == "default" or (model.startswith("babylon-") and model not in versions)
+        if model in comma_separated(store.settings.serve.aliases):
+            is_alias = (agent, model) in through_gateway
+        else:
+            is_ours = archetype_asked_for(model, store.settings.serve) and model not in versions
+            is_alias = bool(is_ours) or model in _PROVIDERS
         total["game", agent, model] += 1
         wrong["game", agent, model] += (
             is_due and not is_alias and versions.get(model, model) not in live
@@ -61,24 +71,41 @@ async def usage(store: Store) -> list[dict[str, Any]]:
     ]
 
 
-async def _game_calls(store: Store, since: datetime) -> list[Any]:
-    """Only the calls that chose an action: the game may use other models for other jobs."""
+async def _game_calls(store: Store, since: datetime) -> tuple[list[Any], set[tuple[str, str]]]:
+    """Return the calls that chose an action, and the agents and aliases that reached the gateway.
+
+    The game may use other models for other jobs. An alias is also a model of Groq's, so an agent's
+    newest call under it is looked for among those that the gateway answered.
+    """
     if store.settings.database_url is None:
-        return []
+        return [], set()
     server = Postgres(store.settings.database_url.get_secret_value(), "DATABASE_URL")
-    names: tuple[Any, ...] = (
-        column("trajectoryId"),
-        column("model"),
-        column("purpose"),
-        column("timestamp", DateTime),
-    )
-    logs = table("llm_call_logs", *names, schema=server.schema)
+    names: list[Any] = [column(name) for name in ("trajectoryId", "model", "purpose", *_TEXTS)]
+    logs = table("llm_call_logs", *names, column("timestamp", DateTime), schema=server.schema)
     agents = table("trajectories", column("trajectoryId"), column("agentId"), schema=server.schema)
     query = (
         select(func.coalesce(agents.c.agentId, "unknown"), logs.c.model, logs.c.timestamp)
         .outerjoin_from(logs, agents, logs.c.trajectoryId == agents.c.trajectoryId)
         .where(logs.c.timestamp >= since.replace(tzinfo=None), logs.c.purpose == "action")
     )
+    aliases = comma_separated(store.settings.serve.aliases)
+    newest = (
+        query.add_columns(*logs.c[_TEXTS])
+        .where(logs.c.model.in_(aliases))
+        .ext(distinct_on(agents.c.agentId, logs.c.model))
+        .order_by(agents.c.agentId, logs.c.model, logs.c.timestamp.desc())
+    )
     async with server.transaction() as game:
-        is_there = await game.run_sync(lambda it: inspect(it).has_table(logs.name, server.schema))
-        return list(await game.execute(query)) if is_there else []
+        if not await game.run_sync(lambda it: inspect(it).has_table(logs.name, server.schema)):
+            return [], set()
+        logged = list(await game.execute(query))
+        uses_alias = any(model in aliases for _, model, _ in logged)
+        samples = list(await game.execute(newest)) if uses_alias else []
+    digests = {(agent, model): call_digest(*texts) for agent, model, _, *texts in samples}
+    answered: set[str] = set()
+    async with store.read() as db:
+        for page in pages(list(digests.values())):
+            answered.update(
+                await db.scalars(select(calls.c.digest).where(calls.c.digest.in_(page)))
+            )
+    return logged, {caller for caller, digest in digests.items() if digest in answered}

@@ -70,6 +70,7 @@ class CanarySettings(Section):
 
 
 class ServeSettings(Section):
+    aliases: str | None = "qwen/qwen3-32b,llama-3.1-8b-instant"
     max_concurrency: PositiveInt = 256
     max_body_bytes: PositiveInt = 1_000_000
     timeout_seconds: PositiveFloat = 30
@@ -79,7 +80,7 @@ class ServeSettings(Section):
     tier: Literal["small", "medium", "large", "xlarge"] = "small"
     quantisation: Literal["none", "8bit", "4bit"] = "none"
     fallback_url: Url | None = None
-    fallback_model: str = "llama-3.1-8b-instant"
+    fallback_model: str = "openai/gpt-oss-20b"
     retention_hours: Annotated[float, Field(gt=0, le=1_000_000)] = 168
 
     @property
