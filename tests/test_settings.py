@@ -11,7 +11,7 @@ def test_each_layer_overrides_the_one_below(monkeypatch):
     monkeypatch.setenv("BABYLON_RL_TRAINING__SEED", "2")
     training = load_settings({"training.seed": 3}).training
     assert (training.max_sample_tokens, training.row_tokens, training.lora_rank, training.seed) == (
-        4096,
+        6144,
         1,
         2,
         3,

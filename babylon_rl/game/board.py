@@ -1,6 +1,7 @@
 """What a prompt shows an agent: the markets with their quotes, its holdings and its balance."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -97,10 +98,10 @@ def read_board(prompt: str) -> Board:
 
 def board_lines(text: str) -> set[int]:
     """Return the numbers, from 0, of the lines that show a quote, a position or a balance."""
-    numbers = set[int]()
+    numbers, line_ends = set[int](), [end.start() for end in re.finditer("\n", text)]
     for pattern in (_PREDICTION, _PERP, _HELD_SHARES, _HELD_PERP, _BALANCE):
         for match in pattern.finditer(text):
-            first = text.count("\n", 0, match.start())
+            first = bisect_left(line_ends, match.start())
             numbers.update(range(first, first + match[0].count("\n") + 1))
     return numbers
 

@@ -7,6 +7,7 @@ server get the same prompt from it. `view_inference.py` works one out from the l
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from heapq import heappop, heappush
 
 from babylon_rl.game.board import board_lines
 from babylon_rl.game.chat import Prompt
@@ -129,15 +130,20 @@ class _Draft:
         return "".join(self._lines.values())
 
     def leave_out(self, fixed: Sequence[str]) -> None:
-        unwanted = {*fixed, ""}
-        numbers = [it for it in self.removable if self._lines[it].strip() in unwanted]
-        if any(self._lines[number].strip() for number in numbers):
-            for number in numbers:
-                self.remove(number)
+        """Remove these lines, and with them the blank ones."""
+        present = {self._lines[number].strip() for number in self.removable}
+        if unwanted := present.intersection(fixed):
+            unwanted.add("")
+            for number in self.removable:
+                if self._lines[number].strip() in unwanted:
+                    self._remove(number)
+            self.removable = [number for number in self.removable if number in self._lines]
 
-    def remove(self, number: int) -> None:
+    def remove_last_line(self) -> None:
+        self._remove(self.removable.pop())
+
+    def _remove(self, number: int) -> None:
         """Remove a line, and the heading too if nothing else is left."""
-        self.removable.remove(number)
         self.size -= len(self._lines.pop(number))
         if self._has_heading and len(self._lines) == 1:
             self._lines, self.size = {}, 0
@@ -148,10 +154,13 @@ def _shorten(drafts: Sequence[_Draft], excess: int) -> int:
 
     The game lists the newest posts and events first, so the oldest go.
     """
+    by_size = sorted((-draft.size, number) for number, draft in enumerate(drafts))
     removed = 0
-    while removed < excess and (candidates := [draft for draft in drafts if draft.removable]):
-        longest = max(candidates, key=lambda draft: draft.size)
-        size = longest.size
-        longest.remove(longest.removable[-1])
-        removed += size - longest.size
+    while removed < excess and by_size:
+        _, number = heappop(by_size)
+        if (longest := drafts[number]).removable:
+            size = longest.size
+            longest.remove_last_line()
+            removed += size - longest.size
+            heappush(by_size, (-longest.size, number))
     return removed

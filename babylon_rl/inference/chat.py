@@ -46,7 +46,9 @@ class ChatFormat:
         rendered = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, **TEMPLATE_OPTIONS
         )
-        return list(self.tokenizer.encode(cast(str, rendered), add_special_tokens=False))
+        return list(
+            self.tokenizer.encode(cast(str, rendered), add_special_tokens=False, verbose=False)
+        )
 
     def encode_reply(self, text: str) -> list[int]:
         """A reply never meets the template, since some templates rewrite `<think>` blocks."""

@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import pytest
@@ -117,3 +118,10 @@ def test_a_section_never_seen_before_is_kept_and_costs_the_others_nothing():
 )
 def test_short_prompts_and_other_layouts_are_left_alone(prompt):
     assert shortened(prompt, 5000) == prompt
+
+
+def test_a_flood_of_lines_cannot_stall_the_gateway():
+    prompt = long_prompt(7, ["\n" * 100_000])
+    started = time.process_time()
+    shortened(prompt, 800)
+    assert time.process_time() - started < 5
