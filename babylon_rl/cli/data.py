@@ -116,13 +116,15 @@ async def windows(call: Invocation) -> None:
 
 def _summarise(report: "IngestReport", out: Output) -> None:
     from babylon_rl.trajectories.inputs import SUFFIXES
+    from babylon_rl.trajectories.markets.results import conflict_warning
     from babylon_rl.trajectories.refusals import SETTING_BEHIND
 
     out.say(
         f"Found {report.found:,} records: {report.accepted:,} accepted, "
         f"{report.duplicates:,} duplicates, {report.rejected:,} rejected."
     )
-    if not (report.found or report.unchanged_inputs or report.market_outcomes):
+    market_rows = report.market_outcomes or report.market_rows or report.skipped_rows
+    if not (report.found or report.unchanged_inputs or market_rows):
         out.say(
             f"In a folder or bucket, the files read are {', '.join(SUFFIXES)}, or those gzipped."
         )
@@ -137,5 +139,11 @@ def _summarise(report: "IngestReport", out: Output) -> None:
         out.say(f"{report.rescored:,} duplicates brought other scores. The latest are kept.")
     if report.market_outcomes:
         out.say(f"Read {report.market_outcomes:,} market outcomes.")
+    for table, count in report.market_rows.items():
+        out.say(f"Read {count:,} new or changed {table.replace('_', ' ')}.")
+    for table, count in report.skipped_rows.items():
+        out.say(f"Skipped {count:,} rows of {table}, which settle nothing.")
+    if warning := conflict_warning(report.conflicts):
+        out.say(warning)
     if ids := sorted(report.reused_ids):
         out.say(f"{len(ids):,} ids name more than one episode; all were kept: {', '.join(ids[:5])}")

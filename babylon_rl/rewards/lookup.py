@@ -13,6 +13,7 @@ from babylon_rl.rewards.scoring import SINGLE_TICK_WARNING
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import scores, trajectories
+from babylon_rl.trajectories.markets.results import conflict_warning, describe_conflicts
 from babylon_rl.trajectories.values import storable
 
 _RECENT_TRAJECTORIES = 2000
@@ -76,6 +77,7 @@ async def reward_totals(store: Store) -> dict[str, Any]:
     async with store.read() as db:
         scored, unjudged, single_ticks, *trades = (await db.execute(query)).one()
         recent = [decision for made in await db.scalars(newest) for decision in made]
+        conflicts = await describe_conflicts(db)
     lost = Counter(
         it["unknown"] for it in recent if it.get("unknown") and it["state"] == "unsettled"
     )
@@ -86,6 +88,7 @@ async def reward_totals(store: Store) -> dict[str, Any]:
             lost, sum(it["state"] in states for it in recent), "recent trades are unsettled"
         ),
         loss_warning(refused, len(recent), "recent replies would not be carried out"),
+        conflict_warning(conflicts),
     ]
     shares = {
         state: count / (sum(trades) or 1) for state, count in zip(states, trades, strict=True)

@@ -29,6 +29,8 @@ class ScoredTrajectory:
     trajectory: Trajectory
     basis: Basis
     decisions: list[ScoredDecision]
+    markets: set[tuple[str, bool]] = field(default_factory=set)
+    """Those that it shows or trades. A change in one outdates its score."""
     opinions: dict[str, float] = field(default_factory=dict)
     """The judge's and the user's function's scores, where they gave one."""
     bonus: float = 0.0
@@ -93,7 +95,8 @@ def score_trajectory(
         else:
             earned = reward(decision, archetype, settings)
         decisions.append(ScoredDecision(env.call.place, decision, earned))
-    scored = ScoredTrajectory(key, trajectory, basis, decisions)
+    markets = {market for env in envs for market in env.call.markets}
+    scored = ScoredTrajectory(key, trajectory, basis, decisions, markets)
     if scored.count(State.WAITING):
         scored.dropped = Dropped.WAITING
     elif not any(decision.reward.is_known for decision in decisions):

@@ -10,16 +10,16 @@ from datetime import datetime, timedelta
 from statistics import pstdev
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import delete, func, insert, select, update
+from sqlalchemy import delete, insert, select, update
 
 from babylon_rl.game.decision import State
 from babylon_rl.rewards.basis import Basis
 from babylon_rl.rewards.scored import ScoredTrajectory
 from babylon_rl.rewards.scorer import Group, Scorer
 from babylon_rl.settings import Settings
-from babylon_rl.storage.cursors import move_cursor, read_cursor
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import market_outcomes, scores, trajectories
+from babylon_rl.storage.store import Store, pages
+from babylon_rl.storage.tables import scores, trajectories
+from babylon_rl.trajectories.markets.changes import note_scored_markets, take_outdated_hours
 from babylon_rl.trajectories.schema import Trajectory
 from babylon_rl.trajectories.windows import Window
 
@@ -32,7 +32,6 @@ SINGLE_TICK_WARNING = (
     "Most episodes are single ticks, whose P&L is mostly fees and earlier positions, and says "
     "little about their own decisions. Ingest the game's market tables, to settle each trade."
 )
-_OUTCOMES_SEEN = "outcomes scored"
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ async def score(store: Store, settings: Settings, *, ask_judge: bool = True) -> 
     """Give every trajectory in a closed window its group, reward and advantages."""
     async with _judge(store, settings, ask_judge) as judge:
         scorer = Scorer(settings, judge)
-        await _notice_new_outcomes(store, settings)
+        await _notice_market_changes(store, settings)
         windows = [
             await _score_window(store, scorer, window) for window in await _due(store, scorer)
         ]
@@ -82,24 +81,13 @@ async def _judge(store: Store, settings: Settings, ask: bool) -> AsyncIterator["
         yield Judge(store, settings, client if ask else None)
 
 
-async def _notice_new_outcomes(store: Store, settings: Settings) -> None:
-    """Mark for scoring whatever a new outcome could settle."""
-    outcomes = market_outcomes.c
+async def _notice_market_changes(store: Store, settings: Settings) -> None:
+    """Mark for scoring whatever a new or corrected market row bears on."""
+    horizon = timedelta(hours=settings.rewards.horizon_hours)
     async with store.write() as db:
-        seen = (await read_cursor(db, _OUTCOMES_SEEN)).get("id", 0)
-        span = select(func.max(outcomes.id), func.min(outcomes.hour), func.max(outcomes.hour))
-        newest, first, final = (await db.execute(span.where(outcomes.id > seen))).one()
-        if first is None:
-            return
-        earliest = first - timedelta(hours=settings.rewards.horizon_hours)
-        in_reach = select(trajectories.c.key).where(trajectories.c.hour.between(earliest, final))
-        open_ended = (scores.c.basis != Basis.HINDSIGHT) | (
-            scores.c.waiting + scores.c.unsettled > 0
-        )
-        await db.execute(
-            update(scores).where(open_ended, scores.c.key.in_(in_reach)).values(rules="")
-        )
-        await move_cursor(db, _OUTCOMES_SEEN, {"id": newest})
+        for hours in pages(list(await take_outdated_hours(db, horizon))):
+            outdated = select(trajectories.c.key).where(trajectories.c.hour.in_(hours))
+            await db.execute(update(scores).where(scores.c.key.in_(outdated)).values(rules=""))
 
 
 async def _due(store: Store, scorer: Scorer) -> list[Window | None]:
@@ -130,7 +118,15 @@ async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> 
         select(trajectories).where(inside, trajectories.c.trainable).order_by(trajectories.c.key)
     )
     async with store.read() as db:
-        groups = await scorer.form_groups(db, (await db.execute(query)).all(), window)
+        summaries = (await db.execute(query)).all()
+        groups = await scorer.form_groups(db, summaries, window)
+    hour_of = {summary.key: summary.hour for summary in summaries}
+    markets = [
+        (hour_of[scored.key], *market)
+        for group in groups
+        for scored in group.members
+        for market in scored.markets
+    ]
     await asyncio.gather(*map(scorer.finish, groups))
     rows = [
         {"rules": scorer.rules, "window_id": window_id} | _row(group, scored, scorer.now)
@@ -143,6 +139,8 @@ async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> 
         )
         if rows:
             await db.execute(insert(scores), rows)
+        if window:
+            await note_scored_markets(db, window, markets)
     return _summary(window_id, groups)
 
 

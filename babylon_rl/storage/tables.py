@@ -18,9 +18,11 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    UniqueConstraint,
+    false,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -49,6 +51,14 @@ def _required(name: str, *details: Any, index: bool = False) -> Column[Any]:
     return Column(name, *details, nullable=False, index=index)
 
 
+def _withdrawn() -> Column[bool]:
+    return Column("withdrawn", Boolean, nullable=False, server_default=false())
+
+
+def _key(name: str, kind: Any = Text, *, index: bool = False) -> Column[Any]:
+    return Column(name, kind, primary_key=True, index=index)
+
+
 metadata = MetaData()
 
 # Each file, object or row that was read, so that it is read again only if it changes.
@@ -63,7 +73,7 @@ inputs = Table(
     sqlite_with_rowid=False,
 )
 
-# How far each of the game's tables has been read, and the outcomes scored.
+# How far each of the game's tables has been read.
 cursors = Table(
     "cursors",
     metadata,
@@ -121,18 +131,125 @@ rejects = Table(
     Column("payload", LargeBinary),
 )
 
+# The folders and databases that were read, and whether each holds logs or market rows.
+folders = Table("folders", metadata, _key("name"), _key("holds"))
+
+# Other folders than its records' in which a trajectory has turned up, as after a rename.
+sightings = Table(
+    "sightings",
+    metadata,
+    _serial(),
+    _required("key", Text, ForeignKey("trajectories.key")),
+    _required("folder", Text),
+    UniqueConstraint("key", "folder", name="uq_sightings"),
+)
+
+# In the market tables, `scope` is the folder or database that a row came from, and ids and tickers
+# are in capitals. A row is `withdrawn` once its source no longer has it.
 market_outcomes = Table(
     "market_outcomes",
     metadata,
     _serial(),
     _required("digest", Text, index=True),
-    _required("source", Text),
+    _required("source", Text, index=True),
     _required("scope", Text, index=True),
     Column("hour", UtcTime, index=True),
     _required("market", Text),
     _required("is_prediction", Boolean),
     Column("price", Double),
     _required("payload", LargeBinary),
+    _withdrawn(),
+)
+
+markets = Table(
+    "markets",
+    metadata,
+    _serial(),
+    _required("digest", Text),
+    _required("source", Text, index=True),
+    _required("scope", Text),
+    _required("market", Text, index=True),
+    _required("resolution", Text),
+    Column("ends_at", UtcTime),
+    Column("updated_at", UtcTime),
+    Column("yes_reserve", Double),
+    Column("no_reserve", Double),
+    _withdrawn(),
+)
+
+positions = Table(
+    "positions",
+    metadata,
+    _key("scope"),
+    _key("market"),
+    _key("id"),
+    _required("user", Text),
+    _required("yes", Boolean),
+    _required("shares", Double),
+    _required("average_price", Double),
+    Column("updated_at", UtcTime),
+)
+
+# A prediction market's reserves after each trade.
+prediction_prices = Table(
+    "prediction_prices",
+    metadata,
+    _key("scope"),
+    _key("market"),
+    _key("time", UtcTime),
+    _required("yes_reserve", Double),
+    _required("no_reserve", Double),
+)
+
+stock_prices = Table(
+    "stock_prices",
+    metadata,
+    _key("scope"),
+    _key("time", UtcTime),
+    _key("organization"),
+    _required("price", Double),
+)
+
+# Whose stock price each perpetual follows. Of a ticker's rows, the lowest `rank` applies.
+tickers = Table(
+    "tickers",
+    metadata,
+    _key("scope"),
+    _key("ticker"),
+    _key("rank", Integer),
+    _required("organization", Text),
+)
+
+# Results on which rows disagree. `claims` lists each row's source and what it says.
+market_conflicts = Table(
+    "market_conflicts",
+    metadata,
+    _serial(),
+    _required("scope", Text),
+    _required("market", Text),
+    _required("is_prediction", Boolean),
+    Column("hour", UtcTime),
+    _required("claims", JSON),
+)
+
+# What has changed in the market tables since scoring last looked.
+market_changes = Table(
+    "market_changes",
+    metadata,
+    _serial(),
+    Column("market", Text),
+    _required("is_prediction", Boolean),
+    Column("first", UtcTime),
+    Column("last", UtcTime),
+)
+
+# The markets on which each hour's scores depend.
+scored_markets = Table(
+    "scored_markets",
+    metadata,
+    _key("hour", UtcTime),
+    _key("market", index=True),
+    _key("is_prediction", Boolean),
 )
 
 # Each trajectory's place in its group: an advantage, or why it has none.

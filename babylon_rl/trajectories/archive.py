@@ -16,9 +16,11 @@ from babylon_rl.errors import SettingsError, StoreError
 from babylon_rl.storage.blobs import open_blobs
 from babylon_rl.storage.shelf import Shelf
 from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import batch_members, market_outcomes, records, scores, trajectories
-from babylon_rl.trajectories.examine import as_filed, original
-from babylon_rl.trajectories.scopes import scopes_of
+from babylon_rl.storage.tables import batch_members, records, scores, trajectories
+from babylon_rl.trajectories.examine import as_filed, original, restore
+from babylon_rl.trajectories.markets.dump import as_dumps, markets_named
+from babylon_rl.trajectories.markets.lookup import window_rows
+from babylon_rl.trajectories.scopes import World, worlds_of
 from babylon_rl.trajectories.windows import Window, window_id_of
 
 UNDATED = "undated"
@@ -42,7 +44,7 @@ async def archive_batch(store: Store, batch_id: int) -> list[str]:
 
 
 async def archive_window(store: Store, window_id: str) -> None:
-    """The original records, their groups, and the outcomes that settle them."""
+    """The original records, their groups, and the market rows that settle them."""
     window = (
         None if window_id == UNDATED else Window.from_id(window_id, store.settings.windows.hours)
     )
@@ -61,15 +63,17 @@ async def archive_window(store: Store, window_id: str) -> None:
                 raise SettingsError(
                     f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
                 )
-            # Outcomes apply to the logs beside them, so each source's get a folder of their own.
-            parts = await _by_scope(db, rows)
-            for number, (scope, own) in enumerate(parts.items()):
+            # Market rows apply to the logs beside them, so each world's get a folder of their own.
+            parts = await _by_world(db, rows)
+            for number, (world, members) in enumerate(parts.items()):
                 folder = Path(scratch, f"source-{number}" if len(parts) > 1 else "")
                 folder.mkdir(exist_ok=True)
-                _write_records(folder, own)
-                if scope and window:
+                _write_records(folder, members)
+                if world and window:
                     horizon = timedelta(hours=store.settings.rewards.horizon_hours)
-                    await _write_outcomes(db, folder, scope, window.start, window.end + horizon)
+                    found = await window_rows(db, world, _markets_in(members), window, horizon)
+                    for table, dumped in as_dumps(found).items():
+                        _write_lines(folder / f"{table}.jsonl", dumped)
         name = window.id if window else UNDATED
         keys = {row.key for row in rows}
         await asyncio.to_thread(_upload, window_shelf(store), name, Path(scratch), keys)
@@ -86,12 +90,19 @@ def _upload(shelf: Shelf, name: str, folder: Path, keys: set[str]) -> None:
     shelf.upload(name, folder, counts | {"fingerprints": sorted(keys)})
 
 
-async def _by_scope(db: AsyncConnection, rows: Sequence[_Record]) -> dict[str, list[_Record]]:
-    scope_of = await scopes_of(db, [row.key for row in rows])
-    parts = defaultdict[str, list[_Record]](list)
+async def _by_world(
+    db: AsyncConnection, rows: Sequence[_Record]
+) -> dict[World | None, list[_Record]]:
+    world_of = await worlds_of(db, [row.key for row in rows])
+    parts = defaultdict[World | None, list[_Record]](list)
     for row in rows:
-        parts[scope_of.get(row.key, "")].append(row)
+        parts[world_of.get(row.key)].append(row)
     return parts
+
+
+def _markets_in(rows: Sequence[_Record]) -> set[tuple[str, bool]]:
+    restored = (restore(row.payload, row.scenario_hint) for row in rows)
+    return {market for trajectory in restored for market in markets_named(trajectory)}
 
 
 def _write_records(folder: Path, rows: Sequence[_Record]) -> None:
@@ -121,17 +132,6 @@ def _write_records(folder: Path, rows: Sequence[_Record]) -> None:
     (folder / "ruler_scores.json").write_text(json.dumps(marks))
 
 
-async def _write_outcomes(
-    db: AsyncConnection, folder: Path, scope: str, start: datetime, end: datetime
-) -> None:
-    outcomes = market_outcomes.c
-    query = select(outcomes.payload).where(
-        outcomes.scope == scope, outcomes.hour.between(start, end)
-    )
-    payloads = await db.scalars(query.order_by(outcomes.id))
-    _write_lines(folder / "market_outcomes.jsonl", (json.loads(original(one)) for one in payloads))
-
-
 def _write_lines(path: Path, values: Iterable[Any]) -> None:
-    if text := "".join(json.dumps(value) + "\n" for value in values):
+    if text := "".join(json.dumps(value, default=datetime.isoformat) + "\n" for value in values):
         path.write_text(text)

@@ -14,6 +14,7 @@ from babylon_rl.storage import tables
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.trajectories.examine import as_filed, restore
 from babylon_rl.trajectories.identity import combine
+from babylon_rl.trajectories.markets.results import describe_conflicts
 from babylon_rl.trajectories.schema import Trajectory, WindowStatistics
 from babylon_rl.trajectories.windows import Window, window_id_of
 
@@ -118,6 +119,7 @@ async def totals(store: Store) -> dict[str, Any]:
         func.count().filter(_summary.is_evaluation).label("for_evaluation"),
         select(func.count()).select_from(tables.rejects).label("rejected"),
         select(func.count(tables.market_outcomes.c.digest.distinct())).label("market_outcomes"),
+        select(func.count(tables.markets.c.market.distinct())).label("markets"),
     )
     judge = select(
         func.count(score).label("scored"),
@@ -129,4 +131,5 @@ async def totals(store: Store) -> dict[str, Any]:
         return {
             **(await db.execute(counts)).mappings().one(),
             "judge_scores": dict((await db.execute(judge)).mappings().one()),
+            "conflicts": await describe_conflicts(db),
         }

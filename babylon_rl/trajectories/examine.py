@@ -14,10 +14,13 @@ from babylon_rl.trajectories.files import Piece
 from babylon_rl.trajectories.formats import (
     is_outcome,
     is_trajectory,
+    parse_market_row,
     parse_outcome,
     parse_trajectory,
 )
 from babylon_rl.trajectories.identity import earlier_fingerprint, fingerprint, revision
+from babylon_rl.trajectories.markets.recognise import UNUSED_TABLES, table_of_row
+from babylon_rl.trajectories.markets.rows import StoreRow
 from babylon_rl.trajectories.refusals import RecordError
 from babylon_rl.trajectories.schema import MarketOutcome, Trajectory
 from babylon_rl.trajectories.validation import CallCheck, admit, check_calls
@@ -35,8 +38,10 @@ class Finding:
     revision: str = ""
     earlier_key: str | None = None
     """The key under which an older store may hold this chat row."""
-    outcome: dict[str, Any] | None = None
-    """A row of `market_outcomes`, if it is one of those instead."""
+    market_rows: list[StoreRow] | None = None
+    """What the store keeps of it, if it is a row of one of the game's other tables instead."""
+    table: str | None = None
+    """That table's name."""
     refusal: RecordError | None = None
 
 
@@ -47,13 +52,20 @@ class Examiner:
         self._compress = zstandard.ZstdCompressor(level=1).compress
 
     def __call__(self, piece: Piece) -> Finding:
+        table = _table_of(piece)
+        if table in UNUSED_TABLES:
+            return Finding(piece.position, None, None, market_rows=[], table=table)
         payload = None if piece.payload is None else self._compress(piece.payload)
-        finding = Finding(piece.position, payload, piece.scenario, refusal=piece.error)
+        finding = Finding(piece.position, payload, piece.scenario, table=table, refusal=piece.error)
         if piece.error:
             return finding
         try:
-            if not is_trajectory(piece.value) and is_outcome(piece.value):
-                finding.outcome = _summarise_outcome(parse_outcome(piece.value))
+            if table == "market_outcomes":
+                outcome = _summarise_outcome(parse_outcome(piece.value)) | {"payload": payload}
+                finding.market_rows = [StoreRow(table, outcome)]
+                return finding
+            if table:
+                finding.market_rows = parse_market_row(piece.value, table)
                 return finding
             trajectory = parse_trajectory(piece.value, piece.scenario)
             calls = check_calls(trajectory, self.settings.min_call_chars)
@@ -65,6 +77,15 @@ class Examiner:
         except RecordError as refusal:
             finding.refusal = RecordError(refusal.code, refusal.reason)  # Without the traceback.
         return finding
+
+
+def _table_of(piece: Piece) -> str | None:
+    """Return the table that a piece is a row of, or None if it is to be read as a trajectory."""
+    if is_trajectory(piece.value):
+        return None
+    if is_outcome(piece.value):
+        return "market_outcomes"
+    return piece.table if piece.table in UNUSED_TABLES else table_of_row(piece.value) or piece.table
 
 
 def summarise(trajectory: Trajectory, calls: CallCheck) -> dict[str, Any]:

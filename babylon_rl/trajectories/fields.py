@@ -1,6 +1,7 @@
 """The base class and the field types of the schema."""
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, ClassVar
@@ -17,6 +18,7 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema
 from pydantic_core import core_schema as schemas
 
+from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.values import (
     fold,
     is_missing,
@@ -28,6 +30,8 @@ from babylon_rl.trajectories.values import (
 )
 
 MAX_NAME_CHARS = 500
+_WHOLE_NUMBER = re.compile(r"(\d+)(?:\.0+|,00?)")
+_OTHER_NUMBER = re.compile(r"\d+([., ]\d+)+([Ee]\+\d+)?")
 
 
 class Record(BaseModel):
@@ -86,13 +90,28 @@ def _to_id(value: Any) -> str:
     return name
 
 
+def to_market_id(value: Any) -> str | None:
+    """Read an id that must match a prompt's. Data frames and spreadsheets write 7 as 7.0."""
+    if not (name := _to_name(value)):
+        return None
+    if whole := _WHOLE_NUMBER.fullmatch(name):
+        name = whole[1]
+        if int(name) < 2**53:  # Above that, a float has lost digits.
+            return name
+    elif not _OTHER_NUMBER.fullmatch(name):
+        return name
+    raise RecordError(
+        Code.AMBIGUOUS, f"{value} is an id that was written as a number. Export the column as text"
+    )
+
+
 def _to_text(value: Any) -> str:
     if isinstance(value, str):  # With half an emoji, which Rust would not take.
         return value
     return "" if is_missing(value) else json.dumps(value, ensure_ascii=False)
 
 
-def _to_flag(value: Any) -> bool | None:
+def to_flag(value: Any) -> bool | None:
     if value is True or value is False:
         return value
     if is_missing(value):
@@ -163,7 +182,8 @@ _PLAIN_NAME = r"^[a-tA-T][A-Za-z0-9_./:-]{4,99}$"  # Too long for "null", and no
 
 Id = Annotated[str, PlainValidator(_to_id)]
 Name = Annotated[str | None, PlainValidator(_to_name)]
-Flag = Annotated[bool | None, PlainValidator(_to_flag)]
+MarketId = Annotated[str | None, PlainValidator(to_market_id)]
+Flag = Annotated[bool | None, PlainValidator(to_flag)]
 Number = Annotated[float | None, PlainValidator(to_number)]
 Time = Annotated[datetime | None, BeforeValidator(to_time)]
 Mapping = Annotated[dict[str, Any], _lax(schemas.dict_schema(strict=True), _to_mapping)]
@@ -171,7 +191,7 @@ Text = Annotated[str, _lax(schemas.str_schema(strict=True), _to_text)]
 LaxName = Annotated[
     str | None, _lax(schemas.str_schema(strict=True, pattern=_PLAIN_NAME), _to_name)
 ]
-LaxFlag = Annotated[bool | None, _lax(schemas.bool_schema(strict=True), _to_flag)]
+LaxFlag = Annotated[bool | None, _lax(schemas.bool_schema(strict=True), to_flag)]
 LaxNumber = Annotated[
     float | None, _lax(schemas.float_schema(strict=True, gt=-1e30, lt=1e30), to_number)
 ]

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, BinaryIO, TextIO
 
-from babylon_rl.trajectories.formats import is_collection, is_outcome, is_trajectory, members
+from babylon_rl.trajectories.formats import is_collection, is_record, is_trajectory, members
+from babylon_rl.trajectories.markets.recognise import table_of_file, table_with_columns
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.streams import open_text
 from babylon_rl.trajectories.values import fold, invalid_json, parse_json, too_deep
@@ -37,6 +38,8 @@ class Piece:
     value: Any = None
     scenario: str | None = None
     error: RecordError | None = None
+    table: str | None = None
+    """The game's table that it is from, where its file's name or its database says so."""
 
 
 def split_bytes(name: str, data: bytes) -> Iterable[Piece]:
@@ -52,10 +55,12 @@ def split_bytes(name: str, data: bytes) -> Iterable[Piece]:
 def split_stream(name: str, stream: BinaryIO) -> Iterator[Piece]:
     """Yield what can be read. If the file breaks off, the last piece says why."""
     bad_run = 0
+    table = table_of_file(name)
     try:
         for piece in _split_text(name.lower().removesuffix(".gz"), open_text(stream)):
+            piece.table = table
             yield piece
-            bad_run = 0 if is_trajectory(piece.value) or is_outcome(piece.value) else bad_run + 1
+            bad_run = 0 if table or is_record(piece.value) else bad_run + 1
             if bad_run == MAX_BAD_RUN:
                 raise RecordError(
                     Code.NOT_A_TRAJECTORY,
@@ -63,7 +68,7 @@ def split_stream(name: str, stream: BinaryIO) -> Iterator[Piece]:
                     "read. Take them out, or move the file out of the source.",
                 )
     except RecordError as error:
-        yield Piece("file", None, error=error)
+        yield Piece("file", None, error=error, table=table)
     except (EOFError, OSError, UnicodeError, zlib.error) as error:
         yield Piece("file", None, error=unreadable(error))
 
@@ -112,7 +117,7 @@ def _split_text(name: str, text: TextIO) -> Iterator[Piece]:
         return
     first = head[0][1].strip(_BLANK)
     if not first.startswith(("{", "[")) and not name.endswith((".json", ".jsonl", ".ndjson")):
-        yield from _split_csv(chain(head, lines))
+        yield from _split_csv(chain(head, lines), table_of_file(name))
         return
     named_lines = name.endswith((".jsonl", ".ndjson"))
     if first in ("{", "[") or (first.startswith("[") and not named_lines):
@@ -170,8 +175,8 @@ def _split_document(document: str) -> Iterator[Piece]:
         raise invalid_json("the array is never closed")
 
 
-def _split_csv(lines: Iterator[tuple[int, str]]) -> Iterator[Piece]:
-    delimiter, columns = _find_header(lines)
+def _split_csv(lines: Iterator[tuple[int, str]], table: str | None) -> Iterator[Piece]:
+    delimiter, columns = _find_header(lines, table)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     needed = max(index for index, name in enumerate(columns, 1) if name.strip())
     taken: list[tuple[int, str]] = []
@@ -201,13 +206,14 @@ def _split_csv(lines: Iterator[tuple[int, str]]) -> Iterator[Piece]:
             yield from split_json(f"line {number}", json.dumps(row).encode())
 
 
-def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
+def _find_header(lines: Iterator[tuple[int, str]], table: str | None) -> tuple[str, list[str]]:
     """Look past a title or a `sep=` line, for one that names the table's columns."""
     for _, line in islice(lines, 20):
         for delimiter in ",;\t|":
             columns = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             names = [name for name in map(fold, columns) if name]
-            if len(names) > 1 and not _HEADER_WORDS.isdisjoint(names):
+            is_a_dump = table_with_columns(tuple(names)) or (table and "id" in names)
+            if len(names) > 1 and (is_a_dump or not _HEADER_WORDS.isdisjoint(names)):
                 if twice := [name for name in names if names.count(name) > 1]:
                     raise RecordError(
                         Code.AMBIGUOUS, f"Two columns are named {twice[0]}. Remove one of them."
@@ -215,7 +221,8 @@ def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
                 return delimiter, columns
     raise RecordError(
         Code.INVALID_CSV,
-        "It is not JSON, and no header names trajectoryId or stepsJson. Export it with a header.",
+        "It is not JSON, and no header names trajectoryId, stepsJson or a market table's columns. "
+        "Export it with a header.",
     )
 
 

@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name
 from babylon_rl.trajectories.chat_rows import TURN_KEYS, from_chat_row, group_name, is_chat_row
 from babylon_rl.trajectories.fields import Record, folded
+from babylon_rl.trajectories.markets.recognise import table_of_row
+from babylon_rl.trajectories.markets.rows import TABLES, StoreRow
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.schema import MarketOutcome, Trajectory
 from babylon_rl.trajectories.values import EPOCH, fold, is_missing, storable
@@ -18,6 +20,7 @@ R = TypeVar("R", bound=Record)
 
 _TRAJECTORY_KEYS = {"trajectory", "trajectoryid", "steps", "stepsjson", *TURN_KEYS}
 _OUTCOME_KEYS = {"stockticker", "predictionmarketid"}
+_OUTCOME_WORDS = ("YES", "NO", "UNRESOLVED", "OPEN", "ACTIVE", "PENDING")
 _ELSEWHERE = {
     "metrics": ("final_pnl", "final_balance", "final_status", "episode_length"),
     "metadata": ("archetype", "window_id", "scenario_id", "is_training_data", "is_evaluation"),
@@ -33,11 +36,15 @@ def is_outcome(value: Any) -> bool:
     return isinstance(value, dict) and not _OUTCOME_KEYS.isdisjoint(map(fold, value))
 
 
+def is_record(value: Any) -> bool:
+    return is_trajectory(value) or is_outcome(value) or table_of_row(value) is not None
+
+
 def is_collection(value: Any) -> bool:
     """An array, a group, or a map from scenario to trajectories."""
     if not isinstance(value, dict):
         return isinstance(value, list)
-    if is_trajectory(value) or is_outcome(value):
+    if is_record(value):
         return False
     return isinstance(folded(value).get("trajectories"), list) or any(
         map(_holds_records, value.values())
@@ -107,7 +114,26 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
 
 
 def parse_outcome(record: Any) -> MarketOutcome:
-    return _validate(MarketOutcome, record)
+    """Read a row of `market_outcomes`, and refuse one that could never settle anything."""
+    outcome = _validate(MarketOutcome, record)
+    if outcome.hour is None:
+        fault = f"windowId: {outcome.window_id!r} is not an hour. Write it as 2025-01-15T10:00."
+    elif outcome.prediction_market_id:
+        if outcome.outcome is None or outcome.outcome.upper() in _OUTCOME_WORDS:
+            return outcome
+        fault = f"outcome: {outcome.outcome!r} is not a result. Write YES, NO or UNRESOLVED."
+    elif not outcome.stock_ticker:
+        fault = "It names no market. Fill in its stockTicker or its predictionMarketId."
+    elif (outcome.end_price or 0) <= 0:
+        fault = "endPrice: it must be a finite number above zero."
+    else:
+        return outcome
+    raise RecordError(Code.INVALID_FIELD, fault)
+
+
+def parse_market_row(record: Any, table: str) -> list[StoreRow]:
+    """Read a row of one of the game's market tables, as the rows that the store keeps for it."""
+    return _validate(TABLES[table], record).store_rows()
 
 
 def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
@@ -147,5 +173,5 @@ def _validate(model: type[R], data: Any) -> R:
 
 def _holds_records(value: Any) -> bool:
     return isinstance(value, list) and any(
-        is_trajectory(one) or is_outcome(one) or "trajectories" in folded(one) for one in value
+        is_record(member) or "trajectories" in folded(member) for member in value
     )

@@ -1,9 +1,4 @@
-"""Reading the game's PostgreSQL, in read-only transactions.
-
-No timestamp can serve as a cursor: a row may commit long after its `createdAt`, and the game
-rewrites scores in place. So the cursor is PostgreSQL's own. It is the oldest transaction that was
-still running when the last read began, and each row's `xmin` says which transaction wrote it.
-"""
+"""Reading the game's PostgreSQL, in read-only transactions."""
 
 import asyncio
 from collections.abc import Sequence
@@ -11,20 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    DateTime,
-    Text,
-    cast,
-    column,
-    false,
-    func,
-    literal_column,
-    select,
-    table,
-    text,
-)
+from sqlalchemy import DateTime, Text, cast, column, false, func, literal_column, select, table
 
 from babylon_rl.errors import SourceError
 from babylon_rl.storage.cursors import move_cursor, read_cursor
@@ -32,20 +14,14 @@ from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.store import pages
 from babylon_rl.trajectories.examine import Examiner, Finding
 from babylon_rl.trajectories.files import split_json
+from babylon_rl.trajectories.game_cursor import XMIN, describe, written_since
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.ledger import Ledger, Reading
+from babylon_rl.trajectories.markets.database import ingest_market_tables, usable_tables
 from babylon_rl.trajectories.validation import too_old
 
 _IDS_AT_ONCE = 5000
 _ROWS_AT_ONCE = 250
-_XID_RANGE = 2**32
-_DESCRIBE = text("""
-    SELECT n.nspname AS schema, c.relkind::text IN ('r', 'p') AS has_xmin,
-           c.oid::text || ' ' || pg_postmaster_start_time()::text AS identity,
-           txid_snapshot_xmin(txid_current_snapshot()) AS horizon
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.oid = to_regclass(concat(quote_ident(:schema) || '.', quote_ident(:name)))
-""")
 
 
 @dataclass(frozen=True)
@@ -58,27 +34,27 @@ class _Game:
 async def ingest_database(url: str, ledger: Ledger, examine: Examiner) -> None:
     """Each page has its own transaction, so a long ingest never holds back the game's vacuum."""
     game = _Game(Postgres(url, "DATABASE_URL"), ledger, examine)
-    if not await _ingest_table(game, "trajectories", ledger.settings.lookback_hours):
+    found = [
+        await _ingest_table(game, "trajectories", ledger.settings.lookback_hours),
+        await _ingest_table(game, "market_outcomes", lookback_hours=None),
+        await ingest_market_tables(game.server, ledger, examine),
+    ]
+    if not any(found):
         raise _no_trajectories(game.server)
-    await _ingest_table(game, "market_outcomes", lookback_hours=None)
 
 
 async def check_database(url: str) -> str:
     """Raises what an ingest would, without taking anything in."""
     server, readable = Postgres(url, "DATABASE_URL"), []
     for name in ("trajectories", "market_outcomes"):
-        if found := await _describe(server, name):
+        if found := await describe(server, name):
             async with server.transaction() as db:
                 await db.execute(select(table(name, column("id"), schema=found.schema)).limit(1))
             readable.append(name)
-    if "trajectories" not in readable:
+    readable += await usable_tables(server)
+    if not readable:
         raise _no_trajectories(server)
-    return f"{server.name} has {' and '.join(readable)}."
-
-
-async def _describe(server: Postgres, name: str) -> Any:
-    async with server.transaction() as db:
-        return (await db.execute(_DESCRIBE, {"schema": server.schema, "name": name})).first()
+    return f"{server.name} has {', '.join(readable)}."
 
 
 def _no_trajectories(server: Postgres) -> SourceError:
@@ -90,21 +66,21 @@ def _no_trajectories(server: Postgres) -> SourceError:
 
 async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) -> bool:
     """Read the rows written since the last time. False if there is no such table."""
-    found = await _describe(game.server, name)
+    found = await describe(game.server, name)
     if found is None:
         return False
-    label = f"{game.server.name}/{found.schema}.{name}"
+    label = found.label
     rows = table(name, column("id"), column("startTime", DateTime), schema=found.schema).alias("t")
     whole = literal_column("t", Text)
-    stamp = cast(literal_column("t.xmin"), Text) if found.has_xmin else func.md5(cast(whole, Text))
+    stamp = XMIN if found.has_xmin else func.md5(cast(whole, Text))
     since = datetime.now(UTC).replace(tzinfo=None) - timedelta(hours=lookback_hours or 0)
     is_old = rows.c.startTime < since if lookback_hours else false()
     listing = select(rows.c.id, stamp, is_old).order_by(rows.c.id).limit(_IDS_AT_ONCE)
-    position = {"identity": found.identity, "lookback": lookback_hours, "horizon": found.horizon}
+    position = found.position | {"lookback": lookback_hours}
     async with game.ledger.store.read() as db:
         last = await read_cursor(db, label)
-    if found.has_xmin and _continues(last, position):
-        listing = listing.where(_written_since(stamp, last["horizon"]))
+    if found.continues(last) and last["lookback"] == lookback_hours:  # Else the stamps decide.
+        listing = listing.where(written_since(last))
 
     page = listing
     while True:
@@ -123,21 +99,6 @@ async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) ->
     async with game.ledger.store.write() as db:
         await move_cursor(db, label, position)
     return True
-
-
-def _continues(last: dict[str, Any], now: dict[str, Any]) -> bool:
-    """After a restart, a restore or a new look-back, all ids are listed and their stamps decide."""
-    return (
-        bool(last)
-        and (last["identity"], last["lookback"]) == (now["identity"], now["lookback"])
-        and 0 <= now["horizon"] - last["horizon"] < _XID_RANGE // 4
-    )
-
-
-def _written_since(xmin: ColumnElement[Any], horizon: int) -> ColumnElement[bool]:
-    """Transaction ids wrap around, so they are compared on a circle."""
-    ahead = (cast(xmin, BigInteger) + (_XID_RANGE - horizon % _XID_RANGE)) % _XID_RANGE
-    return ahead < _XID_RANGE // 2
 
 
 async def _copy(game: _Game, rows: Any, inputs: dict[Any, Input]) -> None:

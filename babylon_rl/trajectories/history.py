@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Set
 from datetime import datetime, timedelta
 
-from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from babylon_rl.game.history import MarketHistory
-from babylon_rl.storage.tables import market_outcomes
-from babylon_rl.trajectories.scopes import scopes_of
+from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
+from babylon_rl.game.markets import PoolPosition, Reserves
+from babylon_rl.trajectories.markets.changes import PRICE_REACH
+from babylon_rl.trajectories.markets.lookup import WindowRows, window_rows
+from babylon_rl.trajectories.markets.results import Row
+from babylon_rl.trajectories.scopes import World, worlds_of
 from babylon_rl.trajectories.windows import Window
 
 
@@ -24,15 +26,58 @@ async def load_histories(
     `markets` has, by trajectory key, the markets that it shows or trades: each id or ticker in
     capitals, with whether it is a prediction market.
     """
-    outcomes = market_outcomes.c
-    scope_of = await scopes_of(db, list(markets))
-    in_reach = outcomes.hour.between(window.previous().start, window.end + horizon)
-    query = select(*outcomes["market", "is_prediction", "hour", "price"]).order_by(outcomes.id)
-    by_scope = {}
-    for scope in set(scope_of.values()):
-        found = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
-        for row in await db.execute(query.where(outcomes.scope == scope, in_reach)):
-            known = found[row.market, row.is_prediction]
-            known[row.hour] = known.get(row.hour) if row.price is None else row.price
-        by_scope[scope] = MarketHistory(scope, window_outcomes=dict(found))
-    return {key: by_scope[scope] for key, scope in scope_of.items()}
+    world_of = await worlds_of(db, list(markets))
+    wanted = defaultdict[World, set[tuple[str, bool]]](set)
+    for key, world in world_of.items():
+        wanted[world] |= markets[key]
+    histories = {}
+    for world, names in wanted.items():
+        rows = await window_rows(db, world, names, window, horizon)
+        histories[world] = _as_history(rows, world, window)
+    return {key: histories[world] for key, world in world_of.items()}
+
+
+def _as_history(rows: WindowRows, world: World, window: Window) -> MarketHistory:
+    outcomes = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
+    for row in rows.outcomes:
+        outcomes[row["market"], row["is_prediction"]][row["hour"]] = row["price"]
+    prices = defaultdict[str, list[tuple[datetime, float]]](list)
+    for row in rows.prices:
+        prices[row["organization"]].append((row["time"], row["price"]))
+    newest = rows.newest_price
+    return MarketHistory(
+        source=world.scopes[-1],
+        markets=_market_records(rows),
+        prices={
+            ticker: prices[organization]
+            for ticker, organization in rows.organizations.items()
+            if organization in prices
+        },
+        # Later prices were not fetched, so none that was may pass for the last.
+        priced_until=min(newest["time"], window.end + PRICE_REACH) if newest else None,
+        window_outcomes=dict(outcomes),
+    )
+
+
+def _market_records(rows: WindowRows) -> dict[str, MarketRecord]:
+    trades = defaultdict[str, list[tuple[datetime, Reserves]]](list)
+    for row in rows.trades:
+        trades[row["market"]].append((row["time"], _reserves(row)))
+    positions = defaultdict[str, list[PoolPosition]](list)
+    for row in rows.positions:
+        held = PoolPosition(row["user"], row["yes"], row["shares"], row["average_price"])
+        positions[row["market"]].append(held)
+    return {
+        row["market"]: MarketRecord(
+            resolution=Resolution(row["resolution"]),
+            ends_at=row["ends_at"],
+            last_reserves=_reserves(row) if row["yes_reserve"] else None,
+            trades=trades[row["market"]],
+            positions=positions[row["market"]] if rows.has_pools else None,
+        )
+        for row in rows.markets
+    }
+
+
+def _reserves(row: Row) -> Reserves:
+    return Reserves(row["yes_reserve"], row["no_reserve"])

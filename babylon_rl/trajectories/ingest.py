@@ -26,6 +26,7 @@ from babylon_rl.trajectories.files import Piece, split_json
 from babylon_rl.trajectories.inputs import Input, read_large, read_small
 from babylon_rl.trajectories.ledger import IngestReport, Ledger, Reading
 from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, list_inputs, resolve_source
+from babylon_rl.trajectories.markets.results import describe_conflicts, review_conflicts
 
 _LISTED_AT_ONCE = 5000
 _BATCH_RECORDS = 500
@@ -64,6 +65,9 @@ async def ingest(
             await _ingest_files(inputs, ledger, examine)
     await _retry_rejects(ledger, examine)
     await join_calls(store)
+    async with store.write() as db:
+        await review_conflicts(db)
+        ledger.report.conflicts = await describe_conflicts(db)
     return ledger.report
 
 

@@ -1,7 +1,7 @@
 """Writing findings to the store. An input's records and its stamp commit together."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -18,8 +18,10 @@ from babylon_rl.trajectories.catalogue import load_trajectories
 from babylon_rl.trajectories.earlier_reading import keep_stored_keys
 from babylon_rl.trajectories.examine import Finding, summarise
 from babylon_rl.trajectories.inputs import Input
+from babylon_rl.trajectories.markets.results import Row, withdraw
+from babylon_rl.trajectories.markets.writer import write_market_rows
 from babylon_rl.trajectories.refusals import SETTING_BEHIND, Code
-from babylon_rl.trajectories.scopes import scope_of_outcome
+from babylon_rl.trajectories.scopes import LOGS, folder_of, note_folders, note_sightings
 from babylon_rl.trajectories.validation import check_calls
 from babylon_rl.trajectories.values import storable
 
@@ -34,6 +36,12 @@ class IngestReport(BaseModel):
     """Duplicates that brought later scores."""
     unchanged_inputs: int = 0
     market_outcomes: int = 0
+    market_rows: Counter[str] = Field(default_factory=Counter)
+    """New or changed rows from the game's market tables, by the store's table."""
+    skipped_rows: Counter[str] = Field(default_factory=Counter)
+    """Rows that settle nothing and are not stored, by the game's table."""
+    conflicts: list[str] = Field(default_factory=list)
+    """Each result on which the stored rows disagree."""
     reused_ids: set[str] = Field(default_factory=set)
     """Ids that name more than one episode. Every such episode is kept."""
 
@@ -100,6 +108,7 @@ class Ledger:
             for names in pages([reading.input.name for reading in readings if reading.first]):
                 await db.execute(delete(tables.inputs).where(tables.inputs.c.name.in_(names)))
                 await db.execute(delete(tables.rejects).where(tables.rejects.c.source.in_(names)))
+                await withdraw(db, names)
             await self._write(db, readings)
             await _insert(db, tables.inputs, [self._stamp(one) for one in readings if one.last])
 
@@ -115,17 +124,18 @@ class Ledger:
 
     async def _write(self, db: AsyncConnection, readings: Sequence[Reading]) -> None:
         found = [(reading, finding) for reading in readings for finding in reading.findings]
+        await self._write_markets(db, found)
+        found = [(reading, finding) for reading, finding in found if finding.market_rows is None]
+        with_logs = {folder_of(reading.input.name) for reading, it in found if it.summary}
+        await note_folders(db, with_logs, LOGS)
         read_anew = await keep_stored_keys(db, [finding for _, finding in found])
         stored = await _stored(db, [one.summary["key"] for _, one in found if one.summary])
-        summaries, records, rejects, outcomes = [], [], [], []
+        summaries, records, rejects, sightings = [], [], [], []
         rescored: set[str] = set()
         for reading, finding in found:
             source, refusal = reading.input.name, finding.refusal
             kept = {"source": source, "payload": finding.payload}
-            if finding.outcome:
-                outcomes.append(kept | finding.outcome | {"scope": scope_of_outcome(source)})
-                continue
-            if refusal and not finding.summary and _is_worker_log(source):
+            if refusal and not (finding.summary or finding.table) and _is_worker_log(source):
                 continue
             reading.records += 1
             # An unfinished record may share its calls with the finished one, but not its scores.
@@ -140,6 +150,8 @@ class Ledger:
             if key in stored:
                 self.report.duplicates += 1
                 if not _is_news(finding, source, stored[key]):
+                    if all(folder_of(origin) != folder_of(source) for origin, _ in stored[key]):
+                        sightings.append((key, folder_of(source)))
                     continue
                 rescored.add(key)
             elif refusal:
@@ -160,8 +172,22 @@ class Ledger:
         changed = rescored | read_anew | {row["key"] for row in refused_copies}
         await self._resummarise(db, sorted(changed))
         self.report.rescored += len(rescored)
-        self.report.market_outcomes += await _add_outcomes(db, outcomes)
+        await note_sightings(db, sightings)
         self.report.reused_ids |= await _reused(db, [row["trajectory_id"] for row in summaries])
+
+    async def _write_markets(
+        self, db: AsyncConnection, found: list[tuple[Reading, Finding]]
+    ) -> None:
+        rows = defaultdict[str, list[Row]](list)
+        for reading, finding in found:
+            if finding.market_rows == []:
+                self.report.skipped_rows[str(finding.table)] += 1
+            for table, values in finding.market_rows or ():
+                rows[table].append(values | {"source": reading.input.name})
+        if rows:
+            news = await write_market_rows(db, rows)
+            self.report.market_outcomes += news.pop("market_outcomes", 0)
+            self.report.market_rows += news
 
     async def _resummarise(self, db: AsyncConnection, keys: list[str]) -> None:
         table = tables.trajectories
@@ -232,17 +258,6 @@ async def _refused_copies(db: AsyncConnection, keys: list[str]) -> list[dict[str
     for page in pages(keys):
         copies += map(dict, (await db.execute(query.where(rejects.key.in_(page)))).mappings())
     return copies
-
-
-async def _add_outcomes(db: AsyncConnection, rows: list[dict[str, Any]]) -> int:
-    outcomes = tables.market_outcomes.c
-    new = {(row["digest"], row["scope"]): row for row in rows}
-    for page in pages([digest for digest, _ in new]):
-        query = select(outcomes.digest, outcomes.scope).where(outcomes.digest.in_(page))
-        for digest, scope in await db.execute(query):
-            new.pop((digest, scope), None)
-    await _insert(db, tables.market_outcomes, list(new.values()))
-    return len(new)
 
 
 async def _reused(db: AsyncConnection, ids: list[str]) -> set[str]:

@@ -1,10 +1,11 @@
 """The one schema that every source is read into."""
 
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from babylon_rl.trajectories.fields import (
     AS_LIST,
@@ -18,11 +19,13 @@ from babylon_rl.trajectories.fields import (
     LaxNumber,
     LaxTime,
     Mapping,
+    MarketId,
     Name,
     Number,
     Record,
     Text,
     Time,
+    to_flag,
 )
 from babylon_rl.trajectories.values import to_time
 
@@ -160,6 +163,14 @@ class Trajectory(Record):
         return [step.action for step in self.steps if step.action and step.action.action_type]
 
 
+def _flag_as_word(outcome: Any) -> Any:
+    """Read `true`, `t` or 1 as YES, and their opposites as NO. Any other word stays as it is."""
+    if str(outcome).strip().upper() not in ("YES", "NO"):
+        with suppress(ValueError):
+            return {True: "YES", False: "NO", None: None}[to_flag(outcome)]
+    return outcome
+
+
 class MarketOutcome(Record):
     """What a stock or a prediction market did in a window."""
 
@@ -170,9 +181,9 @@ class MarketOutcome(Record):
     change_percent: Number = None
     sentiment: LaxName = None
     news_events: Any = None
-    prediction_market_id: Name = None
+    prediction_market_id: MarketId = None
     question: Text = ""
-    outcome: Name = None
+    outcome: Annotated[Name, BeforeValidator(_flag_as_word)] = None
     final_probability: Number = None
     volume: LaxNumber = None
     created_at: LaxTime = None
