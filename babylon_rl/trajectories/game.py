@@ -18,6 +18,7 @@ from babylon_rl.trajectories.game_cursor import XMIN, describe, written_since
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.ledger import Ledger, Reading
 from babylon_rl.trajectories.markets.database import ingest_market_tables, usable_tables
+from babylon_rl.trajectories.markets.results import conflicting_sources, withdraw
 from babylon_rl.trajectories.validation import too_old
 
 _IDS_AT_ONCE = 5000
@@ -96,9 +97,23 @@ async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) ->
             break
         page = listing.where(rows.c.id > listed[-1].id)
 
+    await _withdraw_deleted(game, rows, label)
     async with game.ledger.store.write() as db:
         await move_cursor(db, label, position)
     return True
+
+
+async def _withdraw_deleted(game: _Game, rows: Any, label: str) -> None:
+    """Look for each row that is in a conflict, since no cursor sees a deletion."""
+    async with game.ledger.store.read() as db:
+        sources = await conflicting_sources(db)
+    ids = [name.removeprefix(f"{label}/") for name in sources if name.startswith(f"{label}/")]
+    row_id = cast(rows.c.id, Text)
+    for page in pages(ids):
+        async with game.server.transaction() as db:
+            deleted = set(page) - set(await db.scalars(select(row_id).where(row_id.in_(page))))
+        async with game.ledger.store.write() as db:
+            await withdraw(db, [f"{label}/{name}" for name in deleted])
 
 
 async def _copy(game: _Game, rows: Any, inputs: dict[Any, Input]) -> None:

@@ -57,7 +57,8 @@ def authority(row: Row) -> tuple[Any, ...]:
 async def withdraw(db: AsyncConnection, sources: Sequence[str]) -> None:
     """Withdraw all that these sources said. Whatever they say again stands again."""
     for table in (markets, market_outcomes):
-        await db.execute(update(table).where(table.c.source.in_(sources)).values(withdrawn=True))
+        for page in pages(sources):
+            await db.execute(update(table).where(table.c.source.in_(page)).values(withdrawn=True))
 
 
 async def add_results(db: AsyncConnection, table: Table, rows: list[Row]) -> int:
@@ -94,14 +95,17 @@ async def add_results(db: AsyncConnection, table: Table, rows: list[Row]) -> int
     return len({(row["scope"], row["digest"]) for row in added} - seen)
 
 
+async def conflicting_sources(db: AsyncConnection) -> set[str]:
+    return {source for claims in (await _conflicts(db)).values() for source, _ in claims}
+
+
 async def review_conflicts(db: AsyncConnection) -> None:
     """Drop the conflicts that have been mended, by a corrected row or a deleted file."""
     if not (before := await _conflicts(db)):
         return
-    sources = {source for claims in before.values() for source, _ in claims}
+    sources = await conflicting_sources(db)
     deleted = [name for name in sources if os.path.isabs(name) and not os.path.exists(name)]
-    for page in pages(deleted):
-        await withdraw(db, page)
+    await withdraw(db, deleted)
     await db.execute(delete(market_conflicts))
     await _add_conflicts(db, markets, {subject for subject in before if not subject.hour})
     await _add_conflicts(db, market_outcomes, {subject for subject in before if subject.hour})
