@@ -1,4 +1,4 @@
-"""What a recorded prompt pays. The expected figures are worked out by hand from the game's rules."""
+"""What a recorded prompt pays. The expected figures are worked out from the game's rules."""
 
 import json
 from datetime import timedelta
