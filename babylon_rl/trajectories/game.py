@@ -1,6 +1,7 @@
 """Reading the game's PostgreSQL, in read-only transactions."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,12 +15,14 @@ from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.store import pages
 from babylon_rl.trajectories.examine import Examiner, Finding
 from babylon_rl.trajectories.files import split_json
-from babylon_rl.trajectories.game_cursor import XMIN, describe, written_since
+from babylon_rl.trajectories.game_cursor import XMIN, GameTable, describe, written_since
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.ledger import Ledger, Reading
 from babylon_rl.trajectories.markets.database import ingest_market_tables, usable_tables
 from babylon_rl.trajectories.markets.results import conflicting_sources, withdraw
 from babylon_rl.trajectories.validation import too_old
+
+logger = logging.getLogger(__name__)
 
 _IDS_AT_ONCE = 5000
 _ROWS_AT_ONCE = 250
@@ -48,7 +51,7 @@ async def check_database(url: str) -> str:
     """Raises what an ingest would, without taking anything in."""
     server, readable = Postgres(url, "DATABASE_URL"), []
     for name in ("trajectories", "market_outcomes"):
-        if found := await describe(server, name):
+        if found := await _find(server, name):
             async with server.transaction() as db:
                 await db.execute(select(table(name, column("id"), schema=found.schema)).limit(1))
             readable.append(name)
@@ -56,6 +59,17 @@ async def check_database(url: str) -> str:
     if not readable:
         raise _no_trajectories(server)
     return f"{server.name} has {', '.join(readable)}."
+
+
+async def _find(server: Postgres, name: str) -> GameTable | None:
+    """Describe a table. Like the other market tables, `market_outcomes` need not be granted."""
+    found = await describe(server, name)
+    if found and name == "market_outcomes" and not found.columns:
+        logger.warning(
+            "%s is left out: this role may not read it. Grant SELECT on it.", found.label
+        )
+        return None
+    return found
 
 
 def _no_trajectories(server: Postgres) -> SourceError:
@@ -67,7 +81,7 @@ def _no_trajectories(server: Postgres) -> SourceError:
 
 async def _ingest_table(game: _Game, name: str, lookback_hours: float | None) -> bool:
     """Read the rows written since the last time. False if there is no such table."""
-    found = await describe(game.server, name)
+    found = await _find(game.server, name)
     if found is None:
         return False
     label = found.label
