@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TextIO
 
 from babylon_rl.trajectories.formats import is_collection, is_record, is_trajectory, members
 from babylon_rl.trajectories.markets.recognise import table_of_file, table_with_columns
+from babylon_rl.trajectories.markets.rows import TABLES
 from babylon_rl.trajectories.refusals import Code, RecordError
 from babylon_rl.trajectories.streams import open_text
 from babylon_rl.trajectories.values import fold, invalid_json, parse_json, too_deep
@@ -26,6 +27,7 @@ MAX_BLANK_RUN = 1_000_000
 
 _BLANK = " \t\r\n\ufeff\0\x1a\x1e\xa0"
 _BETWEEN_VALUES = re.compile(f"[{_BLANK},]*")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _HEADER_WORDS = {"trajectoryid", "stepsjson", "stockticker", "predictionmarketid"}
 
 
@@ -179,6 +181,7 @@ def _split_csv(lines: Iterator[tuple[int, str]], table: str | None) -> Iterator[
     delimiter, columns = _find_header(lines, table)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     needed = max(index for index, name in enumerate(columns, 1) if name.strip())
+    doubtful = _market_columns(columns, table) if delimiter == ";" else []
     taken: list[tuple[int, str]] = []
     again: deque[tuple[int, str]] = deque()
 
@@ -203,7 +206,28 @@ def _split_csv(lines: Iterator[tuple[int, str]], table: str | None) -> Iterator[
             yield Piece(f"line {number}", _encoded(first_line), error=error)
         else:
             row = {name: cell for name, cell in zip(columns, cells, strict=False) if name.strip()}
-            yield from split_json(f"line {number}", json.dumps(row).encode())
+            for piece in split_json(f"line {number}", json.dumps(row).encode()):
+                piece.error = piece.error or _ambiguous_point(row, doubtful)
+                yield piece
+
+
+def _market_columns(columns: list[str], table: str | None) -> list[str]:
+    """List the columns that are read, if these are of one of the game's market tables."""
+    model = TABLES.get(table_with_columns(tuple(columns)) or table or "")
+    read = set(map(fold, model.columns())) if model else set()
+    return [name for name in columns if fold(name) in read]
+
+
+def _ambiguous_point(row: dict[str, str], columns: list[str]) -> RecordError | None:
+    """Refuse 12.000 between semicolons, since spreadsheets that write those mean 12,000 by it."""
+    for name in columns:
+        if _THOUSANDS_OR_DECIMALS.fullmatch(cell := row[name].strip()):
+            return RecordError(
+                Code.AMBIGUOUS,
+                f"{name}: between semicolons, the point in {cell!r} may mark decimals or "
+                "thousands. Export plain numbers, with commas between the cells.",
+            )
+    return None
 
 
 def _find_header(lines: Iterator[tuple[int, str]], table: str | None) -> tuple[str, list[str]]:

@@ -37,14 +37,16 @@ class TickerRank(IntEnum):
 
 def _given(value: Any) -> Any:
     if value is None:
-        raise ValueError("it is empty, or not a finite number")
+        raise ValueError("it is empty")
     return value
 
 
 def _positive(value: float | None) -> float:
-    if _given(value) <= 0:
+    if value is None:
+        raise ValueError("it is empty, or not a finite number")
+    if value <= 0:
         raise ValueError(f"it is {value:g}, and must be above zero")
-    return float(value or 0)
+    return value
 
 
 def _not_negative(value: float | None) -> float:
