@@ -44,6 +44,22 @@ async def test_format(pipeline, worse):
     assert await pipeline(tick(1), tick(2, worse)) == FIRST_WINS
 
 
+@pytest.mark.parametrize("opening", ["<think>", ""])
+async def test_thinking_before_the_object_halves_the_format_score(pipeline, opening):
+    await pipeline(tick(1, f"{opening}The bridge is late.</think>\n{json.dumps(REPLY)}"))
+    assert (await pipeline.sheet(1))["decisions"][0]["parts"]["format"] == 0.5
+
+
+async def test_a_reply_to_a_comment_shows_the_same_habit_as_a_comment(pipeline):
+    asked = {"postId": "p", "commentId": "c", "content": "Late."}
+    replies = [
+        REPLY | {"action": verb, "parameters": asked} for verb in ("COMMENT", "REPLY_COMMENT")
+    ]
+    await pipeline(*(tick(n, it, archetype="social-butterfly") for n, it in enumerate(replies)))
+    first, second = [(await pipeline.sheet(n))["decisions"][0]["parts"] for n in (0, 1)]
+    assert first["behaviour"] == second["behaviour"] > 0
+
+
 async def test_reasoning_must_be_about_the_prompt_and_gains_nothing_by_length(pipeline):
     thoughts = ["", "Just a hunch. " * 50, "The bridge is late.", "The bridge is late. " * 50]
     found = await pipeline(*(tick(n, REPLY | {"thought": text}) for n, text in enumerate(thoughts)))
