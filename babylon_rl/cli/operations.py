@@ -100,13 +100,14 @@ def _announce(call: Invocation, settings: Settings, url: str, workers: list[str]
 @command()
 async def doctor(
     call: Invocation,
+    sources: Sources = None,
     train: Annotated[
         bool, Option("--train", help="Also take one real step of the profile, on this machine.")
     ] = False,
 ) -> int:
-    """Check each service that the settings name, the GPUs and the disk. Exits 1 if any fails."""
+    """Check each service, the GPUs, the disk and a sample of the logs. Exits 1 if any fails."""
     from babylon_rl.operations.doctor import examine
 
-    findings = await examine(call.settings(), train=train)
+    findings = await examine(call.settings(), sources or (), train=train)
     call.out.listing([asdict(one) for one in findings], "")
     return int(any(one.status == "failed" for one in findings))

@@ -1,6 +1,8 @@
 """Models and adapters are loaded here, from safetensors only: a pickle can run code."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,8 @@ def load_base(
     quantised: dict[str, Any] = {}
     if hardware.quantisation != "none":
         quantised = {"quantization_config": _quantisation(hardware), "device_map": {"": device}}
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    chat = load_chat_format(name)
+    with _loading(name):
         model = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=hardware.dtype,
@@ -38,14 +40,26 @@ def load_base(
             trust_remote_code=False,
             **quantised,
         )
+    _forbid_repacking(model)
+    return model, chat
+
+
+def load_chat_format(name: str) -> ChatFormat:
+    """Load a model's tokenizer and chat template, without its weights."""
+    with _loading(name):
+        return ChatFormat(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, SafetensorError) as error:
         raise ModelError(
             f"Cannot load the model {name!r}: {_gist(error)}. "
             "Set training.base_model to a Hub name or a folder with safetensors weights, "
             "and check the connection to the Hub."
         ) from error
-    _forbid_repacking(model)
-    return model, ChatFormat(tokenizer)
 
 
 def load_adapter(

@@ -1,12 +1,14 @@
 """Checks of a set-up. Each returns what it found, or None if there is nothing of its kind to check,
 or raises an error that names the remedy."""
 
+import asyncio
 import os
 import shlex
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +21,8 @@ from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
 from babylon_rl.inference.vllm import Vllm
 from babylon_rl.jobs.job import jobs_folder
 from babylon_rl.jobs.tracker import tracking_mode
-from babylon_rl.operations import server
+from babylon_rl.operations import log_checks, server
+from babylon_rl.operations.log_sample import sample_logs
 from babylon_rl.operations.trial_step import take_trial_step
 from babylon_rl.settings import Settings, bearer
 from babylon_rl.storage.blobs import open_blobs
@@ -37,7 +40,9 @@ class Finding:
     detail: str
 
 
-async def examine(settings: Settings, *, train: bool = False) -> list[Finding]:
+async def examine(
+    settings: Settings, sources: Sequence[str] = (), *, train: bool = False
+) -> list[Finding]:
     checks: list[tuple[str, Callable[[Settings], Awaitable[str | None]], str]] = [
         ("store", _store, ""),
         ("game database", _game_database, "DATABASE_URL is not set."),
@@ -50,14 +55,39 @@ async def examine(settings: Settings, *, train: bool = False) -> list[Finding]:
         ("gpus", _gpus, "The profile uses none."),
         ("disk", _disk, ""),
     ]
-    findings = []
-    for name, check, unused in checks + [("training", take_trial_step, "")] * train:
-        try:
-            found = await check(settings)
-            findings.append(Finding(name, "ok" if found else "skipped", found or unused))
-        except BabylonError as error:
-            findings.append(Finding(name, "failed", str(error)))
+    findings = [await _finding(name, check(settings), unused) for name, check, unused in checks]
+    if sources or settings.sources or settings.database_url:
+        findings += await _logs(settings, sources)
+    if train:
+        findings.append(await _finding("training", take_trial_step(settings), ""))
     return findings
+
+
+async def _finding(name: str, check: Awaitable[str | None], if_skipped: str) -> Finding:
+    try:
+        found = await check
+    except BabylonError as error:
+        return Finding(name, "failed", str(error))
+    return Finding(name, "ok" if found else "skipped", found or if_skipped)
+
+
+async def _logs(settings: Settings, sources: Sequence[str]) -> list[Finding]:
+    try:
+        sample = await sample_logs(settings, sources)
+    except BabylonError as error:
+        return [Finding("logs", "failed", str(error))]
+    checks = [("logs", log_checks.check_accepted, "There are none yet.")]
+    if sample.decisions or sample.undecided_steps:
+        check_fit = partial(log_checks.check_fit, settings=settings.training)
+        checks += [
+            ("logs readable", log_checks.check_readable, ""),
+            ("logs settle", log_checks.check_settled, "The sample has no trade."),
+            ("logs fit", check_fit, "The sample has no decision."),
+        ]
+    return [
+        await _finding(name, asyncio.to_thread(check, sample), if_skipped)
+        for name, check, if_skipped in checks
+    ]
 
 
 async def _store(settings: Settings) -> str:

@@ -22,7 +22,7 @@ class Basis(StrEnum):
 
 def choose_basis(trajectories: Sequence[Trajectory], envs: Sequence[ReplayEnv]) -> Basis:
     """Return the best basis that these peers, whose decisions are `envs`, can have."""
-    if _has_hindsight(envs):
+    if has_hindsight(envs):
         return Basis.HINDSIGHT
     if any(trajectory.pnl is not None for trajectory in trajectories):
         return Basis.EPISODE
@@ -37,7 +37,7 @@ def recorded_reward(trajectory: Trajectory) -> float | None:
     return None if _are_success_marks(trajectory) else trajectory.total_reward
 
 
-def _has_hindsight(envs: Sequence[ReplayEnv]) -> bool:
+def has_hindsight(envs: Sequence[ReplayEnv]) -> bool:
     """Tell whether the outcomes cover a fair share of the markets shown, or of the trades made.
 
     A stray outcome would otherwise leave nearly every trade without a reward.

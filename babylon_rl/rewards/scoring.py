@@ -157,7 +157,7 @@ def _row(group: Group, scored: ScoredTrajectory, now: datetime) -> dict[str, Any
         "decisions": scored.decision_rows(),
         "opinions": scored.opinions | {"bonus": scored.bonus, "explanation": scored.explanation},
         "unjudged": scored.unjudged,
-        "single_tick": group.basis is Basis.EPISODE and _is_single_tick(scored.trajectory),
+        "single_tick": group.basis is Basis.EPISODE and is_single_tick(scored.trajectory),
         "recheck_at": recheck_at,
         **{
             state.value: scored.count(state)
@@ -182,11 +182,11 @@ def _summary(window_id: str | None, groups: list[Group]) -> WindowScore:
         rewards={"min": min(rewards), "max": max(rewards), "spread": pstdev(rewards)}
         if rewards
         else {},
-        single_ticks=2 * sum(_is_single_tick(one.trajectory) for one in episodes) > len(episodes),
+        single_ticks=2 * sum(is_single_tick(one.trajectory) for one in episodes) > len(episodes),
     )
 
 
-def _is_single_tick(trajectory: Trajectory) -> bool:
+def is_single_tick(trajectory: Trajectory) -> bool:
     """No field says so, but a tick is one step, or a few in under two minutes."""
     start, end = trajectory.start_time, trajectory.end_time
     return len(trajectory.steps) == 1 or bool(start and end and end - start < timedelta(minutes=2))

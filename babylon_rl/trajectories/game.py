@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import DateTime, Text, cast, column, false, func, literal_column, select, table
 
 from babylon_rl.errors import SourceError
+from babylon_rl.storage import tables
 from babylon_rl.storage.cursors import move_cursor, read_cursor
 from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.store import pages
@@ -18,6 +19,7 @@ from babylon_rl.trajectories.files import split_json
 from babylon_rl.trajectories.game_cursor import XMIN, GameTable, describe, written_since
 from babylon_rl.trajectories.inputs import Input
 from babylon_rl.trajectories.ledger import Ledger, Reading
+from babylon_rl.trajectories.markets.changes import PRICE_REACH
 from babylon_rl.trajectories.markets.database import ingest_market_tables, usable_tables
 from babylon_rl.trajectories.markets.results import conflicting_sources, withdraw
 from babylon_rl.trajectories.validation import too_old
@@ -26,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _IDS_AT_ONCE = 5000
 _ROWS_AT_ONCE = 250
+_TIME_TO_RESOLVE = timedelta(hours=3)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ async def ingest_database(url: str, ledger: Ledger, examine: Examiner) -> None:
     ]
     if not any(found):
         raise _no_trajectories(game.server)
+
+
+async def sample_database(url: str, ledger: Ledger, examine: Examiner, count: int) -> None:
+    """Read `count` recent trajectories, and the market rows since the oldest one in the store."""
+    await check_database(url)
+    game = _Game(Postgres(url, "DATABASE_URL"), ledger, examine)
+    await _sample_trajectories(game, count)
+    async with ledger.store.read() as db:
+        oldest = await db.scalar(select(func.min(tables.trajectories.c.hour)))
+    if oldest:
+        await _ingest_table(game, "market_outcomes", lookback_hours=None)
+        await ingest_market_tables(game.server, ledger, examine, since=oldest - PRICE_REACH)
 
 
 async def check_database(url: str) -> str:
@@ -128,6 +143,23 @@ async def _withdraw_deleted(game: _Game, rows: Any, label: str) -> None:
             deleted = set(page) - set(await db.scalars(select(row_id).where(row_id.in_(page))))
         async with game.ledger.store.write() as db:
             await withdraw(db, [f"{label}/{name}" for name in deleted])
+
+
+async def _sample_trajectories(game: _Game, count: int) -> None:
+    """Half are old enough for their markets to have resolved, and the rest are the newest."""
+    if (found := await describe(game.server, "trajectories")) is None:
+        return
+    rows = table(found.name, column("id"), column("startTime", DateTime), schema=found.schema)
+    aliased = rows.alias("t")
+    started = aliased.c.startTime
+    listing = select(aliased.c.id, started).where(started.is_not(None)).order_by(started.desc())
+    async with game.server.transaction() as db:
+        if not (newest := (await db.execute(listing.limit(count))).all()):
+            return
+        earlier = listing.where(started <= newest[0].startTime - _TIME_TO_RESOLVE)
+        older = (await db.execute(earlier.limit(count // 2))).all()
+    ids = list(dict.fromkeys(row.id for row in [*older, *newest]))[:count]
+    await _copy(game, aliased, {row_id: Input(f"{found.label}/{row_id}", "") for row_id in ids})
 
 
 async def _copy(game: _Game, rows: Any, inputs: dict[Any, Input]) -> None:

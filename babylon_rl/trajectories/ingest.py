@@ -42,11 +42,13 @@ async def ingest(
     *,
     validate: bool = True,
     skip: Iterable[Path] = (),
+    sample: int | None = None,
 ) -> IngestReport:
     """Take in files, folders, `s3://` and `postgres://` URLs.
 
     With no source it reads the setting `sources`, else DATABASE_URL if that is set. A record that
-    cannot be used is set aside with its reason. Only a whole source raises.
+    cannot be used is set aside with its reason. Only a whole source raises. With `sample`, a
+    database gives only that many trajectories, for a store that will be thrown away.
     """
     sources = sources or comma_separated(settings.sources)
     resolved = [resolve_source(str(source)) for source in sources]
@@ -57,9 +59,10 @@ async def ingest(
     examine = Examiner(settings.ingest, validate=validate)
     for source in dict.fromkeys(resolved):
         if is_database(source):
-            from babylon_rl.trajectories.game import ingest_database  # asyncpg is slow to import.
+            from babylon_rl.trajectories import game  # asyncpg is slow to import.
 
-            await ingest_database(_database_url(source, settings), ledger, examine)
+            read = partial(game.sample_database, count=sample) if sample else game.ingest_database
+            await read(_database_url(source, settings), ledger, examine)
         else:
             inputs = list_inputs(source, frozenset({store.home, *skip}))
             await _ingest_files(inputs, ledger, examine)

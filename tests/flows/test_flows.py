@@ -5,6 +5,7 @@ import json
 import shutil
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -33,6 +34,9 @@ from babylon_rl.release import deployments
 from babylon_rl.release.deployments import live_version
 from babylon_rl.release.registry import list_versions, update_version
 from babylon_rl.release.runs import last_run
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play
 from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.storage.leases import TRAINING, lease, lease_holder
 from babylon_rl.storage.tables import batch_members, trajectories
@@ -116,6 +120,21 @@ async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monk
         task.name.replace("_", "-") for task in STAGES
     }
     assert all(task.retries and task.timeout_seconds for task in STAGES)
+
+
+async def test_full_size_live_prompts_go_through_every_stage_with_none_dropped(
+    store, tiny_model, logs, in_process
+):
+    write_folder(play(LiveOptions(prompts="full", hours=8, agents=3, decisions=160)), logs)
+    quick = {"training.max_steps": 1, "training.trajectories_per_step": 1}
+    quick |= {"benchmark.replay_decisions": 2, "benchmark.max_reply_tokens": 1}
+    quick |= {"readiness.min_groups": 2, "gate.min_clusters": 2}
+    place = {"home": str(store.home), "training.base_model": tiny_model}
+    result = await train([str(logs)], "cpu", quick | place)
+    (model,) = await list_versions(store)
+    assert (result.evidence, result.benchmark["candidate"]["decisions"]) == ("replay", 2)
+    assert model.metrics["samples"]["dropped"] == 0
+    assert "did not fit whole" in Path(result.report_path).read_text()  # A token is a byte here.
 
 
 async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, store, monkeypatch):

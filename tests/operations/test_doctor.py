@@ -5,11 +5,11 @@ from base64 import b64encode
 from types import SimpleNamespace
 
 import pytest
-from babylon_rl.online.bridge_server import bridge_app
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from babylon_rl.envs.bridge_server import bridge_app
 from babylon_rl.processes import free_port
 from babylon_rl.training import logprobs
 from tests import game_database, services
@@ -55,7 +55,8 @@ def test_a_sound_set_up_passes(
             | {"vllm.url": vllm.url, "training.base_model": tiny_model, "judge_api_key": "s3cret"}
             | {"online.bridge_url": bridge, "bridge_token": "s3cret"}
         )
-    assert {name for name, (status, _) in found.items() if status != "ok"} == {"prefect", "gpus"}
+    not_ok = {name for name, (status, _) in found.items() if status != "ok"}
+    assert not_ok == {"prefect", "gpus", "logs"}
     assert list(s3.objects.all()) == []
 
 
@@ -85,6 +86,7 @@ def test_each_fault_is_told_with_its_remedy(
         "wandb": "Check WANDB_API_KEY",
         "gpus": "needs 64 GPUs",
         "disk": "Only 1.0 GB",
+        "logs": "no table named trajectories",
     }
     assert {name: (status, remedies[name] in text) for name, (status, text) in found.items()} == (
         dict.fromkeys(remedies, ("failed", True))

@@ -51,23 +51,33 @@ async def usable_tables(server: Postgres) -> dict[str, GameTable]:
     return usable
 
 
-async def ingest_market_tables(server: Postgres, ledger: Ledger, examine: Examiner) -> bool:
+async def ingest_market_tables(
+    server: Postgres, ledger: Ledger, examine: Examiner, since: datetime | None = None
+) -> bool:
     """Read the rows written since the last time. False if there is no table to read.
 
     `Market` goes first, so that the pool of a market that is read as resolved is read whole.
+    With `since`, which is for a sample, older prices and older markets' positions are not read.
     """
     usable = await usable_tables(server)
     for found in usable.values():
-        await _ingest_table(server, found, usable.get("Market"), ledger, examine)
+        await _ingest_table(server, found, usable.get("Market"), ledger, examine, since)
     return bool(usable)
 
 
 async def _ingest_table(
-    server: Postgres, found: GameTable, markets: GameTable | None, ledger: Ledger, examine: Examiner
+    server: Postgres,
+    found: GameTable,
+    markets: GameTable | None,
+    ledger: Ledger,
+    examine: Examiner,
+    since: datetime | None,
 ) -> None:
     wanted = {"id", *map(fold, TABLES[found.name].columns())}
     source = _as_clause(found).alias("t")
     rows = select(*(source.c[name] for name in found.columns if fold(name) in wanted))
+    if since and (sampled := _recent(source, found, markets, since)) is not None:
+        rows = rows.where(sampled)
     now = datetime.now(UTC)
     async with ledger.store.read() as db:
         cursor = await read_cursor(db, found.label)

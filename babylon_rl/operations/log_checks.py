@@ -1,0 +1,113 @@
+"""What `doctor` says of a sample of the logs: the shares that would be taken, read, paid and fit.
+
+Each check returns what it found, or raises an error if too little of the sample is of use.
+"""
+
+from collections import Counter
+from math import ceil
+
+from babylon_rl.errors import SourceError
+from babylon_rl.evaluation.causes import UNREADABLE_PROMPT
+from babylon_rl.game.causes import describe, fit_warning
+from babylon_rl.game.decision import State
+from babylon_rl.game.orders import Refusal
+from babylon_rl.operations.log_sample import LogSample
+from babylon_rl.rewards.basis import has_hindsight, recorded_reward
+from babylon_rl.rewards.scoring import is_single_tick
+from babylon_rl.settings import TrainingSettings
+from babylon_rl.training.samples import Exchange, Sampler
+from babylon_rl.trajectories.refusals import Code
+from babylon_rl.trajectories.schema import Trajectory
+
+_MOST_FITTED = 100
+"""Tokenising live prompts is most of the time that `doctor` takes."""
+_NOVEMBER = (
+    "The game's version of November 2025 writes such logs: it records no LLM call, and its prompts "
+    "show no market ids, so they cannot be trained on. Upgrade the game."
+)
+
+
+def check_accepted(sample: LogSample) -> str | None:
+    if not (found := sample.accepted + sample.rejected.total()):
+        return None
+    lines = [f"{sample.accepted / found:.0%} of {found:,} records would be accepted."]
+    for code, count in sample.rejected.most_common():
+        lines.append(f"{count:,} {code}: {sample.reasons.get(code, '')}".strip())
+    if sample.rejected[Code.NO_LLM_CALLS] > sample.accepted:
+        lines.append(_NOVEMBER)
+    return _unless_failed(lines, failed=not (sample.decisions or sample.undecided_steps))
+
+
+def check_readable(sample: LogSample) -> str | None:
+    """Read replies and prompts. Only replies can fail it, since a log may bring its own rewards."""
+    decisions = sample.decisions
+    replies = len(decisions) + sample.undecided_steps
+    readable = sum(env.logged.is_readable for env in decisions)
+    lines = [f"{readable / replies:.0%} of {replies:,} replies are readable."]
+    refused = Counter[str](env.logged.refusal for env in decisions if env.logged.refusal)
+    refused[Refusal.UNREADABLE] += sample.undecided_steps
+    if refused.total():
+        lines.append(f"Not carried out: {describe(refused)}.")
+    if unread := sum(not env.has_quotes for env in decisions):
+        causes = describe({UNREADABLE_PROMPT: unread})
+        lines.append(f"Not replayed: {causes}. If they show markets, set rewards.quote_parser.")
+    elif decisions:
+        lines.append("The markets in every prompt can be read.")
+    return _unless_failed(lines, failed=2 * readable < replies)
+
+
+def check_settled(sample: LogSample) -> str | None:
+    trades = [env for env in sample.decisions if env.logged.trade]
+    if not trades:
+        return None
+    settlements = [env.logged.settlement for env in trades]
+    states = Counter(settlement.state for settlement in settlements)
+    lines = [f"{states[State.SETTLED] / len(trades):.0%} of {len(trades):,} trades would settle."]
+    if not has_hindsight(trades):
+        lines.append(
+            "Few or none of their markets were found, so only the logs' own P&L or rewards could "
+            "be learnt from. Grant SELECT on the game's market tables, or give dumps of them as "
+            "a source."
+        )
+        rewarded = sum(map(_brings_a_reward, sample.trajectories))
+        return _unless_failed(lines, failed=2 * rewarded < len(sample.trajectories))
+    for state, label in ((State.WAITING, "Waiting"), (State.UNSETTLED, "Never settled")):
+        causes = Counter[str](it.unknown for it in settlements if it.state is state and it.unknown)
+        if causes:
+            lines.append(f"{label}: {describe(causes)}.")
+    if states[State.UNSETTLED]:
+        lines.append("Check that Market, Position and StockPrice cover these hours.")
+    return _unless_failed(lines, failed=2 * states[State.UNSETTLED] > len(trades))
+
+
+def check_fit(sample: LogSample, settings: TrainingSettings) -> str | None:
+    """Fit the samples as training would. It needs the base model's tokenizer, not its weights."""
+    from babylon_rl.inference.loading import load_chat_format
+
+    if not sample.decisions:
+        return None
+    spread = sample.decisions[:: ceil(len(sample.decisions) / _MOST_FITTED)]
+    total = len(spread)
+    episode = [Exchange(env.prompt, env.call.reply.text, 0) for env in spread]
+    limit = settings.max_sample_tokens
+    sampler = Sampler.for_logs([episode], load_chat_format(settings.base_model), limit, None)
+    kept = len(sampler.samples(episode))
+    lines = [f"{kept / total:.0%} of {total:,} samples would fit {limit:,} tokens."]
+    if sampler.view.layout:
+        lines.append("A model trained on them would have a prompt view.")
+    lines.append(fit_warning(sampler.causes, total) or "")
+    return _unless_failed(lines, failed=2 * kept < total)
+
+
+def _brings_a_reward(trajectory: Trajectory) -> bool:
+    """Tell whether it is of use with no market results. A single tick's P&L is not."""
+    if trajectory.pnl is not None:
+        return not is_single_tick(trajectory)
+    return recorded_reward(trajectory) is not None
+
+
+def _unless_failed(lines: list[str], *, failed: bool) -> str:
+    text = " ".join(filter(None, lines))
+    if failed:
+        raise SourceError(text)
+    return text

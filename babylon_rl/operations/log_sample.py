@@ -1,0 +1,76 @@
+"""A sample of the game's logs, taken through the real ingest into a store that is thrown away."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sqlalchemy import func, select
+
+from babylon_rl.envs.loading import ReplayLoader
+from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.settings import Settings, comma_separated
+from babylon_rl.storage.store import Store, open_store
+from babylon_rl.storage.tables import rejects, trajectories
+from babylon_rl.trajectories.catalogue import load_trajectories
+from babylon_rl.trajectories.ingest import ingest
+from babylon_rl.trajectories.ledger import IngestReport
+from babylon_rl.trajectories.listing import is_database
+from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.trajectories.windows import Window
+
+_TRAJECTORIES = 100
+
+
+@dataclass(frozen=True)
+class LogSample:
+    accepted: int
+    rejected: Counter[str]
+    """By code."""
+    reasons: dict[str, str]
+    """For each code, the reason that one record was given, with its remedy."""
+    trajectories: list[Trajectory]
+    decisions: list[ReplayEnv]
+    undecided_steps: int
+    """Steps at which a model was asked, and none of its replies reads as a decision."""
+
+
+async def sample_logs(settings: Settings, sources: Sequence[str]) -> LogSample:
+    """Read what `ingest` would. The sources are only read, and the user's store is not touched."""
+    # Databases go last, so that their market rows are read for the hours of the files too.
+    sources = sorted(sources or comma_separated(settings.sources), key=is_database)
+    with TemporaryDirectory() as scratch:
+        apart = settings.model_copy(update={"home": Path(scratch), "store_url": None})
+        async with open_store(apart) as store:
+            report = await ingest(store, apart, sources, skip=[settings.home], sample=_TRAJECTORIES)
+            return await _read_back(store, report)
+
+
+async def _read_back(store: Store, report: IngestReport) -> LogSample:
+    """Keys are digests, so the first few are an even choice of the trajectories."""
+    reasons = select(rejects.c.code, func.min(rejects.c.reason)).group_by(rejects.c.code)
+    chosen = select(trajectories.c.key).order_by(trajectories.c.key).limit(_TRAJECTORIES)
+    windows = defaultdict[Window | None, dict[str, Trajectory]](dict)
+    loader, decisions, undecided = ReplayLoader(store.settings), [], 0
+    async with store.read() as db:
+        by_code = {row[0]: row[1] for row in await db.execute(reasons)}
+        loaded = await load_trajectories(db, (await db.scalars(chosen)).all())
+        for key, trajectory in loaded.items():
+            window = Window.containing(trajectory.hour) if trajectory.hour else None
+            windows[window][key] = trajectory
+        for window, members in windows.items():
+            for key, envs in (await loader.load(db, members, window)).items():
+                decisions += envs
+                undecided += _undecided_steps(members[key], envs)
+    sampled = list(loaded.values())
+    return LogSample(report.accepted, report.reasons, by_code, sampled, decisions, undecided)
+
+
+def _undecided_steps(trajectory: Trajectory, decisions: Sequence[ReplayEnv]) -> int:
+    """The game logs its decisions as `reasoning`, so an unreadable one passes for no decision."""
+    decided = {env.call.place[0] for env in decisions}
+    return sum(
+        number not in decided and any(call.purpose == "reasoning" for call in step.llm_calls)
+        for number, step in enumerate(trajectory.steps)
+    )
