@@ -1,7 +1,7 @@
 """Tiny models with random weights, and a byte-level tokenizer with a ChatML template."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from babylon_rl.settings import TrainingSettings
@@ -15,11 +15,17 @@ TEMPLATE = (
 )
 
 
-def tokenizer():
+def tokenizer(corpus=()):
+    """A token is a byte, unless words are learnt from a corpus."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
+    if corpus:
+        trainer = trainers.BpeTrainer(
+            vocab_size=2000, initial_alphabet=alphabet, show_progress=False
+        )
+        core.train_from_iterator(corpus, trainer)
     core.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -72,4 +78,13 @@ def save_adapter(folder, seed=0):
 def save(folder, **changes):
     model(**changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_with_words(folder, corpus):
+    """A model that reads long prompts in as few tokens as a real one."""
+    words = tokenizer(corpus)
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), words.eos_token_id)
+    model(vocab_size=len(words), num_hidden_layers=1, **ids).save_pretrained(folder)
+    words.save_pretrained(folder)
     return str(folder)

@@ -5,7 +5,6 @@ import json
 import shutil
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -29,20 +28,23 @@ from babylon_rl.flows.evaluate import ab_test, benchmark
 from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
+from babylon_rl.game.board import read_board
+from babylon_rl.inference.view_file import load_view
 from babylon_rl.operations import apply
 from babylon_rl.release import deployments
 from babylon_rl.release.deployments import live_version
 from babylon_rl.release.registry import list_versions, update_version
 from babylon_rl.release.runs import last_run
 from babylon_rl.sim.live.options import LiveOptions
-from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.output import write_database
 from babylon_rl.sim.live.play import play
 from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.storage.leases import TRAINING, lease, lease_holder
+from babylon_rl.storage.postgres import Postgres
 from babylon_rl.storage.tables import batch_members, trajectories
 from babylon_rl.tasks import data, evaluations, machine, models, release, triggers
 from babylon_rl.trajectories import ingest as intake
-from tests import game_database
+from tests import game_database, tiny
 from tests.versions import add_version
 
 STAGES = [
@@ -122,19 +124,28 @@ async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monk
     assert all(task.retries and task.timeout_seconds for task in STAGES)
 
 
-async def test_full_size_live_prompts_go_through_every_stage_with_none_dropped(
-    store, tiny_model, logs, in_process
+async def test_full_size_prompts_from_the_games_database_go_through_every_stage_with_none_dropped(
+    postgres, store, tmp_path, in_process, monkeypatch
 ):
-    write_folder(play(LiveOptions(prompts="full", hours=8, agents=3, decisions=160)), logs)
+    played = play(LiveOptions(prompts="full", hours=6, agents=3, decisions=72))
+    prompts = [truth.prompt for truth in played.truths]
+    base_model = tiny.save_with_words(tmp_path / "model", [prompt.user for prompt in prompts[:8]])
+    await write_database(played, Postgres(url := await postgres.new_database(), "DATABASE_URL"))
+    monkeypatch.setenv("DATABASE_URL", url)
     quick = {"training.max_steps": 1, "training.trajectories_per_step": 1}
     quick |= {"benchmark.replay_decisions": 2, "benchmark.max_reply_tokens": 1}
     quick |= {"readiness.min_groups": 2, "gate.min_clusters": 2}
-    place = {"home": str(store.home), "training.base_model": tiny_model}
-    result = await train([str(logs)], "cpu", quick | place)
+    place = {"home": str(store.home), "training.base_model": base_model}
+    result = await train(profile="cpu", overrides=quick | place)
+
     (model,) = await list_versions(store)
     assert (result.evidence, result.benchmark["candidate"]["decisions"]) == ("replay", 2)
-    assert model.metrics["samples"]["dropped"] == 0
-    assert "did not fit whole" in Path(result.report_path).read_text()  # A token is a byte here.
+    assert (model.metrics["samples"]["dropped"], model.metrics["sample_causes"]) == (0, {})
+    view = load_view(model.adapter_path)
+    for prompt in prompts:
+        shown = view.apply(prompt).user
+        assert len(shown) < 0.8 * len(prompt.user)
+        assert read_board(shown) == read_board(prompt.user)
 
 
 async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, store, monkeypatch):
