@@ -14,7 +14,7 @@ from babylon_rl.envs.env import listed_actions, read_decision
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Trade
-from babylon_rl.game.board import Holding
+from babylon_rl.game.board import Holding, has_unread_markets
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision, Settlement, State, Unknown
 from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
@@ -53,8 +53,10 @@ class ReplayEnv:
 
     @property
     def has_quotes(self) -> bool:
-        """False where the prompt is in a layout that cannot be read."""
-        return bool(self.call.board.quotes or self.options.quote_parser)
+        """False where the prompt, or one of its lists of markets, is in an unreadable layout."""
+        if self.options.quote_parser:
+            return True
+        return bool(self.call.board.quotes) and not has_unread_markets(self.prompt.user)
 
     @cached_property
     def logged(self) -> Decision:

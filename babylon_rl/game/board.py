@@ -30,6 +30,7 @@ _HELD_PERP = re.compile(
 )
 _BALANCE = re.compile(rf"Balance(?:\*\*)?:(?:\*\*)? \$({_NUMBER})")
 _POSITIONS_HEADING = re.compile(r"positions\b", re.IGNORECASE)
+_MARKET_HEADINGS = (re.compile(r"\bprediction markets$"), re.compile(r"\bperp\w* markets$"))
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,24 @@ def read_board(prompt: str) -> Board:
         tuple(holding for holding, _ in held) if says_holdings else None,
         _number(balance[1]) if balance else None,
     )
+
+
+def has_unread_markets(prompt: str) -> bool:
+    """Tell whether a list of markets gives no quote, though the rest of the board may be read.
+
+    >>> has_unread_markets("# Prediction Markets\\n7. Rain? 41 cents")
+    True
+    >>> has_unread_markets("# Prediction Markets\\nNo markets in the last 24 hours.")
+    False
+    """
+    sections = split_sections(prompt)
+    for heading in _MARKET_HEADINGS:
+        first = next((section for section in sections if heading.search(section.name)), None)
+        listed = "".join(first.lines[1:]).strip() if first else ""
+        has_markets = re.search(r"\d", listed) and not listed.startswith("No ")
+        if has_markets and not any(_listed_quotes(listed)):
+            return True
+    return False
 
 
 def board_lines(text: str) -> set[int]:
