@@ -46,6 +46,8 @@ class RecordedCall:
     trade: Trade | None
     """The trade that the game says it made."""
     result: Mapping[str, Any]
+    is_live_format: bool = False
+    """Whether the live game's service asked it, and so would read the replies that we write."""
 
     @property
     def shares(self) -> float | None:
@@ -96,7 +98,8 @@ def _read_call(
     action: Action | None,
     rules: GameRules,
 ) -> RecordedCall:
-    if not _is_from_live_service(call, rules):
+    is_from_live_service = _is_from_live_service(call, rules)
+    if not is_from_live_service:
         rules = with_older_replies(rules)
     board = read_board(call.user_prompt)
     if board.balance is None and step.environment_state:
@@ -125,6 +128,7 @@ def _read_call(
         carried_out=carried_out,
         trade=trade,
         result=result,
+        is_live_format=is_from_live_service and not trajectory.is_from_our_simulator,
     )
 
 

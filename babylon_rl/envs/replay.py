@@ -16,7 +16,7 @@ from babylon_rl.game import payouts
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Holding, has_unread_markets
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.decision import Decision, Settlement, State, Unknown
+from babylon_rl.game.decision import BetResult, Decision, Settlement, State, Unknown
 from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
 from babylon_rl.game.markets import Pool, Reserves, deposit_of, moves_price_too_far, side_price
 from babylon_rl.game.orders import Refusal
@@ -180,9 +180,9 @@ class ReplayEnv:
         outcome = payouts.Outcome(trade.side.is_yes == yes_won, price, reserves, pool)
         if holding:
             profit = payouts.sale_profit(trade, holding, outcome, call.rules)
-        else:
-            profit = payouts.bet_profit(trade, outcome, call.rules)
-        return Settlement(State.SETTLED, profit, cluster)
+            return Settlement(State.SETTLED, profit, cluster)
+        profit = payouts.bet_profit(trade, outcome, call.rules)
+        return Settlement(State.SETTLED, profit, cluster, bet=BetResult(price, outcome.won))
 
     def _window_resolution(self, market: str, hour: datetime) -> tuple[datetime, Resolution] | None:
         """Find the first result from this hour on. Simulated worlds use an id more than once."""

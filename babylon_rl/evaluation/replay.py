@@ -21,6 +21,7 @@ from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.release.registry import ancestry
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings.plugins import Plugin
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, scores, trajectories
 from babylon_rl.trajectories.catalogue import load_trajectories
@@ -39,6 +40,7 @@ class ReplayEpisode:
     env: ReplayEnv
     archetype: str
     trained_on: frozenset[str]
+    oracle: Plugin | None = None
     done: bool = False
 
     def prompt(self) -> Prompt:
@@ -49,6 +51,8 @@ class ReplayEpisode:
         call = self.env.call
         if name == "scripted":
             return call.reply
+        if name == "oracle" and self.oracle:
+            return Reply(self.oracle.text(call.prompt.user))
         if name == "nothing" or (trade := call.trade) is None:
             return Reply(write_reply(None, ""))
         bets, perps = (Side.BUY_YES, Side.BUY_NO), (Side.OPEN_LONG, Side.OPEN_SHORT)
@@ -75,7 +79,8 @@ async def replay_evidence(
 ) -> Evidence:
     """Take evaluation rows, and scored windows after the last that any of `versions` trained on."""
     most = settings.benchmark.replay_decisions
-    loader = ReplayLoader(settings)
+    loader, function = ReplayLoader(settings), settings.benchmark.oracle
+    oracle = Plugin("benchmark.oracle", function) if function else None
     cases, available, skipped = list[Case](), set[str](), Counter[str]()
     async with store.read() as db:
         batches = [batch for version in versions for batch in await ancestry(db, version)]
@@ -94,7 +99,7 @@ async def replay_evidence(
                         if taken == wanted:
                             break
                         looked_at += 1
-                        case = partial(ReplayEpisode, key, env, archetypes[key], trained_on)
+                        case = partial(ReplayEpisode, key, env, archetypes[key], trained_on, oracle)
                         move = case().step(env.call.reply)
                         if cause := _why_unusable(env, move):
                             skipped[cause] += 1
@@ -102,7 +107,7 @@ async def replay_evidence(
                         taken += 1
                         cases.append(case)
                         available |= {move.cluster} if move.decision.trade else set()
-    baselines = ("nothing", "random", "scripted")
+    baselines = ("nothing", "random", "scripted", *(["oracle"] if oracle else []))
     return Evidence("replay", cases, baselines, available=len(available), skipped=skipped)
 
 
@@ -136,10 +141,16 @@ async def _unseen_hours(
 async def _trained_on(
     db: AsyncConnection, batches: list[int]
 ) -> tuple[frozenset[str], datetime | None]:
-    """Return the markets that these batches traded, and their last hour."""
+    """Return the markets whose results these batches showed, and their last hour."""
     in_batches = batch_members.c.batch_id.in_(batches)
     rows = await db.scalars(select(batch_members.c.decisions).where(in_batches))
-    clusters = {decision["market"] for made in rows for decision in made if decision["market"]}
+    clusters = {
+        cluster
+        for made in rows
+        for decision in made
+        for cluster in (decision["market"], *decision.get("listed_markets", ()))
+        if cluster
+    }
     markets = frozenset(name for cluster in clusters for name in same_markets(cluster))
     last = select(func.max(trajectories.c.hour)).join_from(batch_members, trajectories)
     return markets, await db.scalar(last.where(in_batches))

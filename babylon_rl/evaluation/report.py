@@ -17,6 +17,7 @@ from babylon_rl.storage.tables import inputs, scores, trajectories, versions
 
 _VERSIONS_SHOWN = 24
 _CURVES = {
+    "Expected reward: held out blue, trained red": ["validation_reward", "expected_reward"],
     "Loss": ["loss"],
     "Log-probability: good blue, bad red": ["logprob_good", "logprob_bad"],
     "Gradient norm": ["grad_norm"],
@@ -124,7 +125,10 @@ def _curves(model: ModelVersion) -> dict[str, charts.Lines]:
     steps = model.metrics["curve"]
     drawn = {
         title: charts.lines(
-            *([(one["step"], one[key]) for one in steps if one[key] is not None] for key in keys)
+            *(
+                [(one["step"], one[key]) for one in steps if one.get(key) is not None]
+                for key in keys
+            )
         )
         for title, keys in _CURVES.items()
     }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
+from typing import NamedTuple
 
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import Prompt, Reply
@@ -26,6 +27,13 @@ class Unknown(StrEnum):
     HOLDING = "no_holding"
 
 
+class BetResult(NamedTuple):
+    """How one side of a prediction market was quoted, and how it ended."""
+
+    price: float
+    won: bool
+
+
 @dataclass(frozen=True)
 class Settlement:
     state: State
@@ -35,6 +43,8 @@ class Settlement:
     """Whose luck it shares: one prediction's, or that of an hour's perpetuals, which move alike."""
     unknown: Unknown | None = None
     waits_until: datetime | None = None
+    bet: BetResult | None = None
+    """Only for a purchase in a prediction market that has resolved."""
 
 
 NO_TRADE = Settlement(State.NO_TRADE, 0.0)

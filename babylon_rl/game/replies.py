@@ -133,13 +133,27 @@ def as_action(trade: Trade | None) -> tuple[str, dict[str, Any]]:
 
 def write_reply(trade: Trade | None, thought: str | None = None) -> str:
     """Write the reply that asks for a trade. With no thought it is as short as the game allows."""
+    if thought is None:
+        return write_compact(*compact_action(trade))
     action, parameters = as_action(trade)
-    if thought is not None:
-        reply = {"thought": thought, "action": action, "parameters": parameters, "isFinish": True}
-        return json.dumps(reply)
+    reply = {"thought": thought, "action": action, "parameters": parameters, "isFinish": True}
+    return json.dumps(reply)
+
+
+def compact_action(trade: Trade | None) -> tuple[str, dict[str, Any]]:
+    """Return `as_action` without the market's type, which the game tells from the side."""
+    action, parameters = as_action(trade)
     parameters.pop("marketType", None)
-    compact = {"action": action, "parameters": parameters} if trade else {"action": action}
-    return json.dumps(compact, separators=(",", ":"))
+    return action, parameters
+
+
+def write_compact(
+    action: str, parameters: Mapping[str, Any], *, thought: str = "", ends_tick: bool = False
+) -> str:
+    """Write a reply with the action first. A thought that came first would have made the choice."""
+    fields = {"action": action, "parameters": parameters, "isFinish": ends_tick, "thought": thought}
+    given = {name: value for name, value in fields.items() if value}
+    return json.dumps(given, separators=(",", ":"), ensure_ascii=False)
 
 
 def _read_live(spelt: str, parameters: Mapping[str, Any], rules: GameRules) -> Intent | None:

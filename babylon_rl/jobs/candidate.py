@@ -14,8 +14,9 @@ from babylon_rl.release.registry import get_version, register
 from babylon_rl.settings import Settings
 from babylon_rl.storage.store import Store
 from babylon_rl.storage.tables import batches, versions
-from babylon_rl.training.batch import load_batch
+from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.memory import check_hardware, visible_cards
+from babylon_rl.training.training_data import load_training_data
 
 
 async def train_candidate(store: Store, settings: Settings, batch_id: int) -> str:
@@ -27,12 +28,12 @@ async def train_candidate(store: Store, settings: Settings, batch_id: int) -> st
             return str(done)
         parent = await db.scalar(select(batches.c.parent).where(batches.c.id == batch_id))
     await in_thread(lambda: check_hardware(settings, visible_cards(settings)))
+    folder = job_folder(settings, batch_id)
     job = Job(
+        **vars(await _fixed_data(store, settings, batch_id, folder)),
         settings=settings.dotted(),
-        groups=await load_batch(store, settings, batch_id),
         parent=(await get_version(store, parent)).adapter_path if parent else None,
     )
-    folder = job_folder(settings, batch_id)
     try:
         metrics = await in_thread(run_job, job, folder, settings)
     except TrainingError as error:
@@ -45,9 +46,23 @@ async def train_candidate(store: Store, settings: Settings, batch_id: int) -> st
         shutil.copytree(folder / "adapter", adapter := Path(scratch, "adapter"))
         version = await register(store, settings, batch_id, adapter, metrics)
     (folder / "result.json").unlink()
+    (folder / "data.json").unlink()
     for heavy in (folder / "adapter", *folder.glob("step-*")):
         shutil.rmtree(heavy)
     return version
+
+
+async def _fixed_data(
+    store: Store, settings: Settings, batch_id: int, folder: Path
+) -> TrainingData:
+    """Markets go on resolving, and a checkpoint suits only the data that it was made from."""
+    path = folder / "data.json"
+    if path.exists() and any(folder.glob("step-*")):
+        return TrainingData.model_validate_json(path.read_bytes())
+    data = await load_training_data(store, settings, batch_id)
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(data.model_dump_json(), encoding="utf-8")
+    return data
 
 
 async def interrupted_batch(store: Store, settings: Settings) -> int | None:

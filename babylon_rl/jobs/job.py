@@ -1,6 +1,7 @@
 """What a training's processes share: one folder.
 
 job.json       what to do
+data.json      what to learn from, kept so that a resumed job sees the same
 metrics.jsonl  a line for each step
 step-N/        checkpoints
 adapter/       the result, with result.json
@@ -12,16 +13,13 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from pydantic import BaseModel
-
 from babylon_rl.settings import Settings
-from babylon_rl.training.samples import Exchange
+from babylon_rl.training.dataset import TrainingData
 
 
-class Job(BaseModel):
+class Job(TrainingData):
     settings: dict[str, Any]
     """Dotted, and without the secrets, which travel in the environment."""
-    groups: list[list[list[Exchange]]]
     parent: Path | None = None
     check_packing: bool = False
     vllm_url: str | None = None

@@ -20,9 +20,18 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
     job = Job.read(folder)
     secrets = {name: os.getenv(ENV_PREFIX + name.upper()) or None for name in SECRETS}
     settings = load_settings(job.settings | secrets | {"profile": "cpu"}, ambient=False)
-    rollouts = Rollouts(settings, folder, job.vllm_url)
-    hooks = rollouts, Metrics(folder).append, should_stop
-    metrics = fit(Work(job.groups, folder, job.parent, *hooks, job.check_packing), settings)
+    work = Work(
+        job.groups,
+        folder,
+        job.parent,
+        Rollouts(settings, folder, job.vllm_url),
+        on_step=Metrics(folder).append,
+        should_stop=should_stop,
+        check_packing=job.check_packing,
+        action_lists=job.action_lists,
+        validation=job.validation,
+    )
+    metrics = fit(work, settings) | {"objective": job.objective, "skipped": job.skipped}
     if os.getenv("RANK", "0") == "0":
         (folder / "result.json").write_text(json.dumps(metrics))
 

@@ -21,6 +21,8 @@ class ScoredDecision:
     decision: Decision
     reward: Reward
     advantage: float | None = None
+    lists_actions: bool = False
+    """Whether the other actions at its prompt can be listed and written."""
 
 
 @dataclass
@@ -53,6 +55,9 @@ class ScoredTrajectory:
     def decision_rows(self) -> list[dict[str, Any]]:
         """Return its decisions as they are stored, and as `score --explain` shows them."""
         rows = []
+        # With no time, no outcome can ever turn up for it, so all that it offers is its example.
+        is_bare = self.trajectory.hour is None and self.trajectory.total_reward is None
+        is_demonstration = is_bare and self.dropped is Dropped.NO_REWARD
         for scored in self.decisions:
             decision, settlement = scored.decision, scored.decision.settlement
             is_rewarded = self.reward is not None and scored.reward.is_known
@@ -68,6 +73,8 @@ class ScoredTrajectory:
                 "unknown": settlement.unknown if in_hindsight else None,
                 "reward": scored.reward.total if is_rewarded else None,
                 "advantage": scored.advantage,
+                "lists_actions": in_hindsight and scored.lists_actions,
+                "demonstration": is_demonstration,
             }
             rows.append(row)
         return rows
@@ -94,7 +101,10 @@ def score_trajectory(
             earned = Reward({}, {})
         else:
             earned = reward(decision, archetype, settings)
-        decisions.append(ScoredDecision(env.call.place, decision, earned))
+        lists_actions = env.call.is_live_format and bool(env.call.board.quotes)
+        decisions.append(
+            ScoredDecision(env.call.place, decision, earned, lists_actions=lists_actions)
+        )
     markets = {market for env in envs for market in env.call.markets}
     scored = ScoredTrajectory(key, trajectory, basis, decisions, markets)
     if scored.count(State.WAITING):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 DEFAULT_ARCHETYPE = "default"
 
@@ -30,6 +30,16 @@ def _public_url(url: str) -> str:
 
 def comma_separated(text: str | None) -> list[str]:
     return list(filter(None, map(str.strip, (text or "").split(","))))
+
+
+def _shares(text: object) -> str:
+    try:
+        shares = [float(share) for share in comma_separated(str(text))]
+    except ValueError:
+        shares = []
+    if not shares or not all(0 < share <= 1 for share in shares):
+        raise ValueError("write it as shares above 0 and up to 1, such as 0.01,0.05")
+    return str(text)
 
 
 def _folder_or_bucket(place: str) -> str:
@@ -69,6 +79,7 @@ class Section(BaseModel):
 
 Secret = Annotated[SecretStr | None, AfterValidator(_stripped)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Shares = Annotated[str, BeforeValidator(_shares)]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Url = Annotated[str, AfterValidator(_public_url)]
 Urls = Annotated[

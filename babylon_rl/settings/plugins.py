@@ -12,7 +12,7 @@ from babylon_rl.errors import SettingsError
 
 
 class Plugin:
-    """Calls it for a number or None, and blames the setting if it gives anything else."""
+    """Calls the function, and blames the setting if it fails or gives the wrong kind of value."""
 
     def __init__(self, setting: str, path: str) -> None:
         self.name = f"{setting}, {path},"
@@ -38,3 +38,10 @@ class Plugin:
             raise SettingsError(
                 f"{self.name} failed ({error!r}). It must return a number, or None if it has none."
             ) from error
+
+    def text(self, *arguments: Any) -> str:
+        """Call a function that returns text."""
+        try:
+            return str(self._function(*arguments))
+        except Exception as error:
+            raise SettingsError(f"{self.name} failed ({error!r}). It must return text.") from error

@@ -26,6 +26,7 @@ class BenchmarkSettings(Section):
     replay_decisions: PositiveInt = 2000
     holdout_hours: NonNegativeInt = 48
     holdout_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    oracle: str | None = None
     snapshots: AbsolutePath | None = None
     snapshot_ticks: PositiveInt = 50
     prompts: Literal["compact", "full"] | None = None

@@ -17,6 +17,7 @@ from babylon_rl.settings.fields import (
     ArchetypeName,
     ModelName,
     Section,
+    Shares,
     Url,
     Urls,
     comma_separated,
@@ -29,6 +30,13 @@ class TrainingSettings(Section):
     base_model: ModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
     archetype: ArchetypeName = DEFAULT_ARCHETYPE
     mode: Literal["offline", "online", "hybrid"] = "offline"
+    objective: Literal["auto", "exact", "tapered", "imitation"] = "auto"
+    stakes: Shares = "0.01,0.02,0.05"
+    risk_aversion: Annotated[float, Field(ge=0, le=20)] = 4
+    kl_weight: PositiveFloat = 0.1
+    prompts_per_step: PositiveInt = 6
+    validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.08
+    patience: PositiveInt = 3
     lora_rank: PositiveInt = 16
     lora_alpha: PositiveInt = 32
     learning_rate: PositiveFloat = 3e-4
@@ -46,6 +54,10 @@ class TrainingSettings(Section):
     max_sample_tokens: Annotated[int, Field(ge=16)] = 4096
     row_tokens: PositiveInt = 4096
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @property
+    def stake_shares(self) -> list[float]:
+        return [float(share) for share in comma_separated(self.stakes)]
 
 
 class OnlineSettings(Section):

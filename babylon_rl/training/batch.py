@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from statistics import fmean
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import Row, select
 
 from babylon_rl.game.chat import Prompt
 from babylon_rl.settings import Settings
@@ -21,6 +20,8 @@ from babylon_rl.trajectories.schema import LLMCall
 _ENOUGH_TO_TELL = 20
 """Decisions of one size of stake, below which their spread is mostly luck."""
 _MOST_EVENING = 10
+_MOST_SPREAD = 10
+"""No group's advantages count for more than this many times those of the upper quartile's."""
 
 
 async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[list[Episode]]:
@@ -36,9 +37,7 @@ async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[li
         rows = (await db.execute(query)).all()
         loaded = await load_trajectories(db, [row.key for row in rows])
         served = await served_tokens(db, list(loaded))
-    trained = {
-        row.key: [one for one in row.decisions if one["advantage"] is not None] for row in rows
-    }
+    trained = _with_outliers_tamed(rows)
     scales = _scales(
         [one for own in trained.values() for one in own], settings.training.even_stakes
     )
@@ -62,6 +61,24 @@ async def load_batch(store: Store, settings: Settings, batch_id: int) -> list[li
             own.append([])
         own[-1] += (episode(row.key) for row in group)
     return [bundle for own in bundles.values() for bundle in own]
+
+
+def _with_outliers_tamed(rows: Sequence[Row[*tuple[Any, ...]]]) -> dict[str, list[dict[str, Any]]]:
+    """Return each trajectory's decisions that have an advantage, with wild groups scaled down.
+
+    One scale divides the whole batch, so a single reward of a billion would silence the rest.
+    """
+    trained = {row.key: [it for it in row.decisions if it["advantage"] is not None] for row in rows}
+    by_group = defaultdict[str, list[dict[str, Any]]](list)
+    for row in rows:
+        by_group[row.group_id] += trained[row.key]
+    groups = [decisions for decisions in by_group.values() if decisions]
+    spreads = [_spread([it["advantage"] for it in decisions]) for decisions in groups]
+    usual = sorted(spreads)[3 * (len(spreads) - 1) // 4] if spreads else 1
+    for decisions, spread in zip(groups, spreads, strict=True):
+        for decision in decisions:
+            decision["advantage"] *= min(1, _MOST_SPREAD * usual / spread)
+    return trained
 
 
 def _logged(call: LLMCall) -> Logged:
@@ -100,4 +117,4 @@ def _size(decision: dict[str, Any]) -> int | None:
 
 
 def _spread(advantages: Sequence[float]) -> float:
-    return math.sqrt(fmean([advantage**2 for advantage in advantages] or [0])) or 1.0
+    return math.hypot(*advantages) / math.sqrt(len(advantages) or 1) or 1.0

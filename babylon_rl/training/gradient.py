@@ -1,8 +1,9 @@
 """One step's forward and backward passes."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,9 +12,19 @@ from transformers import PreTrainedModel
 from babylon_rl.errors import OutOfMemoryError
 from babylon_rl.inference.decoder import can_pack
 from babylon_rl.settings import OnlineSettings
+from babylon_rl.training.action_trees import ActionTree
 from babylon_rl.training.logprobs import walk
-from babylon_rl.training.loss import clipped_loss, divergence, tapered_loss
-from babylon_rl.training.packing import Row, Stem, computed_tokens, pack, pack_on_stems, share_out
+from babylon_rl.training.objectives.exact import exact_loss
+from babylon_rl.training.objectives.sampled import clipped_loss, divergence, tapered_loss
+from babylon_rl.training.packing import (
+    Row,
+    Stem,
+    computed_tokens,
+    pack,
+    pack_on_stems,
+    pack_whole,
+    share_out,
+)
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
 
@@ -38,6 +49,11 @@ class Sums:
     ratio: float = 0
     kl: float = 0
     fresh_tokens: float = 0
+    prompts: float = 0
+    """Those whose every action was listed. The rest are sums over them."""
+    expected_reward: float = 0
+    prior_kl: float = 0
+    format_loss: float = 0
 
 
 class Gradient:
@@ -55,7 +71,25 @@ class Gradient:
         """The adapter as training found it, which is what KL and drift are measured from."""
 
     def compute(self, samples: Sequence[Sample]) -> Sums:
-        while (sums := self._try(samples)) is None:
+        return self._accumulate(lambda: self._sampled_pass(samples))
+
+    def compute_exact(self, trees: Sequence[ActionTree], kl_weight: float, anchor: float) -> Sums:
+        return self._accumulate(lambda: self._exact_pass(trees, kl_weight, anchor))
+
+    @torch.no_grad()
+    def expected_rewards(self, trees: Sequence[ActionTree]) -> list[float]:
+        """Return what the policy expects at each prompt, over the actions that can be paid."""
+        mine = self._own_trees(trees)
+        logprobs = self._logprobs(self._rows_for(trees, mine))
+        reward_P = torch.zeros(len(trees), device=self.ranks.device)
+        for number, samples in mine.items():
+            found = [logprobs[id(sample)] for sample in samples]
+            reward_P[number] = exact_loss(found, trees[number].replies, 0)[1].expected_reward
+        self.ranks.add_up([reward_P])
+        return list(reward_P.tolist())
+
+    def _accumulate(self, run: Callable[[], Sums]) -> Sums:
+        while (sums := self._try(run)) is None:
             # Sharded ranks wait for each other in every layer, so one cannot go back alone.
             if self.ranks.sharded or self.row_tokens <= SMALLEST_ROW:
                 raise OutOfMemoryError(
@@ -72,8 +106,17 @@ class Gradient:
         self.ranks.add_up([totals, *(one.grad for one in self.weights if one.grad is not None)])
         return Sums(*totals.tolist())
 
-    def _try(self, samples: Sequence[Sample]) -> Sums | None:
+    def _try(self, run: Callable[[], Sums]) -> Sums | None:
+        """Return None if memory ran out."""
         self.model.zero_grad()
+        try:
+            return run()
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                return None
+            raise
+
+    def _sampled_pass(self, samples: Sequence[Sample]) -> Sums:
         pieces = self._own_pieces(samples)
         trajectories = sum(one.weight for one in samples)
         sums = Sums(computed_tokens=computed_tokens(pieces))
@@ -87,15 +130,74 @@ class Gradient:
             sums.loss += loss.item()
             sums.entropy += entropy_N.sum().item() if row.samples != [_IDLE] else 0
 
-        try:
-            wanted = self.online.kl_weight and any(sample.fresh for sample in samples)
-            reference = self._at_start(pieces) if wanted else {}
-            walk(self.model, pieces, visit)
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                return None
-            raise
+        wanted = self.online.kl_weight and any(sample.fresh for sample in samples)
+        reference = self._at_start(pieces) if wanted else {}
+        walk(self.model, pieces, visit)
         return sums
+
+    def _exact_pass(self, trees: Sequence[ActionTree], kl_weight: float, anchor: float) -> Sums:
+        mine = self._own_trees(trees)
+        rows = self._rows_for(trees, mine)
+        tokens = sum(len(sample.inputs) for samples in mine.values() for sample in samples)
+        sums = Sums(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
+
+        def loss_of(logprobs: Mapping[int, Tensor]) -> Tensor:
+            """Sum the losses of the prompts whose samples are here."""
+            total = 0 * sum(logprob_N.sum() for logprob_N in logprobs.values())  # For idle rows.
+            for number, samples in mine.items():
+                if id(samples[0]) in logprobs:
+                    found = [logprobs[id(sample)] for sample in samples]
+                    loss, metrics = exact_loss(found, trees[number].replies, kl_weight, anchor)
+                    total = total + loss / len(trees)
+                    sums.loss += loss.item() / len(trees)
+                    sums.expected_reward += metrics.expected_reward
+                    sums.prior_kl += metrics.kl
+                    sums.format_loss += metrics.format_loss
+            return cast(Tensor, total)
+
+        if can_pack(self.model.config):
+            walk(self.model, rows, lambda row, it, _: loss_of(_by_id(row, it)).backward())
+        elif rows:
+            self._in_two_passes(rows, loss_of)
+        return sums
+
+    def _in_two_passes(
+        self, rows: Sequence[Row], loss_of: Callable[[Mapping[int, Tensor]], Tensor]
+    ) -> None:
+        """Find the loss's slope at each log-probability, and then take it back a row at a time."""
+        logprobs = {key: found.requires_grad_() for key, found in self._logprobs(rows).items()}
+        loss_of(logprobs).backward()
+
+        def visit(row: Row, logprob_N: Tensor, _: Tensor) -> None:
+            (sample,) = row.samples
+            logprob_N.backward(logprobs[id(sample)].grad)
+
+        walk(self.model, rows, visit)
+
+    def _own_trees(self, trees: Sequence[ActionTree]) -> dict[int, list[Sample]]:
+        """Return the samples of this rank's trees, by the tree's number."""
+        numbers = range(self.ranks.index, len(trees), self.ranks.count)
+        return {number: trees[number].samples() for number in numbers}
+
+    def _rows_for(self, trees: Sequence[ActionTree], mine: Mapping[int, list[Sample]]) -> list[Row]:
+        def rows_of(groups: Iterable[list[Sample]]) -> list[Row]:
+            if can_pack(self.model.config):
+                return pack_whole(groups, self.row_tokens)
+            return [Row.of([sample]) for samples in groups for sample in samples]
+
+        rows = rows_of(mine.values())
+        if self.ranks.sharded:
+            count = self.ranks.count
+            shares = ([tree.samples() for tree in trees[rank::count]] for rank in range(count))
+            rows += [Row.of([_IDLE])] * (max(len(rows_of(share)) for share in shares) - len(rows))
+        return rows
+
+    @torch.no_grad()
+    def _logprobs(self, pieces: Sequence[Row | Stem]) -> dict[int, Tensor]:
+        """Return each sample's log-probabilities, by its `id`."""
+        found: dict[int, Tensor] = {}
+        walk(self.model, pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N)))
+        return found
 
     def _own_pieces(self, samples: Sequence[Sample]) -> Sequence[Row | Stem]:
         shares = share_out(samples, self.ranks.count)
@@ -111,7 +213,7 @@ class Gradient:
         return own + [Row.of([_IDLE])] * idle
 
     def _loss(
-        self, sample: Sample, logprob_N: Tensor, reference: Mapping[Sample, Tensor], sums: Sums
+        self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], sums: Sums
     ) -> Tensor:
         if sample is not _IDLE:
             sums.tokens += len(sample.inputs)
@@ -124,28 +226,21 @@ class Gradient:
         if not sample.fresh:
             return tapered_loss(logprob_N, sample.advantage, sum(sample.logprobs))
         sampled_N = logprob_N.new_tensor(sample.logprobs)
-        start_N = reference.get(sample)
+        start_N = reference.get(id(sample))
         sums.fresh_tokens += len(logprob_N)
         sums.ratio += (logprob_N - sampled_N).exp().sum().item()
         sums.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()
         clip, kl_weight = self.online.clip, self.online.kl_weight
         return clipped_loss(logprob_N, sample.advantage, sampled_N, clip, kl_weight, start_N)
 
-    @torch.no_grad()
-    def _at_start(self, pieces: Sequence[Row | Stem]) -> dict[Sample, Tensor]:
+    def _at_start(self, pieces: Sequence[Row | Stem]) -> dict[int, Tensor]:
         """A continued adapter is held near its parent, and not pulled back to the base model."""
-        found: dict[Sample, Tensor] = {}
-
-        def note(row: Row, logprob_N: Tensor, _: Tensor) -> None:
-            found.update(zip(row.samples, _by_sample(row, logprob_N), strict=True))
-
         now = [weight.data for weight in self.weights]
         try:
             self._use(self.start)
-            walk(self.model, pieces, note)
+            return self._logprobs(pieces)
         finally:
             self._use(now)
-        return found
 
     def _use(self, values: list[Tensor]) -> None:
         for weight, value in zip(self.weights, values, strict=True):
@@ -154,3 +249,7 @@ class Gradient:
 
 def _by_sample(row: Row, value_N: Tensor) -> Sequence[Tensor]:
     return list(value_N.split([len(sample.reply) for sample in row.samples]))
+
+
+def _by_id(row: Row, value_N: Tensor) -> dict[int, Tensor]:
+    return dict(zip(map(id, row.samples), _by_sample(row, value_N), strict=True))

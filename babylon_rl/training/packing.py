@@ -61,6 +61,12 @@ def pack(samples: Iterable[Sample], row_tokens: int) -> list[Row]:
     return [Row.of(run) for run in _fill([[one] for one in in_order(samples)], row_tokens)]
 
 
+def pack_whole(groups: Iterable[Sequence[Sample]], row_tokens: int) -> list[Row]:
+    """Pack groups into rows without dividing any, for a loss that needs a whole group at once."""
+    runs = sorted(map(in_order, groups), key=lambda run: run[0].inputs)
+    return [Row.of(run) for run in _fill(runs, row_tokens)]
+
+
 def pack_on_stems(samples: Iterable[Sample], row_tokens: int, start: int = 0) -> list[Row | Stem]:
     parts = list(_divide(in_order(samples), row_tokens, start))
     runs = _fill([part for part in parts if isinstance(part, list)], start + row_tokens)

@@ -3,21 +3,36 @@
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, case, exists, func, insert, select
+from sqlalchemy import ColumnElement, Row, case, exists, func, insert, select, true
 
 from babylon_rl.release.deployments import live_version, rolled_back
 from babylon_rl.release.registry import Verdict, ancestry, list_versions
+from babylon_rl.rewards.basis import Basis
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.storage.store import Store, pages
 from babylon_rl.storage.tables import batch_members, batches, scores, trajectories, versions
 from babylon_rl.training.holdout import held_out_from
+from babylon_rl.training.objectives import Objective, choose_objective
 from babylon_rl.trajectories.windows import Window
 
 _Member = Row[*tuple[Any, ...]]
 _RECENT_VERSIONS = 24
+_RECENT_TRAJECTORIES = 2000
+_USABLE = {
+    Objective.TAPERED: scores.c.advantage.is_not(None),
+    Objective.EXACT: (scores.c.basis == Basis.HINDSIGHT) & scores.c.reward.is_not(None),
+    Objective.IMITATION: true(),
+}
+_WHAT_COUNTS = {
+    Objective.TAPERED: "A group is two or more trajectories of one closed window, scenario and "
+    "archetype whose rewards differ.",
+    Objective.EXACT: "A group is one or more trajectories of one closed window whose markets "
+    "have results.",
+    Objective.IMITATION: "For imitation, each trajectory is a group.",
+}
 
 
 class Strategy(StrEnum):
@@ -41,6 +56,7 @@ class Plan:
     missing: dict[str, int]
     """How many more `groups` and `trajectories` are needed, where any are."""
     keys: list[str] = field(default_factory=list, repr=False)
+    objective: Objective = Objective.TAPERED
 
 
 async def plan_training(store: Store, settings: Settings) -> Plan:
@@ -50,21 +66,22 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
     would be tried every hour, until it passed the gate by luck.
     """
     needs = settings.readiness
-    count = select(func.count(scores.c.reward)).join_from(scores, trajectories)
+    objective = await _objective(store, settings)
+    counted = scores.c.key if objective is Objective.IMITATION else scores.c.reward
+    count = select(func.count(counted)).join_from(scores, trajectories)
     async with store.read() as db:
         scored = (await db.execute(count.where(*_in_scope(settings)))).scalar_one()
     start = await _starting_point(store, settings, scored)
     if settings.training.mode == "online":
         return Plan(True, "Online training makes its own data.", start, {})
-    new, groups = await _available_groups(store, settings, start.parent)
+    new, groups = await _available_groups(store, settings, start.parent, objective)
 
     missing, lacks = {}, []
     if new < needs.min_groups and not (needs.force and groups):
         missing["groups"] = (1 if needs.force else needs.min_groups) - new
         lacks.append(
             f"{new} new groups carry signal, {missing['groups']} too few "
-            "(readiness.min_groups). A group is two or more trajectories of one closed window, "
-            "scenario and archetype whose rewards differ."
+            f"(readiness.min_groups). {_WHAT_COUNTS[objective]}"
         )
     if start.strategy is not Strategy.FORCE_FIRST and scored < needs.min_scored and not needs.force:
         missing["trajectories"] = needs.min_scored - scored
@@ -73,7 +90,7 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
             "(readiness.min_scored)."
         )
     if missing:
-        return Plan(False, " ".join(lacks), start, missing)
+        return Plan(False, " ".join(lacks), start, missing, objective=objective)
 
     keys: list[str] = []
     most = min(needs.max_trajectories, await _affordable(store, settings))
@@ -82,7 +99,7 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
             break
         keys += (member.key for member in group)
     reason = f"{new} new groups carry signal, and {len(keys)} trajectories will be trained on."
-    return Plan(True, reason, start, {}, keys)
+    return Plan(True, reason, start, {}, keys, objective)
 
 
 async def save_batch(store: Store, plan: Plan) -> int:
@@ -91,11 +108,28 @@ async def save_batch(store: Store, plan: Plan) -> int:
     async with store.write() as db:
         created = insert(batches).values(parent=plan.start.parent).returning(batches.c.id)
         batch_id: int = (await db.execute(created)).scalar_one()
-        rows = select(batches.c.id, *scores.c[copied]).join(scores, batches.c.id == batch_id)
+        numbers = (func.coalesce(column, 0) for column in scores.c["reward", "advantage"])
+        rows = select(batches.c.id, scores.c.key, scores.c.group_id, *numbers, scores.c.decisions)
+        rows = rows.join(scores, batches.c.id == batch_id)
         for keys in pages(plan.keys):
-            chosen = rows.where(scores.c.key.in_(keys), scores.c.advantage.is_not(None))
+            chosen = rows.where(scores.c.key.in_(keys), _USABLE[plan.objective])
             await db.execute(insert(batch_members).from_select(("batch_id", *copied), chosen))
     return batch_id
+
+
+async def _objective(store: Store, settings: Settings) -> Objective:
+    """Choose by the newest trajectories that have a reward or, if none has, by the newest."""
+    newest = (
+        select(scores.c.decisions)
+        .join_from(scores, trajectories)
+        .where(*_in_scope(settings), *await _in_range(store, settings))
+        .order_by(trajectories.c.hour.desc().nulls_last())
+        .limit(_RECENT_TRAJECTORIES)
+    )
+    async with store.read() as db:
+        rows = list(await db.scalars(newest.where(scores.c.reward.is_not(None))))
+        rows = rows or list(await db.scalars(newest))
+    return choose_objective(settings.training.objective, list(chain.from_iterable(rows)))
 
 
 async def _affordable(store: Store, settings: Settings) -> float:
@@ -144,7 +178,7 @@ async def _starting_point(store: Store, settings: Settings, scored: int) -> Star
 
 
 async def _available_groups(
-    store: Store, settings: Settings, parent: str | None
+    store: Store, settings: Settings, parent: str | None, objective: Objective
 ) -> tuple[int, list[list[_Member]]]:
     """How many groups hold something new to every candidate, and enough groups to fill a batch.
 
@@ -156,14 +190,17 @@ async def _available_groups(
         batch_members.c.batch_id == versions.c.batch_id,
         versions.c.archetype == settings.training.archetype,
     )
-    is_new = func.max(case((tried, 0), else_=1)).over(partition_by=scores.c.group_id)
+    group_id = scores.c.key if objective is Objective.IMITATION else scores.c.group_id
+    is_new = func.max(case((tried, 0), else_=1)).over(partition_by=group_id)
     in_range = await _in_range(store, settings)
     async with store.read() as db:
         inherited = batch_members.c.batch_id.in_(await ancestry(db, parent))
         available = (
-            select(*scores.c["key", "group_id", "window_id"], is_new.label("is_new"))
+            select(
+                *scores.c["key", "window_id"], group_id.label("group_id"), is_new.label("is_new")
+            )
             .join_from(scores, trajectories)
-            .where(scores.c.advantage.is_not(None), *_in_scope(settings), *in_range)
+            .where(_USABLE[objective], *_in_scope(settings), *in_range)
             .where(~exists().where(in_a_batch, inherited))
             .subquery()
             .c

@@ -14,15 +14,19 @@ from accelerate.utils import set_seed
 
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.game.causes import describe
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, TrainingSettings
+from babylon_rl.training.action_lists import ActionList
+from babylon_rl.training.action_trees import as_episode, encode_trees
 from babylon_rl.training.agreement import packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
+from babylon_rl.training.early_stopping import Validator
 from babylon_rl.training.gradient import Gradient, Sums
 from babylon_rl.training.learner import Learner, load_learner
+from babylon_rl.training.objectives.exact import anchor_weight
 from babylon_rl.training.optimiser import Optimiser
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Episode, Sample, Sampler
-from babylon_rl.training.schedule import plan_steps, with_rollouts
+from babylon_rl.training.schedule import Step, plan_exact_steps, plan_steps, with_rollouts
 
 Rollouts = Callable[[Learner, int], list[Sample]]
 """Gives a step its fresh samples, from the policy as it now is."""
@@ -39,6 +43,8 @@ class Work:
     on_step: Callable[[dict[str, Any]], None] = lambda _: None
     should_stop: Callable[[], bool] = lambda: False
     check_packing: bool = False
+    action_lists: Sequence[ActionList] = ()
+    validation: Sequence[ActionList] = ()
 
 
 @dataclass
@@ -56,10 +62,8 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
     ranks = Ranks(fsdp=settings.hardware.strategy == "fsdp")
     set_seed(training.seed % 2**32)
     learner = load_learner(settings, work.parent, ranks)
-    episodes = [episode for group in work.groups for episode in group]
-    sampler = Sampler.for_logs(episodes, learner.chat, training.max_sample_tokens, work.parent)
+    sampler, logged = _encode(work, learner, training)
     learner = replace(learner, view=sampler.view)
-    logged = plan_steps([list(map(sampler.samples, group)) for group in work.groups], training)
     if not (steps := with_rollouts(logged, settings)):
         raise TrainingError(
             f"Training took no step, since no sample was left: {describe(sampler.causes)}. "
@@ -67,80 +71,103 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
         )
     gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
     optimiser = Optimiser(gradient.weights, len(steps), training)
+    validator = Validator(encode_trees(work.validation, sampler), gradient, training.patience)
     digest = sha256(repr((steps, work.parent, settings.learning_digest())).encode()).hexdigest()
     checkpoints = Checkpoints(work.folder, settings.checkpoints.keep, digest)
     place = Place()
     if saved := checkpoints.load(settings.checkpoints.resume):
         place = Place(**optimiser.restore(*saved))
+        validator.restore(*saved)
 
-    while (step := optimiser.taken) < optimiser.steps:
-        started, samples = time.perf_counter(), steps[step]
-        if samples is None:
+    while optimiser.taken < optimiser.steps and not validator.has_stalled:
+        started, step = time.perf_counter(), steps[optimiser.taken]
+        if step is None:
             assert work.rollouts
-            samples = ranks.from_leader(work.rollouts(learner, step) if ranks.leads else [])
-            has_signal = any(sample.advantage for sample in samples)
+            fresh = work.rollouts(learner, optimiser.taken) if ranks.leads else []
+            step = Step(ranks.from_leader(fresh))
+            has_signal = any(sample.advantage for sample in step.samples)
             place.tied_steps = 0 if has_signal else place.tied_steps + 1
             if place.tied_steps == _MOST_TIED_STEPS and training.mode == "online":
-                if step < _MOST_TIED_STEPS:
+                if optimiser.taken < _MOST_TIED_STEPS:
                     raise _no_signal()
                 break  # The policy has settled, and what it has learnt is kept for the gate.
-        figures = _take_step(samples, gradient, optimiser, training.max_grad_norm)
-        place.seconds += (seconds := time.perf_counter() - started)
-        figures["tokens_per_second"] = figures["tokens"] / seconds
+        figures = _take_step(step, gradient, optimiser, training)
+        figures["tokens_per_second"] = figures["tokens"] / (time.perf_counter() - started)
+        figures["validation_reward"] = validator.measure_if_due(optimiser.taken, optimiser.steps)
+        place.seconds += time.perf_counter() - started
         place.curve.append(figures)
 
-        # When time is short the schedule closes in, so that the rate still falls before the end.
+        # Shorten the learning-rate schedule so that it ends within `training.minutes`.
         affordable = int(60 * training.minutes / place.seconds * optimiser.taken)
         optimiser.steps = ranks.from_leader(max(min(len(steps), affordable), optimiser.taken))
         stopping = ranks.any(work.should_stop())
         if ranks.leads:
             if stopping or optimiser.taken % settings.checkpoints.every == 0:
-                checkpoints.save(optimiser.taken, *optimiser.state(vars(place)))
+                checkpoints.save(
+                    optimiser.taken, *validator.added_to(*optimiser.state(vars(place)))
+                )
             work.on_step(figures | {"steps": optimiser.steps})
         if stopping:
             raise StoppedError(f"Training was stopped, and saved at step {optimiser.taken}.")
 
     optimiser.finish()
+    validation = validator.keep_the_best(optimiser.taken)
     _check_moved(gradient, optimiser.taken)
     if ranks.leads:
         learner.save(work.folder / "adapter")
     checks = {}
     if work.check_packing:
         checks["packing"] = packed_against_unpacked(learner, sharded=ranks.sharded)
-    trained = [one for samples in steps[: optimiser.taken] for one in samples or ()]
+    trained = [it for step in steps[: optimiser.taken] if step for it in step.examples]
+    planned = {example.origin for step in logged for example in step.examples}
     return checks | {
         "mode": training.mode,
         "steps": optimiser.taken,
+        "planned_steps": len(steps),
+        "validation": validation,
         "samples": dict(sampler.counts),
         "sample_causes": dict(sampler.causes),
         "prompt_view": sampler.view.describe(),
-        "tokens": sum(one["tokens"] for one in place.curve),
-        "computed_tokens": sum(one["computed_tokens"] for one in place.curve),
-        "prompt_tokens": median(len(one.prompt) for one in trained) if trained else None,
+        "tokens": sum(figures["tokens"] for figures in place.curve),
+        "computed_tokens": sum(figures["computed_tokens"] for figures in place.curve),
+        "prompt_tokens": median(len(example.prompt) for example in trained) if trained else None,
         "seconds": place.seconds,
         "ranks": ranks.count,
         "row_tokens": gradient.row_tokens,
         "curve": place.curve,
-        "unreached": sorted(
-            {one.origin for step in logged for one in step} - {one.origin for one in trained}
-        ),
+        "unreached": sorted(planned - {example.origin for example in trained}),
     }
 
 
+def _encode(work: Work, learner: Learner, training: TrainingSettings) -> tuple[Sampler, list[Step]]:
+    """Choose the prompt view, tokenise the logs through it, and divide them into steps."""
+    episodes = [episode for group in work.groups for episode in group]
+    episodes += map(as_episode, [*work.action_lists, *work.validation])
+    sampler = Sampler.for_logs(episodes, learner.chat, training.max_sample_tokens, work.parent)
+    groups = [list(map(sampler.samples, group)) for group in work.groups]
+    steps = [Step(samples) for samples in plan_steps(groups, training)]
+    return sampler, steps + plan_exact_steps(encode_trees(work.action_lists, sampler), training)
+
+
 def _take_step(
-    samples: Sequence[Sample], gradient: Gradient, optimiser: Optimiser, max_norm: float
+    step: Step, gradient: Gradient, optimiser: Optimiser, training: TrainingSettings
 ) -> dict[str, Any]:
-    share = gradient.online.learning_rate_share if any(one.fresh for one in samples) else 1
-    sums = gradient.compute(samples) if samples else Sums()
+    is_fresh = any(sample.fresh for sample in step.samples)
+    share = gradient.online.learning_rate_share if is_fresh else 1
+    if step.trees:
+        anchor = anchor_weight(optimiser.taken / optimiser.steps)
+        sums = gradient.compute_exact(step.trees, training.kl_weight, anchor)
+    else:
+        sums = gradient.compute(step.samples) if step.samples else Sums()
     rate = share * optimiser.learning_rate
-    norm = torch.nn.utils.clip_grad_norm_(gradient.weights, max_norm).item()
+    norm = torch.nn.utils.clip_grad_norm_(gradient.weights, training.max_grad_norm).item()
     if not math.isfinite(sums.loss + norm):
         raise _diverged(optimiser.taken + 1)
     optimiser.step(share)
     moves = [now.detach() - was for now, was in zip(gradient.weights, gradient.start, strict=True)]
     if not math.isfinite(drift := torch.nn.utils.get_total_norm(moves).item()):
         raise _diverged(optimiser.taken)
-    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    rewards = [sample.reward for sample in step.samples if sample.reward is not None]
     return {
         "step": optimiser.taken,
         "loss": sums.loss,
@@ -153,6 +180,9 @@ def _take_step(
         "kl": _mean(sums.kl, sums.fresh_tokens) if gradient.online.kl_weight else None,
         "ratio": _mean(sums.ratio, sums.fresh_tokens),
         "reward": _mean(sum(rewards), len(rewards)),
+        "expected_reward": _mean(sums.expected_reward, sums.prompts),
+        "prior_kl": _mean(sums.prior_kl, sums.prompts),
+        "format_loss": _mean(sums.format_loss, sums.prompts),
         "tokens": int(sums.tokens),
         "computed_tokens": int(sums.computed_tokens),
         "packing_ratio": _mean(sums.tokens, sums.computed_tokens),

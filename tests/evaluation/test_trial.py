@@ -111,7 +111,7 @@ async def test_replay_waits_for_evidence_then_promotes_and_reports(
     assert all(texts.values())
     assert json.dumps(HOSTILE) in texts["disagreements"]
     assert reason in texts["verdict"]
-    assert (title, injected, curves, len(requests)) == ("v1.0.0 promoted · babylon-rl", 0, 7, 1)
+    assert (title, injected, curves, len(requests)) == ("v1.0.0 promoted · babylon-rl", 0, 6, 1)
 
 
 async def test_held_out_hours_and_evaluation_rows_are_replayed_and_never_trained_on(

@@ -18,7 +18,9 @@ class Pipeline:
         """Each agent's advantages, by its number."""
         self.files += 1
         put(self.logs / f"{self.files}.jsonl", lines(*records))
-        self.settings = self.configure({"readiness.force": True} | (settings or {}))
+        self.settings = self.configure(
+            {"readiness.force": True, "training.objective": "tapered"} | (settings or {})
+        )
         await ingest(self.store, self.settings, sources or [self.logs])
         self.report = await score(self.store, self.settings)
         if not (plan := await plan_training(self.store, self.settings)).ready:

@@ -12,7 +12,7 @@ from babylon_rl.inference.decoder import can_pack
 from babylon_rl.settings import OnlineSettings
 from babylon_rl.training import logprobs, packing
 from babylon_rl.training.gradient import Gradient
-from babylon_rl.training.loss import REPLY_TOKENS, tapered_loss
+from babylon_rl.training.objectives.sampled import REPLY_TOKENS, tapered_loss
 from babylon_rl.training.packing import (
     Row,
     Stem,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.loss import REPLY_TOKENS, clipped_loss, tapered_loss
+from babylon_rl.training.objectives.sampled import REPLY_TOKENS, clipped_loss, tapered_loss
 from babylon_rl.training.optimiser import Optimiser
 
 

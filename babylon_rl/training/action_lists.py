@@ -1,0 +1,203 @@
+"""What exact GRPO learns from: at each recorded prompt, every action and what it would have earned.
+
+Trades are paid by replay. Social actions earn no money, so the logs' mix of them is the prior that
+the policy keeps to, and their words are imitated from the logged replies.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.game.actions import TRADE, WAIT, Trade
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import BetResult, Decision
+from babylon_rl.game.replies import compact_action, write_compact
+from babylon_rl.rewards.archetypes import Archetype
+from babylon_rl.rewards.growth import utility
+from babylon_rl.rewards.reward import Reward, reward
+from babylon_rl.settings import RewardSettings, TrainingSettings
+
+_TRADING_PRIOR = 0.4
+"""Of the logs' trades and waits together. Below a half, so that it takes an edge to trade."""
+_LEAST_TRADING = 0.1
+"""The prior's share for trades and waits, however seldom the logged agents traded."""
+_LEAST_SHARE = 0.01
+"""A rarer social action is listed only at the prompts where it was taken."""
+
+
+class ListedAction(NamedTuple):
+    reply: str
+    prior: float
+    reward: float | None
+    """In units of the largest listed stake. None while its market's result is unknown."""
+    market: str | None = None
+    """The cluster whose luck it shares."""
+    imitation: float = 0.0
+    """How much the rest of its reply is imitated, once the action is chosen."""
+    bet: BetResult | None = None
+
+
+class ActionList(NamedTuple):
+    prompt: Prompt
+    actions: Sequence[ListedAction]
+    origin: str = ""
+    """The key of its trajectory."""
+
+    @property
+    def markets(self) -> set[str]:
+        return {action.market for action in self.actions if action.market}
+
+    def without(self, markets: Iterable[str]) -> "ActionList":
+        """Return the list with these markets' results hidden, as if they were still open."""
+        hidden = set(markets)
+        actions = [
+            action._replace(reward=None, market=None, bet=None)
+            if action.market in hidden
+            else action
+            for action in self.actions
+        ]
+        return self._replace(actions=actions)
+
+
+@dataclass(frozen=True)
+class LoggedPrompt:
+    env: ReplayEnv
+    origin: str = ""
+    ends_tick: bool = False
+    """Whether it was its tick's last. The game never saves the reply that ends a tick."""
+    bonus: float = 0.0
+    """What the judge and the user's own reward add to the logged reply."""
+
+
+class ActionLister:
+    """Lists the actions at a batch's prompts.
+
+    The adapter for all agents is judged on money alone, and so learns from money alone. Given an
+    `archetype`, its habits count too, and replies keep their thoughts, as its gate rewards them.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[LoggedPrompt],
+        training: TrainingSettings,
+        rewards: RewardSettings,
+        archetype: Archetype | None = None,
+    ) -> None:
+        self.training, self.rewards, self.archetype = training, rewards, archetype
+        self._rng = random.Random(training.seed)
+        kinds = [(_kind(prompt.env.logged), prompt.env.logged) for prompt in prompts]
+        self._examples = {kind: decision for kind, decision in kinds if kind}
+        counts = Counter(kind for kind, _ in kinds if kind)
+        self._mix = {kind: count / counts.total() for kind, count in counts.items()}
+
+    def list_actions(self, logged: LoggedPrompt) -> ActionList:
+        trading = max(self._mix.get(TRADE.name, 0) + self._mix.get(WAIT.name, 0), _LEAST_TRADING)
+        waiting = logged.env.pay(Reply(wait := write_compact(WAIT.name, {})))
+        bonus = logged.bonus if _kind(logged.env.logged) == WAIT.name else 0
+        actions = [
+            ListedAction(
+                wait, trading * (1 - _TRADING_PRIOR), self._reward(waiting, bonus), None, 1
+            ),
+            *self._trades(logged, trading * _TRADING_PRIOR),
+            *self._social_actions(logged),
+        ]
+        return ActionList(logged.env.prompt, actions, logged.origin)
+
+    def _trades(self, logged: LoggedPrompt, prior: float) -> list[ListedAction]:
+        env, made = logged.env, logged.env.logged.trade
+        bankroll = env.logged.bankroll
+        stakes = sorted({round_stake(share * bankroll) for share in self.training.stake_shares})
+        paid = {
+            trade: env.pay(Reply(write_compact(*compact_action(trade))))
+            for trade in env.actions(stakes)
+            if trade
+        }
+        if not paid:
+            return []
+        like_logged = [trade for trade in paid if made and _same_bet(trade, made)]
+        shown_whole = self._rng.choice(like_logged or list(paid))
+        actions = []
+        for trade, decision in paid.items():
+            is_logged = trade in like_logged
+            reply = write_compact(
+                *compact_action(trade),
+                thought=self._thought(logged) if is_logged else "",
+                ends_tick=logged.ends_tick,
+            )
+            earned = self._reward(decision, logged.bonus * is_logged, _held_profit(trade, paid))
+            cluster, bet = decision.settlement.cluster, decision.settlement.bet
+            imitation = 1.0 if trade == shown_whole else 0.0
+            actions.append(ListedAction(reply, prior / len(paid), earned, cluster, imitation, bet))
+        return actions
+
+    def _social_actions(self, logged: LoggedPrompt) -> list[ListedAction]:
+        """Only the logged one has words of its own here. The others are listed by name alone."""
+        actions, taken = [], logged.env.logged
+        for kind, share in self._mix.items():
+            if kind in (TRADE.name, WAIT.name):
+                continue
+            if kind == _kind(taken) and taken.intent:
+                parameters, thought = taken.intent.parameters, self._thought(logged)
+                reply = write_compact(kind, parameters, thought=thought, ends_tick=logged.ends_tick)
+                imitation = math.exp(min(logged.bonus, 1))
+                earned = self._reward(taken, logged.bonus)
+                actions.append(ListedAction(reply, share, earned, None, imitation))
+            elif share >= _LEAST_SHARE:
+                earned = self._reward(self._examples[kind], 0)
+                actions.append(ListedAction(write_compact(kind, {}), share, earned))
+        return actions
+
+    def _thought(self, logged: LoggedPrompt) -> str:
+        intent = logged.env.logged.intent
+        return intent.thought if intent and self.archetype else ""
+
+    def _reward(self, decision: Decision, bonus: float, held_profit: float = 0.0) -> float | None:
+        """Return its reward, with growth of the bankroll for P&L. Listed replies tie on format."""
+        if decision.profit is None:
+            return None
+        scale, aversion = self.rewards.pnl_scale, self.training.risk_aversion
+        before = held_profit / decision.bankroll
+        after = before + decision.profit / decision.bankroll
+        parts: dict[str, float | None] = {
+            "pnl": scale * (utility(after, aversion) - utility(before, aversion))
+        }
+        weights: Mapping[str, float] = {"pnl": 1.0}
+        if self.archetype:
+            earned = reward(decision, self.archetype, self.rewards)
+            parts["behaviour"], weights = earned.parts["behaviour"], earned.weights
+        return Reward(parts, weights, bonus).total / (scale * max(self.training.stake_shares))
+
+
+def round_stake(amount: float) -> float:
+    """Round to the nearest of 1, 2, 5, 10, 20 and so on, so that stakes are easy to learn.
+
+    >>> [round_stake(amount) for amount in (0.3, 48.7, 104, 260, 800)]
+    [1, 50, 100, 200, 1000]
+    """
+    power = 10 ** math.floor(math.log10(max(amount, 1)))
+    ladder = (step * power for step in (1, 2, 5, 10))
+    return int(min(ladder, key=lambda stake: abs(math.log(stake / amount))))
+
+
+def _kind(decision: Decision) -> str | None:
+    """Return the name of the action that was carried out. FINISH counts as WAIT."""
+    if decision.refusal or decision.intent is None:
+        return None
+    return WAIT.name if decision.intent.action.ends_tick else decision.intent.action.name
+
+
+def _same_bet(trade: Trade, other: Trade) -> bool:
+    return (trade.market.upper(), trade.side) == (other.market.upper(), other.side)
+
+
+def _held_profit(trade: Trade, paid: Mapping[Trade, Decision]) -> float:
+    """Return what the agent's holdings in this market went on to make: what selling them gave up.
+
+    A trade is judged on top of that, so the policy does not pile into one market step after step.
+    """
+    exits = (it for it in paid if it.market == trade.market and not it.side.opens)
+    return -sum(paid[leaving].profit or 0 for leaving in exits)

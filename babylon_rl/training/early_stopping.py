@@ -1,0 +1,78 @@
+"""Measuring the policy on held-out markets while it trains, to keep the best and stop in time."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from babylon_rl.training.action_trees import ActionTree
+from babylon_rl.training.gradient import Gradient
+
+_FEWEST_STEPS_BETWEEN = 30
+"""A policy may gain nothing for some fifty steps before it finds a cue."""
+_MOST_MEASUREMENTS = 12
+
+
+class Validator:
+    """With no held-out prompts it does nothing."""
+
+    def __init__(self, trees: Sequence[ActionTree], gradient: Gradient, patience: int) -> None:
+        self.trees, self.gradient, self.patience = trees, gradient, patience
+        self.best: list[float] = []
+        """Each prompt's expected reward under the best weights so far."""
+        self.best_step = self.last_step = self.since_best = 0
+        self._best_weights: list[Tensor] = []
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.since_best >= self.patience
+
+    def measure_if_due(self, step: int, steps: int) -> float | None:
+        """Return the mean expected reward, if it is time to measure it. The end has its own."""
+        gap = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_MEASUREMENTS)
+        if len(self.trees) < 2 or step - self.last_step < gap or steps - step < gap / 2:
+            return None
+        rewards = self.gradient.expected_rewards(self.trees)
+        self.last_step = step
+        self.since_best += 1
+        if not self.best or fmean(rewards) > fmean(self.best):
+            self.best, self.best_step, self.since_best = rewards, step, 0
+            self._best_weights = [weight.detach().clone() for weight in self.gradient.weights]
+        return fmean(rewards)
+
+    @torch.no_grad()
+    def keep_the_best(self, step: int) -> dict[str, Any] | None:
+        """Go back to the best weights if the last are worse by more than a standard error.
+
+        Among near ties the last are the better guess, since the best was picked partly by luck.
+        """
+        if len(self.trees) < 2:
+            return None
+        rewards = self.gradient.expected_rewards(self.trees)
+        gaps = [best - last for best, last in zip(self.best or rewards, rewards, strict=True)]
+        if fmean(gaps) > stdev(gaps) / len(gaps) ** 0.5:
+            rewards, step = self.best, self.best_step
+            for weight, best in zip(self.gradient.weights, self._best_weights, strict=True):
+                weight.copy_(best)
+        return {
+            "prompts": len(rewards),
+            "reward": fmean(rewards),
+            "kept_step": step,
+            "stopped_early": self.has_stalled,
+        }
+
+    def added_to(
+        self, tensors: dict[str, Tensor], state: dict[str, Any]
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return a checkpoint's contents with the validator's own."""
+        best = {f"{number}.best": weight for number, weight in enumerate(self._best_weights)}
+        progress = [self.best, self.best_step, self.last_step, self.since_best]
+        return tensors | best, state | {"validation": progress}
+
+    def restore(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        self.best, self.best_step, self.last_step, self.since_best = state["validation"]
+        if self.best:
+            count = len(self.gradient.weights)
+            self._best_weights = [tensors[f"{number}.best"] for number in range(count)]

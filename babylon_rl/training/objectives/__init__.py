@@ -1,0 +1,22 @@
+"""The objectives, each a pure function that gives a loss, and which one suits a source."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+
+class Objective(StrEnum):
+    EXACT = "exact"
+    TAPERED = "tapered"
+    IMITATION = "imitation"
+
+
+def choose_objective(setting: str, decisions: Sequence[Mapping[str, Any]]) -> Objective:
+    """Return the objective that is set or, for `auto`, the one that most decisions allow."""
+    if setting != "auto":
+        return Objective(setting)
+    if 2 * sum(bool(decision.get("lists_actions")) for decision in decisions) > len(decisions):
+        return Objective.EXACT
+    if 2 * sum(bool(decision.get("demonstration")) for decision in decisions) > len(decisions):
+        return Objective.IMITATION
+    return Objective.TAPERED

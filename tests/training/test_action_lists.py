@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.history import Resolution
+from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.settings import RewardSettings, TrainingSettings
+from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction, LoggedPrompt
+from babylon_rl.training.validation import limit_repeats, split_by_market
+from tests.replays import PROMPT, done, market, replay
+
+LIKE = Reply('{"thought": "Nice post.", "action": "LIKE", "parameters": {"postId": "9"}}')
+
+
+def liking(resolution=Resolution.YES, prompt=PROMPT, **more):
+    action = done(LIKE) | {"actionType": "LIKE"}
+    env = replay({"markets": {"31": market(resolution)}}, LIKE, action, prompt=prompt)
+    return LoggedPrompt(env, **more)
+
+
+def listed(logged, archetype=None, others=()):
+    lister = ActionLister([logged, *others], TrainingSettings(), RewardSettings(), archetype)
+    return {_name(action.reply): action for action in lister.list_actions(logged).actions}
+
+
+def _name(reply):
+    fields = json.loads(reply)
+    return " ".join(map(str, [fields["action"], *fields.get("parameters", {}).values()]))
+
+
+def test_a_prompt_with_no_trade_lists_every_trade_close_and_waiting():
+    assert {
+        "WAIT",
+        "LIKE 9",
+        *(f"TRADE 31 {side} {stake}" for side in ("buy_yes", "buy_no") for stake in (50, 100, 200)),
+        "TRADE ACME open_short 200",
+        "TRADE 55 sell_yes 0",
+        "TRADE BOLT close_position",
+    } <= listed(liking()).keys()
+
+
+def test_the_game_would_carry_out_every_listed_reply():
+    logged = liking(ends_tick=True)
+    refusals = [logged.env.pay(Reply(it.reply)).refusal for it in listed(logged).values()]
+    assert set(refusals) == {None}
+
+
+def test_a_loss_weighs_more_than_its_size_and_more_so_at_a_larger_stake():
+    actions = listed(liking())
+    small, large = (actions[f"TRADE 31 buy_no {stake}"].reward / stake for stake in (50, 200))
+    assert large < small < -1 / (0.05 * 5000)
+
+
+def test_an_open_market_is_listed_and_unpaid():
+    assert listed(liking(Resolution.OPEN))["TRADE 31 buy_yes 50"].reward is None
+
+
+def test_adding_to_a_holding_is_worth_less_than_a_first_bet():
+    holding = PROMPT.replace("(marketId: 55)", "(marketId: 31)").replace("100.0 sh", "900.0 sh")
+    first, second = (listed(liking(prompt=it))["TRADE 31 buy_yes 100"] for it in (PROMPT, holding))
+    assert 0 < second.reward < 0.7 * first.reward
+
+
+def test_the_prior_follows_the_mix_in_the_logs():
+    waits = LoggedPrompt(replay({}))
+    actions = listed(liking(), others=[liking(), liking(), waits])
+    assert actions["LIKE 9"].prior == pytest.approx(0.75)
+    assert sum(action.prior for action in actions.values()) == pytest.approx(1)
+
+
+def test_the_last_step_of_a_tick_teaches_ending_it():
+    replies = [listed(liking(ends_tick=last))["LIKE 9"].reply for last in (True, False)]
+    assert [json.loads(reply).get("isFinish") for reply in replies] == [True, None]
+
+
+def test_the_judges_opinion_reaches_the_logged_action():
+    plain, praised = (listed(liking(bonus=bonus))["LIKE 9"] for bonus in (0, 0.2))
+    assert praised.reward > plain.reward
+    assert praised.imitation > plain.imitation
+
+
+def test_an_archetypes_habits_count_only_for_its_own_adapter():
+    social = load_archetype("social-butterfly", None)
+    assert listed(liking())["LIKE 9"].reward == 0
+    assert listed(liking(), social)["LIKE 9"].reward > listed(liking(), social)["WAIT"].reward
+
+
+def showing(*markets):
+    return ActionList(Prompt("", ""), [ListedAction(name, 1, 1.0, name) for name in markets])
+
+
+def test_no_market_is_paid_in_both_training_and_validation():
+    lists = [showing("lasting", f"m{number // 4}") for number in range(202)]
+    trained, held_out = split_by_market(lists, 0.1)
+    seen = [set().union(*(it.markets for it in part)) for part in (trained, held_out)]
+    assert seen[0].isdisjoint(seen[1])
+    assert (len(trained), len(held_out)) == (184, 18)
+
+
+def test_too_few_markets_of_their_own_hold_nothing_out():
+    lists = [showing("lasting")] * 500
+    assert split_by_market(lists, 0.1) == (lists, [])
+
+
+def test_a_common_market_is_paid_only_a_few_times_and_stays_listed():
+    limited = limit_repeats([showing("common", f"m{number // 2}") for number in range(100)], 0)
+    assert sum("common" in it.markets for it in limited) == 6
+    assert {len(it.actions) for it in limited} == {2}

@@ -1,0 +1,87 @@
+import pytest
+import torch
+
+from babylon_rl.errors import StoppedError
+from babylon_rl.inference.chat import ChatFormat, Sampling
+from babylon_rl.inference.local import LocalModel
+from babylon_rl.settings import OnlineSettings
+from babylon_rl.training import gradient as gradients
+from babylon_rl.training.action_lists import ActionList, ListedAction
+from babylon_rl.training.action_trees import encode_trees
+from babylon_rl.training.ranks import Ranks
+from babylon_rl.training.samples import Sampler
+from babylon_rl.training.trainer import Work, fit
+from tests import lessons, tiny
+from tests.lessons import DOWN, UP
+
+
+def choices(prompt, buying):
+    actions = [
+        ListedAction("no", 0.6, 0.0, None, 1),
+        ListedAction("go up.", 0.2, buying, "m", 1),
+        ListedAction("go down.", 0.2, -buying, "m", 1),
+    ]
+    return ActionList(prompt, actions, prompt.user)
+
+
+TELLING = [choices(UP, 1.0), choices(DOWN, -1.0)]
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path):
+    def run(lists, name="a", changes=None, **work):
+        settings = lessons.settings(tiny_model, {"training.prompts_per_step": 2} | (changes or {}))
+        return fit(Work([], tmp_path / name, action_lists=lists, **work), settings)
+
+    return run
+
+
+def answers(tiny_model, folder):
+    (model := LocalModel(tiny_model)).load("new", folder / "adapter")
+    return [reply.text for reply in model.answer("new", [UP, DOWN], Sampling(12))]
+
+
+def test_it_learns_the_format_and_the_best_action_with_no_logged_reply(train, tiny_model, tmp_path):
+    train(TELLING * 60)
+    assert answers(tiny_model, tmp_path / "a") == ["go up.", "go down."]
+
+
+def test_where_results_are_luck_it_stays_out(train, tiny_model, tmp_path):
+    train([choices(prompt, luck) for prompt in (UP, DOWN) for luck in (0.2, -0.2)] * 30)
+    assert answers(tiny_model, tmp_path / "a") == ["no", "no"]
+
+
+def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
+    contrary = [choices(UP, -1.0), choices(UP, -0.9), choices(DOWN, 1.0), choices(DOWN, 0.9)]
+    slow = {"training.patience": 1, "training.learning_rate": 0.001}
+    metrics = train(TELLING * 200, changes=slow, validation=contrary)
+    assert (metrics["steps"], metrics["validation"]["kept_step"]) == (60, 30)
+
+
+def test_a_stopped_run_ends_on_the_same_weights(train, tmp_path):
+    steps = []
+    train(TELLING * 50, "whole", validation=TELLING)
+    with pytest.raises(StoppedError):
+        train(
+            TELLING * 50,
+            validation=TELLING,
+            on_step=steps.append,
+            should_stop=lambda: len(steps) > 33,
+        )
+    train(TELLING * 50, validation=TELLING)
+    assert lessons.distance(tmp_path / "whole", tmp_path / "a") == 0
+
+
+@pytest.mark.parametrize("way", ["small rows", "one sample at a time"])
+def test_the_gradient_does_not_depend_on_how_it_is_computed(way, monkeypatch):
+    trees = encode_trees(TELLING, Sampler(ChatFormat(tiny.tokenizer()), 100))
+
+    def gradient(row_tokens):
+        found = gradients.Gradient(tiny.adapted()[0], row_tokens, OnlineSettings(), Ranks())
+        found.compute_exact(trees, 0.2, 0.1)
+        return torch.cat([weight.grad.flatten() for weight in found.weights])
+
+    packed = gradient(1000)
+    if way == "one sample at a time":
+        monkeypatch.setattr("babylon_rl.inference.decoder._TREE_MODELS", set())
+    torch.testing.assert_close(gradient(1), packed, atol=1e-4, rtol=1e-3)

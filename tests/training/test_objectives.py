@@ -1,0 +1,71 @@
+"""Which objective a source gets, and what that objective is handed."""
+
+import pytest
+
+from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play
+from babylon_rl.training.objectives import Objective
+from babylon_rl.training.readiness import plan_training, save_batch
+from babylon_rl.training.training_data import load_training_data
+from babylon_rl.trajectories.ingest import ingest
+from tests.records import lines, put
+
+pytestmark = pytest.mark.anyio
+
+WAITS = '{"action":"WAIT"}'
+
+
+@pytest.fixture
+def training_data(store, configure, logs):
+    async def load():
+        settings = configure({"readiness.force": True})
+        await ingest(store, settings, [logs])
+        await score(store, settings)
+        plan = await plan_training(store, settings)
+        assert plan.ready, plan.reason
+        return await load_training_data(store, settings, await save_batch(store, plan))
+
+    return load
+
+
+def chat(number, reply=WAITS, **fields):
+    messages = [
+        {"role": "system", "content": "You are a trader in a game of markets."},
+        {"role": "user", "content": f"This is prompt number {number}. What will you do?"},
+        {"role": "assistant", "content": reply},
+    ]
+    return {"messages": messages, **fields}
+
+
+async def test_live_logs_have_every_action_paid(training_data, logs):
+    write_folder(play(LiveOptions(hours=12, decisions=30, agents=1)), logs)
+    data = await training_data()
+    assert data.objective is Objective.EXACT
+    bets = [action.bet for action in data.action_lists[0].actions if action.bet]
+    assert len(bets) == 3 * 2 * 3
+    assert sum(bet.won for bet in bets) == len(bets) / 2
+
+
+async def test_plain_messages_are_imitated_but_for_what_the_game_would_refuse(training_data, logs):
+    put(logs / "teacher.jsonl", lines(chat(1), chat(2), chat(3, "I would rather not say.")))
+    data = await training_data()
+    assert data.objective is Objective.IMITATION
+    replies = [it.reply for group in data.groups for trajectory in group for it in trajectory]
+    assert replies == [WAITS, WAITS]
+    assert sum(data.skipped.values()) == 1
+
+
+async def test_one_huge_reward_does_not_silence_the_other_groups(training_data, logs):
+    rewards = [0, 1, 0, 1, 0, 1, 0, 1e9]
+    rows = [
+        chat(number, reward=reward, metadata={"scenario_id": f"scenario {number // 2}"})
+        for number, reward in enumerate(rewards)
+    ]
+    put(logs / "rewarded.jsonl", lines(*rows))
+    data = await training_data()
+    assert data.objective is Objective.TAPERED
+    sizes = [abs(it.advantage) for group in data.groups for logged in group for it in logged]
+    assert len(sizes) == len(rewards)
+    assert min(sizes) > 0.1
