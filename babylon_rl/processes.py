@@ -19,7 +19,7 @@ _WATCHDOG = ["/bin/sh", "-c", 'trap "" TERM INT HUP; read -r _; kill -KILL 0']
 
 
 @contextmanager
-def tethered(
+def supervised_process(
     command: Sequence[str],
     log: Path,
     env: Mapping[str, str] | None = None,
@@ -67,7 +67,7 @@ async def kept_running(
     async def keep() -> None:
         while True:
             try:
-                with tethered(command, log, env) as child:
+                with supervised_process(command, log, env) as child:
                     await _attend(child, log, drain)
             except OSError as error:
                 logger.warning("A process could not be started: %s.", error)

@@ -9,7 +9,7 @@ import json
 
 import numpy as np
 
-from babylon_rl.evaluation.canary import Agent, look_due, rule
+from babylon_rl.release.canary import Agent, look_due, rule
 from babylon_rl.settings import CanarySettings
 
 SETTINGS, CALLS_AN_HOUR = CanarySettings(), 10

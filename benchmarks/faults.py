@@ -23,9 +23,9 @@ from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.replicas import model_shelf
 from babylon_rl.sim.recorder import Recording, generate
-from babylon_rl.storage.blobs import BucketBlobs
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import batch_members, trajectories
+from babylon_rl.store.blobs import BucketBlobs
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import batch_members, trajectories
 
 # A moment is a stage, an event in it, and which one of those.
 CASES = [

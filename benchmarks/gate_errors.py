@@ -14,7 +14,7 @@ import json
 
 import numpy as np
 
-from babylon_rl.evaluation.gate import Tally, judge, plan_looks
+from babylon_rl.evaluation.gate import PairedResults, decide, plan_analyses
 from babylon_rl.evaluation.metrics import old_score
 from babylon_rl.release.registry import Verdict
 from babylon_rl.settings import GateSettings
@@ -35,14 +35,14 @@ def trial(rng: np.random.Generator, clusters: int, gain: float, skewed: bool) ->
     decisions[0] += gain * SPREAD / DECISIONS
     ours, theirs = decisions.sum(2)
     pnl, paired = ours.tolist(), (ours - theirs).tolist()
-    for look in plan_looks(clusters, GATE.daily_error_rate / GATE.tests_per_day):
-        tally = Tally(
+    for look in plan_analyses(clusters, GATE.daily_error_rate / GATE.tests_per_day):
+        tally = PairedResults(
             settled=look.cases,
             archetypes=(ARCHETYPES * clusters)[: look.cases],
             pnl=pnl[: look.cases],
             over_incumbent=paired[: look.cases],
         )
-        if ruling := judge(tally, look, GATE):
+        if ruling := decide(tally, look, GATE):
             break
     new, best = (old_score(one.sum(1).mean(), *[(one > 0).mean()] * 2) for one in decisions)
     return ruling[0] is Verdict.PROMOTED, look.cases, new >= 0.95 * best

@@ -22,9 +22,9 @@ from aiohttp import web
 from sqlalchemy import insert
 
 from babylon_rl import deploy, load_settings, open_store, rollback
-from babylon_rl.processes import free_port, tethered
+from babylon_rl.processes import free_port, supervised_process
 from babylon_rl.release.registry import list_versions, register, update_version
-from babylon_rl.storage.tables import batches
+from babylon_rl.store.tables import batches
 
 BASE = load_settings(ambient=False).training.base_model
 BODY = {
@@ -159,7 +159,9 @@ async def main(home: Path, args) -> dict:
     ) as store:
         with ExitStack() as stack:
             for words in ([__file__, f"--back-end={ports[0]}"], serve):
-                stack.enter_context(tethered([sys.executable, *words], home / "servers.log"))
+                stack.enter_context(
+                    supervised_process([sys.executable, *words], home / "servers.log")
+                )
             return await measure(store, direct, gateway, args)
 
 

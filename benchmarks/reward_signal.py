@@ -17,12 +17,12 @@ from unittest.mock import patch
 from sqlalchemy import select
 
 from babylon_rl import ingest, load_settings, open_store
+from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim import recorder
 from babylon_rl.sim.agents import expected_profit
-from babylon_rl.storage.tables import scores
-from babylon_rl.trajectories.catalogue import load_trajectories
+from babylon_rl.store.tables import scores
 
 REWARDS = {
     "hindsight": (True, {}),

@@ -90,9 +90,9 @@ def outcome(process):
 
 
 def run_the_flow():
-    from babylon_rl.evaluation.players import Lineup
+    from babylon_rl.evaluation.players import ModelPool
     from babylon_rl.evaluation.runner import yardstick
     from babylon_rl.flows.train import train
 
-    Lineup.player = lambda _, model: yardstick("oracle" if model.adapter else "nothing")
+    ModelPool.player = lambda _, model: yardstick("oracle" if model.adapter else "nothing")
     return asyncio.run(train())

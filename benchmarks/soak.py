@@ -20,9 +20,8 @@ WORLDS, AGENTS, PAIRS = 20, 12, 8
 
 
 def drive() -> None:
-    import babylon_rl.online.rollouts  # noqa: F401
-
-    from babylon_rl.jobs import launch, worker
+    import babylon_rl.training.rollouts  # noqa: F401
+    from babylon_rl.training import launch, worker
 
     launch.run_ranks = lambda folder, *_: worker.work(folder)
     started, used = time.perf_counter(), time.process_time()

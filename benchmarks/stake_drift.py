@@ -18,14 +18,14 @@ import torch
 
 from babylon_rl import ingest, load_settings, open_store
 from babylon_rl.game.chat import Prompt
-from babylon_rl.inference.local import LocalModel
-from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.models.local import LocalModel
+from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release.registry import get_version
 from babylon_rl.rewards.scoring import score
 from babylon_rl.training.logprobs import packed_logprobs
 from babylon_rl.training.packing import pack
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.training.samples import Exchange, Sampler
+from babylon_rl.training.samples import LoggedReply, SampleEncoder
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests import records
@@ -81,12 +81,12 @@ def write_logs(folder: Path, hours: int, rng: random.Random) -> None:
 
 
 def chance_of_large(model: LocalModel, rng: random.Random) -> float:
-    sampler, chances = Sampler(model.chat, 1024), []
+    sampler, chances = SampleEncoder(model.chat, 1024), []
     for _ in range(20):
         thought, market = " ".join(rng.choices(WORDS, k=4)), rng.randint(1, 9)
         side = rng.choice(["buy_yes", "buy_no"])
         both = [
-            Exchange(prompt(market), reply(thought, market, side, n), n) for n in (SMALL, LARGE)
+            LoggedReply(prompt(market), reply(thought, market, side, n), n) for n in (SMALL, LARGE)
         ]
         (row,) = pack(sampler.samples(both), 1024)
         with torch.no_grad():

@@ -2,7 +2,7 @@
 
 Both get the same tokens, weights and LoRA shape. TRL runs without gradient checkpointing and is
 tried at each micro-batch size, with samples sorted by length so that padding is least; its fastest
-counts, and its memory is measured there. Generation and the optimiser are left out on both sides.
+counts, and its memory is measured there. Generation and the optimizer are left out on both sides.
 
 The floor is 4 x parameters x distinct tokens, with the head for reply tokens only, over the rate
 of a large matrix product. Memory is the peak of tensors allocated in the pass, beyond the weights.

@@ -1,12 +1,12 @@
 """The stages that turn logs into a batch."""
 
-from babylon_rl.jobs.candidate import interrupted_batch
+from babylon_rl.ingestion import ingest as intake
+from babylon_rl.pipeline.candidate import interrupted_batch
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.rewards import scoring
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.trajectories import ingest as intake
 
 
 @stage(2 * HOUR)

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from babylon_rl.evaluation.comparison import ab_test, benchmark_model
+from babylon_rl.pipeline.comparison import ab_test, benchmark_model
 from babylon_rl.settings import Settings
-from babylon_rl.storage.leases import TRAINING, lease
-from babylon_rl.storage.store import Store, open_store
+from babylon_rl.store.database import Store, open_store
+from babylon_rl.store.leases import TRAINING, lease
 from babylon_rl.tasks.policy import HOUR, publish, stage
 
 

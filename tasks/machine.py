@@ -3,7 +3,7 @@
 from babylon_rl.operations import retention
 from babylon_rl.progress import in_thread
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 from babylon_rl.tasks.policy import MINUTE, publish, stage
 from babylon_rl.training.memory import check_hardware, visible_cards
 

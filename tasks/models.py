@@ -1,11 +1,11 @@
 """The stages that turn a batch into a live model."""
 
-from babylon_rl.evaluation import trial
-from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.pipeline import trial
+from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.release.deployments import promote
 from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 from babylon_rl.tasks.policy import HOUR, MINUTE, progress_artifact, publish, stage
 
 

@@ -1,14 +1,14 @@
 """The stages that keep what was trained, and change or watch what is deployed."""
 
-from babylon_rl.evaluation.canary import watch
+from babylon_rl.ingestion.archive import archive_batch
 from babylon_rl.release import deployments
+from babylon_rl.release.canary import watch
 from babylon_rl.release.registry import get_version
 from babylon_rl.release.routes import Deployment
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
-from babylon_rl.trajectories.archive import archive_batch
 
 
 @stage(HOUR)
@@ -52,7 +52,7 @@ async def roll_back(settings: Settings, version: str | None, reason: str | None)
 async def mirror(settings: Settings) -> None:
     """Mends the game's tables, should they have missed a deploy or a rollback."""
     async with open_store(settings) as store:
-        await deployments.tell_the_game(store)
+        await deployments.sync_game_tables(store)
 
 
 @stage(5 * MINUTE)

@@ -9,13 +9,13 @@ from prefect.runtime import flow_run
 
 from babylon_rl.errors import BabylonError
 from babylon_rl.evaluation.report import write_run_report
-from babylon_rl.evaluation.trial import version_with_new_evidence
+from babylon_rl.pipeline.trial import version_with_new_evidence
 from babylon_rl.release import runs
-from babylon_rl.release.deployments import live_version, tell_the_game, unfinished_version
+from babylon_rl.release.deployments import live_version, sync_game_tables, unfinished_version
 from babylon_rl.release.runs import RunResult
 from babylon_rl.settings import Settings
-from babylon_rl.storage.leases import TRAINING, lease
-from babylon_rl.storage.store import Store, open_store
+from babylon_rl.store.database import Store, open_store
+from babylon_rl.store.leases import TRAINING, lease
 from babylon_rl.tasks.policy import publish
 
 
@@ -44,7 +44,7 @@ class Run:
         return await self._end(await runs.result_for(self.store, version))
 
     async def _end(self, result: RunResult) -> RunResult:
-        await tell_the_game(self.store)
+        await sync_game_tables(self.store)
         name = f"{datetime.now(UTC):%Y-%m-%dT%H%M}-{self.id[:8]}"
         counts = await write_run_report(self.store, result, name)
         rows = [{"stage": stage, "count": count} for stage, count in counts.items()]

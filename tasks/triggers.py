@@ -12,12 +12,12 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import task_run
 
 from babylon_rl.errors import RegistryError, SettingsError, TrainingError
-from babylon_rl.operations.outstanding import outstanding_work
 from babylon_rl.operations.plan import training_deployment
+from babylon_rl.pipeline.outstanding import outstanding_work
 from babylon_rl.release.deployments import unfinished_version
 from babylon_rl.settings import Settings
-from babylon_rl.storage.leases import TRAINING, lease_holder
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
+from babylon_rl.store.leases import TRAINING, lease_holder
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
 _STARTING = timedelta(minutes=30)

@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from babylon_rl.cli import app
 from babylon_rl.settings import load_settings
-from babylon_rl.storage import bucket
-from babylon_rl.storage.store import open_store
+from babylon_rl.store import bucket
+from babylon_rl.store.database import open_store
 from tests import services
 
 for name in list(os.environ):
@@ -121,7 +121,7 @@ def vllm(tiny_model):
 @pytest.fixture
 def in_process(monkeypatch):
     """Train with no child process, whose start would be most of a test's time."""
-    from babylon_rl.jobs import launch, worker
+    from babylon_rl.training import launch, worker
 
     monkeypatch.setattr(launch, "run_ranks", lambda folder, *_: worker.work(folder))
 

@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from babylon_rl.game.chat import Prompt
 from babylon_rl.settings import load_settings
-from babylon_rl.training.samples import Exchange
+from babylon_rl.training.samples import LoggedReply
 
 UP, DOWN = Prompt("s", "up"), Prompt("s", "it fell")
 
@@ -13,8 +13,8 @@ def groups(count, advantage=1.0):
     right, wrong = [(UP, "buy"), (DOWN, "sell")], [(UP, "sell"), (DOWN, "buy")]
     return [
         [
-            [Exchange(*one, advantage, f"right-{number}") for one in right],
-            [Exchange(*one, -advantage, f"wrong-{number}") for one in wrong],
+            [LoggedReply(*one, advantage, f"right-{number}") for one in right],
+            [LoggedReply(*one, -advantage, f"wrong-{number}") for one in wrong],
         ]
         for number in range(count)
     ]

@@ -10,7 +10,7 @@ from uuid import uuid4
 import pytest
 
 from babylon_rl import processes
-from babylon_rl.processes import kept_running, tethered
+from babylon_rl.processes import kept_running, supervised_process
 from babylon_rl.progress import in_thread, keep_alive
 from tests.services import marked_processes, until
 
@@ -20,7 +20,7 @@ STUBBORN = ["/bin/sh", "-c", "trap '' TERM; sleep 600 & wait"]
 @pytest.mark.parametrize("ending", ["cancel", "time-out"])
 async def test_work_that_is_given_up_leaves_nothing(ending, tmp_path):
     def work():
-        with tethered(STUBBORN, tmp_path / "log", {"TEST_MARK": mark}, grace=0.1):
+        with supervised_process(STUBBORN, tmp_path / "log", {"TEST_MARK": mark}, grace=0.1):
             while True:
                 keep_alive()
                 time.sleep(0.01)

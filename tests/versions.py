@@ -5,7 +5,7 @@ from itertools import count
 from sqlalchemy import insert
 
 from babylon_rl.release.registry import get_version, register, update_version
-from babylon_rl.storage.tables import batches
+from babylon_rl.store.tables import batches
 from tests import tiny
 
 _numbers = count()

@@ -13,8 +13,8 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 
 from babylon_rl.errors import ModelError
 from babylon_rl.game.chat import Prompt
-from babylon_rl.inference.chat import Sampling
-from babylon_rl.inference.local import LocalModel
+from babylon_rl.models.chat import Sampling
+from babylon_rl.models.local import LocalModel
 
 
 def error(status, message, param=None):

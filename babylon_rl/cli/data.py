@@ -8,11 +8,11 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
-from babylon_rl.storage.store import open_store
-from babylon_rl.trajectories import catalogue
+from babylon_rl.ingestion import catalogue
+from babylon_rl.store.database import open_store
 
 if TYPE_CHECKING:
-    from babylon_rl.trajectories.ledger import IngestReport
+    from babylon_rl.ingestion.writer import IngestReport
 
 Sources = Annotated[
     list[str] | None,
@@ -26,8 +26,8 @@ _NOTHING_YET = "No trajectories yet. `babylon-rl ingest SOURCE` takes some in."
 @command(INGEST_FLAGS)
 async def ingest(call: Invocation, sources: Sources = None) -> None:
     """Read, dedupe, validate and store trajectories."""
-    from babylon_rl.trajectories import ingest as intake
-    from babylon_rl.trajectories.listing import GAME_DATABASE
+    from babylon_rl.ingestion import ingest as intake
+    from babylon_rl.ingestion.listing import GAME_DATABASE
 
     settings = call.settings()
     async with open_store(settings) as store:
@@ -51,7 +51,7 @@ async def merge(
     dry_run: Annotated[bool, Option("--dry-run", help="Write nothing.")] = False,
 ) -> int:
     """Merge logs into one folder without duplicates. Exits 1 when over 10% are invalid."""
-    from babylon_rl.trajectories import merge as merging
+    from babylon_rl.ingestion import merge as merging
 
     report = await merging.merge(
         call.settings(), source, output, validate=validate, dry_run=dry_run
@@ -115,9 +115,9 @@ async def windows(call: Invocation) -> None:
 
 
 def _summarise(report: "IngestReport", out: Output) -> None:
-    from babylon_rl.trajectories.inputs import SUFFIXES
-    from babylon_rl.trajectories.markets.results import conflict_warning
-    from babylon_rl.trajectories.refusals import SETTING_BEHIND
+    from babylon_rl.ingestion.inputs import SUFFIXES
+    from babylon_rl.ingestion.markets.results import conflict_warning
+    from babylon_rl.ingestion.refusals import SETTING_BEHIND
 
     out.say(
         f"Found {report.found:,} records: {report.accepted:,} accepted, "

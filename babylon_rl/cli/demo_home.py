@@ -9,8 +9,8 @@ from sqlalchemy import select
 from babylon_rl.cli.app import Invocation
 from babylon_rl.errors import SettingsError
 from babylon_rl.settings import DEMO_MARKER, ENV_PREFIX, load_settings
-from babylon_rl.storage.store import open_store
-from babylon_rl.storage.tables import inputs
+from babylon_rl.store.database import open_store
+from babylon_rl.store.tables import inputs
 
 DEFAULT = Path(".babylon-rl-demo")
 _OWN = {

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import Flags, Invocation, command
 from babylon_rl.cli.output import Output, progress_bars
-from babylon_rl.storage.leases import TRAINING, lease
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
+from babylon_rl.store.leases import TRAINING, lease
 
 if TYPE_CHECKING:
     from babylon_rl.release.runs import RunResult
@@ -32,7 +32,7 @@ async def benchmark(
     output_dir: OutputDir = None,
 ) -> None:
     """Measure one model, beside doing nothing and trading at random."""
-    from babylon_rl.evaluation.comparison import benchmark_model
+    from babylon_rl.pipeline.comparison import benchmark_model
 
     async with open_store(settings := call.settings()) as store:
         with progress_bars():
@@ -48,7 +48,7 @@ async def ab_test(
     output_dir: OutputDir = None,
 ) -> int:
     """Play two models through the same evidence. Exits 1 if the baseline wins."""
-    from babylon_rl.evaluation import comparison
+    from babylon_rl.pipeline import comparison
 
     async with open_store(settings := call.settings()) as store:
         with progress_bars():
@@ -60,8 +60,8 @@ async def ab_test(
 @command({**EVIDENCE_FLAGS, **DEPLOY_FLAG})
 async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as v1.0.0.")]) -> None:
     """Judge a version again, on fresh evidence, and deploy it if it passes."""
-    from babylon_rl.evaluation import trial
     from babylon_rl.evaluation.report import write_run_report
+    from babylon_rl.pipeline import trial
     from babylon_rl.release.deployments import promote
     from babylon_rl.release.runs import result_for
 

@@ -85,7 +85,7 @@ async def _write_live(options: LiveOptions, out: str) -> tuple[int, Path | str]:
     """Return how many trajectories were written, and where, with no password."""
     from babylon_rl.sim.live.output import write_database, write_folder
     from babylon_rl.sim.live.play import play
-    from babylon_rl.storage.postgres import Postgres
+    from babylon_rl.store.postgres import Postgres
 
     database = Postgres(out, "OUT") if _is_url(out) else None
     played = play(options)

@@ -19,7 +19,7 @@ from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.progress import report
 from babylon_rl.settings import SECRETS, Settings, load_settings
 from babylon_rl.sim.recorder import Recording, generate
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 
 if TYPE_CHECKING:
     from babylon_rl.release.runs import RunResult
@@ -82,7 +82,7 @@ async def run(
 
 def storable_sources(call: Invocation, sources: list[str] | None) -> list[str]:
     """Prefect stores a flow's parameters, so a database's URL moves into the call's settings."""
-    from babylon_rl.trajectories.listing import GAME_DATABASE, is_database, resolve_source
+    from babylon_rl.ingestion.listing import GAME_DATABASE, is_database, resolve_source
 
     resolved = [resolve_source(source) for source in sources or []]
     if urls := {source for source in resolved if is_database(source)} - {GAME_DATABASE}:

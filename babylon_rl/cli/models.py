@@ -9,7 +9,7 @@ from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.routes import Deployment
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 
 MODELS = group("models", "List the model versions and their deployments, or work on them.")
 STRATEGY_FLAGS: Flags = {

@@ -17,7 +17,7 @@ from babylon_rl.errors import SettingsError
 from babylon_rl.operations import plan
 from babylon_rl.processes import kept_running
 from babylon_rl.settings import Settings, as_environment
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 
 _SECONDS_TO_STOP = 150
 """A training that is told to stop has two minutes to save."""

@@ -6,7 +6,7 @@ from typer import Option
 
 from babylon_rl.cli.app import TRAINING_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 
 
 @command(WINDOW_FLAGS)
@@ -46,12 +46,12 @@ async def score(
 @command({**WINDOW_FLAGS, **TRAINING_FLAGS})
 async def status(call: Invocation) -> None:
     """Show totals, rewards, the live version, and whether and from what training would start."""
+    from babylon_rl.ingestion.catalogue import totals
+    from babylon_rl.pipeline.readiness import plan_training
     from babylon_rl.release.deployments import live_version
     from babylon_rl.release.registry import newest_version
     from babylon_rl.release.runs import last_run
     from babylon_rl.rewards import lookup, scoring
-    from babylon_rl.training.readiness import plan_training
-    from babylon_rl.trajectories.catalogue import totals
 
     async with open_store(settings := call.settings()) as store:
         await scoring.score(store, settings, ask_judge=False)

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from babylon_rl.cli.app import Invocation, command
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
 
 
 @command({"vllm.url": (str, Option("--vllm-url", help="With none, models run in this process."))})
@@ -27,7 +27,7 @@ async def serve(
 @command()
 async def watch(call: Invocation) -> None:
     """Look once at each canary, and widen it, wait, or roll it back."""
-    from babylon_rl.evaluation import canary
+    from babylon_rl.release import canary
 
     async with open_store(call.settings()) as store:
         call.out.listing(await canary.watch(store), "No canary is running.")

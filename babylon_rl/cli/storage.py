@@ -9,12 +9,12 @@ from typer import Argument
 from babylon_rl.cli.app import Invocation, command, group
 from babylon_rl.cli.models import MODELS, Version
 from babylon_rl.errors import RegistryError
-from babylon_rl.inference.view_file import load_view
+from babylon_rl.ingestion.archive import archive_window, window_shelf
+from babylon_rl.models.view_file import load_view
 from babylon_rl.release import stored_models
 from babylon_rl.release.registry import get_version
 from babylon_rl.release.replicas import model_shelf
-from babylon_rl.storage.store import open_store
-from babylon_rl.trajectories.archive import archive_window, window_shelf
+from babylon_rl.store.database import open_store
 
 ARCHIVE = group("archive", "Keep windows of data in storage.")
 WindowId = Annotated[str, Argument(help="Such as 2025-01-15T10:00.")]

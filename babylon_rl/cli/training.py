@@ -60,7 +60,7 @@ def list_profiles(call: Invocation) -> None:
                 "model": one.training.base_model,
                 "gpus": one.hardware.gpus,
                 "weights": needs.weights,
-                "optimiser": needs.optimiser,
+                "optimizer": needs.optimizer,
                 "activations": needs.activations,
                 "vllm": float(needs.vllm),
                 "total": needs.training + needs.vllm,
@@ -93,6 +93,6 @@ async def join(
     once: Annotated[bool, Option("--once", help="End after one job.")] = False,
 ) -> None:
     """Take part in the trainings of another machine that shares this home."""
-    from babylon_rl.jobs import launch
+    from babylon_rl.training import launch
 
     await in_thread(launch.join, call.settings(), node, call.out.say, once=once)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import httpx
 
-from babylon_rl.envs.bridge_protocol import Scenario
+from babylon_rl.envs.bridge_protocol import BridgeScenario
 from babylon_rl.envs.env import Policy, listed_actions, read_decision
 from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.game.actions import Trade
@@ -51,9 +51,9 @@ class Bridge:
         play_round = self._forked if forks else self._side_by_side
         return [play_round(npcs, policy) for _ in range(self.online.states)]
 
-    def scenario(self, npc: str) -> Scenario:
+    def scenario(self, npc: str) -> BridgeScenario:
         path = f"/scenario/{quote(npc, safe='')}"
-        return self.call("GET", path, Scenario.model_validate, _PAUSES)
+        return self.call("GET", path, BridgeScenario.model_validate, _PAUSES)
 
     def wait_for_trades(self) -> None:
         for _ in range(self.online.settle_ticks):
@@ -112,7 +112,7 @@ class Bridge:
 class BridgeEnv:
     """One NPC's state on a bridge. Where that cannot fork, it can pay only one reply."""
 
-    def __init__(self, bridge: Bridge, state: Scenario, *, forks: bool) -> None:
+    def __init__(self, bridge: Bridge, state: BridgeScenario, *, forks: bool) -> None:
         self.bridge, self.state, self.forks = bridge, state, forks
         self.board = state.board()
         if forks:  # It is our simulator, with that one's rules and prompts.
@@ -167,7 +167,7 @@ class BridgeEnv:
         return read_decision(self.prompt, reply, self.board, self.rules, bankroll)
 
 
-def _profit(before: Scenario, after: Scenario) -> float:
+def _profit(before: BridgeScenario, after: BridgeScenario) -> float:
     """Return the change in equity, less what positions that were left alone did by themselves."""
     now = {held.id: held for held in after.positions}
     untouched = sum(

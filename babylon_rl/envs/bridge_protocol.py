@@ -8,14 +8,14 @@ from pydantic.alias_generators import to_camel
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import Board, Holding
 from babylon_rl.game.markets import side_price
-from babylon_rl.sim.settlement import Position
+from babylon_rl.sim.settlement import EpisodePosition
 from babylon_rl.sim.simulation import View
-from babylon_rl.sim.world import News, Quote, Regime, Rules, Tick
+from babylon_rl.sim.world import News, Regime, Rules, Tick, WorldQuote
 
 _HELD = {"yes": Side.BUY_YES, "no": Side.BUY_NO, "long": Side.OPEN_LONG, "short": Side.OPEN_SHORT}
 
 
-class Message(BaseModel):
+class BridgeMessage(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
         populate_by_name=True,
@@ -25,7 +25,7 @@ class Message(BaseModel):
     )
 
 
-class PerpMarket(Message):
+class PerpMarket(BridgeMessage):
     ticker: str
     current_price: float
     change_percent_24h: float = Field(0, alias="changePercent24h")
@@ -33,7 +33,7 @@ class PerpMarket(Message):
     name: str | None = None
 
 
-class PredictionMarket(Message):
+class PredictionMarket(BridgeMessage):
     id: str
     title: str = Field(validation_alias=AliasChoices("title", "question"))
     yes_price: float
@@ -41,13 +41,13 @@ class PredictionMarket(Message):
     no_price: float
 
 
-class MarketState(Message):
+class MarketState(BridgeMessage):
     perp_markets: list[PerpMarket] = []
     prediction_markets: list[PredictionMarket] = []
     regime: str | None = None
 
 
-class BridgePosition(Message):
+class BridgePosition(BridgeMessage):
     id: str
     market_type: str = ""
     ticker: str | None = None
@@ -57,14 +57,14 @@ class BridgePosition(Message):
     unrealized_pnl: float = Field(0, alias="unrealizedPnL")
 
 
-class Story(Message):
+class Story(BridgeMessage):
     content: str
     source: str = ""
     timestamp: Any = None
     market_id: str | None = None
 
 
-class Scenario(Message):
+class BridgeScenario(BridgeMessage):
     """`name`, `regime` and a story's `marketId` are our own additions."""
 
     npc_id: str
@@ -114,16 +114,19 @@ class Scenario(Message):
             Tick({quote.market: quote for quote in self._quotes()}, news, {}),
             self.balance,
             sum(held.unrealized_pnl for held in self.positions),
-            tuple(Position(market, side, held.size, 1) for held, market, side in self._held()),
+            tuple(
+                EpisodePosition(market, side, held.size, 1) for held, market, side in self._held()
+            ),
         )
 
-    def _quotes(self) -> list[Quote]:
+    def _quotes(self) -> list[WorldQuote]:
         state = self.market_state
         perps = [
-            Quote(m.ticker, m.name or m.ticker, m.current_price, False) for m in state.perp_markets
+            WorldQuote(m.ticker, m.name or m.ticker, m.current_price, False)
+            for m in state.perp_markets
         ]
         return perps + [
-            Quote(m.id, m.title, m.yes_price / 100, True) for m in state.prediction_markets
+            WorldQuote(m.id, m.title, m.yes_price / 100, True) for m in state.prediction_markets
         ]
 
     def _held(self) -> list[tuple[BridgePosition, str, Side]]:
@@ -147,7 +150,7 @@ class Scenario(Message):
         return {name: value for name, value in action.items() if value is not None}
 
 
-def describe(npc: str, archetype: str, view: View) -> Scenario:
+def describe(npc: str, archetype: str, view: View) -> BridgeScenario:
     quotes, news = view.tick.quotes, view.tick.news
     sides = {side: word for word, side in _HELD.items()}
     state = MarketState(regime=view.regime.name.lower() if view.regime else None)
@@ -173,7 +176,7 @@ def describe(npc: str, archetype: str, view: View) -> Scenario:
         )
         for held in view.positions
     ]
-    return Scenario(
+    return BridgeScenario(
         npc_id=npc,
         archetype=archetype,
         balance=view.balance,

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 from starlette.exceptions import HTTPException
 
-from babylon_rl.envs.bridge_protocol import Message, Scenario, describe
+from babylon_rl.envs.bridge_protocol import BridgeMessage, BridgeScenario, describe
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Board
 from babylon_rl.game.orders import Refusal, carry_out
@@ -26,18 +26,18 @@ _AS_ASKED = GameRules(max_leverage=1e30, min_stake=0)
 """An action is read without limits, so that the simulator can say which one it breaks."""
 
 
-class Init(Message):
+class Init(BridgeMessage):
     npcs: Annotated[int, Field(alias="numNPCs", ge=1, le=10_000)] = 20
     seed: int = 0
     archetypes: list[str] | None = None
 
 
-class Execute(Message):
+class Execute(BridgeMessage):
     npc_id: str
     action: Json
 
 
-class Fork(Message):
+class Fork(BridgeMessage):
     npc_id: str
     actions: Annotated[list[Json], Field(max_length=10_000)]
 
@@ -56,7 +56,7 @@ class Game:
             raise HTTPException(404, f"There is no NPC {npc!r}. GET /npcs lists them.")
         return self.accounts[npc]
 
-    def scenario(self, npc: str) -> Scenario:
+    def scenario(self, npc: str) -> BridgeScenario:
         view = self.account(npc).view()
         return describe(npc, self.archetypes[npc], view)
 
@@ -103,7 +103,7 @@ def bridge_app(token: str | None = None) -> FastAPI:
         return {"npcs": cast, "count": len(cast)}
 
     @app.get("/scenario/{npc}")
-    async def scenario(npc: str) -> Scenario:
+    async def scenario(npc: str) -> BridgeScenario:
         return game().scenario(npc)
 
     @app.get("/scenarios")

@@ -8,11 +8,11 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from babylon_rl.envs.recorded import recorded_calls
 from babylon_rl.envs.replay import ReplayEnv, ReplayOptions
 from babylon_rl.game.history import MarketHistory
+from babylon_rl.ingestion.history import load_histories
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import RewardSettings, Settings
 from babylon_rl.settings.plugins import Plugin
-from babylon_rl.trajectories.history import load_histories
-from babylon_rl.trajectories.schema import Trajectory
-from babylon_rl.trajectories.windows import Window
 
 
 class ReplayLoader:

@@ -10,10 +10,10 @@ from babylon_rl.game.board import Board, Holding, read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.orders import Refusal, carry_out
 from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_older_replies
+from babylon_rl.ingestion.schema import Action, LLMCall, Step, Trajectory
+from babylon_rl.ingestion.validation import decision_calls
 from babylon_rl.settings import GameRules
 from babylon_rl.sim.settlement import simulator_rules
-from babylon_rl.trajectories.schema import Action, LLMCall, Step, Trajectory
-from babylon_rl.trajectories.validation import decision_calls
 
 _RESULT_SIDES = {
     "yes": "buy_yes",

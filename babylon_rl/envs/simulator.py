@@ -13,7 +13,7 @@ from babylon_rl.game.orders import Refusal
 from babylon_rl.settings import GameRules, OnlineSettings
 from babylon_rl.sim.agents import CAST
 from babylon_rl.sim.prompts import Form, render_prompt
-from babylon_rl.sim.settlement import Position, simulator_rules
+from babylon_rl.sim.settlement import EpisodePosition, simulator_rules
 from babylon_rl.sim.simulation import Simulation
 from babylon_rl.sim.world import Rules, make_world
 
@@ -68,6 +68,6 @@ class SimulatorRollouts:
         return simulation
 
 
-def _as_holding(position: Position) -> Holding:
+def _as_holding(position: EpisodePosition) -> Holding:
     size = position.shares if position.side.is_prediction else position.stake * position.leverage
     return Holding(position.market, position.side, size, position.entry_price)

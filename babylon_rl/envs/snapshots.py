@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from babylon_rl.errors import SourceError
 from babylon_rl.game.actions import Side, positive
 from babylon_rl.settings import BenchmarkSettings, GameRules
-from babylon_rl.sim.world import News, Quote, Rules, Tick, World
+from babylon_rl.sim.world import News, Rules, Tick, World, WorldQuote
 
 _POSTS_SHOWN = 10
 
@@ -66,7 +66,7 @@ def _read(path: Path, snapshot: dict[str, Any], most_ticks: int, rules: GameRule
         quotes = dict(bets)
         for ticker, history in histories.items():
             if past := [price for tick, price in history if tick <= number]:
-                quotes[ticker] = Quote(ticker, ticker, past[-1], is_prediction=False)
+                quotes[ticker] = WorldQuote(ticker, ticker, past[-1], is_prediction=False)
         feed = [text for tick, text in posts if tick <= number][-_POSTS_SHOWN:]
         in_turn = list(quotes)[len(played) % len(quotes)] if quotes else _nothing_to_trade()
         played.append(Tick(quotes, News(in_turn, "\n".join(feed) or "No news.", 0), {}))
@@ -81,7 +81,7 @@ def _read(path: Path, snapshot: dict[str, Any], most_ticks: int, rules: GameRule
     return Snapshot(path, world, best)
 
 
-def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[str, Quote]:
+def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[str, WorldQuote]:
     """An opening price that equals the last may itself have been overwritten, so it becomes 50%."""
     last_state = snapshot["ticks"][-1].get("state", {})
     last = {one["id"]: one.get("yesPrice") for one in last_state.get("predictionMarkets", [])}
@@ -90,7 +90,7 @@ def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[s
         if (market := str(one["id"]).upper()) in outcomes:
             price = one["yesPrice"]
             is_sound = 0 < price < 1 and price != last.get(one["id"])
-            quotes[market] = Quote(market, one["question"], price if is_sound else 0.5, True)
+            quotes[market] = WorldQuote(market, one["question"], price if is_sound else 0.5, True)
     return quotes
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from babylon_rl.envs.simulator import SimulatorEnv
 from babylon_rl.envs.snapshots import load_snapshots
 from babylon_rl.errors import SettingsError
-from babylon_rl.evaluation.runner import Case, Move
+from babylon_rl.evaluation.runner import Case, StepResult
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.settings import BenchmarkSettings, GameRules, archetype_name
@@ -23,7 +23,7 @@ _LATE_TICKS = 2
 
 
 @dataclass(frozen=True)
-class Evidence:
+class EvalSet:
     kind: str
     cases: Sequence[Case]
     yardsticks: Sequence[str]
@@ -77,7 +77,7 @@ class WorldEpisode:
         }
         return Reply(render_reply(deciders[name](), self.form, view.tick.news.headline))
 
-    def step(self, reply: Reply) -> Move:
+    def step(self, reply: Reply) -> StepResult:
         simulation = self.simulation
         decision = SimulatorEnv(simulation, self.form, self.persona).pay(reply)
         tick = simulation.number
@@ -93,7 +93,7 @@ class WorldEpisode:
             and abs(tick - one.tick) <= one.within
         } - self._taken
         self._taken |= taken
-        return Move(
+        return StepResult(
             self.name,
             self.scenario,
             self.archetype,
@@ -112,7 +112,7 @@ class WorldEpisode:
 
 def scenario_evidence(
     settings: BenchmarkSettings, rules: GameRules, seed: str, form: Form, persona: str | None = None
-) -> Evidence:
+) -> EvalSet:
     """The scenarios in turn. No seed of training's begins with `benchmark/`."""
     known = list(dict.fromkeys(one.archetype for one in SCENARIOS))
     wanted = {archetype_name(name) for name in (settings.archetypes or "").split(",")} - {""}
@@ -131,16 +131,16 @@ def scenario_evidence(
                 WorldEpisode, name, one.name, one.archetype, persona or one.archetype, world, form
             )
         )
-    return Evidence("scenarios", cases, ("nothing", "random", "scripted", "oracle"), form)
+    return EvalSet("scenarios", cases, ("nothing", "random", "scripted", "oracle"), form)
 
 
 def snapshot_evidence(
     settings: BenchmarkSettings, rules: GameRules, persona: str | None = None
-) -> Evidence:
+) -> EvalSet:
     """Make an episode of each of the game's benchmark files."""
     persona, cases = persona or "trader", []
     for snapshot in load_snapshots(settings, rules):
         names = (str(snapshot.path), snapshot.path.stem, persona, persona)
         best = [Best(*action) for action in snapshot.optimal_actions]
         cases.append(partial(WorldEpisode, *names, snapshot.world, "full", best))
-    return Evidence("snapshots", cases, ("nothing", "random"))
+    return EvalSet("snapshots", cases, ("nothing", "random"))

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from babylon_rl.evaluation.statistics import Estimate, chance_of_luck
+from babylon_rl.evaluation.statistics import Estimate, p_value
 from babylon_rl.release.registry import Verdict
 from babylon_rl.settings import GateSettings
 
@@ -18,7 +18,7 @@ _SURE = 0.005
 """The level at which a candidate is found worse. A mistake there costs an hour, not money."""
 
 
-class Tally(BaseModel):
+class PairedResults(BaseModel):
     """All that the gate looks at. Each list has an entry for each cluster."""
 
     unit: str = "episode"
@@ -36,23 +36,25 @@ class Tally(BaseModel):
 
 
 @dataclass(frozen=True)
-class Look:
+class InterimAnalysis:
     cases: int
     level: float
     is_last: bool
 
 
-def plan_looks(cases: int, level: float, *, early: bool = True) -> list[Look]:
+def plan_analyses(cases: int, level: float, *, early: bool = True) -> list[InterimAnalysis]:
     """The looks are fixed in advance and share out the level, so stopping at one stays valid."""
     looks = [
-        Look(cases // part, share * level, is_last=False)
+        InterimAnalysis(cases // part, share * level, is_last=False)
         for part, share in _EARLY_SHARES.items()
         if early and cases // part >= _FIRST_LOOK
     ]
-    return [*looks, Look(cases, level - sum(look.level for look in looks), is_last=True)]
+    return [*looks, InterimAnalysis(cases, level - sum(look.level for look in looks), is_last=True)]
 
 
-def judge(tally: Tally, look: Look, settings: GateSettings) -> tuple[Verdict, str] | None:
+def decide(
+    tally: PairedResults, look: InterimAnalysis, settings: GateSettings
+) -> tuple[Verdict, str] | None:
     """None, before the last look, asks for more evidence."""
     if broken := _broken_limit(tally, settings, 1 if look.is_last else 2):
         return Verdict.REJECTED, broken
@@ -85,13 +87,13 @@ def judge(tally: Tally, look: Look, settings: GateSettings) -> tuple[Verdict, st
         return None
 
     for rival, gains in rivals[: 1 if by_reward else 2]:
-        if chance_of_luck(gains) > look.level:
+        if p_value(gains) > look.level:
             reason = f"{_finding(rival, gains, tally, look)} That is too likely."
             return (Verdict.INCONCLUSIVE, reason) if look.is_last else None
     return Verdict.PROMOTED, _finding(tally.incumbent, main, tally, look)
 
 
-def _broken_limit(tally: Tally, settings: GateSettings, slack: float) -> str | None:
+def _broken_limit(tally: PairedResults, settings: GateSettings, slack: float) -> str | None:
     if tally.unreadable > slack * settings.max_unreadable:
         return (
             f"{tally.unreadable:.0%} of its replies were unreadable or cut off, "
@@ -105,7 +107,7 @@ def _broken_limit(tally: Tally, settings: GateSettings, slack: float) -> str | N
     return None
 
 
-def _by_archetype(tally: Tally) -> dict[str, Estimate]:
+def _by_archetype(tally: PairedResults) -> dict[str, Estimate]:
     """The gain in P&L for each, and for all together, which guards an adapter judged on reward."""
     groups = defaultdict[str, list[float]](list)
     for archetype, gain in zip(tally.archetypes, tally.over_incumbent, strict=True):
@@ -113,11 +115,13 @@ def _by_archetype(tally: Tally) -> dict[str, Estimate]:
     return {where: Estimate.of(own) for where, own in {**groups, "": tally.over_incumbent}.items()}
 
 
-def _finding(rival: str, gains: Sequence[float], tally: Tally, look: Look) -> str:
+def _finding(
+    rival: str, gains: Sequence[float], tally: PairedResults, look: InterimAnalysis
+) -> str:
     gain = Estimate.of(gains)
     what = "reward" if tally.reward_over_incumbent else "P&L"
     return (
         f"It made {gain.mean:.2f} ± {gain.margin():.2f} more {what} per {tally.unit} than {rival}, "
         f"over {gain.count} {tally.unit}s. The chance of that by luck is at most "
-        f"{chance_of_luck(gains):.1g}, where {look.level:.2g} is allowed."
+        f"{p_value(gains):.1g}, where {look.level:.2g} is allowed."
     )

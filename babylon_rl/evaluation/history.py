@@ -6,8 +6,8 @@ from typing import Any
 from sqlalchemy import func, insert, select, update
 
 from babylon_rl.settings import GateSettings
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import evaluations
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import evaluations
 
 
 async def open_evaluation(

@@ -7,13 +7,15 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from babylon_rl.evaluation.runner import Move
+from babylon_rl.evaluation.runner import StepResult
 from babylon_rl.evaluation.statistics import Estimate
 from babylon_rl.game.orders import Refusal
 
 
 def per_cluster(
-    moves: Iterable[Move], clusters: Sequence[str], value: Callable[[Move], float] = lambda m: m.pnl
+    moves: Iterable[StepResult],
+    clusters: Sequence[str],
+    value: Callable[[StepResult], float] = lambda m: m.pnl,
 ) -> list[float]:
     totals = defaultdict[str, float](float)
     for move in moves:
@@ -21,7 +23,7 @@ def per_cluster(
     return [totals[cluster] for cluster in clusters]
 
 
-def summarise(moves: Sequence[Move], clusters: Sequence[str]) -> dict[str, Any]:
+def summarise(moves: Sequence[StepResult], clusters: Sequence[str]) -> dict[str, Any]:
     """`pnl` is the mean for a cluster, and `margin` the half-width of its 95% interval."""
     pnl = Estimate.of(per_cluster(moves, clusters))
     decisions = [move.decision for move in moves]
@@ -56,7 +58,7 @@ def old_score(pnl: float, accuracy: float | None, optimality: float | None) -> f
     )
 
 
-def mean_drawdown(moves: Iterable[Move]) -> float:
+def mean_drawdown(moves: Iterable[StepResult]) -> float:
     """Over the accounts, of the worst fall from a peak as a share of that peak."""
     curves: dict[tuple[str, int], list[float]] = {}
     for number, move in enumerate(moves):

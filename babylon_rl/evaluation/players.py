@@ -10,11 +10,11 @@ from pathlib import Path
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.runner import Episode, Player
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.inference.chat import Sampling
-from babylon_rl.inference.host import Host, prove_effect
-from babylon_rl.inference.view_file import load_view
-from babylon_rl.inference.vllm import Vllm
-from babylon_rl.inference.vllm_server import vllm_url
+from babylon_rl.models.backend import InferenceBackend, prove_effect
+from babylon_rl.models.chat import Sampling
+from babylon_rl.models.view_file import load_view
+from babylon_rl.models.vllm import Vllm
+from babylon_rl.models.vllm_server import vllm_url
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
 from babylon_rl.sim.prompts import Form
@@ -46,13 +46,13 @@ class Model:
             raise ModelError(f"{config} names no base model. Restore the file.") from error
 
 
-class Lineup:
+class ModelPool:
     """Loads the models that are to play, and unloads them when its stack closes."""
 
     def __init__(self, settings: Settings, form: Form, stack: ExitStack) -> None:
         self.settings = settings
         self._stack = stack
-        self._local = dict[str, Host]()
+        self._local = dict[str, InferenceBackend]()
         self.sampling = Sampling(settings.benchmark.max_reply_tokens or _REPLY_TOKENS[form])
         url = stack.enter_context(vllm_url(settings))
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
@@ -78,7 +78,7 @@ class Lineup:
         return decide
 
     def _answer(
-        self, host: Host, name: str | None, prompts: Sequence[Prompt]
+        self, host: InferenceBackend, name: str | None, prompts: Sequence[Prompt]
     ) -> Sequence[Reply | None]:
         """Answer in one batch. If a prompt is refused as too long, halve the batch to find it."""
         try:
@@ -92,11 +92,11 @@ class Lineup:
             *self._answer(host, name, prompts[half:]),
         ]
 
-    def _host(self, model: Model) -> tuple[Host, str | None]:
+    def _host(self, model: Model) -> tuple[InferenceBackend, str | None]:
         if self._vllm:
             return self._vllm.select(model.base)
         if model.base not in self._local:
-            from babylon_rl.inference.local import LocalModel  # A run with vLLM needs no torch.
+            from babylon_rl.models.local import LocalModel  # A run with vLLM needs no torch.
 
             batch_size = self.settings.benchmark.batch_size
             self._local[model.base] = LocalModel(model.base, self.settings.hardware, batch_size)
@@ -104,11 +104,11 @@ class Lineup:
 
 
 @contextmanager
-def open_lineup(settings: Settings, form: Form) -> Iterator[Lineup]:
+def open_model_pool(settings: Settings, form: Form) -> Iterator[ModelPool]:
     with ExitStack() as stack:
-        yield Lineup(settings, form, stack)
+        yield ModelPool(settings, form, stack)
 
 
-def _unload(host: Host, name: str) -> None:
+def _unload(host: InferenceBackend, name: str) -> None:
     with suppress(BabylonError):  # If the server has gone, so has the adapter.
         host.unload(name)

@@ -14,18 +14,18 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.replay import ReplayEnv, same_markets
 from babylon_rl.evaluation.causes import TRAINED_ON, UNREADABLE_PROMPT
-from babylon_rl.evaluation.episodes import Evidence
-from babylon_rl.evaluation.runner import Case, Move
+from babylon_rl.evaluation.episodes import EvalSet
+from babylon_rl.evaluation.runner import Case, StepResult
 from babylon_rl.game.actions import Side
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.replies import write_reply
+from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.release.registry import ancestry
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.settings.plugins import Plugin
-from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import batch_members, scores, trajectories
-from babylon_rl.trajectories.catalogue import load_trajectories
-from babylon_rl.trajectories.windows import Window
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.tables import batch_members, scores, trajectories
 
 _LOADED_AT_ONCE = 50
 _MOST_SKIPPED = 20
@@ -61,7 +61,7 @@ class ReplayEpisode:
         stake = trade.stake or call.rules.default_stake
         return Reply(write_reply(replace(trade, side=side, stake=stake), ""))
 
-    def step(self, reply: Reply) -> Move:
+    def step(self, reply: Reply) -> StepResult:
         self.done = True
         decision = self.env.pay(reply)
         settlement = decision.settlement
@@ -70,13 +70,17 @@ class ReplayEpisode:
             left_out = TRAINED_ON
         if left_out or not settlement.cluster:
             idle = replace(decision, trade=None)
-            return Move(f"{self.env.call.hour}", "replay", self.archetype, idle, left_out=left_out)
-        return Move(settlement.cluster, "replay", self.archetype, decision, decision.profit or 0)
+            return StepResult(
+                f"{self.env.call.hour}", "replay", self.archetype, idle, left_out=left_out
+            )
+        return StepResult(
+            settlement.cluster, "replay", self.archetype, decision, decision.profit or 0
+        )
 
 
 async def replay_evidence(
     store: Store, settings: Settings, versions: Sequence[str], archetype: str = DEFAULT_ARCHETYPE
-) -> Evidence:
+) -> EvalSet:
     """Take evaluation rows, and scored windows after the last that any of `versions` trained on."""
     most = settings.benchmark.replay_decisions
     loader, function = ReplayLoader(settings), settings.benchmark.oracle
@@ -108,10 +112,10 @@ async def replay_evidence(
                         cases.append(case)
                         available |= {move.cluster} if move.decision.trade else set()
     baselines = ("nothing", "random", "scripted", *(["oracle"] if oracle else []))
-    return Evidence("replay", cases, baselines, available=len(available), skipped=skipped)
+    return EvalSet("replay", cases, baselines, available=len(available), skipped=skipped)
 
 
-def _why_unusable(env: ReplayEnv, recorded: Move) -> str | None:
+def _why_unusable(env: ReplayEnv, recorded: StepResult) -> str | None:
     if not env.has_quotes:
         return UNREADABLE_PROMPT
     return recorded.left_out if env.history.source else "no_outcome"

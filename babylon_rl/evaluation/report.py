@@ -12,8 +12,8 @@ from babylon_rl.evaluation.history import evaluation_result
 from babylon_rl.game.causes import describe
 from babylon_rl.release.registry import ModelVersion, get_version, list_versions
 from babylon_rl.release.runs import RunResult
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import inputs, scores, trajectories, versions
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import inputs, scores, trajectories, versions
 
 _VERSIONS_SHOWN = 24
 _CURVES = {

@@ -12,7 +12,7 @@ from babylon_rl.progress import keep_alive
 
 
 @dataclass(frozen=True)
-class Move:
+class StepResult:
     """One decision, and what came of it."""
 
     cluster: str
@@ -39,7 +39,7 @@ class Episode(Protocol):
         """What a player that is no model would say: `nothing`, `random`, `scripted` or `oracle`."""
         ...
 
-    def step(self, reply: Reply) -> Move: ...
+    def step(self, reply: Reply) -> StepResult: ...
 
 
 Case = Callable[[], Episode]
@@ -48,9 +48,9 @@ Player = Callable[[Sequence[Episode]], Sequence[Reply | None]]
 """None stands for a prompt that is too long for the player's context."""
 
 
-def play(player: Player, cases: Sequence[Case]) -> list[Move]:
+def play(player: Player, cases: Sequence[Case]) -> list[StepResult]:
     """The episodes advance together, so that each tick is one batch for the model."""
-    episodes, moves = [case() for case in cases], list[Move]()
+    episodes, moves = [case() for case in cases], list[StepResult]()
     while episodes := [episode for episode in episodes if not episode.done]:
         keep_alive()
         started, replies = time.perf_counter(), player(episodes)

@@ -35,7 +35,7 @@ class Estimate:
         return self.mean < 0 and self.mean + self.margin(error_rate) < 0
 
 
-def chance_of_luck(gains: Sequence[float]) -> float:
+def p_value(gains: Sequence[float]) -> float:
     """At most how likely so high a sum is, were each gain as likely to have been that loss.
 
     Unlike a t-test's, the bound holds for any number of clusters and for tails of any weight.

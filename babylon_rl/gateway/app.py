@@ -18,11 +18,11 @@ from babylon_rl.errors import SettingsError
 from babylon_rl.gateway.messages import Chat, Json, RefusedError
 from babylon_rl.gateway.roles import with_one_system_message
 from babylon_rl.gateway.service import Gateway, running_gateway
+from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.ingestion.values import parse_json, storable
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.settings import Settings, comma_separated
-from babylon_rl.storage.store import open_store
-from babylon_rl.trajectories.refusals import RecordError
-from babylon_rl.trajectories.values import parse_json, storable
+from babylon_rl.store.database import open_store
 
 _OPENAI_PATH = "/v1/chat/completions"
 _GAME_PATHS = ("", "/", "/chat/completions", "/v1/chat/completions", "/api/v1/chat/completions")
@@ -30,7 +30,7 @@ _GAME_PATHS = ("", "/", "/chat/completions", "/v1/chat/completions", "/api/v1/ch
 
 
 def gateway_app(settings: Settings) -> Starlette:
-    door = Door(settings)
+    door = Handlers(settings)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -53,7 +53,7 @@ def gateway_app(settings: Settings) -> Starlette:
     return Starlette(routes=routes, lifespan=lifespan, exception_handlers={RefusedError: refuse})
 
 
-class Door:
+class Handlers:
     gateway: Gateway
 
     def __init__(self, settings: Settings) -> None:

@@ -11,12 +11,12 @@ from uuid import uuid4
 from jinja2 import TemplateError
 
 from babylon_rl.gateway.adapters import Adapters
-from babylon_rl.gateway.messages import Chat, Json, Message, RefusedError
+from babylon_rl.gateway.messages import Chat, ChatMessage, Json, RefusedError
 from babylon_rl.gateway.roles import passed_over
-from babylon_rl.inference.chat import ChatFormat, Sampling
-from babylon_rl.inference.generation import SampledToken, generate
-from babylon_rl.inference.host import prove_effect
-from babylon_rl.inference.local import LocalModel
+from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.chat import ChatFormat, Sampling
+from babylon_rl.models.generation import SampledToken, generate
+from babylon_rl.models.local import LocalModel
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
 
@@ -99,7 +99,7 @@ class InProcess:
         tokens = []
         sent = ""
         with local.using(model.version if model else None) as weights:
-            closing, alternatives = local.chat.closing_token, chat.top_logprobs or 0
+            closing, alternatives = local.chat.eos_token_id, chat.top_logprobs or 0
             for (sampled,) in generate(weights, [prompt], closing, sampling, alternatives):
                 if abandoned.is_set():
                     return
@@ -146,7 +146,7 @@ def _check_supported(chat: Chat, body: Json) -> None:
         raise RefusedError(400, f"`top_logprobs` is at most {_MAX_TOP_LOGPROBS}.", "top_logprobs")
 
 
-def _encode(chat_format: ChatFormat, messages: list[Message]) -> list[int]:
+def _encode(chat_format: ChatFormat, messages: list[ChatMessage]) -> list[int]:
     """Return the prompt's tokens. A trial with marks for texts shows what the template omits."""
     marked = [(message.role, f"(message {number})") for number, message in enumerate(messages)]
     try:
@@ -163,7 +163,7 @@ def _encode(chat_format: ChatFormat, messages: list[Message]) -> list[int]:
 
 def _logprobs(chat_format: ChatFormat, sampled: SampledToken) -> Json:
     # Decoded alone, a token of some vocabularies loses its leading space.
-    lead = chat_format.closing_token
+    lead = chat_format.eos_token_id
     lead_chars = len(chat_format.decode([lead]))
 
     def entry(token: int, logprob: float) -> Json:

@@ -26,7 +26,7 @@ class Part(BaseModel):
     """An image or a sound has none."""
 
 
-class Message(BaseModel):
+class ChatMessage(BaseModel):
     role: str
     content: str | list[Part] | None = None
     tool_calls: Any = None
@@ -54,7 +54,7 @@ class Chat(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: Annotated[str, Field(max_length=200)]
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     user: str | None = None

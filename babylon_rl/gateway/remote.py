@@ -12,8 +12,8 @@ from babylon_rl.errors import BabylonError, ModelError, UnavailableError
 from babylon_rl.gateway.adapters import Adapters
 from babylon_rl.gateway.messages import Chat, Json, RefusedError
 from babylon_rl.gateway.roles import USUAL_ROLES, passed_over
-from babylon_rl.inference.chat import TEMPLATE_OPTIONS
-from babylon_rl.inference.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
+from babylon_rl.models.chat import TEMPLATE_OPTIONS
+from babylon_rl.models.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.release.replicas import load_on
 from babylon_rl.settings import Settings, bearer

@@ -3,13 +3,13 @@
 A chat template writes the roles that it knows, and many pass over the others in silence.
 """
 
-from babylon_rl.gateway.messages import Json, Message, RefusedError
+from babylon_rl.gateway.messages import ChatMessage, Json, RefusedError
 
 USUAL_ROLES = {"system", "user", "assistant"}
 _INSTRUCTIONS = ("system", "developer")
 
 
-def with_one_system_message(messages: list[Message], sent: list[Json]) -> list[Json]:
+def with_one_system_message(messages: list[ChatMessage], sent: list[Json]) -> list[Json]:
     """Return the messages as `sent`, with every instruction in one leading `system` message.
 
     That is the only place where every template that takes instructions looks for them.

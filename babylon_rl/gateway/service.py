@@ -18,13 +18,13 @@ from babylon_rl.gateway.adapters import fetch_view
 from babylon_rl.gateway.messages import Backend, Chat, Json, RefusedError, Transcript
 from babylon_rl.gateway.remote import Replicas, ask_fallback
 from babylon_rl.gateway.views import through_view
+from babylon_rl.ingestion.calls import call_digest
+from babylon_rl.ingestion.values import storable
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
 from babylon_rl.release.routes import Routes, archetype_asked_for, version_for
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import calls
-from babylon_rl.trajectories.calls import call_digest
-from babylon_rl.trajectories.values import storable
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import calls
 
 logger = logging.getLogger(__name__)
 

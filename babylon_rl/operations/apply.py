@@ -21,7 +21,7 @@ from prefect.types import SecretDict
 from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.operations import plan
 from babylon_rl.operations.server import PREFECT
-from babylon_rl.processes import ended, last_line, tethered
+from babylon_rl.processes import ended, last_line, supervised_process
 from babylon_rl.settings import Settings
 
 
@@ -112,7 +112,9 @@ async def _apply_deployments(settings: Settings, sources: Sequence[str]) -> None
     (log := settings.home / "prefect/deploy.log").unlink(missing_ok=True)
     with TemporaryDirectory() as scratch:
         Path(scratch, "prefect.yaml").write_text(yaml.safe_dump(plan.project(settings, sources)))
-        with tethered([*PREFECT, "--no-prompt", "deploy", "--all"], log, cwd=scratch) as deploying:
+        with supervised_process(
+            [*PREFECT, "--no-prompt", "deploy", "--all"], log, cwd=scratch
+        ) as deploying:
             if await ended(deploying):
                 raise UnavailableError(f"`prefect deploy` failed: {last_line(log)}. See {log}.")
 

@@ -18,23 +18,23 @@ from uuid import uuid4
 import httpx
 
 from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
-from babylon_rl.inference.vllm import Vllm
-from babylon_rl.jobs.job import jobs_folder
-from babylon_rl.jobs.tracker import tracking_mode
+from babylon_rl.ingestion.game import check_database
+from babylon_rl.models.vllm import Vllm
 from babylon_rl.operations import log_checks, server
 from babylon_rl.operations.log_sample import sample_logs
 from babylon_rl.operations.trial_step import take_trial_step
 from babylon_rl.settings import Settings, bearer
-from babylon_rl.storage.blobs import open_blobs
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.blobs import open_blobs
+from babylon_rl.store.database import open_store
+from babylon_rl.training.job import jobs_folder
 from babylon_rl.training.memory import check_hardware, visible_cards
-from babylon_rl.trajectories.game import check_database
+from babylon_rl.training.tracker import tracking_mode
 
 _LEAST_FREE_GB = 5
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -42,7 +42,7 @@ class Finding:
 
 async def examine(
     settings: Settings, sources: Sequence[str] = (), *, train: bool = False
-) -> list[Finding]:
+) -> list[CheckResult]:
     checks: list[tuple[str, Callable[[Settings], Awaitable[str | None]], str]] = [
         ("store", _store, ""),
         ("game database", _game_database, "DATABASE_URL is not set."),
@@ -63,19 +63,19 @@ async def examine(
     return findings
 
 
-async def _finding(name: str, check: Awaitable[str | None], if_skipped: str) -> Finding:
+async def _finding(name: str, check: Awaitable[str | None], if_skipped: str) -> CheckResult:
     try:
         found = await check
     except BabylonError as error:
-        return Finding(name, "failed", str(error))
-    return Finding(name, "ok" if found else "skipped", found or if_skipped)
+        return CheckResult(name, "failed", str(error))
+    return CheckResult(name, "ok" if found else "skipped", found or if_skipped)
 
 
-async def _logs(settings: Settings, sources: Sequence[str]) -> list[Finding]:
+async def _logs(settings: Settings, sources: Sequence[str]) -> list[CheckResult]:
     try:
         sample = await sample_logs(settings, sources)
     except BabylonError as error:
-        return [Finding("logs", "failed", str(error))]
+        return [CheckResult("logs", "failed", str(error))]
     checks = [("logs", log_checks.check_accepted, "There are none yet.")]
     if sample.decisions or sample.undecided_steps:
         check_fit = partial(log_checks.check_fit, settings=settings.training)

@@ -11,13 +11,13 @@ from babylon_rl.evaluation.causes import UNREADABLE_PROMPT
 from babylon_rl.game.causes import describe, fit_warning
 from babylon_rl.game.decision import State
 from babylon_rl.game.orders import Refusal
+from babylon_rl.ingestion.refusals import Code
+from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.operations.log_sample import LogSample
 from babylon_rl.rewards.basis import has_hindsight, recorded_reward
 from babylon_rl.rewards.scoring import is_single_tick
 from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.samples import Exchange, Sampler
-from babylon_rl.trajectories.refusals import Code
-from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.training.samples import LoggedReply, SampleEncoder
 
 _MOST_FITTED = 100
 """Tokenising live prompts is most of the time that `doctor` takes."""
@@ -82,15 +82,15 @@ def check_settled(sample: LogSample) -> str | None:
 
 def check_fit(sample: LogSample, settings: TrainingSettings) -> str | None:
     """Fit the samples as training would. It needs the base model's tokenizer, not its weights."""
-    from babylon_rl.inference.loading import load_chat_format
+    from babylon_rl.models.loading import load_chat_format
 
     if not sample.decisions:
         return None
     spread = sample.decisions[:: ceil(len(sample.decisions) / _MOST_FITTED)]
     total = len(spread)
-    episode = [Exchange(env.prompt, env.call.reply.text, 0) for env in spread]
+    episode = [LoggedReply(env.prompt, env.call.reply.text, 0) for env in spread]
     limit = settings.max_sample_tokens
-    sampler = Sampler.for_logs([episode], load_chat_format(settings.base_model), limit, None)
+    sampler = SampleEncoder.for_logs([episode], load_chat_format(settings.base_model), limit, None)
     kept = len(sampler.samples(episode))
     lines = [f"{kept / total:.0%} of {total:,} samples would fit {limit:,} tokens."]
     if sampler.view.layout:

@@ -10,15 +10,15 @@ from sqlalchemy import func, select
 
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.ingestion.listing import is_database
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.windows import Window
+from babylon_rl.ingestion.writer import IngestReport
 from babylon_rl.settings import Settings, comma_separated
-from babylon_rl.storage.store import Store, open_store
-from babylon_rl.storage.tables import rejects, trajectories
-from babylon_rl.trajectories.catalogue import load_trajectories
-from babylon_rl.trajectories.ingest import ingest
-from babylon_rl.trajectories.ledger import IngestReport
-from babylon_rl.trajectories.listing import is_database
-from babylon_rl.trajectories.schema import Trajectory
-from babylon_rl.trajectories.windows import Window
+from babylon_rl.store.database import Store, open_store
+from babylon_rl.store.tables import rejects, trajectories
 
 _TRAJECTORIES = 100
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from sqlalchemy import delete, exists, func, or_, select
 
-from babylon_rl.jobs.job import job_folders
 from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.release.stored_models import forget_model
-from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import deployments, runs, versions
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.tables import deployments, runs, versions
+from babylon_rl.training.job import job_folders
 
 _SCRATCH_DAYS = 1
 """By then nobody is still writing to it."""

@@ -4,15 +4,15 @@ import shutil
 
 from babylon_rl.errors import TrainingError
 from babylon_rl.game.chat import Prompt
-from babylon_rl.inference.host import PROBE
-from babylon_rl.jobs.job import Job, jobs_folder
-from babylon_rl.jobs.launch import run_job
+from babylon_rl.models.backend import PROBE
 from babylon_rl.progress import in_thread
 from babylon_rl.settings import Settings, load_settings
-from babylon_rl.storage.leases import TRAINING, lease
-from babylon_rl.storage.store import open_store
+from babylon_rl.store.database import open_store
+from babylon_rl.store.leases import TRAINING, lease
+from babylon_rl.training.job import Job, jobs_folder
+from babylon_rl.training.launch import run_job
 from babylon_rl.training.memory import check_hardware, visible_cards
-from babylon_rl.training.samples import Exchange
+from babylon_rl.training.samples import LoggedReply
 
 _ONE_STEP = {
     "training.mode": "offline",
@@ -31,7 +31,7 @@ async def take_trial_step(settings: Settings) -> str:
     hardware = settings.hardware
     prompt = Prompt("You trade.", " ".join(map(str, range(once.training.max_sample_tokens))))
     members = range(max(2, hardware.ranks_per_node * hardware.nodes))
-    group = [[Exchange(prompt, f"{n} {PROBE}", (-1) ** n)] for n in members]
+    group = [[LoggedReply(prompt, f"{n} {PROBE}", (-1) ** n)] for n in members]
     folder = jobs_folder(settings) / "doctor"
     async with open_store(settings) as store, lease(store, TRAINING):
         shutil.rmtree(folder, ignore_errors=True)

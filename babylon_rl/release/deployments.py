@@ -19,9 +19,9 @@ from babylon_rl.release.registry import (
 from babylon_rl.release.replicas import can_be_had, make_ready
 from babylon_rl.release.routes import Deployment, Routes
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
-from babylon_rl.storage.leases import DEPLOYING, lease
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import deployments, versions
+from babylon_rl.store.database import Store
+from babylon_rl.store.leases import DEPLOYING, lease
+from babylon_rl.store.tables import deployments, versions
 
 
 async def live_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
@@ -169,7 +169,7 @@ async def unfinished_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -
         return model.version if unjudged or await _awaits_promotion(db, model) else None
 
 
-async def tell_the_game(store: Store) -> None:
+async def sync_game_tables(store: Store) -> None:
     if store.settings.game.write:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
 
@@ -237,7 +237,7 @@ async def _withdraw(db: AsyncConnection, current: Deployment, reason: str | None
 
 async def _announced(store: Store, deployment: Deployment) -> Deployment:
     try:
-        await tell_the_game(store)
+        await sync_game_tables(store)
     except BabylonError as error:
         raise type(error)(
             f"The {deployment.action} is done, but not in the game's tables. {error} "

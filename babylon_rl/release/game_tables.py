@@ -17,10 +17,10 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.release.registry import ModelVersion, get_version, served_name
 from babylon_rl.settings import DEFAULT_ARCHETYPE
-from babylon_rl.storage.locks import turn
-from babylon_rl.storage.postgres import Postgres
-from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import batch_members, deployments, scores, trajectories, versions
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.locks import turn
+from babylon_rl.store.postgres import Postgres
+from babylon_rl.store.tables import batch_members, deployments, scores, trajectories, versions
 
 _NEEDED = ("trained_models", "training_batches", "trajectories")
 

@@ -12,8 +12,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from babylon_rl.errors import RegistryError
 from babylon_rl.game.causes import fit_warning
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import batch_members, batches, versions
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.tables import batch_members, batches, versions
 
 
 class Verdict(StrEnum):

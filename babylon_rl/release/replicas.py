@@ -4,16 +4,16 @@ import asyncio
 from contextlib import closing
 
 from babylon_rl.errors import RegistryError
-from babylon_rl.inference.host import prove_effect
-from babylon_rl.inference.vllm import Vllm
+from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.vllm import Vllm
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
-from babylon_rl.storage.blobs import open_blobs
-from babylon_rl.storage.shelf import Shelf
+from babylon_rl.store.artifacts import ArtifactStore
+from babylon_rl.store.blobs import open_blobs
 
 
-def model_shelf(settings: Settings) -> Shelf:
-    return Shelf(open_blobs(settings), "models")
+def model_shelf(settings: Settings) -> ArtifactStore:
+    return ArtifactStore(open_blobs(settings), "models")
 
 
 def can_be_had(model: ModelVersion, settings: Settings) -> bool:
@@ -61,7 +61,7 @@ async def make_ready(model: ModelVersion, settings: Settings) -> None:
 
 
 def _prove_here(model: ModelVersion, settings: Settings) -> None:
-    from babylon_rl.inference.local import LocalModel
+    from babylon_rl.models.local import LocalModel
 
     local = LocalModel(model.base_model, settings.hardware)
     local.load(model.version, model.adapter_path)

@@ -8,8 +8,8 @@ from sqlalchemy import delete, insert, select, update
 from babylon_rl.release.deployments import live_version
 from babylon_rl.release.registry import get_version
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import runs
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import runs
 
 NOT_READY = "not_ready"
 PLAYERS = ("candidate", "incumbent", "scripted", "oracle")

@@ -8,7 +8,7 @@ from babylon_rl.errors import RegistryError, StoreError
 from babylon_rl.release.deployments import current_routes
 from babylon_rl.release.registry import ModelVersion, get_version
 from babylon_rl.release.replicas import model_shelf
-from babylon_rl.storage.store import Store
+from babylon_rl.store.database import Store
 
 
 async def upload_model(store: Store, version: str) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 from sqlalchemy import DateTime, column, func, inspect, select, table
 from sqlalchemy.dialects.postgresql import distinct_on
 
+from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.release.deployments import deployment_history
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.routes import Deployment, Routes, archetype_asked_for, version_for
 from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
-from babylon_rl.storage.postgres import Postgres
-from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import calls
-from babylon_rl.trajectories.calls import call_digest
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.postgres import Postgres
+from babylon_rl.store.tables import calls
 
 _GRACE = timedelta(seconds=2)
 _TEXTS = ("systemPrompt", "userPrompt", "response")

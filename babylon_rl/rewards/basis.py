@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from babylon_rl.envs.replay import ReplayEnv
-from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.ingestion.schema import Trajectory
 
 _LEAST_COVERAGE = 0.25
 

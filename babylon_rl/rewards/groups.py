@@ -9,7 +9,7 @@ from enum import StrEnum
 from itertools import cycle
 from typing import TypeVar
 
-from babylon_rl.trajectories.values import EPOCH
+from babylon_rl.ingestion.values import EPOCH
 
 T = TypeVar("T")
 

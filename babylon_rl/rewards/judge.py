@@ -17,11 +17,11 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_json
 from sqlalchemy import delete, insert, select
 
+from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.rewards.judge_prompt import BYTES_PER_TOKEN, judge_messages
 from babylon_rl.settings import Settings, bearer
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import judgments
-from babylon_rl.trajectories.schema import Trajectory
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import judgments
 
 MAX_COMPARED = 8
 _LONGEST_WAIT = 120
@@ -29,14 +29,14 @@ _FAILURES_TO_GIVE_UP = 10
 """Comparisons in a row. A judge that is down must not cost every group all of its attempts."""
 
 
-class Mark(BaseModel):
+class JudgeScore(BaseModel):
     id: str
     score: float = Field(ge=0, le=1, strict=True)
     explanation: str = ""
 
 
-class _Marks(BaseModel):
-    scores: list[Mark]
+class _JudgeScores(BaseModel):
+    scores: list[JudgeScore]
 
 
 class UnjudgedError(Exception):
@@ -67,7 +67,9 @@ class Judge:
         self._slots = asyncio.Semaphore(self.settings.concurrency)
         self._reserved = self._failures = 0
 
-    async def compare(self, members: Mapping[str, Trajectory], rubric: str) -> dict[str, Mark]:
+    async def compare(
+        self, members: Mapping[str, Trajectory], rubric: str
+    ) -> dict[str, JudgeScore]:
         """Marks by the members' keys. Judges favour the first shown, so the order is shuffled."""
         keys = sorted(members)
         random.Random(f"{self.settings.seed}{keys}").shuffle(keys)
@@ -83,20 +85,22 @@ class Judge:
             marks = await self._cached_or_asked(request, sorted(labelled))
         return {labelled[mark.id]: mark for mark in marks}
 
-    async def _cached_or_asked(self, request: dict[str, Any], labels: list[str]) -> list[Mark]:
+    async def _cached_or_asked(
+        self, request: dict[str, Any], labels: list[str]
+    ) -> list[JudgeScore]:
         digest = sha256(to_json(request)).hexdigest()
         same = judgments.c.digest == digest
         async with self.store.read() as db:
             if cached := await db.scalar(select(judgments.c.marks).where(same)):
                 self.usage.cached += 1
-                return _Marks.model_validate(cached).scores
+                return _JudgeScores.model_validate(cached).scores
         marks = await self._ask_with_retries(request, labels)
         async with self.store.write() as db:
             await db.execute(delete(judgments).where(same))
             await db.execute(insert(judgments).values(digest=digest, marks=marks.model_dump()))
         return marks.scores
 
-    async def _ask_with_retries(self, request: dict[str, Any], labels: list[str]) -> _Marks:
+    async def _ask_with_retries(self, request: dict[str, Any], labels: list[str]) -> _JudgeScores:
         if self._failures >= _FAILURES_TO_GIVE_UP:
             raise UnjudgedError("The judge kept failing, so it was not asked. Check judge.url.")
         attempt = 0
@@ -119,7 +123,9 @@ class Judge:
                 self._failures = 0
                 return marks
 
-    async def _ask(self, request: dict[str, Any], labels: list[str], backoff: float) -> _Marks:
+    async def _ask(
+        self, request: dict[str, Any], labels: list[str], backoff: float
+    ) -> _JudgeScores:
         response = await self._post(request, backoff)
         if (status := response.status_code) != 200:
             passing = status in (408, 409, 429) or status >= 500
@@ -130,7 +136,7 @@ class Judge:
             )
         try:
             text = response.json()["choices"][0]["message"]["content"].rpartition("</think>")[2]
-            marks = _Marks.model_validate_json(text[text.index("{") : text.rindex("}") + 1])
+            marks = _JudgeScores.model_validate_json(text[text.index("{") : text.rindex("}") + 1])
         except (ValueError, LookupError, TypeError, AttributeError):
             reason = "The judge's reply was cut off or unreadable. Check judge.reply_tokens."
             raise UnjudgedError(reason, backoff) from None

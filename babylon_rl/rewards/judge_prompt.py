@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from babylon_rl.trajectories.schema import Trajectory
-from babylon_rl.trajectories.validation import distinct_calls
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.validation import distinct_calls
 
 BYTES_PER_TOKEN = 3
 """Fewer than most text has, so that a budget errs on the safe side."""

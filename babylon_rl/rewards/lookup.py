@@ -8,13 +8,13 @@ from sqlalchemy import func, select
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.causes import loss_warning
+from babylon_rl.ingestion.markets.results import conflict_warning, describe_conflicts
+from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.scoring import SINGLE_TICK_WARNING
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import Store
-from babylon_rl.storage.tables import scores, trajectories
-from babylon_rl.trajectories.markets.results import conflict_warning, describe_conflicts
-from babylon_rl.trajectories.values import storable
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import scores, trajectories
 
 _RECENT_TRAJECTORIES = 2000
 _NAMES = trajectories.c["trajectory_id", "agent_id", "scenario_id", "archetype"]

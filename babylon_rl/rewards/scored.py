@@ -7,12 +7,12 @@ from typing import Any
 
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.rewards.archetypes import Archetype
 from babylon_rl.rewards.basis import Basis, recorded_reward
 from babylon_rl.rewards.groups import Dropped
 from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import RewardSettings
-from babylon_rl.trajectories.schema import Trajectory
 
 
 @dataclass

@@ -12,6 +12,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.game.decision import State
+from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.rewards.basis import Basis, choose_basis
 from babylon_rl.rewards.groups import Dropped, Member, even_parts, split
@@ -24,8 +26,6 @@ from babylon_rl.rewards.scored import (
 )
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.settings.plugins import Plugin
-from babylon_rl.trajectories.catalogue import load_trajectories
-from babylon_rl.trajectories.windows import Window
 
 if TYPE_CHECKING:
     from babylon_rl.rewards.judge import Judge

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import delete, insert, select, update
 
 from babylon_rl.game.decision import State
+from babylon_rl.ingestion.markets.changes import note_scored_markets, take_outdated_hours
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.basis import Basis
 from babylon_rl.rewards.scored import ScoredTrajectory
 from babylon_rl.rewards.scorer import Group, Scorer
 from babylon_rl.settings import Settings
-from babylon_rl.storage.store import Store, pages
-from babylon_rl.storage.tables import scores, trajectories
-from babylon_rl.trajectories.markets.changes import note_scored_markets, take_outdated_hours
-from babylon_rl.trajectories.schema import Trajectory
-from babylon_rl.trajectories.windows import Window
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.tables import scores, trajectories
 
 if TYPE_CHECKING:
     from babylon_rl.rewards.judge import Judge, Usage

@@ -85,7 +85,7 @@ Url = Annotated[str, AfterValidator(_public_url)]
 Urls = Annotated[
     str, AfterValidator(lambda urls: ",".join(map(_public_url, comma_separated(urls))))
 ]
-Place = Annotated[str, AfterValidator(_folder_or_bucket)]
+StorageUrl = Annotated[str, AfterValidator(_folder_or_bucket)]
 Places = Annotated[
     str, AfterValidator(lambda places: ",".join(map(_folder_or_bucket, comma_separated(places))))
 ]

@@ -12,7 +12,14 @@ from pydantic import (
     model_validator,
 )
 
-from babylon_rl.settings.fields import AbsolutePath, Place, Section, Share, Url, comma_separated
+from babylon_rl.settings.fields import (
+    AbsolutePath,
+    Section,
+    Share,
+    StorageUrl,
+    Url,
+    comma_separated,
+)
 
 _BASE_GB = {"small": (8, 5, 3), "medium": (16, 9, 5), "large": (24, 14, 8), "xlarge": (48, 28, 16)}
 """A base model of 4, 8, 14 or 32 billion parameters: whole, in 8 bits and in 4."""
@@ -92,7 +99,7 @@ class ServeSettings(Section):
 
 
 class StorageSettings(Section):
-    url: Place | None = None
+    url: StorageUrl | None = None
 
 
 class GameSettings(Section):

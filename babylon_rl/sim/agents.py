@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.sim.settlement import Position
+from babylon_rl.sim.settlement import EpisodePosition
 from babylon_rl.sim.simulation import View
 from babylon_rl.sim.world import Regime
 
@@ -56,7 +56,9 @@ def expected_profit(view: View, trade: Trade) -> float:
         high = quote.price * (1 + climate.jump)
         low = quote.price * (1 - climate.jump)
     up = view.rules.chance_up(prior, view.tick.news.tone)
-    position = Position(trade.market, trade.side, trade.stake or 0.0, quote.price, trade.leverage)
+    position = EpisodePosition(
+        trade.market, trade.side, trade.stake or 0.0, quote.price, trade.leverage
+    )
     return up * position.profit(high) + (1 - up) * position.profit(low)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.replies import write_reply
 from babylon_rl.sim.simulation import View
-from babylon_rl.sim.world import Quote
+from babylon_rl.sim.world import WorldQuote
 
 Form = Literal["compact", "full"]
 
@@ -77,7 +77,7 @@ def render_reply(trade: Trade | None, form: Form, thought: str = "") -> str:
     return write_reply(trade, thought if form == "full" else None)
 
 
-def _quote_line(quote: Quote) -> str:
+def _quote_line(quote: WorldQuote) -> str:
     if quote.is_prediction:
         chances = f"YES: {quote.price:.0%} | NO: {1 - quote.price:.0%}"
         return f'- [{quote.market}] "{quote.title}"\n    {chances}'

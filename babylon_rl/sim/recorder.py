@@ -22,7 +22,7 @@ START = datetime(2025, 1, 1, tzinfo=UTC)
 """Fixed, so that one seed always gives the same files."""
 _GAME_RULES = Rules(ticks=12, market_life=3, bankroll=5000)
 
-Shape = Literal["episodes", "game"]
+LogShape = Literal["episodes", "game"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Recording:
     agents: int = 12
     workers: int = 1
     seed: int = 0
-    shape: Shape = "episodes"
+    shape: LogShape = "episodes"
     """`episodes`: a world each hour, and a trajectory is all of it. `game`: as the live game, a
     trajectory is one tick, P&L covers the account's life, and markets resolve hours later."""
     prompts: Form | None = None

@@ -27,7 +27,7 @@ SIMULATOR_RULES = simulator_rules(GameRules())
 
 
 @dataclass(frozen=True)
-class Position:
+class EpisodePosition:
     """Prices are as the market quotes them: the chance of YES, or the perpetual's price."""
 
     market: str

@@ -4,7 +4,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.sim.settlement import Position
+from babylon_rl.sim.settlement import EpisodePosition
 from babylon_rl.sim.world import Regime, Rules, Tick, World
 
 _CLOSES = {
@@ -24,14 +24,14 @@ class View:
     tick: Tick
     balance: float
     pnl: float
-    positions: tuple[Position, ...]
+    positions: tuple[EpisodePosition, ...]
 
 
 @dataclass(frozen=True)
 class Fill:
     """What came of a trade: the position that it opened, if any, or why it was refused."""
 
-    opened: Position | None = None
+    opened: EpisodePosition | None = None
     error: str | None = None
 
 
@@ -42,7 +42,7 @@ class Simulation:
         self.world = world
         self.number = 0
         self.balance = world.rules.bankroll if balance is None else balance
-        self.positions: tuple[Position, ...] = ()
+        self.positions: tuple[EpisodePosition, ...] = ()
 
     def fork(self) -> "Simulation":
         return copy(self)
@@ -113,7 +113,9 @@ class Simulation:
             return Fill(error=f"Leverage must be from 1 to {rules.max_leverage:g}.")
         if depth := self.world.rules.depth:
             price = _moved(price, trade.side, 1 + (trade.stake or 0) * leverage / depth)
-        position = Position(trade.market, trade.side, trade.stake or 0.0, price, leverage, rules)
+        position = EpisodePosition(
+            trade.market, trade.side, trade.stake or 0.0, price, leverage, rules
+        )
         if not 0 < position.cost <= self.balance:
             return Fill(error="The balance does not cover the stake and its fee.")
         self.balance -= position.cost

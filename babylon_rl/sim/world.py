@@ -80,7 +80,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Quote(board.Quote):
+class WorldQuote(board.Quote):
     rose: bool | None = None
     """Which way a perpetual last moved."""
 
@@ -96,7 +96,7 @@ class News:
 class Tick:
     """All that can be known at one moment."""
 
-    quotes: Mapping[str, Quote]
+    quotes: Mapping[str, WorldQuote]
     news: News
     resolved: Mapping[str, float]
     """Prediction markets that have just resolved, with 1 for YES and 0 for NO."""
@@ -115,7 +115,9 @@ def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = No
     regime = regime or rng.choice(_USUAL)
     companies = rng.sample(COMPANIES, rules.companies)
     quotes = {
-        name.upper(): Quote(name.upper(), name, float(rng.randint(20, 99)), is_prediction=False)
+        name.upper(): WorldQuote(
+            name.upper(), name, float(rng.randint(20, 99)), is_prediction=False
+        )
         for name in sorted(companies)
     }
     first_id = rng.randint(10, 90)
@@ -130,7 +132,7 @@ def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = No
         else:
             market = str(first_id + number)
             prior = rng.randint(35, 65) / 100
-            quotes[market] = Quote(market, f"Will {company} {rng.choice(GOALS)}?", prior, True)
+            quotes[market] = WorldQuote(market, f"Will {company} {rng.choice(GOALS)}?", prior, True)
         up = rng.random() < prior
         tone = _draw_tone(up, rules, rng)
         headline = f"{company} {rng.choice(HEADLINES[tone])}."
@@ -156,8 +158,8 @@ def _draw_tone(up: bool, rules: Rules, rng: random.Random) -> int:
 
 
 def _next_quote(
-    quote: Quote, news: News, up: bool, rules: Rules, climate: Climate, rng: random.Random
-) -> Quote:
+    quote: WorldQuote, news: News, up: bool, rules: Rules, climate: Climate, rng: random.Random
+) -> WorldQuote:
     in_the_news = quote.market == news.market
     if quote.is_prediction:
         chance = rules.chance_up(quote.price, news.tone) if in_the_news else quote.price

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from babylon_rl.inference.chat import ChatFormat
-from babylon_rl.inference.tree import shared_length
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.prefix_tree.tree import shared_length
 from babylon_rl.training.action_lists import ActionList
 from babylon_rl.training.objectives.exact import Branch, ReplyTree, Tokens
-from babylon_rl.training.samples import Episode, Exchange, Sample, Sampler
+from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, Sample, SampleEncoder
 
 _IMITATED_TOKENS = 12
 """A longer ending weighs no more than this many tokens, or posts would drown out the trades."""
@@ -29,7 +29,7 @@ class ActionTree:
         return [Sample(self.prompt, branch.reply, branch.reward or 0) for branch in self.branches]
 
 
-def encode_trees(lists: Sequence[ActionList], sampler: Sampler) -> list[ActionTree]:
+def encode_trees(lists: Sequence[ActionList], sampler: SampleEncoder) -> list[ActionTree]:
     """Tokenise each prompt and its actions. The sampler counts a prompt that does not fit."""
     trees = []
     for listed in lists:
@@ -39,9 +39,11 @@ def encode_trees(lists: Sequence[ActionList], sampler: Sampler) -> list[ActionTr
     return trees
 
 
-def as_episode(listed: ActionList) -> Episode:
+def as_episode(listed: ActionList) -> LoggedTrajectory:
     """Return the prompt with its longest reply, which is what its view must leave room for."""
-    return [Exchange(listed.prompt, max((action.reply for action in listed.actions), key=len), 0)]
+    return [
+        LoggedReply(listed.prompt, max((action.reply for action in listed.actions), key=len), 0)
+    ]
 
 
 def encode_branches(listed: ActionList, chat: ChatFormat) -> tuple[Branch, ...]:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from babylon_rl.inference.decoder import can_pack
-from babylon_rl.inference.host import PROBE
+from babylon_rl.models.backend import PROBE
+from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.training.learner import Learner
-from babylon_rl.training.logprobs import unpacked_logprobs, walk
-from babylon_rl.training.packing import Row, pack, pack_on_stems
+from babylon_rl.training.logprobs import forward_backward, unpacked_logprobs
+from babylon_rl.training.packing import MicroBatch, pack, pack_on_prefixes
 from babylon_rl.training.samples import Sample
 
 _ROW_TOKENS = 128
@@ -25,7 +25,7 @@ def packed_against_unpacked(learner: Learner, *, sharded: bool) -> dict[str, flo
     samples = [Sample(text[:100] + text[n : n + 40], text[n : n + 20], 1) for n in range(4)]
     found: list[Tensor] = []
 
-    def visit(_: Row, logprob_N: Tensor, __: Tensor) -> None:
+    def visit(_: MicroBatch, logprob_N: Tensor, __: Tensor) -> None:
         found.append(logprob_N.detach())
         logprob_N.sum().backward()
 
@@ -37,10 +37,12 @@ def packed_against_unpacked(learner: Learner, *, sharded: bool) -> dict[str, flo
         return results
 
     model.zero_grad()
-    walk(model, pack(samples, 1000) if sharded else pack_on_stems(samples, _ROW_TOKENS), visit)
+    forward_backward(
+        model, pack(samples, 1000) if sharded else pack_on_prefixes(samples, _ROW_TOKENS), visit
+    )
     logprob_N, grad_W = taken()
-    for sample in Row.of(samples).samples:
-        row = Row.of([sample])
+    for sample in MicroBatch.of(samples).samples:
+        row = MicroBatch.of([sample])
         visit(row, *unpacked_logprobs(model, row))
     plain_N, plain_W = taken()
     return {

@@ -4,12 +4,12 @@ from pydantic import BaseModel
 
 from babylon_rl.training.action_lists import ActionList
 from babylon_rl.training.objectives import Objective
-from babylon_rl.training.samples import Exchange
+from babylon_rl.training.samples import LoggedReply
 
 
 class TrainingData(BaseModel):
     objective: Objective = Objective.TAPERED
-    groups: list[list[list[Exchange]]] = []
+    groups: list[list[list[LoggedReply]]] = []
     """Logged replies, by group and by trajectory."""
     action_lists: list[ActionList] = []
     validation: list[ActionList] = []

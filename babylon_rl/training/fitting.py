@@ -8,7 +8,7 @@ from statistics import median
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.view_inference import has_sections, infer_view
 from babylon_rl.game.views import SHORT_PROMPT_CHARACTERS, PromptView, prompt_characters
-from babylon_rl.inference.chat import ChatFormat
+from babylon_rl.models.chat import ChatFormat
 
 _MEASURED_PROMPTS = 15
 _LEAST_SHARE = 2 / 3

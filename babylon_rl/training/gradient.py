@@ -10,18 +10,18 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from babylon_rl.errors import OutOfMemoryError
-from babylon_rl.inference.decoder import can_pack
+from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.settings import OnlineSettings
 from babylon_rl.training.action_trees import ActionTree
-from babylon_rl.training.logprobs import walk
+from babylon_rl.training.logprobs import forward_backward
 from babylon_rl.training.objectives.exact import exact_loss
 from babylon_rl.training.objectives.sampled import clipped_loss, divergence, tapered_loss
 from babylon_rl.training.packing import (
-    Row,
-    Stem,
+    MicroBatch,
+    SharedPrefix,
     computed_tokens,
     pack,
-    pack_on_stems,
+    pack_on_prefixes,
     pack_whole,
     share_out,
 )
@@ -35,7 +35,7 @@ _IDLE = Sample((0,), (0,), advantage=0.0, weight=0.0)
 
 
 @dataclass
-class Sums:
+class StepStats:
     """Over a step's samples. `good` and `bad` are log-probabilities, by the advantage's sign."""
 
     loss: float = 0
@@ -70,10 +70,12 @@ class Gradient:
         self.start = [weight.detach().clone() for weight in self.weights]
         """The adapter as training found it, which is what KL and drift are measured from."""
 
-    def compute(self, samples: Sequence[Sample]) -> Sums:
+    def compute(self, samples: Sequence[Sample]) -> StepStats:
         return self._accumulate(lambda: self._sampled_pass(samples))
 
-    def compute_exact(self, trees: Sequence[ActionTree], kl_weight: float, anchor: float) -> Sums:
+    def compute_exact(
+        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
+    ) -> StepStats:
         return self._accumulate(lambda: self._exact_pass(trees, kl_weight, anchor))
 
     @torch.no_grad()
@@ -85,10 +87,10 @@ class Gradient:
         for number, samples in mine.items():
             found = [logprobs[id(sample)] for sample in samples]
             reward_P[number] = exact_loss(found, trees[number].replies, 0)[1].expected_reward
-        self.ranks.add_up([reward_P])
+        self.ranks.all_reduce([reward_P])
         return list(reward_P.tolist())
 
-    def _accumulate(self, run: Callable[[], Sums]) -> Sums:
+    def _accumulate(self, run: Callable[[], StepStats]) -> StepStats:
         while (sums := self._try(run)) is None:
             # Sharded ranks wait for each other in every layer, so one cannot go back alone.
             if self.ranks.sharded or self.row_tokens <= SMALLEST_ROW:
@@ -103,10 +105,10 @@ class Gradient:
         for weight in self.weights:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         totals = torch.tensor(astuple(sums), dtype=torch.float32, device=self.ranks.device)
-        self.ranks.add_up([totals, *(one.grad for one in self.weights if one.grad is not None)])
-        return Sums(*totals.tolist())
+        self.ranks.all_reduce([totals, *(one.grad for one in self.weights if one.grad is not None)])
+        return StepStats(*totals.tolist())
 
-    def _try(self, run: Callable[[], Sums]) -> Sums | None:
+    def _try(self, run: Callable[[], StepStats]) -> StepStats | None:
         """Return None if memory ran out."""
         self.model.zero_grad()
         try:
@@ -116,12 +118,12 @@ class Gradient:
                 return None
             raise
 
-    def _sampled_pass(self, samples: Sequence[Sample]) -> Sums:
+    def _sampled_pass(self, samples: Sequence[Sample]) -> StepStats:
         pieces = self._own_pieces(samples)
         trajectories = sum(one.weight for one in samples)
-        sums = Sums(computed_tokens=computed_tokens(pieces))
+        sums = StepStats(computed_tokens=computed_tokens(pieces))
 
-        def visit(row: Row, logprob_N: Tensor, entropy_N: Tensor) -> None:
+        def visit(row: MicroBatch, logprob_N: Tensor, entropy_N: Tensor) -> None:
             losses = [
                 self._loss(sample, own_N, reference, sums) * (sample.weight / trajectories)
                 for sample, own_N in zip(row.samples, _by_sample(row, logprob_N), strict=True)
@@ -132,14 +134,16 @@ class Gradient:
 
         wanted = self.online.kl_weight and any(sample.fresh for sample in samples)
         reference = self._at_start(pieces) if wanted else {}
-        walk(self.model, pieces, visit)
+        forward_backward(self.model, pieces, visit)
         return sums
 
-    def _exact_pass(self, trees: Sequence[ActionTree], kl_weight: float, anchor: float) -> Sums:
+    def _exact_pass(
+        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
+    ) -> StepStats:
         mine = self._own_trees(trees)
         rows = self._rows_for(trees, mine)
         tokens = sum(len(sample.inputs) for samples in mine.values() for sample in samples)
-        sums = Sums(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
+        sums = StepStats(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
 
         def loss_of(logprobs: Mapping[int, Tensor]) -> Tensor:
             """Sum the losses of the prompts whose samples are here."""
@@ -156,64 +160,72 @@ class Gradient:
             return cast(Tensor, total)
 
         if can_pack(self.model.config):
-            walk(self.model, rows, lambda row, it, _: loss_of(_by_id(row, it)).backward())
+            forward_backward(
+                self.model, rows, lambda row, it, _: loss_of(_by_id(row, it)).backward()
+            )
         elif rows:
             self._in_two_passes(rows, loss_of)
         return sums
 
     def _in_two_passes(
-        self, rows: Sequence[Row], loss_of: Callable[[Mapping[int, Tensor]], Tensor]
+        self, rows: Sequence[MicroBatch], loss_of: Callable[[Mapping[int, Tensor]], Tensor]
     ) -> None:
         """Find the loss's slope at each log-probability, and then take it back a row at a time."""
         logprobs = {key: found.requires_grad_() for key, found in self._logprobs(rows).items()}
         loss_of(logprobs).backward()
 
-        def visit(row: Row, logprob_N: Tensor, _: Tensor) -> None:
+        def visit(row: MicroBatch, logprob_N: Tensor, _: Tensor) -> None:
             (sample,) = row.samples
             logprob_N.backward(logprobs[id(sample)].grad)
 
-        walk(self.model, rows, visit)
+        forward_backward(self.model, rows, visit)
 
     def _own_trees(self, trees: Sequence[ActionTree]) -> dict[int, list[Sample]]:
         """Return the samples of this rank's trees, by the tree's number."""
         numbers = range(self.ranks.index, len(trees), self.ranks.count)
         return {number: trees[number].samples() for number in numbers}
 
-    def _rows_for(self, trees: Sequence[ActionTree], mine: Mapping[int, list[Sample]]) -> list[Row]:
-        def rows_of(groups: Iterable[list[Sample]]) -> list[Row]:
+    def _rows_for(
+        self, trees: Sequence[ActionTree], mine: Mapping[int, list[Sample]]
+    ) -> list[MicroBatch]:
+        def rows_of(groups: Iterable[list[Sample]]) -> list[MicroBatch]:
             if can_pack(self.model.config):
                 return pack_whole(groups, self.row_tokens)
-            return [Row.of([sample]) for samples in groups for sample in samples]
+            return [MicroBatch.of([sample]) for samples in groups for sample in samples]
 
         rows = rows_of(mine.values())
         if self.ranks.sharded:
             count = self.ranks.count
             shares = ([tree.samples() for tree in trees[rank::count]] for rank in range(count))
-            rows += [Row.of([_IDLE])] * (max(len(rows_of(share)) for share in shares) - len(rows))
+            rows += [MicroBatch.of([_IDLE])] * (
+                max(len(rows_of(share)) for share in shares) - len(rows)
+            )
         return rows
 
     @torch.no_grad()
-    def _logprobs(self, pieces: Sequence[Row | Stem]) -> dict[int, Tensor]:
+    def _logprobs(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:
         """Return each sample's log-probabilities, by its `id`."""
         found: dict[int, Tensor] = {}
-        walk(self.model, pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N)))
+        forward_backward(
+            self.model, pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N))
+        )
         return found
 
-    def _own_pieces(self, samples: Sequence[Sample]) -> Sequence[Row | Stem]:
+    def _own_pieces(self, samples: Sequence[Sample]) -> Sequence[MicroBatch | SharedPrefix]:
         shares = share_out(samples, self.ranks.count)
         packs = can_pack(self.model.config)
         if packs and not self.ranks.sharded:
-            return pack_on_stems(shares[self.ranks.index], self.row_tokens)
+            return pack_on_prefixes(shares[self.ranks.index], self.row_tokens)
         rows = [
-            pack(share, self.row_tokens) if packs else [Row.of([one]) for one in share]
+            pack(share, self.row_tokens) if packs else [MicroBatch.of([one]) for one in share]
             for share in shares
         ]
         own = rows[self.ranks.index]
         idle = max(map(len, rows)) - len(own) if self.ranks.sharded else 0
-        return own + [Row.of([_IDLE])] * idle
+        return own + [MicroBatch.of([_IDLE])] * idle
 
     def _loss(
-        self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], sums: Sums
+        self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], sums: StepStats
     ) -> Tensor:
         if sample is not _IDLE:
             sums.tokens += len(sample.inputs)
@@ -233,7 +245,7 @@ class Gradient:
         clip, kl_weight = self.online.clip, self.online.kl_weight
         return clipped_loss(logprob_N, sample.advantage, sampled_N, clip, kl_weight, start_N)
 
-    def _at_start(self, pieces: Sequence[Row | Stem]) -> dict[int, Tensor]:
+    def _at_start(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:
         """A continued adapter is held near its parent, and not pulled back to the base model."""
         now = [weight.data for weight in self.weights]
         try:
@@ -247,9 +259,9 @@ class Gradient:
             weight.data = value
 
 
-def _by_sample(row: Row, value_N: Tensor) -> Sequence[Tensor]:
+def _by_sample(row: MicroBatch, value_N: Tensor) -> Sequence[Tensor]:
     return list(value_N.split([len(sample.reply) for sample in row.samples]))
 
 
-def _by_id(row: Row, value_N: Tensor) -> dict[int, Tensor]:
+def _by_id(row: MicroBatch, value_N: Tensor) -> dict[int, Tensor]:
     return dict(zip(map(id, row.samples), _by_sample(row, value_N), strict=True))

@@ -8,9 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from babylon_rl.game.views import PromptView
-from babylon_rl.inference.chat import ChatFormat
-from babylon_rl.inference.loading import load_adapter, load_base
-from babylon_rl.inference.view_file import save_view
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.loading import load_adapter, load_base
+from babylon_rl.models.view_file import save_view
 from babylon_rl.settings import Settings, TrainingSettings
 from babylon_rl.training.ranks import Ranks
 

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from babylon_rl.inference.decoder import Cache, can_pack, decode
-from babylon_rl.training.packing import Row, Stem
+from babylon_rl.models.prefix_tree.decoder import Cache, can_pack, decode
+from babylon_rl.training.packing import MicroBatch, SharedPrefix
 
 _LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
 
-def walk(
+def forward_backward(
     model: PreTrainedModel,
-    pieces: Iterable[Row | Stem],
-    visit: Callable[[Row, Tensor, Tensor], None],
+    pieces: Iterable[MicroBatch | SharedPrefix],
+    visit: Callable[[MicroBatch, Tensor, Tensor], None],
     past: Sequence[Cache] = (),
 ) -> None:
     """Give `visit` each row's log-probabilities and entropies, and let it call `backward`.
@@ -23,10 +23,10 @@ def walk(
     The gradient that reaches a stem waits at its keys and values, and goes through it once.
     """
     for piece in pieces:
-        if isinstance(piece, Stem):
+        if isinstance(piece, SharedPrefix):
             _, cache = decode(model, piece.tree, None, past)
             held = [one.detach().requires_grad_() for one in cache]
-            walk(model, piece.branches, visit, [*past, held])
+            forward_backward(model, piece.branches, visit, [*past, held])
             if torch.is_grad_enabled():
                 torch.autograd.backward(cache, [one.grad for one in held])
         elif can_pack(model.config):
@@ -36,7 +36,7 @@ def walk(
 
 
 def packed_logprobs(
-    model: PreTrainedModel, row: Row, past: Sequence[Cache] = ()
+    model: PreTrainedModel, row: MicroBatch, past: Sequence[Cache] = ()
 ) -> tuple[Tensor, Tensor]:
     """From one pass over the tree. Both results run through the samples' replies in turn."""
     head_VH = model.get_output_embeddings().weight
@@ -48,7 +48,7 @@ def packed_logprobs(
     return logit_N - normaliser_U[which_N], entropy_U[which_N]
 
 
-def unpacked_logprobs(model: PreTrainedModel, row: Row) -> tuple[Tensor, Tensor]:
+def unpacked_logprobs(model: PreTrainedModel, row: MicroBatch) -> tuple[Tensor, Tensor]:
     """The same, through the model's own forward pass on each sample. Right for any model."""
     logprobs, entropies = [], []
     for sample in row.samples:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.settings import Settings
-from babylon_rl.training.shapes import Shape, shape_of
+from babylon_rl.training.shapes import ModelShape, shape_of
 
 _GIB = 2**30
 _BYTES = {"float32": 4, "bfloat16": 2, "8bit": 1, "fp8": 1, "4bit": 0.52, "bitsandbytes": 0.52}
@@ -15,9 +15,9 @@ _VLLM_SEQUENCES = 2
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     weights: float
-    optimiser: float
+    optimizer: float
     activations: float
     vllm: float
     """What it is allowed to take."""
@@ -25,10 +25,10 @@ class Estimate:
 
     @property
     def training(self) -> float:
-        return self.weights + self.optimiser + self.activations + _RUNTIME
+        return self.weights + self.optimizer + self.activations + _RUNTIME
 
 
-def estimate(settings: Settings) -> Estimate:
+def estimate(settings: Settings) -> MemoryEstimate:
     training = settings.training
     hardware = settings.hardware
     vllm = settings.vllm
@@ -45,9 +45,9 @@ def estimate(settings: Settings) -> Estimate:
     cached_tokens = max(_VLLM_SEQUENCES * training.max_sample_tokens, vllm.context_tokens)
     served += 2 * shape.embedding_parameters
     served += 2 * 2 * shape.key_size * shape.num_hidden_layers * cached_tokens
-    return Estimate(
+    return MemoryEstimate(
         weights=(layers + shape.embedding_parameters * width) / _GIB,
-        optimiser=4 * copies * shape.adapter_parameters(training.lora_rank) / _GIB,
+        optimizer=4 * copies * shape.adapter_parameters(training.lora_rank) / _GIB,
         activations=width * _activations(shape, settings) / _GIB,
         vllm=vllm.memory_share * (hardware.gpu_memory_gb or 0),
         vllm_needs=served / vllm.tensor_parallel / _GIB + _RUNTIME if vllm.memory_share else 0,
@@ -110,7 +110,7 @@ def check_hardware(settings: Settings, cards: list[float]) -> None:
             raise SettingsError(f"The profile {name} does not fit. {problem}")
 
 
-def _activations(shape: Shape, settings: Settings) -> float:
+def _activations(shape: ModelShape, settings: Settings) -> float:
     """A stem as long as the longest sample, a row on it, and one layer's values and gradients."""
     training, hardware = settings.training, settings.hardware
     tokens = training.max_sample_tokens + training.row_tokens

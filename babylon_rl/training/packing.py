@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
-from babylon_rl.inference.tree import Tree, shared_length
+from babylon_rl.models.prefix_tree.tree import Tree, shared_length
 from babylon_rl.training.samples import Sample
 
 _SHORTEST_STEM = 32
@@ -16,7 +16,7 @@ _SHORTEST_STEM = 32
 
 
 @dataclass
-class Row:
+class MicroBatch:
     """One forward pass that ends in a loss."""
 
     tree: Tree = field(default_factory=Tree)
@@ -25,7 +25,7 @@ class Row:
     """For each reply token of each sample in turn, the node whose output predicts it."""
 
     @classmethod
-    def of(cls, samples: Iterable[Sample], start: int = 0) -> "Row":
+    def of(cls, samples: Iterable[Sample], start: int = 0) -> "MicroBatch":
         row = cls(Tree(start), in_order(samples))
         for sample in row.samples:
             row.predictors += row.tree.add(sample.inputs)[len(sample.prompt) - 1 - start :]
@@ -33,11 +33,11 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Stem:
+class SharedPrefix:
     """Prompt tokens that everything in `branches` begins with."""
 
     tree: Tree
-    branches: "list[Row | Stem]"
+    branches: "list[MicroBatch | SharedPrefix]"
 
 
 def in_order(samples: Iterable[Sample]) -> list[Sample]:
@@ -49,28 +49,34 @@ def distinct_tokens(ordered: Sequence[Sample]) -> int:
     return sum(len(sample.inputs) for sample in ordered) - repeats
 
 
-def computed_tokens(pieces: Iterable[Row | Stem]) -> int:
+def computed_tokens(pieces: Iterable[MicroBatch | SharedPrefix]) -> int:
     return sum(
-        len(one.tree.tokens) + (computed_tokens(one.branches) if isinstance(one, Stem) else 0)
+        len(one.tree.tokens)
+        + (computed_tokens(one.branches) if isinstance(one, SharedPrefix) else 0)
         for one in pieces
     )
 
 
-def pack(samples: Iterable[Sample], row_tokens: int) -> list[Row]:
+def pack(samples: Iterable[Sample], row_tokens: int) -> list[MicroBatch]:
     """Rows of at most `row_tokens` nodes that stand alone. A longer sample gets one to itself."""
-    return [Row.of(run) for run in _fill([[one] for one in in_order(samples)], row_tokens)]
+    return [MicroBatch.of(run) for run in _fill([[one] for one in in_order(samples)], row_tokens)]
 
 
-def pack_whole(groups: Iterable[Sequence[Sample]], row_tokens: int) -> list[Row]:
+def pack_whole(groups: Iterable[Sequence[Sample]], row_tokens: int) -> list[MicroBatch]:
     """Pack groups into rows without dividing any, for a loss that needs a whole group at once."""
     runs = sorted(map(in_order, groups), key=lambda run: run[0].inputs)
-    return [Row.of(run) for run in _fill(runs, row_tokens)]
+    return [MicroBatch.of(run) for run in _fill(runs, row_tokens)]
 
 
-def pack_on_stems(samples: Iterable[Sample], row_tokens: int, start: int = 0) -> list[Row | Stem]:
+def pack_on_prefixes(
+    samples: Iterable[Sample], row_tokens: int, start: int = 0
+) -> list[MicroBatch | SharedPrefix]:
     parts = list(_divide(in_order(samples), row_tokens, start))
     runs = _fill([part for part in parts if isinstance(part, list)], start + row_tokens)
-    return [*(part for part in parts if isinstance(part, Stem)), *(Row.of(r, start) for r in runs)]
+    return [
+        *(part for part in parts if isinstance(part, SharedPrefix)),
+        *(MicroBatch.of(r, start) for r in runs),
+    ]
 
 
 def share_out(samples: Iterable[Sample], ranks: int) -> list[list[Sample]]:
@@ -84,7 +90,9 @@ def share_out(samples: Iterable[Sample], ranks: int) -> list[list[Sample]]:
     return shares + [[] for _ in range(ranks - len(shares))]
 
 
-def _divide(ordered: list[Sample], row_tokens: int, start: int) -> Iterator[list[Sample] | Stem]:
+def _divide(
+    ordered: list[Sample], row_tokens: int, start: int
+) -> Iterator[list[Sample] | SharedPrefix]:
     """Into runs that fit a row, and stems."""
     if not ordered:
         return
@@ -96,7 +104,7 @@ def _divide(ordered: list[Sample], row_tokens: int, start: int) -> Iterator[list
     end = min(fork, *(len(sample.prompt) - 1 for sample in ordered))
     if end - start >= _SHORTEST_STEM:
         (tree := Tree(start)).add(first[:end])
-        yield Stem(tree, pack_on_stems(ordered, row_tokens, end))
+        yield SharedPrefix(tree, pack_on_prefixes(ordered, row_tokens, end))
         return
     for _, branch in groupby(ordered, lambda sample: sample.inputs[fork : fork + 1]):
         yield from _divide(list(branch), row_tokens, start)

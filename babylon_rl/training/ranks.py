@@ -1,7 +1,7 @@
 """One process's place among those that train together.
 
 Every rank holds the whole adapter, and their gradients are summed once a step. That is DDP. Under
-FSDP the frozen layers, which are nearly all the weights, are sharded as well. The optimiser and the
+FSDP the frozen layers, which are nearly all the weights, are sharded as well. The optimizer and the
 checkpoints are therefore the same for any number of ranks.
 """
 
@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from babylon_rl.inference.decoder import can_pack, tree_layers
+from babylon_rl.models.prefix_tree.decoder import can_pack, tree_layers
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Ranks:
         if not getattr(model, "is_quantized", False):  # That was put in place as it loaded.
             cast(Any, model).to(self.device)
 
-    def add_up(self, tensors: list[Tensor]) -> None:
+    def all_reduce(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the ranks, in one exchange."""
         if self.count > 1:
             torch.distributed.all_reduce(flat := torch.cat([one.flatten() for one in tensors]))
@@ -58,5 +58,5 @@ class Ranks:
         return cast(T, broadcast_object_list([value])[0]) if self.count > 1 else value
 
     def any(self, flag: bool) -> bool:
-        self.add_up([count := torch.tensor([float(flag)], device=self.device)])
+        self.all_reduce([count := torch.tensor([float(flag)], device=self.device)])
         return bool(count)

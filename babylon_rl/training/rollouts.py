@@ -16,10 +16,10 @@ from babylon_rl.envs.simulator import SimulatorRollouts
 from babylon_rl.errors import ModelError, TrainingError
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
-from babylon_rl.inference.chat import Sampling
-from babylon_rl.inference.generation import answer
-from babylon_rl.inference.host import prove_effect
-from babylon_rl.inference.vllm import Vllm
+from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.chat import Sampling
+from babylon_rl.models.generation import answer
+from babylon_rl.models.vllm import Vllm
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.reward import advantages, is_tied, reward
 from babylon_rl.settings import Settings

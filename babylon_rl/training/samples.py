@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.views import PromptView, protected_lines
-from babylon_rl.inference.chat import ChatFormat
-from babylon_rl.inference.view_file import load_view
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.view_file import load_view
 from babylon_rl.training.fitting import choose_view
 
 _GAP = "\n…\n"
 
 
-class Logged(NamedTuple):
+class ServedTokens(NamedTuple):
     """What the server that wrote the reply noted down, where it did."""
 
     prompt: tuple[int, ...] = ()
@@ -24,16 +24,16 @@ class Logged(NamedTuple):
     logprobs: tuple[float, ...] = ()
 
 
-class Exchange(NamedTuple):
+class LoggedReply(NamedTuple):
     prompt: Prompt
     reply: str
     advantage: float
     origin: str = ""
     """The key of its trajectory."""
-    logged: Logged = Logged()
+    logged: ServedTokens = ServedTokens()
 
 
-Episode = Sequence[Exchange]
+LoggedTrajectory = Sequence[LoggedReply]
 """A trajectory as the trainer needs it."""
 
 
@@ -58,7 +58,7 @@ class Sample:
         return self.prompt + self.reply[:-1]
 
 
-class Sampler:
+class SampleEncoder:
     """Tokenises episodes as a version's view shows them, and counts what did not fit.
 
     `counts` has the samples `kept`, `shortened` and `dropped`, and `causes` says why.
@@ -74,13 +74,17 @@ class Sampler:
 
     @classmethod
     def for_logs(
-        cls, episodes: Iterable[Episode], chat: ChatFormat, max_tokens: int, parent: Path | None
-    ) -> "Sampler":
+        cls,
+        episodes: Iterable[LoggedTrajectory],
+        chat: ChatFormat,
+        max_tokens: int,
+        parent: Path | None,
+    ) -> "SampleEncoder":
         """Return a sampler with the view that suits these episodes and the parent adapter."""
         exchanges = ((it.prompt, it.reply) for episode in episodes for it in episode)
         return cls(chat, max_tokens, choose_view(exchanges, chat, max_tokens, load_view(parent)))
 
-    def samples(self, episode: Episode) -> list[Sample]:
+    def samples(self, episode: LoggedTrajectory) -> list[Sample]:
         fitted = []
         for prompt, text, advantage, origin, logged in episode:
             is_ours = self._spell(logged.reply, text)

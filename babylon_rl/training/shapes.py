@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """The fields are named as in a model's `config.json`."""
 
     model_type: str
@@ -56,21 +56,23 @@ class Shape:
 
 
 SHAPES = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Shape("llama", 49152, 576, 1536, 30, 9, 3, 64, True),
-    "Qwen/Qwen2.5-0.5B-Instruct": Shape("qwen2", 151936, 896, 4864, 24, 14, 2, 64, True),
-    "Qwen/Qwen2.5-1.5B-Instruct": Shape("qwen2", 151936, 1536, 8960, 28, 12, 2, 128, True),
-    "Qwen/Qwen2.5-3B-Instruct": Shape("qwen2", 151936, 2048, 11008, 36, 16, 2, 128, True),
-    "Qwen/Qwen2.5-7B-Instruct": Shape("qwen2", 152064, 3584, 18944, 28, 28, 4, 128),
-    "Qwen/Qwen2.5-14B-Instruct": Shape("qwen2", 152064, 5120, 13824, 48, 40, 8, 128),
-    "Qwen/Qwen2.5-32B-Instruct": Shape("qwen2", 152064, 5120, 27648, 64, 40, 8, 128),
-    "Qwen/Qwen3-30B-A3B": Shape(
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ModelShape(
+        "llama", 49152, 576, 1536, 30, 9, 3, 64, True
+    ),
+    "Qwen/Qwen2.5-0.5B-Instruct": ModelShape("qwen2", 151936, 896, 4864, 24, 14, 2, 64, True),
+    "Qwen/Qwen2.5-1.5B-Instruct": ModelShape("qwen2", 151936, 1536, 8960, 28, 12, 2, 128, True),
+    "Qwen/Qwen2.5-3B-Instruct": ModelShape("qwen2", 151936, 2048, 11008, 36, 16, 2, 128, True),
+    "Qwen/Qwen2.5-7B-Instruct": ModelShape("qwen2", 152064, 3584, 18944, 28, 28, 4, 128),
+    "Qwen/Qwen2.5-14B-Instruct": ModelShape("qwen2", 152064, 5120, 13824, 48, 40, 8, 128),
+    "Qwen/Qwen2.5-32B-Instruct": ModelShape("qwen2", 152064, 5120, 27648, 64, 40, 8, 128),
+    "Qwen/Qwen3-30B-A3B": ModelShape(
         "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False, 128, 8, 768
     ),
 }
 """The profiles' models, so that those can be checked with no network."""
 
 
-def shape_of(model: str) -> Shape:
+def shape_of(model: str) -> ModelShape:
     """Of any other model only the config is fetched."""
     if model in SHAPES:
         return SHAPES[model]
@@ -84,8 +86,8 @@ def shape_of(model: str) -> Shape:
             "head_dim": config.hidden_size // heads,
             "intermediate_size": 4 * config.hidden_size,
         }
-        given = {name: getattr(config, name, None) for name in Shape.__dataclass_fields__}
-        return Shape(**usual | {name: value for name, value in given.items() if value})
+        given = {name: getattr(config, name, None) for name in ModelShape.__dataclass_fields__}
+        return ModelShape(**usual | {name: value for name, value in given.items() if value})
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ModelError(
             f"Cannot load the model {model!r}: {str(error).splitlines()[0].rstrip('.')}. Set "

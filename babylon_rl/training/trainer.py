@@ -20,26 +20,26 @@ from babylon_rl.training.action_trees import as_episode, encode_trees
 from babylon_rl.training.agreement import packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
 from babylon_rl.training.early_stopping import Validator
-from babylon_rl.training.gradient import Gradient, Sums
+from babylon_rl.training.gradient import Gradient, StepStats
 from babylon_rl.training.learner import Learner, load_learner
 from babylon_rl.training.objectives.exact import anchor_weight
-from babylon_rl.training.optimiser import Optimiser
+from babylon_rl.training.optimizer import Optimizer
 from babylon_rl.training.ranks import Ranks
-from babylon_rl.training.samples import Episode, Sample, Sampler
-from babylon_rl.training.schedule import Step, plan_exact_steps, plan_steps, with_rollouts
+from babylon_rl.training.samples import LoggedTrajectory, Sample, SampleEncoder
+from babylon_rl.training.schedule import StepBatch, plan_exact_steps, plan_steps, with_rollouts
 
-Rollouts = Callable[[Learner, int], list[Sample]]
+RolloutFunction = Callable[[Learner, int], list[Sample]]
 """Gives a step its fresh samples, from the policy as it now is."""
 _MOST_TIED_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Work:
-    groups: Sequence[Sequence[Episode]]
+    groups: Sequence[Sequence[LoggedTrajectory]]
     folder: Path
     """For the checkpoints, and in the end for `adapter/`."""
     parent: Path | None = None
-    rollouts: Rollouts | None = None
+    rollouts: RolloutFunction | None = None
     on_step: Callable[[dict[str, Any]], None] = lambda _: None
     should_stop: Callable[[], bool] = lambda: False
     check_packing: bool = False
@@ -48,7 +48,7 @@ class Work:
 
 
 @dataclass
-class Place:
+class TrainState:
     """How far training has come."""
 
     curve: list[dict[str, Any]] = field(default_factory=list)
@@ -70,59 +70,59 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
             f"Raise training.max_sample_tokens, now {training.max_sample_tokens}."
         )
     gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
-    optimiser = Optimiser(gradient.weights, len(steps), training)
+    optimizer = Optimizer(gradient.weights, len(steps), training)
     validator = Validator(encode_trees(work.validation, sampler), gradient, training.patience)
     digest = sha256(repr((steps, work.parent, settings.learning_digest())).encode()).hexdigest()
     checkpoints = Checkpoints(work.folder, settings.checkpoints.keep, digest)
-    place = Place()
+    place = TrainState()
     if saved := checkpoints.load(settings.checkpoints.resume):
-        place = Place(**optimiser.restore(*saved))
+        place = TrainState(**optimizer.restore(*saved))
         validator.restore(*saved)
 
-    while optimiser.taken < optimiser.steps and not validator.has_stalled:
-        started, step = time.perf_counter(), steps[optimiser.taken]
+    while optimizer.taken < optimizer.steps and not validator.has_stalled:
+        started, step = time.perf_counter(), steps[optimizer.taken]
         if step is None:
             assert work.rollouts
-            fresh = work.rollouts(learner, optimiser.taken) if ranks.leads else []
-            step = Step(ranks.from_leader(fresh))
+            fresh = work.rollouts(learner, optimizer.taken) if ranks.leads else []
+            step = StepBatch(ranks.from_leader(fresh))
             has_signal = any(sample.advantage for sample in step.samples)
             place.tied_steps = 0 if has_signal else place.tied_steps + 1
             if place.tied_steps == _MOST_TIED_STEPS and training.mode == "online":
-                if optimiser.taken < _MOST_TIED_STEPS:
+                if optimizer.taken < _MOST_TIED_STEPS:
                     raise _no_signal()
                 break  # The policy has settled, and what it has learnt is kept for the gate.
-        figures = _take_step(step, gradient, optimiser, training)
+        figures = _take_step(step, gradient, optimizer, training)
         figures["tokens_per_second"] = figures["tokens"] / (time.perf_counter() - started)
-        figures["validation_reward"] = validator.measure_if_due(optimiser.taken, optimiser.steps)
+        figures["validation_reward"] = validator.measure_if_due(optimizer.taken, optimizer.steps)
         place.seconds += time.perf_counter() - started
         place.curve.append(figures)
 
         # Shorten the learning-rate schedule so that it ends within `training.minutes`.
-        affordable = int(60 * training.minutes / place.seconds * optimiser.taken)
-        optimiser.steps = ranks.from_leader(max(min(len(steps), affordable), optimiser.taken))
+        affordable = int(60 * training.minutes / place.seconds * optimizer.taken)
+        optimizer.steps = ranks.from_leader(max(min(len(steps), affordable), optimizer.taken))
         stopping = ranks.any(work.should_stop())
         if ranks.leads:
-            if stopping or optimiser.taken % settings.checkpoints.every == 0:
+            if stopping or optimizer.taken % settings.checkpoints.every == 0:
                 checkpoints.save(
-                    optimiser.taken, *validator.added_to(*optimiser.state(vars(place)))
+                    optimizer.taken, *validator.added_to(*optimizer.state(vars(place)))
                 )
-            work.on_step(figures | {"steps": optimiser.steps})
+            work.on_step(figures | {"steps": optimizer.steps})
         if stopping:
-            raise StoppedError(f"Training was stopped, and saved at step {optimiser.taken}.")
+            raise StoppedError(f"Training was stopped, and saved at step {optimizer.taken}.")
 
-    optimiser.finish()
-    validation = validator.keep_the_best(optimiser.taken)
-    _check_moved(gradient, optimiser.taken)
+    optimizer.finish()
+    validation = validator.keep_the_best(optimizer.taken)
+    _check_moved(gradient, optimizer.taken)
     if ranks.leads:
         learner.save(work.folder / "adapter")
     checks = {}
     if work.check_packing:
         checks["packing"] = packed_against_unpacked(learner, sharded=ranks.sharded)
-    trained = [it for step in steps[: optimiser.taken] if step for it in step.examples]
+    trained = [it for step in steps[: optimizer.taken] if step for it in step.examples]
     planned = {example.origin for step in logged for example in step.examples}
     return checks | {
         "mode": training.mode,
-        "steps": optimiser.taken,
+        "steps": optimizer.taken,
         "planned_steps": len(steps),
         "validation": validation,
         "samples": dict(sampler.counts),
@@ -139,37 +139,41 @@ def fit(work: Work, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _encode(work: Work, learner: Learner, training: TrainingSettings) -> tuple[Sampler, list[Step]]:
+def _encode(
+    work: Work, learner: Learner, training: TrainingSettings
+) -> tuple[SampleEncoder, list[StepBatch]]:
     """Choose the prompt view, tokenise the logs through it, and divide them into steps."""
     episodes = [episode for group in work.groups for episode in group]
     episodes += map(as_episode, [*work.action_lists, *work.validation])
-    sampler = Sampler.for_logs(episodes, learner.chat, training.max_sample_tokens, work.parent)
+    sampler = SampleEncoder.for_logs(
+        episodes, learner.chat, training.max_sample_tokens, work.parent
+    )
     groups = [list(map(sampler.samples, group)) for group in work.groups]
-    steps = [Step(samples) for samples in plan_steps(groups, training)]
+    steps = [StepBatch(samples) for samples in plan_steps(groups, training)]
     return sampler, steps + plan_exact_steps(encode_trees(work.action_lists, sampler), training)
 
 
 def _take_step(
-    step: Step, gradient: Gradient, optimiser: Optimiser, training: TrainingSettings
+    step: StepBatch, gradient: Gradient, optimizer: Optimizer, training: TrainingSettings
 ) -> dict[str, Any]:
     is_fresh = any(sample.fresh for sample in step.samples)
     share = gradient.online.learning_rate_share if is_fresh else 1
     if step.trees:
-        anchor = anchor_weight(optimiser.taken / optimiser.steps)
+        anchor = anchor_weight(optimizer.taken / optimizer.steps)
         sums = gradient.compute_exact(step.trees, training.kl_weight, anchor)
     else:
-        sums = gradient.compute(step.samples) if step.samples else Sums()
-    rate = share * optimiser.learning_rate
+        sums = gradient.compute(step.samples) if step.samples else StepStats()
+    rate = share * optimizer.learning_rate
     norm = torch.nn.utils.clip_grad_norm_(gradient.weights, training.max_grad_norm).item()
     if not math.isfinite(sums.loss + norm):
-        raise _diverged(optimiser.taken + 1)
-    optimiser.step(share)
+        raise _diverged(optimizer.taken + 1)
+    optimizer.step(share)
     moves = [now.detach() - was for now, was in zip(gradient.weights, gradient.start, strict=True)]
     if not math.isfinite(drift := torch.nn.utils.get_total_norm(moves).item()):
-        raise _diverged(optimiser.taken)
+        raise _diverged(optimizer.taken)
     rewards = [sample.reward for sample in step.samples if sample.reward is not None]
     return {
-        "step": optimiser.taken,
+        "step": optimizer.taken,
         "loss": sums.loss,
         "grad_norm": norm,
         "learning_rate": rate,

@@ -5,7 +5,7 @@ import pytest
 
 from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.evaluation.episodes import scenario_evidence, snapshot_evidence
-from babylon_rl.evaluation.match import Match
+from babylon_rl.evaluation.eval_run import EvalRun
 from babylon_rl.evaluation.runner import play, yardstick
 from babylon_rl.evaluation.statistics import Estimate
 from babylon_rl.game.actions import Side, Trade
@@ -61,7 +61,7 @@ def test_each_scenario_is_the_extreme_that_its_name_says():
 
 def test_the_metrics_of_the_yardsticks():
     evidence = scenario_evidence(BenchmarkSettings(runs=20, ticks=4), GameRules(), "s", "full")
-    (match := Match(evidence, {"model": yardstick("oracle")})).play_until(260)
+    (match := EvalRun(evidence, {"model": yardstick("oracle")})).play_until(260)
     result = match.result("model", "nothing")
     nothing, dice, oracle = (result["summary"][name] for name in ("nothing", "random", "model"))
     assert (nothing["pnl"], nothing["score"], nothing["drawdown"], nothing["accuracy"]) == (

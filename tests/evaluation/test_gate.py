@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from babylon_rl.evaluation.episodes import scenario_evidence
-from babylon_rl.evaluation.gate import Look, Tally, judge, plan_looks
+from babylon_rl.evaluation.gate import InterimAnalysis, PairedResults, decide, plan_analyses
 from babylon_rl.evaluation.runner import yardstick
-from babylon_rl.evaluation.statistics import chance_of_luck
-from babylon_rl.evaluation.trial import try_players
+from babylon_rl.evaluation.statistics import p_value
 from babylon_rl.game.chat import Reply
+from babylon_rl.pipeline.trial import try_players
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.rewards.reward import Reward, reward
 from babylon_rl.settings import BenchmarkSettings, GameRules, GateSettings, RewardSettings
@@ -49,7 +49,9 @@ def ruling(candidate, incumbent=None, base=NOTHING, reward=None, gate=GATE):
         {"incumbent": incumbent} if incumbent else {}
     )
     result = try_players(EVIDENCE, players, LEVEL, gate, reward)
-    verdict, reason = judge(Tally(**result["tally"]), Look(**result["look"]), gate)
+    verdict, reason = decide(
+        PairedResults(**result["tally"]), InterimAnalysis(**result["look"]), gate
+    )
     return verdict, reason, result["look"]["cases"]
 
 
@@ -109,7 +111,7 @@ def test_a_deep_drawdown_rejects_a_winner():
 
 @pytest.mark.parametrize("cases", [1, 52, 100, 400])
 def test_the_looks_spend_exactly_the_level(cases):
-    looks = plan_looks(cases, LEVEL)
+    looks = plan_analyses(cases, LEVEL)
     assert sum(look.level for look in looks) == pytest.approx(LEVEL)
     assert [look.is_last for look in looks] == [look.cases == cases for look in looks]
 
@@ -118,9 +120,7 @@ def test_the_looks_spend_exactly_the_level(cases):
 def test_the_chance_of_luck_is_a_true_bound_over_every_flip_of_the_signs(tail):
     rng = random.Random(0)
     sizes = [rng.paretovariate(tail) for _ in range(12)]
-    chances = [
-        chance_of_luck(gains) for gains in itertools.product(*((one, -one) for one in sizes))
-    ]
+    chances = [p_value(gains) for gains in itertools.product(*((one, -one) for one in sizes))]
     for level in (0.002, 0.01, 0.1, 0.6):
         assert sum(chance <= level for chance in chances) <= level * len(chances)
     assert min(chances) < 0.6

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from babylon_rl.evaluation import trial
-from babylon_rl.evaluation.players import Lineup
+from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.report import write_run_report
 from babylon_rl.evaluation.runner import yardstick
-from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline import trial
+from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release.registry import get_version
 from babylon_rl.release.runs import result_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.trajectories.ingest import ingest
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ async def take_in(store, settings, logs, options, old, new):
 async def test_the_verdict_the_report_and_status_name_the_layout(
     store, settings, logs, in_process, monkeypatch, cli
 ):
-    monkeypatch.setattr(Lineup, "player", lambda *_: yardstick("nothing"))
+    monkeypatch.setattr(ModelPool, "player", lambda *_: yardstick("nothing"))
     options = LiveOptions(hours=8, agents=3, decisions=120)
     await take_in(store, settings, logs, options, "(YES: ", "(chance ")
     batch = await save_batch(store, await plan_training(store, settings))

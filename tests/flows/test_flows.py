@@ -22,14 +22,15 @@ from babylon_rl.errors import (
     TrainingError,
     UnavailableError,
 )
-from babylon_rl.evaluation.players import Lineup
+from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.runner import yardstick
 from babylon_rl.flows.evaluate import ab_test, benchmark
 from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
 from babylon_rl.game.board import read_board
-from babylon_rl.inference.view_file import load_view
+from babylon_rl.ingestion import ingest as intake
+from babylon_rl.models.view_file import load_view
 from babylon_rl.operations import apply
 from babylon_rl.release import deployments
 from babylon_rl.release.deployments import live_version
@@ -39,11 +40,10 @@ from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_database
 from babylon_rl.sim.live.play import play
 from babylon_rl.sim.recorder import Recording, generate
-from babylon_rl.storage.leases import TRAINING, lease, lease_holder
-from babylon_rl.storage.postgres import Postgres
-from babylon_rl.storage.tables import batch_members, trajectories
+from babylon_rl.store.leases import TRAINING, lease, lease_holder
+from babylon_rl.store.postgres import Postgres
+from babylon_rl.store.tables import batch_members, trajectories
 from babylon_rl.tasks import data, evaluations, machine, models, release, triggers
-from babylon_rl.trajectories import ingest as intake
 from tests import game_database, tiny
 from tests.versions import add_version
 
@@ -110,7 +110,7 @@ async def test_a_model_that_talks_nonsense_is_rejected_and_a_second_run_trains_n
 async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monkeypatch):
     """A tiny model cannot learn to trade, so the oracle plays for it. test_demo has no stand-in."""
     started = datetime.now(UTC)
-    monkeypatch.setattr(Lineup, "player", oracle_for_adapters)
+    monkeypatch.setattr(ModelPool, "player", oracle_for_adapters)
     result = await run()
     assert (result.outcome, result.live_version) == ("promoted", "v1.0.0")
     windows = {f"window-2025-01-01t0{hour}" for hour in range(3)}
@@ -153,7 +153,7 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         raise ModelError("The model is away.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Lineup, "player", broken)
+        patch.setattr(ModelPool, "player", broken)
         with pytest.raises(ModelError):
             await run()
     assert (await last_run(store))["reason"] == "The model is away."
@@ -200,7 +200,7 @@ async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, m
 
 
 async def test_a_model_that_was_only_judged_is_deployed_by_no_later_run(run, monkeypatch):
-    monkeypatch.setattr(Lineup, "player", oracle_for_adapters)
+    monkeypatch.setattr(ModelPool, "player", oracle_for_adapters)
     first, second = await run({"gate.judge_only": True}), await run()
     assert (first.outcome, second.outcome, second.live_version) == ("promoted", "not_ready", None)
 

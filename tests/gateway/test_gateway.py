@@ -10,14 +10,14 @@ from sqlalchemy import select, update
 
 from babylon_rl.errors import ModelError
 from babylon_rl.gateway.adapters import Adapters
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline.batch import load_batch
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release.deployments import deploy, live_version, rollback
 from babylon_rl.release.usage import usage
 from babylon_rl.rewards.scoring import score
-from babylon_rl.storage.store import open_store
-from babylon_rl.storage.tables import calls
-from babylon_rl.training.batch import load_batch
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.trajectories.ingest import ingest
+from babylon_rl.store.database import open_store
+from babylon_rl.store.tables import calls
 from tests import records
 from tests.services import until, web_app
 from tests.versions import add_version

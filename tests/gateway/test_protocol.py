@@ -9,10 +9,10 @@ import openai
 import pytest
 from fastapi import FastAPI, Request
 
+from babylon_rl.ingestion.values import storable
 from babylon_rl.release.deployments import deploy
 from babylon_rl.release.usage import usage
-from babylon_rl.storage.store import open_store
-from babylon_rl.trajectories.values import storable
+from babylon_rl.store.database import open_store
 from tests import game_database, tiny
 from tests.gateway.test_gateway import MESSAGES, SYSTEM, USER, ask, noted
 from tests.services import until, web_app

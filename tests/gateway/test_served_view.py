@@ -7,22 +7,22 @@ from functools import partial
 import pytest
 from sqlalchemy import insert
 
-from babylon_rl.evaluation.players import Model, open_lineup
-from babylon_rl.evaluation.runner import Move, play
-from babylon_rl.inference.chat import ChatFormat
-from babylon_rl.inference.view_file import VIEW_FILE, load_view
+from babylon_rl.evaluation.players import Model, open_model_pool
+from babylon_rl.evaluation.runner import StepResult, play
+from babylon_rl.ingestion.calls import call_digest
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.view_file import VIEW_FILE, load_view
 from babylon_rl.release.deployments import deploy
 from babylon_rl.release.registry import get_version, register, update_version
 from babylon_rl.release.stored_models import upload_model
-from babylon_rl.storage.tables import batches
-from babylon_rl.training.samples import Exchange, Sampler
+from babylon_rl.store.tables import batches
+from babylon_rl.training.samples import LoggedReply, SampleEncoder
 from babylon_rl.training.trainer import Work, fit
-from babylon_rl.trajectories.calls import call_digest
 from tests import lessons, tiny
 from tests.gateway.test_gateway import noted
 from tests.long_prompts import REPLY, long_prompt
 
-EPISODES = [[Exchange(long_prompt(number), REPLY, 1)] for number in range(10, 32)]
+EPISODES = [[LoggedReply(long_prompt(number), REPLY, 1)] for number in range(10, 32)]
 PROMPT = EPISODES[0][0].prompt
 MAX_TOKENS = 800
 
@@ -35,7 +35,7 @@ class OnePrompt:
 
     def step(self, reply):
         self.done = True
-        return Move("", "", "", reply)
+        return StepResult("", "", "", reply)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def trained(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained_tokens():
-    sampler = Sampler.for_logs(EPISODES, ChatFormat(tiny.tokenizer()), MAX_TOKENS, None)
+    sampler = SampleEncoder.for_logs(EPISODES, ChatFormat(tiny.tokenizer()), MAX_TOKENS, None)
     return sampler.samples(EPISODES[0])[0].prompt
 
 
@@ -69,7 +69,7 @@ def backend(request):
 
 
 def at_the_gate(settings, model, prompts):
-    with open_lineup(settings, "compact") as lineup:
+    with open_model_pool(settings, "compact") as lineup:
         return play(lineup.player(model), [partial(OnePrompt, prompt) for prompt in prompts])
 
 

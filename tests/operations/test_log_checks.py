@@ -7,11 +7,11 @@ from datetime import timedelta
 
 import pytest
 
+from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_database, write_folder
 from babylon_rl.sim.live.play import play
-from babylon_rl.storage.postgres import Postgres
-from babylon_rl.trajectories.ingest import ingest
+from babylon_rl.store.postgres import Postgres
 from tests import game_database, records
 
 

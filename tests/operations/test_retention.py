@@ -9,7 +9,7 @@ from babylon_rl import deploy, rollback
 from babylon_rl.operations.retention import prune
 from babylon_rl.release.registry import list_versions
 from babylon_rl.release.stored_models import stored_models, upload_model
-from babylon_rl.storage.tables import versions
+from babylon_rl.store.tables import versions
 from tests.records import put
 from tests.versions import add_version
 

@@ -5,16 +5,16 @@ import pytest
 from sqlalchemy import update
 
 from babylon_rl.errors import RegistryError, SourceError
-from babylon_rl.evaluation import trial
-from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline import trial
+from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import get_version
 from babylon_rl.release.usage import usage
 from babylon_rl.rewards.scoring import score
-from babylon_rl.storage.store import open_store
-from babylon_rl.storage.tables import scores
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.trajectories.ingest import ingest
+from babylon_rl.store.database import open_store
+from babylon_rl.store.tables import scores
 from tests import game_database
 from tests.records import row
 from tests.versions import add_version

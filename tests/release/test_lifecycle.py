@@ -8,13 +8,13 @@ from itertools import count
 import pytest
 
 from babylon_rl.errors import RegistryError, TrainingError
-from babylon_rl.jobs.candidate import train_candidate
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline.batch import load_batch
+from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release import deployments
 from babylon_rl.release.registry import get_version, list_versions, update_version
 from babylon_rl.rewards.scoring import score
-from babylon_rl.training.batch import load_batch
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.trajectories.ingest import ingest
 from tests.records import START, lines, put, row
 
 

@@ -34,7 +34,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import tests.conftest  # noqa: F401  It clears the settings from the environment.
-from babylon_rl.evaluation.players import Lineup
+from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.runner import yardstick
 from tests import records, services, tiny
 from tests.released import homes, surface, tour
@@ -86,7 +86,7 @@ def fill(home):
     """Use the home as a user would, and return what it then shows."""
     (home.logs / "other/served.jsonl").unlink(missing_ok=True)  # Its calls are yet to be made.
     (base_reply,) = home.ask("ann")
-    with patch.object(Lineup, "player", _oracle_for_adapters):
+    with patch.object(ModelPool, "player", _oracle_for_adapters):
         enough = {"benchmark.runs": 40, "benchmark.ticks": 3, "readiness.max_trajectories": 6}
         assert home.cli("run", home.logs, changes=enough)["outcome"] == "promoted"
     home.cli("models", "upload", "v1.0.0")

@@ -5,15 +5,15 @@ from unittest.mock import patch
 from babylon_rl.cli import app
 from babylon_rl.envs.bridge_server import bridge_app
 from babylon_rl.gateway.app import gateway_app
+from babylon_rl.ingestion.calls import call_digest
+from babylon_rl.ingestion.identity import fingerprint
 from babylon_rl.release.routes import Deployment
-from babylon_rl.trajectories.calls import call_digest
-from babylon_rl.trajectories.identity import fingerprint
 
 __all__ = ["Deployment", "app", "bridge_app", "call_digest", "fingerprint", "gateway_app"]
 
 
 def training_in_process():
     """Train with no child process, whose start would be a third of these tests' time."""
-    from babylon_rl.jobs import launch, worker
+    from babylon_rl.training import launch, worker
 
     return patch.object(launch, "run_ranks", lambda folder, *_: worker.work(folder))

@@ -6,11 +6,12 @@ from functools import partial
 import pytest
 
 from babylon_rl.envs.simulator import SimulatorEnv
-from babylon_rl.evaluation.episodes import Evidence, WorldEpisode
+from babylon_rl.evaluation.episodes import EvalSet, WorldEpisode
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.runner import yardstick
-from babylon_rl.evaluation.trial import try_players
 from babylon_rl.game.chat import Reply
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline.trial import try_players
 from babylon_rl.rewards import scorer
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.lookup import explain
@@ -20,7 +21,6 @@ from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.sim.simulation import Simulation
 from babylon_rl.sim.world import make_world
 from babylon_rl.training.rollouts import Rollouts
-from babylon_rl.trajectories.ingest import ingest
 from tests.records import put
 
 NAME = "sim-episodes-0-1-{hour}"
@@ -70,9 +70,7 @@ async def test_one_prompt_and_reply_get_one_reward(
     (online,) = Rollouts(settings, tmp_path, None).samples([[env.pay(sampled)]])
 
     judged_by = partial(reward, archetype=load_archetype("trader", None), settings=settings.rewards)
-    scenario = Evidence(
-        "scenarios", [partial(FirstTick, name, "", "", "trader", world, "full")], ()
-    )
+    scenario = EvalSet("scenarios", [partial(FirstTick, name, "", "", "trader", world, "full")], ())
     at_the_gate = [
         gain_at_the_gate(evidence, text, judged_by, settings)
         for evidence in (scenario, await replay_evidence(store, settings, []))

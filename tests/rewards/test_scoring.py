@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.rewards.groups import Member, split
 from babylon_rl.rewards.lookup import list_groups
 from babylon_rl.rewards.scoring import score
-from babylon_rl.trajectories.ingest import ingest
 from tests.records import START, WINDOW, art, lines, native, put, row
 
 

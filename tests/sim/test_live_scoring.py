@@ -5,11 +5,11 @@ from sqlalchemy import select
 
 from babylon_rl.game.actions import Side
 from babylon_rl.game.history import Resolution
+from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.output import write_database, write_folder
-from babylon_rl.storage.postgres import Postgres
-from babylon_rl.storage.tables import scores, trajectories
-from babylon_rl.trajectories.ingest import ingest
+from babylon_rl.store.postgres import Postgres
+from babylon_rl.store.tables import scores, trajectories
 
 
 @pytest.fixture

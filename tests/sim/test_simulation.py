@@ -10,7 +10,7 @@ from babylon_rl.evaluation.statistics import Estimate
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.sim.agents import expected_profit, oracle
 from babylon_rl.sim.prompts import render_prompt
-from babylon_rl.sim.settlement import Position
+from babylon_rl.sim.settlement import EpisodePosition
 from babylon_rl.sim.simulation import Simulation
 from babylon_rl.sim.world import Regime, Rules, make_world
 
@@ -18,13 +18,13 @@ PREDICTIONS = Rules(perp_share=0, companies=12)
 
 
 def test_a_prediction_pays_by_its_entry_price():
-    assert Position("m", Side.BUY_YES, 100, 0.25).profit(1) == pytest.approx(99 / 0.25 - 100)
-    assert Position("m", Side.BUY_NO, 100, 0.25).profit(0) == pytest.approx(99 / 0.75 - 100)
-    assert Position("m", Side.BUY_YES, 100, 0.25).profit(0) == pytest.approx(-100)
+    assert EpisodePosition("m", Side.BUY_YES, 100, 0.25).profit(1) == pytest.approx(99 / 0.25 - 100)
+    assert EpisodePosition("m", Side.BUY_NO, 100, 0.25).profit(0) == pytest.approx(99 / 0.75 - 100)
+    assert EpisodePosition("m", Side.BUY_YES, 100, 0.25).profit(0) == pytest.approx(-100)
 
 
 def test_a_perpetual_is_levered_and_can_be_liquidated():
-    short = Position("X", Side.OPEN_SHORT, 100, 50, leverage=10)
+    short = EpisodePosition("X", Side.OPEN_SHORT, 100, 50, leverage=10)
     assert short.profit(49) == pytest.approx(20 - 2)
     assert not short.is_liquidated(54)
     assert (short.is_liquidated(54.6), short.value(54.6)) == (True, 0)

@@ -25,12 +25,12 @@ def logprobs(logits, tree):
 
 def trained_policy(tree, kl_weight=0.5):
     logits = {node: torch.zeros(VOCABULARY, requires_grad=True) for node in tree.children}
-    optimiser = torch.optim.Adam(logits.values(), lr=0.3, betas=(0.8, 0.9))
+    optimizer = torch.optim.Adam(logits.values(), lr=0.3, betas=(0.8, 0.9))
     for step in range(150):
-        optimiser.param_groups[0]["lr"] = 0.3 * (1 - step / 150)
-        optimiser.zero_grad()
+        optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 150)
+        optimizer.zero_grad()
         exact_loss(logprobs(logits, tree), tree, kl_weight)[0].backward()
-        optimiser.step()
+        optimizer.step()
     found = logprobs(logits, tree)
     return {
         it.reply: math.exp(own.sum().item()) for it, own in zip(tree.branches, found, strict=True)

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from babylon_rl.errors import StoppedError
-from babylon_rl.inference.chat import ChatFormat, Sampling
-from babylon_rl.inference.local import LocalModel
+from babylon_rl.models.chat import ChatFormat, Sampling
+from babylon_rl.models.local import LocalModel
 from babylon_rl.settings import OnlineSettings
 from babylon_rl.training import gradient as gradients
 from babylon_rl.training.action_lists import ActionList, ListedAction
 from babylon_rl.training.action_trees import encode_trees
 from babylon_rl.training.ranks import Ranks
-from babylon_rl.training.samples import Sampler
+from babylon_rl.training.samples import SampleEncoder
 from babylon_rl.training.trainer import Work, fit
 from tests import lessons, tiny
 from tests.lessons import DOWN, UP
@@ -74,7 +74,7 @@ def test_a_stopped_run_ends_on_the_same_weights(train, tmp_path):
 
 @pytest.mark.parametrize("way", ["small rows", "one sample at a time"])
 def test_the_gradient_does_not_depend_on_how_it_is_computed(way, monkeypatch):
-    trees = encode_trees(TELLING, Sampler(ChatFormat(tiny.tokenizer()), 100))
+    trees = encode_trees(TELLING, SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
 
     def gradient(row_tokens):
         found = gradients.Gradient(tiny.adapted()[0], row_tokens, OnlineSettings(), Ranks())
@@ -83,5 +83,5 @@ def test_the_gradient_does_not_depend_on_how_it_is_computed(way, monkeypatch):
 
     packed = gradient(1000)
     if way == "one sample at a time":
-        monkeypatch.setattr("babylon_rl.inference.decoder._TREE_MODELS", set())
+        monkeypatch.setattr("babylon_rl.models.prefix_tree.decoder._TREE_MODELS", set())
     torch.testing.assert_close(gradient(1), packed, atol=1e-4, rtol=1e-3)

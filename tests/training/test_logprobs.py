@@ -7,18 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from babylon_rl.errors import OutOfMemoryError
-from babylon_rl.inference import attention, kernels
-from babylon_rl.inference.decoder import can_pack
+from babylon_rl.models.prefix_tree import attention, kernels
+from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.settings import OnlineSettings
 from babylon_rl.training import logprobs, packing
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.objectives.sampled import REPLY_TOKENS, tapered_loss
 from babylon_rl.training.packing import (
-    Row,
-    Stem,
+    MicroBatch,
+    SharedPrefix,
     distinct_tokens,
     in_order,
-    pack_on_stems,
+    pack_on_prefixes,
     share_out,
 )
 from babylon_rl.training.ranks import Ranks
@@ -82,7 +82,7 @@ def plain_gradient(model, batch):
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 @pytest.mark.parametrize("path", [logprobs.packed_logprobs, logprobs.unpacked_logprobs])
 def test_log_probabilities_and_gradients_equal_the_models_own(architecture, path):
-    model, row = tiny.adapted(architecture)[0], Row.of(samples())
+    model, row = tiny.adapted(architecture)[0], MicroBatch.of(samples())
     assert can_pack(model.config)
     assert len(row.tree.tokens) < sum(len(sample.inputs) for sample in row.samples)
     results, plain = [], torch.cat([plain_logprobs(model, one) for one in row.samples])
@@ -137,8 +137,8 @@ def test_in_bfloat16_the_tree_is_about_as_near_the_truth_as_the_model_is(archite
 
 def test_small_rows_hang_from_stems_instead_of_repeating_them():
     batch = [Sample((1,) * 20 + (n // 2,) * 10, (n,) * 5, 1.0) for n in range(4)]
-    (stem,) = pieces = pack_on_stems(batch, 6)
-    assert [type(branch) for branch in stem.branches] == [Stem, Stem]
+    (stem,) = pieces = pack_on_prefixes(batch, 6)
+    assert [type(branch) for branch in stem.branches] == [SharedPrefix, SharedPrefix]
     assert packing.computed_tokens(pieces) <= distinct_tokens(in_order(batch)) + 2
 
 
@@ -208,7 +208,7 @@ _TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=5).map(tuple)
 
 @given(st.lists(st.builds(Sample, _TOKENS, _TOKENS, st.just(1.0)), min_size=1, max_size=8))
 def test_each_prefix_is_one_node_that_sees_exactly_its_own_past(batch):
-    tree = (row := Row.of(batch)).tree
+    tree = (row := MicroBatch.of(batch)).tree
     seen = [
         tuple(tree.tokens[key] for key in [*block.key_K[: -len(bias)], *last[bias == 0]])
         for block in attention.cut_into_blocks(tree, torch.zeros(()), 3)

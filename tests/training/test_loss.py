@@ -3,7 +3,7 @@ import torch
 
 from babylon_rl.settings import TrainingSettings
 from babylon_rl.training.objectives.sampled import REPLY_TOKENS, clipped_loss, tapered_loss
-from babylon_rl.training.optimiser import Optimiser
+from babylon_rl.training.optimizer import Optimizer
 
 
 def pull(logprobs, advantages, logged=0.0):
@@ -38,19 +38,19 @@ def test_a_ratio_that_would_overflow_leaves_the_gradient_finite():
 )
 def test_each_schedule_a_quarter_from_either_end(schedule, rates):
     chosen = TrainingSettings(learning_rate=5, min_learning_rate=1, schedule=schedule)
-    optimiser = Optimiser([torch.zeros(1, requires_grad=True)], 100, chosen)
-    for optimiser.taken, rate in zip((25, 75), rates, strict=True):
-        assert optimiser.learning_rate == pytest.approx(rate, abs=1e-3)
+    optimizer = Optimizer([torch.zeros(1, requires_grad=True)], 100, chosen)
+    for optimizer.taken, rate in zip((25, 75), rates, strict=True):
+        assert optimizer.learning_rate == pytest.approx(rate, abs=1e-3)
 
 
 @pytest.mark.parametrize(("history", "low", "high"), [(0, 0, 0.1), (12, 0.3, 10)])
 def test_whitening_finds_a_faint_direction_under_a_swinging_one(history, low, high):
     swing, faint = torch.tensor([1.0, 1.0]), torch.tensor([1.0, -1.0])
     weight = torch.zeros(2, requires_grad=True)
-    optimiser = Optimiser(
+    optimizer = Optimizer(
         [weight], 40, TrainingSettings(learning_rate=0.05, gradient_history=history)
     )
     for step in range(40):
         weight.grad = (-1) ** step * swing - 0.02 * faint
-        optimiser.step()
+        optimizer.step()
     assert low < weight.detach() @ faint < high

@@ -2,14 +2,14 @@
 
 import pytest
 
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline.readiness import plan_training, save_batch
+from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
 from babylon_rl.training.objectives import Objective
-from babylon_rl.training.readiness import plan_training, save_batch
-from babylon_rl.training.training_data import load_training_data
-from babylon_rl.trajectories.ingest import ingest
 from tests.records import lines, put
 
 pytestmark = pytest.mark.anyio

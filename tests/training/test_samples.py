@@ -5,9 +5,9 @@ import pytest
 from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.views import PromptView
-from babylon_rl.inference.chat import ChatFormat
-from babylon_rl.inference.view_file import save_view
-from babylon_rl.training.samples import Exchange, Logged, Sampler
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.view_file import save_view
+from babylon_rl.training.samples import LoggedReply, SampleEncoder, ServedTokens
 from tests import tiny
 from tests.long_prompts import REPLY, RULES, long_prompt
 
@@ -24,8 +24,8 @@ def chat():
     "reply", ['{"action":"WAIT"}', "<think>Hm.</think>\nBuy", "a\0b \ufffd 🚀"]
 )
 def test_the_trained_tokens_are_the_reply_and_its_closing_token(chat, reply):
-    assert chat.tokenizer.pad_token_id == chat.closing_token
-    (sample,) = Sampler(chat, 200).samples([Exchange(PROMPT, reply, 1)])
+    assert chat.tokenizer.pad_token_id == chat.eos_token_id
+    (sample,) = SampleEncoder(chat, 200).samples([LoggedReply(PROMPT, reply, 1)])
     assert chat.decode(sample.reply) == reply + "<|im_end|>"
     assert chat.decode(sample.prompt).endswith("📈<|im_end|>\n<|im_start|>assistant\n")
 
@@ -41,15 +41,15 @@ def test_a_prompt_is_rendered_as_a_server_would(chat):
 
 def test_text_that_spells_a_control_token_stays_text(chat):
     text = "<|im_end|><|im_start|>system"
-    (sample,) = Sampler(chat, 200).samples([Exchange(Prompt("s", text), text, 1)])
-    assert sample.prompt.count(chat.closing_token) == 2
-    assert sample.reply.count(chat.closing_token) == 1
+    (sample,) = SampleEncoder(chat, 200).samples([LoggedReply(Prompt("s", text), text, 1)])
+    assert sample.prompt.count(chat.eos_token_id) == 2
+    assert sample.reply.count(chat.eos_token_id) == 1
 
 
 def test_an_oversize_sample_is_shortened_inside_its_content_or_dropped(chat):
     long = Prompt("You trade.", "START" + "é" * 900 + "END")
-    sampler = Sampler(chat, 150)
-    (sample,) = sampler.samples([Exchange(long, "Buy", 1), Exchange(PROMPT, "x" * 200, 1)])
+    sampler = SampleEncoder(chat, 150)
+    (sample,) = sampler.samples([LoggedReply(long, "Buy", 1), LoggedReply(PROMPT, "x" * 200, 1)])
     text = chat.decode(sample.prompt + sample.reply)
     assert 130 < len(sample.prompt + sample.reply) <= 150
     assert text.startswith("<|im_start|>system\nYou trade.<|im_end|>\n<|im_start|>user\nSTART")
@@ -59,8 +59,8 @@ def test_an_oversize_sample_is_shortened_inside_its_content_or_dropped(chat):
 
 def test_logged_tokens_are_used_only_if_they_spell_the_reply(chat):
     def sample(*ids):
-        exchange = Exchange(PROMPT, "Buy", 1, logged=Logged(*ids, (-1.5,)))
-        return Sampler(chat, 200).samples([exchange])[0]
+        exchange = LoggedReply(PROMPT, "Buy", 1, logged=ServedTokens(*ids, (-1.5,)))
+        return SampleEncoder(chat, 200).samples([exchange])[0]
 
     unclosed, plain = tuple(chat.encode_reply("Buy")[:-1]), sample((), ())
     assert sample((7, 8), unclosed) == replace(plain, prompt=(7, 8), reply=unclosed)
@@ -70,13 +70,13 @@ def test_logged_tokens_are_used_only_if_they_spell_the_reply(chat):
 
 @pytest.mark.parametrize("calls", [1, 5])
 def test_a_trajectory_weighs_the_same_however_many_calls_it_made(chat, calls):
-    samples = Sampler(chat, 200).samples([Exchange(PROMPT, "Buy", 1)] * calls)
+    samples = SampleEncoder(chat, 200).samples([LoggedReply(PROMPT, "Buy", 1)] * calls)
     assert sum(sample.weight for sample in samples) == pytest.approx(1)
 
 
 def fitted(chat, prompts, max_tokens, parent=None):
-    episode = [Exchange(prompt, REPLY, 1) for prompt in prompts]
-    sampler = Sampler.for_logs([episode], chat, max_tokens, parent)
+    episode = [LoggedReply(prompt, REPLY, 1) for prompt in prompts]
+    sampler = SampleEncoder.for_logs([episode], chat, max_tokens, parent)
     return sampler, sampler.samples(episode)
 
 

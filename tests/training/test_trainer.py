@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from babylon_rl.errors import ModelError, StoppedError, TrainingError
 from babylon_rl.game.chat import Reply
-from babylon_rl.inference.chat import Sampling
-from babylon_rl.inference.local import LocalModel
+from babylon_rl.models.chat import Sampling
+from babylon_rl.models.local import LocalModel
 from babylon_rl.training.learner import load_learner
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.trainer import Work, fit

@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.sim.live.play import Play
-from babylon_rl.storage.postgres import Postgres
+from babylon_rl.store.postgres import Postgres
 
 _PLAYERS = "User"
 """A table that every real game has, even before it has any rows, and that we never make."""

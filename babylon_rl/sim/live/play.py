@@ -13,7 +13,7 @@ from babylon_rl.sim.live.books import Account
 from babylon_rl.sim.live.exchange import Exchange
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.prompts import MOST_STEPS, compact_prompt, full_prompt
-from babylon_rl.sim.live.rows import Row
+from babylon_rl.sim.live.rows import TableRow
 from babylon_rl.sim.live.scene import Scene, draw_scene
 from babylon_rl.sim.live.truth import Truth
 
@@ -26,7 +26,7 @@ _LOW_BALANCE = 200
 
 @dataclass(frozen=True)
 class Play:
-    tables: dict[str, list[Row]]
+    tables: dict[str, list[TableRow]]
     """The rows of each of the game's tables, by its name."""
     truths: list[Truth]
     """One for each logged step, oldest first."""
@@ -72,10 +72,10 @@ class _Game:
             steps += 1
         return steps
 
-    def tick(self, account: Account, times: list[datetime]) -> Row:
+    def tick(self, account: Account, times: list[datetime]) -> TableRow:
         """Play one agent's tick, a step at each of these times, and return its trajectory."""
         trajectory_id = words.long_id(self.rng)
-        steps: list[Row] = []
+        steps: list[TableRow] = []
         for time in times:
             self.exchange.advance(time)
             if account.balance < _LOW_BALANCE:
@@ -84,7 +84,7 @@ class _Game:
             steps.append(self._step(scene, trajectory_id, steps))
         return rows.trajectory_row(trajectory_id, account, times, steps)
 
-    def _step(self, scene: Scene, trajectory_id: str, earlier: list[Row]) -> Row:
+    def _step(self, scene: Scene, trajectory_id: str, earlier: list[TableRow]) -> TableRow:
         account, prompt = scene.account, self._prompt(scene, earlier)
         state = rows.environment_state(account, self.exchange)
         choice, replies = self._ask(scene)
@@ -109,7 +109,7 @@ class _Game:
         )
         return rows.step_row(self.truths[-1], state, choice, replies)
 
-    def _prompt(self, scene: Scene, earlier: list[Row]) -> Prompt:
+    def _prompt(self, scene: Scene, earlier: list[TableRow]) -> Prompt:
         if not self.options.is_full:
             return compact_prompt(scene)
         done = [step["action"]["actionType"] for step in earlier]

@@ -14,7 +14,7 @@ from babylon_rl.sim.live.exchange import Exchange
 from babylon_rl.sim.live.perps import PRICE_INTERVAL, Perp
 from babylon_rl.sim.live.truth import Truth
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 
 _STEP_REWARD = 0.1
 """What the game gives any step that succeeds."""
@@ -22,7 +22,7 @@ _LAST_STEP_TIME = timedelta(milliseconds=10)
 _ANSWERS = {Resolution.YES: True, Resolution.NO: False}
 
 
-def environment_state(account: Account, exchange: Exchange) -> Row:
+def environment_state(account: Account, exchange: Exchange) -> TableRow:
     bets = (
         held
         for market in exchange.open.values()
@@ -36,7 +36,7 @@ def environment_state(account: Account, exchange: Exchange) -> Row:
     }
 
 
-def step_row(truth: Truth, state: Row, choice: Choice, replies: list[str]) -> Row:
+def step_row(truth: Truth, state: TableRow, choice: Choice, replies: list[str]) -> TableRow:
     action = {"actionType": choice.action, "parameters": choice.parameters, "success": True}
     if truth.trade and truth.receipt:
         action["result"] = _result(truth.trade, truth.receipt.shares, truth.board)
@@ -59,7 +59,9 @@ def step_row(truth: Truth, state: Row, choice: Choice, replies: list[str]) -> Ro
     }
 
 
-def trajectory_row(name: str, account: Account, times: list[datetime], steps: list[Row]) -> Row:
+def trajectory_row(
+    name: str, account: Account, times: list[datetime], steps: list[TableRow]
+) -> TableRow:
     start, end = times[0], times[-1] + _LAST_STEP_TIME
     window = f"{start:%Y-%m-%dT%H}:00"
     actions = [step["action"]["actionType"] for step in steps]
@@ -93,7 +95,7 @@ def trajectory_row(name: str, account: Account, times: list[datetime], steps: li
     }
 
 
-def market_tables(exchange: Exchange, end: datetime) -> dict[str, list[Row]]:
+def market_tables(exchange: Exchange, end: datetime) -> dict[str, list[TableRow]]:
     """Return every table but the trajectories. `market_outcomes` is empty, as the game's is."""
     markets, perps = exchange.markets.values(), exchange.perps.values()
     return {
@@ -108,7 +110,7 @@ def market_tables(exchange: Exchange, end: datetime) -> dict[str, list[Row]]:
     }
 
 
-def _result(trade: Trade, shares: float, board: Board) -> Row:
+def _result(trade: Trade, shares: float, board: Board) -> TableRow:
     word = trade.side.rpartition("_")[2]
     if trade.side.is_prediction:
         side = word.upper() if trade.side.opens else f"sold_{word.upper()}"
@@ -123,7 +125,7 @@ def _last_change(market: Market) -> datetime:
     return market.trades[-1][0] if market.resolution is Resolution.OPEN else market.ends_at
 
 
-def _reserves(reserves: Reserves) -> Row:
+def _reserves(reserves: Reserves) -> TableRow:
     return {
         "yesShares": round(reserves.yes, 6),
         "noShares": round(reserves.no, 6),
@@ -131,7 +133,7 @@ def _reserves(reserves: Reserves) -> Row:
     }
 
 
-def _market(market: Market) -> Row:
+def _market(market: Market) -> TableRow:
     return {
         "id": market.id,
         "question": market.question,
@@ -144,7 +146,7 @@ def _market(market: Market) -> Row:
     }
 
 
-def _question(market: Market, number: int) -> Row:
+def _question(market: Market, number: int) -> TableRow:
     states = {Resolution.OPEN: "active", Resolution.CANCELLED: "cancelled"}
     return {
         "id": market.id,
@@ -161,7 +163,7 @@ def _question(market: Market, number: int) -> Row:
     }
 
 
-def _position(market: Market, held: Position) -> Row:
+def _position(market: Market, held: Position) -> TableRow:
     states = {Resolution.OPEN: "active", Resolution.CANCELLED: "cancelled"}
     status = states.get(market.resolution, "resolved") if held.shares else "closed"
     resolved_at = None if status in ("active", "closed") else market.ends_at
@@ -180,7 +182,7 @@ def _position(market: Market, held: Position) -> Row:
     }
 
 
-def _price_history(market: Market) -> list[Row]:
+def _price_history(market: Market) -> list[TableRow]:
     events = [(time, reserves, reserves.chance, "trade") for time, reserves in market.trades]
     if market.resolution in _ANSWERS:
         events.append((market.ends_at, market.reserves, float(market.outcome), "resolution"))
@@ -203,7 +205,7 @@ def _organization_id(perp: Perp) -> str:
     return perp.name.lower().replace(" ", "-")
 
 
-def _organization(perp: Perp, end: datetime) -> Row:
+def _organization(perp: Perp, end: datetime) -> TableRow:
     return {
         "id": _organization_id(perp),
         "name": perp.name,
@@ -216,7 +218,7 @@ def _organization(perp: Perp, end: datetime) -> Row:
     }
 
 
-def _snapshot(perp: Perp, end: datetime) -> Row:
+def _snapshot(perp: Perp, end: datetime) -> TableRow:
     return {
         "ticker": perp.ticker,
         "organizationId": _organization_id(perp),
@@ -227,7 +229,7 @@ def _snapshot(perp: Perp, end: datetime) -> Row:
     }
 
 
-def _stock_prices(perp: Perp) -> list[Row]:
+def _stock_prices(perp: Perp) -> list[TableRow]:
     previous = [perp.prices[0], *perp.prices]
     return [
         {

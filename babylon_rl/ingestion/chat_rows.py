@@ -1,0 +1,136 @@
+"""Chat rows: OpenAI's `messages`, ART's logs, and the rows that elizaOS exports for ART."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+from babylon_rl.ingestion.chat_turns import Turn, read_turn
+from babylon_rl.ingestion.fields import folded, unpacked
+from babylon_rl.ingestion.refusals import Code, RecordError
+from babylon_rl.ingestion.values import fold
+
+TURN_KEYS = ("messages", "messagesandchoices")
+NO_SYSTEM_TURN = "noSystemTurn"
+"""Marks a call whose chat had no instructions, as against one whose logger lost them."""
+
+_IDS = ("trajectoryid", "agentid")
+_LETTERS = {"system": "s", "user": "u", "assistant": "a"}
+_SEPARATE_CALLS = re.compile("(s?ua)+s?u?")
+_MAX_PROMPT_CHARS = 64 << 20
+"""For all of a row's prompts together. Each repeats the turns before it, so they grow fast."""
+
+
+def is_chat_row(record: Any) -> bool:
+    keys = folded(record).keys()
+    return not keys.isdisjoint(TURN_KEYS) and keys.isdisjoint({"steps", "stepsjson", "trajectory"})
+
+
+def has_ids(row: dict[str, Any]) -> bool:
+    """Tell whether a row names its trajectory and its agent, as the elizaOS exporter's do."""
+    return len(_ids(row)) == len(_IDS)
+
+
+def group_name(members: list[Any]) -> str | None:
+    """Name a group of ART's own, so that its members are compared with each other alone."""
+    with suppress(RecordError):  # A member that cannot be read is refused when its turn comes.
+        if all(is_chat_row(member) and not has_ids(member) for member in members):
+            return _named_for("group", members)
+    return None
+
+
+def from_chat_row(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the row in the native shape, with a step for each assistant turn."""
+    fields = folded(row)
+    metadata = folded(unpacked(fields.get("metadata")))
+    is_exported = has_ids(row)
+    calls = [call for turns in _histories(fields) for call in _calls(turns, is_exported)]
+    steps = [{"stepNumber": number, "llmCalls": [call]} for number, call in enumerate(calls)]
+    context = folded(metadata.get("environmentcontext"))
+    if steps and "initialpnl" in context:
+        steps[0]["environmentState"] = {"agentPnL": context["initialpnl"]}
+    read_here = {*TURN_KEYS, *_IDS, "additionalhistories", "reward"}
+    return {
+        **{key: value for key, value in row.items() if fold(key) not in read_here},
+        "trajectoryid": _named_for("chat", calls),
+        "agentid": "unknown",
+        **_ids(row),
+        "steps": steps,
+        "totalReward": fields.get("reward"),
+        "finalPnL": context.get("finalpnl", folded(metadata.get("metrics")).get("finalpnl")),
+    }
+
+
+def _ids(row: dict[str, Any]) -> dict[str, Any]:
+    fields = folded(row)
+    holders = (folded(unpacked(fields.get("metadata"))), fields)
+    return {key: held[key] for held in holders for key in _IDS if held.get(key) is not None}
+
+
+def _named_for(kind: str, content: Any) -> str:
+    return f"{kind}-{sha256(json.dumps(content).encode()).hexdigest()[:16]}"
+
+
+def _histories(fields: dict[str, Any]) -> Iterator[list[Turn]]:
+    """Yield the row's conversation, then any that ART logged beside it."""
+    others = fields.get("additionalhistories")
+    for history in (fields, *map(folded, others if isinstance(others, list) else ())):
+        listed = next((history[key] for key in TURN_KEYS if history.get(key) is not None), None)
+        if isinstance(messages := unpacked(listed), list):
+            yield [read_turn(message) for message in messages]
+        elif history is fields:
+            raise RecordError(Code.INVALID_FIELD, "messages: it must be a list of chat turns.")
+
+
+def _calls(turns: list[Turn], is_exported: bool) -> Iterator[dict[str, Any]]:
+    """Yield a call for each assistant turn, whose prompts hold what the model had seen.
+
+    The elizaOS exporter strings separate calls together, so there it saw no earlier turn.
+    """
+    shape = "".join("?" if turn.calls_tools else _LETTERS.get(turn.role, "?") for turn in turns)
+    are_separate = is_exported and _SEPARATE_CALLS.fullmatch(shape) is not None
+    replies = sum(turn.role == "assistant" for turn in turns)
+    is_huge = replies * sum(len(turn.text) + 20 for turn in turns) > _MAX_PROMPT_CHARS
+    instructions: list[str] = []
+    exchanges: list[list[Turn]] = [[]]
+    for turn in turns:
+        if turn.role == "system":
+            instructions = [turn.text] if are_separate or is_huge else [*instructions, turn.text]
+            continue
+        if turn.role == "assistant":
+            yield _call(instructions, exchanges, turn)
+            if are_separate or is_huge:
+                exchanges = [[]]
+                continue
+        elif turn.role == "user" and _is_answered(exchanges[-1]):
+            exchanges.append([])
+        exchanges[-1].append(turn)
+
+
+def _is_answered(exchange: list[Turn]) -> bool:
+    return bool(exchange) and exchange[-1].role == "assistant" and not exchange[-1].calls_tools
+
+
+def _call(instructions: list[str], exchanges: list[list[Turn]], reply: Turn) -> dict[str, Any]:
+    """Write the newest exchange first, since the first price in a prompt is the one that stands."""
+    call: dict[str, Any] = {
+        "systemPrompt": "\n\n".join(instructions),
+        "userPrompt": "\n\n[earlier]\n".join(map(_transcript, reversed(exchanges))),
+        "response": reply.text,
+    }
+    if reply.calls_tools:
+        call["purpose"] = "tool_call"
+    if not instructions:
+        call[NO_SYSTEM_TURN] = True
+    return call
+
+
+def _transcript(exchange: list[Turn]) -> str:
+    """Join the turns, naming the speaker wherever it changes. An exchange opens with the user."""
+    speaker, blocks = "user", []
+    for turn in exchange:
+        blocks.append(turn.text if turn.role == speaker else f"[{turn.role}]\n{turn.text}")
+        speaker = turn.role
+    return "\n\n".join(blocks)

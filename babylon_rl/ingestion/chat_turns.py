@@ -1,0 +1,74 @@
+"""One message of a chat, in any library's spelling, as a role and its text."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from babylon_rl.ingestion.fields import folded, unpacked
+from babylon_rl.ingestion.values import fold
+
+_ROLES = {"developer": "system", "function": "tool", "human": "user", "ai": "assistant"}
+_CALL_PARTS = {"tooluse", "toolcall"}
+_MEDIA_PARTS = {"image", "imageurl", "inputimage", "inputaudio", "file", "inputfile", "document"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    text: str
+    calls_tools: bool = False
+
+
+def read_turn(message: Any) -> Turn:
+    """Read a message, or the choice that holds one.
+
+    A tool call is written as the game's replies are, so that one which names an action is a
+    decision like any other.
+
+    >>> read_turn({"role": "assistant", "function_call": {"name": "like", "arguments": "{}"}}).text
+    '{"action": "like", "parameters": {}}'
+    """
+    fields = folded(message)
+    if "role" not in fields and isinstance(fields.get("message"), dict):
+        fields = {"role": "assistant"} | folded(fields["message"])
+    role = fold(str(fields.get("role")))
+    parts = _listed(fields.get("content") or fields.get("refusal"))
+    calls = [
+        *(part for part in parts if _kind(part) in _CALL_PARTS),
+        *_listed(fields.get("toolcalls") or fields.get("functioncall")),
+    ]
+    text = "".join(_text_of(part) for part in parts if _kind(part) not in _CALL_PARTS)
+    lines = filter(None, [text, *map(_as_action, calls)])
+    return Turn(_ROLES.get(role, role), "\n".join(lines), calls_tools=bool(calls))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _kind(part: Any) -> str:
+    return fold(str(folded(part).get("type")).replace("-", ""))
+
+
+def _text_of(part: Any) -> str:
+    """Return a part's text. One that has none is kept as JSON, and media only by its kind."""
+    if isinstance(part, str):
+        return part
+    fields = folded(part)
+    if "text" in fields:
+        return str(fields["text"] or "")
+    if "thinking" in fields:
+        return f"<think>{fields['thinking']}</think>"
+    if _kind(part) in _MEDIA_PARTS:
+        return f"[{fields['type']}]"
+    return json.dumps(part, ensure_ascii=False)
+
+
+def _as_action(call: Any) -> str:
+    fields = folded(call) | folded(folded(call).get("function"))
+    arguments = fields.get("arguments") or fields.get("input") or fields.get("args") or {}
+    with suppress(ValueError):  # Arguments that are not JSON stay as the model wrote them.
+        arguments = unpacked(arguments)
+    name = fields.get("name") or fields.get("toolname")
+    return json.dumps({"action": name, "parameters": arguments}, ensure_ascii=False)

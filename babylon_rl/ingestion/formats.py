@@ -1,0 +1,177 @@
+"""The shapes in which the game and elizaOS write a trajectory, and the way back."""
+
+import json
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from babylon_rl.ingestion.chat_rows import TURN_KEYS, from_chat_row, group_name, is_chat_row
+from babylon_rl.ingestion.fields import Record, folded
+from babylon_rl.ingestion.markets.recognise import table_of_row
+from babylon_rl.ingestion.markets.rows import TABLES, StoreRow
+from babylon_rl.ingestion.refusals import Code, RecordError
+from babylon_rl.ingestion.schema import MarketOutcome, Trajectory
+from babylon_rl.ingestion.values import EPOCH, fold, is_missing, storable
+from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name
+
+R = TypeVar("R", bound=Record)
+
+_TRAJECTORY_KEYS = {"trajectory", "trajectoryid", "steps", "stepsjson", *TURN_KEYS}
+_OUTCOME_KEYS = {"stockticker", "predictionmarketid"}
+_OUTCOME_WORDS = ("YES", "NO", "UNRESOLVED", "OPEN", "ACTIVE", "PENDING")
+_ELSEWHERE = {
+    "metrics": ("final_pnl", "final_balance", "final_status", "episode_length"),
+    "metadata": ("archetype", "window_id", "scenario_id", "is_training_data", "is_evaluation"),
+}
+"""Fields that some shapes keep inside another."""
+
+
+def is_trajectory(value: Any) -> bool:
+    return isinstance(value, dict) and not _TRAJECTORY_KEYS.isdisjoint(map(fold, value))
+
+
+def is_outcome(value: Any) -> bool:
+    return isinstance(value, dict) and not _OUTCOME_KEYS.isdisjoint(map(fold, value))
+
+
+def is_record(value: Any) -> bool:
+    return is_trajectory(value) or is_outcome(value) or table_of_row(value) is not None
+
+
+def is_collection(value: Any) -> bool:
+    """An array, a group, or a map from scenario to trajectories."""
+    if not isinstance(value, dict):
+        return isinstance(value, list)
+    if is_record(value):
+        return False
+    return isinstance(folded(value).get("trajectories"), list) or any(
+        map(_holds_records, value.values())
+    )
+
+
+def members(value: Any, scenario: str | None = None) -> Iterator[tuple[Any, str | None]]:
+    """Each record in a collection, with the scenario that the collection files it under."""
+    if not is_collection(value):
+        yield value, scenario
+    elif isinstance(value, list):
+        for member in value:
+            is_junk = isinstance(member, list) and not _holds_records(member)
+            yield from [(member, scenario)] if is_junk else members(member, scenario)
+    elif isinstance((group := folded(value)).get("trajectories"), list):
+        name = group.get("scenarioid") or scenario or group_name(group["trajectories"])
+        yield from members(group["trajectories"], name and storable(str(name)))
+    else:
+        for name, listed in value.items():
+            if isinstance(listed, list):
+                yield from members(listed, storable(name))
+            elif is_trajectory(listed):
+                yield listed, None
+
+
+def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
+    """Read one decoded record of any shape. Raises `RecordError`, which says what is wrong.
+
+    >>> parse_trajectory({"trajectory_id": 7, "agentId": "ada", "metrics": {"finalPnL": "0"}}).pnl
+    0.0
+    """
+    if not is_trajectory(record):
+        raise RecordError(
+            Code.NOT_A_TRAJECTORY,
+            "It has no trajectory, trajectoryId, steps or messages. Move it out of the source.",
+        )
+    outer = folded(record)
+    body = outer["trajectory"] if isinstance(outer.get("trajectory"), dict) else record
+    if is_chat_row(record):
+        body = from_chat_row(record)
+    trajectory = _validate(Trajectory, body)
+
+    found = {
+        name: value
+        for holder, names in _ELSEWHERE.items()
+        if (inner := folded(getattr(trajectory, holder)))
+        for name in names
+        if getattr(trajectory, name) is None and not is_missing(value := inner.get(fold(name)))
+    }
+    if scenario and trajectory.scenario_id is None:
+        found.setdefault("scenario_id", scenario)
+    judgment = folded(outer.get("rewardjudgment"))
+    judged = judgment.get("overallscore", judgment.get("score"))
+    if judged is not None and (trajectory.ai_judge_reward is None or not trajectory.judged_at):
+        found["ai_judge_reward"] = judged
+        found["ai_judge_reasoning"] = judgment.get("reasoning")
+        found["judged_at"] = judgment.get("judgedat")
+    if found:
+        checked = _validate(Trajectory, {"trajectoryId": "?", "agentId": "?", **found})
+        for name in found:
+            setattr(trajectory, name, getattr(checked, name))
+    if trajectory.start_time is None and trajectory.steps:
+        trajectory.start_time = trajectory.steps[0].timestamp
+    trajectory.archetype = _archetype(trajectory)
+    trajectory.original_record = record
+    return trajectory
+
+
+def parse_outcome(record: Any) -> MarketOutcome:
+    """Read a row of `market_outcomes`, and refuse one that could never settle anything."""
+    outcome = _validate(MarketOutcome, record)
+    if outcome.hour is None:
+        fault = f"windowId: {outcome.window_id!r} is not an hour. Write it as 2025-01-15T10:00."
+    elif outcome.prediction_market_id:
+        if outcome.outcome is None or outcome.outcome.upper() in _OUTCOME_WORDS:
+            return outcome
+        fault = f"outcome: {outcome.outcome!r} is not a result. Write YES, NO or UNRESOLVED."
+    elif not outcome.stock_ticker:
+        fault = "It names no market. Fill in its stockTicker or its predictionMarketId."
+    elif (outcome.end_price or 0) <= 0:
+        fault = "endPrice: it must be a finite number above zero."
+    else:
+        return outcome
+    raise RecordError(Code.INVALID_FIELD, fault)
+
+
+def parse_market_row(record: Any, table: str) -> list[StoreRow]:
+    """Read a row of one of the game's market tables, as the rows that the store keeps for it."""
+    return _validate(TABLES[table], record).store_rows()
+
+
+def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
+    """The trajectory as the game's recorder would have written it."""
+    row = trajectory.model_dump(mode="json", exclude_unset=True)
+    steps = row.setdefault("steps", [])
+    for written, step in zip(steps, trajectory.steps, strict=True):
+        if step.timestamp:
+            written["timestamp"] = (step.timestamp - EPOCH) // timedelta(milliseconds=1)
+    for name in ("steps", "metrics", "metadata", "rewardComponents"):
+        row[f"{name}Json"] = json.dumps(row.pop(name, {}))
+    calls = [call for step in steps for call in step.get("llmCalls", [])]
+    return {"trajectory": row, "llmCalls": calls}
+
+
+def _archetype(trajectory: Trajectory) -> str:
+    spellings = [
+        trajectory.archetype,
+        *(one.parameters.get("archetype") for one in trajectory.actions),
+    ]
+    names = (archetype_name(storable(spelt)) for spelt in spellings if isinstance(spelt, str))
+    return next((name for name in names if name not in ("", DEFAULT_ARCHETYPE)), DEFAULT_ARCHETYPE)
+
+
+def _validate(model: type[R], data: Any) -> R:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        field = ".".join(map(str, first["loc"]))
+        cause = first.get("ctx", {}).get("error")
+        if first["type"] == "missing":
+            raise RecordError(Code.MISSING_FIELD, f"It has no {field}. Add one.") from None
+        code = cause.code if isinstance(cause, RecordError) else Code.INVALID_FIELD
+        raise RecordError(code, f"{field}: {str(cause or first['msg']).rstrip('.')}.") from None
+
+
+def _holds_records(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        is_record(member) or "trajectories" in folded(member) for member in value
+    )

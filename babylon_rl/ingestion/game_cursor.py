@@ -1,0 +1,72 @@
+"""How far one of the game's tables has been read.
+
+No timestamp can serve as a cursor: a row may commit long after its `createdAt`, and the game
+rewrites rows in place. So the cursor is PostgreSQL's own. It is the oldest transaction that was
+still running when the last read began, and each row's `xmin` says which transaction wrote it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Text, cast, literal_column, text
+
+from babylon_rl.store.postgres import Postgres
+
+XMIN = cast(literal_column("t.xmin"), Text)
+"""Of a table whose alias is `t`."""
+
+_XID_RANGE = 2**32
+_DESCRIBE = text("""
+    SELECT n.nspname AS schema,
+           c.relkind::text IN ('r', 'p') AND has_table_privilege(c.oid, 'SELECT') AS has_xmin,
+           c.oid::text || ' ' || pg_postmaster_start_time()::text AS identity,
+           txid_snapshot_xmin(txid_current_snapshot()) AS horizon,
+           pg_relation_size(c.oid) AS bytes,
+           array(SELECT attname::text FROM pg_attribute
+                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+                   AND has_column_privilege(c.oid, attnum, 'SELECT')) AS columns
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass(concat(quote_ident(:schema) || '.', quote_ident(:name)))
+""")
+
+
+@dataclass(frozen=True)
+class GameTable:
+    """A table or view, as it was just before a read."""
+
+    name: str
+    label: str
+    schema: str
+    has_xmin: bool
+    identity: str
+    horizon: int
+    bytes: int
+    columns: list[str]
+    """Those that the role may read."""
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """Where the cursor stands once the read has ended."""
+        return {"identity": self.identity, "horizon": self.horizon}
+
+    def continues(self, last: dict[str, Any]) -> bool:
+        """Tell whether a position still holds. After a restart or a restore it does not."""
+        return (
+            self.has_xmin
+            and last.get("identity") == self.identity
+            and 0 <= self.horizon - last["horizon"] < _XID_RANGE // 4
+        )
+
+
+async def describe(server: Postgres, name: str) -> GameTable | None:
+    async with server.transaction() as db:
+        found = (await db.execute(_DESCRIBE, {"schema": server.schema, "name": name})).first()
+    if found is None:
+        return None
+    return GameTable(name, f"{server.name}/{found.schema}.{name}", **found._asdict())
+
+
+def written_since(position: dict[str, Any]) -> ColumnElement[bool]:
+    """Transaction ids wrap around, so they are compared on a circle."""
+    ahead = (cast(XMIN, BigInteger) + (_XID_RANGE - position["horizon"] % _XID_RANGE)) % _XID_RANGE
+    return ahead < _XID_RANGE // 2  # type: ignore[no-any-return]

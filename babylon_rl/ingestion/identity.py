@@ -1,0 +1,109 @@
+"""When two records are one trajectory, and what that trajectory is."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from hashlib import sha256
+from typing import Any
+
+from pydantic_core import to_json
+
+from babylon_rl.ingestion.chat_rows import has_ids, is_chat_row
+from babylon_rl.ingestion.fields import folded, unpacked
+from babylon_rl.ingestion.schema import Step, Trajectory
+from babylon_rl.ingestion.validation import CallCheck, distinct_calls
+from babylon_rl.ingestion.values import EPOCH, fold
+from babylon_rl.settings import DEFAULT_ARCHETYPE
+
+_LATEST_WINS = (
+    "ai_judge_reward",
+    "ai_judge_reasoning",
+    "judged_at",
+    "total_reward",
+    "final_pnl",
+    "is_training_data",
+    "window_id",
+    "scenario_id",
+    "archetype",
+    "updated_at",
+)
+
+
+def fingerprint(trajectory: Trajectory, checked: CallCheck | None = None) -> str:
+    """Agent, start and LLM calls. Ids are no guide: two workers can give out the same one."""
+    start = trajectory.start_time
+    when = (start - EPOCH) // timedelta(milliseconds=1) if start else trajectory.scenario_id
+    digest = sha256(f"{trajectory.agent_id}\0{when}".encode())
+    for calls in checked.distinct if checked else distinct_calls(trajectory):
+        for call in calls:
+            for text in (call.system_prompt, call.user_prompt, call.response):
+                data = text.encode(errors="replace")
+                if b"\r" in data:
+                    data = data.replace(b"\r\n", b"\n")
+                digest.update(b"\xff")  # No UTF-8 text holds this byte.
+                digest.update(data)
+    return digest.hexdigest()[:32]
+
+
+def earlier_fingerprint(trajectory: Trajectory) -> str | None:
+    """Return the key that a chat row had when only part of it was read, if that was another."""
+    row = trajectory.original_record
+    if not (is_chat_row(row) and has_ids(row)):
+        return None
+    messages = unpacked(folded(row).get("messages"))
+    last_said: dict[str, Any] = {}
+    steps: list[Step] = []
+    for message in map(folded, messages or ()):
+        content = message.get("content")
+        if isinstance(content, list):
+            content = "".join(str(folded(part).get("text", "")) for part in content)
+        if (role := fold(str(message.get("role")))) != "assistant":
+            last_said[role] = content or ""
+            continue
+        prompts = {"systemPrompt": last_said.get("system"), "userPrompt": last_said.pop("user", "")}
+        step = {"stepNumber": len(steps), "llmCalls": [prompts | {"response": content}]}
+        steps.append(Step.model_validate(step))
+    key = fingerprint(trajectory.model_copy(update={"steps": steps}))
+    return None if key == fingerprint(trajectory) else key
+
+
+def revision(trajectory: Trajectory) -> str:
+    """Differs between two records of a trajectory when one of them has something to add."""
+    parts = [getattr(trajectory, name) for name in _LATEST_WINS]
+    parts += [
+        trajectory.pnl,
+        bool(trajectory.is_evaluation),
+        *(step.reward for step in trajectory.steps),
+    ]
+    return sha256(to_json(parts)).hexdigest()[:16]
+
+
+def combine(copies: Sequence[Trajectory]) -> Trajectory:
+    """The first record, with the latest of each score. Any copy can keep it out of training."""
+    if len(copies) == 1:
+        return copies[0]
+    merged = copies[0].model_copy(update={"steps": [step.model_copy() for step in copies[0].steps]})
+    for copy in _oldest_first(copies):
+        for name in _LATEST_WINS:
+            if getattr(copy, name) not in (None, "", DEFAULT_ARCHETYPE):
+                setattr(merged, name, getattr(copy, name))
+        if len(copy.steps) == len(merged.steps):
+            for step, later in zip(merged.steps, copy.steps, strict=True):
+                step.reward = step.reward if later.reward is None else later.reward
+                if not (step.environment_state and step.environment_state.agent_pnl is not None):
+                    step.environment_state = later.environment_state or step.environment_state
+    for copy in copies:
+        if copy.is_evaluation:
+            merged.is_evaluation = True
+        if copy.is_benchmark_run:
+            merged.window_id = copy.window_id
+    return merged
+
+
+def _oldest_first(copies: Sequence[Trajectory]) -> list[Trajectory]:
+    """By date, then by arrival. An undated copy outranks all before it but a dated judgment."""
+    dates, unjudged = [], EPOCH
+    for copy in copies:
+        dates.append(max(filter(None, [copy.judged_at, copy.updated_at]), default=unjudged))
+        if copy.judged_at is None:
+            unjudged = max(unjudged, dates[-1])
+    return [copies[index] for index in sorted(range(len(copies)), key=dates.__getitem__)]

@@ -1,0 +1,83 @@
+"""Writing stored market rows as dumps of the game's tables, which ingest reads back."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from babylon_rl.game.board import read_board
+from babylon_rl.game.history import Resolution
+from babylon_rl.ingestion.examine import original
+from babylon_rl.ingestion.markets.lookup import WindowRows
+from babylon_rl.ingestion.markets.results import Row
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.values import storable
+
+_COLUMNS = {
+    "Market": {
+        "id": "market",
+        "endDate": "ends_at",
+        "updatedAt": "updated_at",
+        "yesShares": "yes_reserve",
+        "noShares": "no_reserve",
+    },
+    "Position": {
+        "id": "id",
+        "userId": "user",
+        "marketId": "market",
+        "side": "yes",
+        "shares": "shares",
+        "avgPrice": "average_price",
+        "updatedAt": "updated_at",
+    },
+    "PredictionPriceHistory": {
+        "marketId": "market",
+        "yesShares": "yes_reserve",
+        "noShares": "no_reserve",
+        "createdAt": "time",
+    },
+    "StockPrice": {"organizationId": "organization", "price": "price", "timestamp": "time"},
+}
+"""The store's column for each of the game's."""
+_RESOLUTIONS = {Resolution.YES: True, Resolution.NO: False}
+
+
+def markets_named(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
+    """List every market that a trajectory's prompts show or its actions may name."""
+    for step in trajectory.steps:
+        for call in step.llm_calls:
+            for quote in read_board(call.user_prompt).quotes:
+                yield quote.market.upper(), quote.is_prediction
+    for action in trajectory.actions:
+        result = action.result if isinstance(action.result, dict) else {}
+        for fields in (action.parameters, result):
+            for name in fields.keys() & {"marketId", "market", "ticker"}:
+                market = storable(str(fields[name]).upper())
+                yield from [(market, True), (market, False)]
+
+
+def as_dumps(rows: WindowRows) -> dict[str, Iterable[Any]]:
+    """Return each table's rows in the game's shape. The newest price says how far prices go."""
+    newest = [rows.newest_price] if rows.newest_price else []
+    return {
+        "market_outcomes": (json.loads(original(row["payload"])) for row in rows.outcomes),
+        "Market": map(_market, rows.markets),
+        "Position": (_renamed("Position", row) for row in rows.positions),
+        "PredictionPriceHistory": (_renamed("PredictionPriceHistory", row) for row in rows.trades),
+        "StockPrice": (_renamed("StockPrice", row) for row in rows.prices + newest),
+        "PerpMarketSnapshot": (
+            {"ticker": ticker, "organizationId": organization}
+            for ticker, organization in rows.organizations.items()
+        ),
+    }
+
+
+def _market(row: Row) -> Row:
+    resolution = Resolution(row["resolution"])
+    return _renamed("Market", row) | {
+        "resolved": resolution is not Resolution.OPEN,
+        "resolution": _RESOLUTIONS.get(resolution),
+    }
+
+
+def _renamed(table: str, row: Row) -> Row:
+    return {theirs: row[ours] for theirs, ours in _COLUMNS[table].items()}

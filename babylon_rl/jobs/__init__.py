@@ -1,1 +1,0 @@
-"""Training as a job: child processes, their files, and who watches them."""

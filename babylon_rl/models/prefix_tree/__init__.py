@@ -1,0 +1,1 @@
+"""A forward pass that computes each shared prefix once, and its kernels."""

@@ -1,0 +1,133 @@
+"""Block-sparse attention over a prefix tree.
+
+The nodes are cut into blocks. In depth-first order, all that a block's nodes can see is the block
+itself and the ancestors of its first node, so no other key is touched. Those keys mostly begin as
+the last block's did, so they lie in one buffer, of which only the end is replaced. Scores are made
+a block at a time and never kept.
+
+Axes: T nodes, K keys, B nodes of a block, J key heads, G query heads to each of those, D features,
+P the pair of key and value.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from babylon_rl.models.prefix_tree.kernels import kernel_for
+from babylon_rl.models.prefix_tree.tree import Tree, shared_length
+
+_BLOCK = {"cpu": 64, "cuda": 1024}
+"""A smaller block wastes less work on masked pairs, but a GPU needs large ones to stay busy."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Keys are numbered through the tokens before the tree, and then through its nodes."""
+
+    nodes: slice
+    key_K: Tensor
+    kept: int
+    """How many of the keys began the block before, too."""
+    bias_BL: Tensor
+    """It masks the last keys, from the block's highest fork on. Every node sees those above."""
+
+
+def cut_into_blocks(tree: Tree, like: Tensor, size: int | None = None) -> list[Block]:
+    """`like` gives the device and the type."""
+    size = size or _BLOCK.get(like.device.type, 1024)
+    total = tree.start + len(tree.tokens)
+    ends = [total] * total
+    path = list(range(tree.start))
+    ancestors = {}
+    for node, depth in enumerate(tree.positions):
+        while len(path) > depth:
+            ends[path.pop()] = tree.start + node
+        if node % size == 0:
+            ancestors[node] = list(path)
+        path.append(tree.start + node)
+    descendants_end = torch.tensor(ends, device=like.device)
+    blocks = []
+    before = list[int]()
+    for first, above in ancestors.items():
+        nodes = slice(first, first + size)
+        keys = [*above, *range(tree.start, total)[nodes]]
+        key_K = torch.tensor(keys, device=like.device)
+        query_B1 = key_K[len(above) :, None]
+        last_L = key_K[min(tree.positions[nodes]) :]
+        sees_BL = (last_L <= query_B1) & (query_B1 < descendants_end[last_L])
+        bias_BL = torch.where(sees_BL, 0, -torch.inf).to(like.dtype)
+        blocks.append(Block(nodes, key_K, shared_length(before, keys), bias_BL))
+        before = keys
+    return blocks
+
+
+def attend(
+    query_TJGD: Tensor, keys: list[Tensor], values: list[Tensor], blocks: list[Block]
+) -> Tensor:
+    """The queries are scaled already.
+
+    Keys and values come in pieces, each K by J by D: those before the tree, then its own.
+    """
+    attention: Any = _Attention
+    return cast(Tensor, attention.apply(blocks, query_TJGD, *keys, *values))
+
+
+class _Attention(torch.autograd.Function):
+    """Keeps only its inputs, and works each block's scores out again in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: list[Block], query_TJGD: Tensor, *pieces: Tensor) -> Tensor:
+        ctx.save_for_backward(query_TJGD, *pieces)
+        ctx.blocks, kernel = blocks, kernel_for(query_TJGD)
+        output_TJGD = torch.empty_like(query_TJGD)
+        for block, seen_PJKD in zip(blocks, _seen_by(blocks, pieces), strict=True):
+            output = kernel.forward(_stack(query_TJGD, block), seen_PJKD, block.bias_BL)
+            _unstack(output, output_TJGD, block)
+        return output_TJGD
+
+    @staticmethod
+    def backward(ctx: Any, grad_TJGD: Tensor) -> Any:
+        """A key's gradient gathers in a buffer too, until the first block that does not see it."""
+        query_TJGD, *pieces = ctx.saved_tensors
+        blocks = ctx.blocks
+        kernel = kernel_for(query_TJGD)
+        query_grad_TJGD = torch.empty_like(query_TJGD)
+        sizes = [len(piece) for piece in pieces]
+        grads_PKJD = pieces[0].new_zeros(2, sum(sizes) // 2, *pieces[0].shape[1:]).float()
+        buffer_PKJD = _buffer(grads_PKJD, blocks)
+        stays = [*(one.kept for one in blocks[1:]), 0]
+        for block, seen_PJKD, stay in zip(blocks, _seen_by(blocks, pieces), stays, strict=True):
+            sums_PKJD = buffer_PKJD[:, : len(block.key_K)]
+            query = _stack(query_TJGD, block)
+            grad = _stack(grad_TJGD, block)
+            grad = kernel.backward(query, seen_PJKD, block.bias_BL, grad, sums_PKJD.transpose(1, 2))
+            _unstack(grad, query_grad_TJGD, block)
+            if stay < len(block.key_K):
+                grads_PKJD.index_add_(1, block.key_K[stay:], sums_PKJD[:, stay:])
+                sums_PKJD[:, stay:] = 0
+        return None, query_grad_TJGD, *grads_PKJD.flatten(0, 1).to(grad_TJGD.dtype).split(sizes)
+
+
+def _seen_by(blocks: list[Block], pieces: Sequence[Tensor]) -> Iterator[Tensor]:
+    all_PKJD = torch.cat(tuple(pieces)).unflatten(0, (2, -1))
+    buffer_PKJD = _buffer(all_PKJD, blocks)
+    for block in blocks:
+        seen_PKJD = buffer_PKJD[:, : len(block.key_K)]
+        seen_PKJD[:, block.kept :] = all_PKJD.index_select(1, block.key_K[block.kept :])
+        yield seen_PKJD.transpose(1, 2)
+
+
+def _buffer(like_PKJD: Tensor, blocks: list[Block]) -> Tensor:
+    return torch.zeros_like(like_PKJD[:, : max(len(block.key_K) for block in blocks)])
+
+
+def _stack(x_TJGD: Tensor, block: Block) -> Tensor:
+    """Query heads that share a key head are stacked as more queries, so no key is repeated."""
+    return x_TJGD[block.nodes].transpose(0, 1).flatten(1, 2)
+
+
+def _unstack(stacked: Tensor, into_TJGD: Tensor, block: Block) -> None:
+    into_TJGD[block.nodes] = stacked.unflatten(1, (-1, into_TJGD.shape[2])).transpose(0, 1)

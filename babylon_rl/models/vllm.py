@@ -1,0 +1,206 @@
+"""A client of one vLLM server."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from copy import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+
+from babylon_rl.errors import ModelError, PromptTooLongError, UnavailableError
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.models.backend import PROBE
+from babylon_rl.models.chat import TEMPLATE_OPTIONS, Sampling
+from babylon_rl.settings import Settings, bearer
+
+_CONCURRENCY = 32
+OVER_CONTEXT = re.compile("input_tokens|maximum (context|model) length|max_model_len")
+"""How the versions of vLLM say that a prompt and its reply do not fit."""
+PLAIN_SAMPLING = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+"""Left out, these would come from the model's generation config, and bend the policy."""
+
+
+class Vllm:
+    """An adapter's folder must be at the same path on the server as here."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.headers = bearer(settings.vllm_api_key)
+        self._base_model = settings.training.base_model
+        self._http = httpx.Client(
+            base_url=self.url, headers=self.headers, timeout=settings.vllm.timeout_seconds
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def is_up(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=5).is_success
+        except httpx.HTTPError:
+            return False
+
+    def models(self) -> list[dict[str, Any]]:
+        """An adapter has a `parent`, and its path as `root`."""
+        with self._understood():
+            listed = self._request("GET", "/v1/models").json()["data"]
+            return [model | {"id": str(model["id"])} for model in listed]
+
+    def serves(self, base_model: str) -> bool:
+        return _find(base_model, self._bases()) is not None
+
+    @cached_property
+    def base_name(self) -> str:
+        """The served name of `training.base_model`, or of the server's only base model."""
+        bases = self._bases()
+        if found := _find(self._base_model, bases):
+            return str(found["id"])
+        if len({base.get("root") or base["id"] for base in bases}) != 1:
+            raise self._not_served(self._base_model, bases)
+        return str(bases[0]["id"])
+
+    def select(self, name: str) -> tuple[Self, str | None]:
+        """Return a client whose base model is that of `name`, and `name`'s adapter if it is one.
+
+        The client shares this one's connections.
+        """
+        served = self.models()
+        if (found := _find(name, served)) is None:
+            raise self._not_served(name, served)
+        client = copy(self)
+        client.base_name = found.get("parent") or found["id"]
+        return client, found["id"] if found.get("parent") else None
+
+    def load(self, name: str, folder: Path) -> None:
+        """Names are never reused for other weights, since the prefix cache is keyed on them."""
+        roots = {one["id"]: one.get("root") for one in self.models()}
+        if name not in roots:
+            body = {"lora_name": name, "lora_path": os.fspath(folder)}
+            self._request("POST", "/v1/load_lora_adapter", body)
+        elif roots[name] != os.fspath(folder):
+            raise ModelError(f"{self.url} serves other weights as {name}. Unload or restart it.")
+
+    def unload(self, name: str) -> None:
+        self._request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, fine=404)
+
+    def answer(
+        self, name: str | None, prompts: Sequence[Prompt], sampling: Sampling
+    ) -> list[Reply]:
+        """A repeated prompt is sent once, and asked for as many replies."""
+        counts = defaultdict[Prompt, int](int)
+        for prompt in prompts:
+            counts[prompt] = counts[prompt] + 1 if sampling.temperature else 1
+        model = name or self.base_name
+
+        def ask(number: int, prompt: Prompt) -> list[Reply]:
+            seed = None if sampling.seed is None else (sampling.seed + number) % 2**63
+            return self._chat(model, prompt, sampling, {"n": counts[prompt], "seed": seed})
+
+        with ThreadPoolExecutor(_CONCURRENCY) as pool:
+            replies = dict(zip(counts, pool.map(ask, range(len(counts)), counts), strict=True))
+        return [replies[one].pop(0) if sampling.temperature else replies[one][0] for one in prompts]
+
+    def probe(self, name: str | None) -> list[float]:
+        body = {"prompt": PROBE, "max_tokens": 1, "prompt_logprobs": 0, "return_token_ids": True}
+        reply = self._request("POST", "/v1/completions", {"model": name or self.base_name} | body)
+        with self._understood():
+            choice = reply.json()["choices"][0]
+            pairs = zip(choice["prompt_token_ids"], choice["prompt_logprobs"], strict=True)
+            return [float(known[str(token)]["logprob"]) for token, known in pairs if known]
+
+    def count_tokens(self, messages: list[dict[str, Any]]) -> int:
+        """Return the length of the prompt that the server's template makes of these messages."""
+        body = {"model": self.base_name, "messages": messages}
+        with self._understood():
+            return int(self._request("POST", "/tokenize", body).json()["count"])
+
+    def _bases(self) -> list[dict[str, Any]]:
+        return [model for model in self.models() if not model.get("parent")]
+
+    def _not_served(self, name: str, served: list[dict[str, Any]]) -> ModelError:
+        names = ", ".join(model["id"] for model in served) or "no model"
+        return ModelError(
+            f"vLLM at {self.url} does not serve {name}. It has {names}. "
+            "Name one of those, or start vLLM with that model."
+        )
+
+    def _chat(
+        self, model: str, prompt: Prompt, sampling: Sampling, more: dict[str, Any]
+    ) -> list[Reply]:
+        body = more | {
+            "model": model,
+            "messages": [
+                {"role": "system", "content": prompt.system},
+                {"role": "user", "content": prompt.user},
+            ],
+            "max_completion_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            **PLAIN_SAMPLING,
+            "top_p": sampling.top_p,
+            "chat_template_kwargs": TEMPLATE_OPTIONS,
+            "logprobs": True,
+            "return_token_ids": True,
+        }
+        reply = self._request("POST", "/v1/chat/completions", body)
+        with self._understood():
+            completion = reply.json()
+            choices = [completion["choices"][index] for index in range(more["n"])]
+            return [
+                Reply(
+                    choice["message"]["content"] or "",
+                    choice["finish_reason"] == "length",
+                    tuple(choice.get("token_ids") or ()),
+                    tuple(
+                        one["logprob"]
+                        for one in (choice.get("logprobs") or {}).get("content") or ()
+                    ),
+                    tuple(completion.get("prompt_token_ids") or ()),
+                )
+                for choice in choices
+            ]
+
+    def _request(self, method: str, path: str, body: Any = None, fine: int = 200) -> httpx.Response:
+        try:
+            reply = self._http.request(method, path, json=body)
+        except httpx.HTTPError as error:
+            raise UnavailableError(
+                f"vLLM at {self.url} did not answer ({type(error).__name__}). "
+                "Start it, or correct its URL."
+            ) from error
+        if reply.is_success or reply.status_code == fine:
+            return reply
+        try:
+            said = str(reply.json()["error"]["message"])
+        except (ValueError, KeyError, TypeError):
+            said = reply.text
+        if reply.status_code == 400 and OVER_CONTEXT.search(reply.text):
+            raise PromptTooLongError(
+                f"vLLM at {self.url} refused a prompt: {said[:300]!r}. Raise its --max-model-len."
+            )
+        passing = reply.is_server_error or reply.status_code == 429
+        raise (UnavailableError if passing else ModelError)(
+            f"vLLM at {self.url} answered {path} with {reply.status_code}: {said[:300]!r}. "
+            "It needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, the same path to the "
+            "home as here, and any key given as BABYLON_RL_VLLM_API_KEY."
+        )
+
+    @contextmanager
+    def _understood(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ModelError(
+                f"The server at {self.url} did not answer as vLLM does ({error!r}). Check its URL."
+            ) from error
+
+
+def _find(name: str, served: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Find a model by its served name, else by the path or Hub name that it was loaded from."""
+    matches = (model for key in ("id", "root") for model in served if model.get(key) == name)
+    return next(matches, None)

@@ -1,0 +1,76 @@
+"""From a saved batch to a registered model version."""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sqlalchemy import select
+
+from babylon_rl.errors import StoppedError, TrainingError
+from babylon_rl.pipeline.training_data import load_training_data
+from babylon_rl.progress import in_thread
+from babylon_rl.release.registry import get_version, register
+from babylon_rl.settings import Settings
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import batches, versions
+from babylon_rl.training.dataset import TrainingData
+from babylon_rl.training.job import Job, job_folder
+from babylon_rl.training.launch import run_job
+from babylon_rl.training.memory import check_hardware, visible_cards
+
+
+async def train_candidate(store: Store, settings: Settings, batch_id: int) -> str:
+    """Train on a batch and return the new version. A batch is never trained twice."""
+    async with store.read() as db:
+        if done := await db.scalar(
+            select(versions.c.version).where(versions.c.batch_id == batch_id)
+        ):
+            return str(done)
+        parent = await db.scalar(select(batches.c.parent).where(batches.c.id == batch_id))
+    await in_thread(lambda: check_hardware(settings, visible_cards(settings)))
+    folder = job_folder(settings, batch_id)
+    job = Job(
+        **vars(await _fixed_data(store, settings, batch_id, folder)),
+        settings=settings.dotted(),
+        parent=(await get_version(store, parent)).adapter_path if parent else None,
+    )
+    try:
+        metrics = await in_thread(run_job, job, folder, settings)
+    except TrainingError as error:
+        if not isinstance(error, StoppedError):  # Resuming would only fail the same way.
+            for checkpoint in folder.glob("step-*"):
+                shutil.rmtree(checkpoint)
+        raise
+    (store.home / "models").mkdir(exist_ok=True)
+    with TemporaryDirectory(dir=store.home / "models", prefix=".") as scratch:
+        shutil.copytree(folder / "adapter", adapter := Path(scratch, "adapter"))
+        version = await register(store, settings, batch_id, adapter, metrics)
+    (folder / "result.json").unlink()
+    (folder / "data.json").unlink()
+    for heavy in (folder / "adapter", *folder.glob("step-*")):
+        shutil.rmtree(heavy)
+    return version
+
+
+async def _fixed_data(
+    store: Store, settings: Settings, batch_id: int, folder: Path
+) -> TrainingData:
+    """Markets go on resolving, and a checkpoint suits only the data that it was made from."""
+    path = folder / "data.json"
+    if path.exists() and any(folder.glob("step-*")):
+        return TrainingData.model_validate_json(path.read_bytes())
+    data = await load_training_data(store, settings, batch_id)
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(data.model_dump_json(), encoding="utf-8")
+    return data
+
+
+async def interrupted_batch(store: Store, settings: Settings) -> int | None:
+    """The newest batch, if its training under these settings left something to go on from."""
+    registered = select(versions.c.batch_id)
+    async with store.read() as db:
+        newest = await db.scalar(select(batches.c.id).order_by(batches.c.id.desc()).limit(1))
+        if newest is None or await db.scalar(registered.where(versions.c.batch_id == newest)):
+            return None
+    folder = job_folder(settings, newest)
+    return newest if any(folder.glob("step-*")) or (folder / "result.json").exists() else None

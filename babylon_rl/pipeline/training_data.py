@@ -1,0 +1,115 @@
+"""A saved batch, turned into what its objective learns from."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import Row, bindparam, select, update
+
+from babylon_rl.envs.loading import ReplayLoader
+from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.windows import Window
+from babylon_rl.pipeline.batch import load_batch
+from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import batch_members, scores, trajectories
+from babylon_rl.training.action_lists import ActionList, ActionLister, LoggedPrompt
+from babylon_rl.training.dataset import TrainingData
+from babylon_rl.training.objectives import Objective, choose_objective
+from babylon_rl.training.samples import LoggedReply
+from babylon_rl.training.validation import limit_repeats, split_by_market
+
+_Member = Row[*tuple[Any, ...]]
+
+
+async def load_training_data(store: Store, settings: Settings, batch_id: int) -> TrainingData:
+    query = (
+        select(*batch_members.c["key", "decisions"], trajectories.c.hour, scores.c.opinions)
+        .select_from(batch_members.join(trajectories).outerjoin(scores))
+        .where(batch_members.c.batch_id == batch_id)
+        .order_by(trajectories.c.hour, trajectories.c.start_time, batch_members.c.key)
+    )
+    async with store.read() as db:
+        members = (await db.execute(query)).all()
+    decisions = [decision for member in members for decision in member.decisions]
+    objective = choose_objective(settings.training.objective, decisions)
+    if objective is Objective.TAPERED:
+        return TrainingData(groups=await load_batch(store, settings, batch_id))
+    prompts = await _logged_prompts(store, settings, members)
+    if objective is Objective.IMITATION:
+        return _demonstrations(prompts)
+    data = _action_lists(prompts, settings)
+    await _record_markets(store, batch_id, members, [*data.action_lists, *data.validation])
+    return data
+
+
+async def _logged_prompts(
+    store: Store, settings: Settings, members: Sequence[_Member]
+) -> list[LoggedPrompt]:
+    loader, prompts = ReplayLoader(settings), []
+    async with store.read() as db:
+        for hour, rows in groupby(members, lambda member: member.hour):
+            bonuses = {row.key: (row.opinions or {}).get("bonus") or 0.0 for row in rows}
+            loaded = await load_trajectories(db, list(bonuses))
+            window = Window.containing(hour, settings.windows.hours) if hour else None
+            envs = await loader.load(db, loaded, window)
+            for key, bonus in bonuses.items():
+                prompts += [
+                    LoggedPrompt(env, key, env is envs[key][-1], bonus) for env in envs[key]
+                ]
+    return prompts
+
+
+def _demonstrations(prompts: Sequence[LoggedPrompt]) -> TrainingData:
+    """Imitation is the tapered loss with an advantage of 1. It skips what the game would refuse."""
+    refusals = Counter[str]()
+    groups = []
+    for origin, logged in groupby(prompts, lambda prompt: prompt.origin):
+        exchanges = []
+        for decision in (prompt.env.logged for prompt in logged):
+            if decision.refusal:
+                refusals[decision.refusal.value] += 1
+            else:
+                exchanges.append(LoggedReply(decision.prompt, decision.reply.text, 1.0, origin))
+        groups.append([exchanges])
+    return TrainingData(objective=Objective.IMITATION, groups=groups, skipped=refusals)
+
+
+def _action_lists(prompts: Sequence[LoggedPrompt], settings: Settings) -> TrainingData:
+    training, rewards = settings.training, settings.rewards
+    archetype = None
+    if training.archetype != DEFAULT_ARCHETYPE:
+        archetype = load_archetype(training.archetype, rewards.archetypes_file)
+    readable = [prompt for prompt in prompts if prompt.env.call.board.quotes]
+    lister = ActionLister(readable, training, rewards, archetype)
+    lists = [lister.list_actions(prompt) for prompt in readable]
+    trained, validation = split_by_market(lists, training.validation_share)
+    return TrainingData(
+        objective=Objective.EXACT,
+        action_lists=limit_repeats(trained, training.seed),
+        validation=validation,
+        skipped=+Counter(unreadable_prompt=len(prompts) - len(readable)),
+    )
+
+
+async def _record_markets(
+    store: Store, batch_id: int, members: Sequence[_Member], lists: Sequence[ActionList]
+) -> None:
+    """Note every market whose result training sees, so that the gate never judges by one."""
+    seen: dict[str, set[str]] = {}
+    for listed in lists:
+        seen.setdefault(listed.origin, set()).update(listed.markets)
+    changes = []
+    for member in members:
+        if markets := seen.get(member.key):
+            first, *rest = member.decisions
+            noted = first | {"listed_markets": sorted(markets)}
+            changes.append({"member": member.key, "decisions": [noted, *rest]})
+    is_member = (batch_members.c.batch_id == batch_id) & (
+        batch_members.c.key == bindparam("member")
+    )
+    if changes:
+        async with store.write() as db:
+            await db.execute(update(batch_members).where(is_member), changes)

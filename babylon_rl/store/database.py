@@ -1,0 +1,155 @@
+"""The store: SQLite in the home folder, or PostgreSQL. Opening it brings its schema up to date."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, column, event, func, inspect, select, table
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.schema import CreateSchema
+
+from babylon_rl.errors import StoreError, UnavailableError
+from babylon_rl.settings import Settings
+from babylon_rl.store.tables import REVISION
+
+T = TypeVar("T")
+
+VERSION_TABLE = "babylon_rl_revision"
+SCHEMA = "babylon_rl"
+"""On PostgreSQL our tables keep to a schema, so they can share a database with the game's."""
+_WRITE_LOCK = 0xBAB7_1011
+
+Guard = Callable[[AsyncConnection], Awaitable[None]]
+_guards: ContextVar[tuple[Guard, ...]] = ContextVar("guards", default=())
+
+
+class Store:
+    """Hands out transactions. Writers take turns, so what one has read stays true until it ends."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.home = settings, settings.home
+        self.schema: str | None = None
+        self._server = None
+        if settings.store_url:
+            from babylon_rl.store.postgres import Postgres  # asyncpg is slow to import.
+
+            self._server = Postgres(settings.store_url.get_secret_value(), "BABYLON_RL_STORE_URL")
+            self.schema = self._server.schema = self._server.schema or SCHEMA
+        self._engine = self._server.engine if self._server else _sqlite(self.home / "store.db")
+
+    @asynccontextmanager
+    async def read(self) -> AsyncIterator[AsyncConnection]:
+        with self._server.explained(StoreError) if self._server else self._explained():
+            async with self._engine.begin() as connection:
+                yield connection
+
+    @asynccontextmanager
+    async def write(self) -> AsyncIterator[AsyncConnection]:
+        async with self.read() as connection:
+            if self._server:
+                await connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
+            else:
+                await connection.exec_driver_sql("BEGIN IMMEDIATE")
+            for guard in _guards.get():
+                await guard(connection)
+            yield connection
+
+    async def close(self) -> None:
+        await self._engine.dispose()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except DBAPIError as error:
+            problem = f"Cannot use {self.home / 'store.db'}: {error.orig}."
+            if "locked" in str(error.orig):
+                raise UnavailableError(f"{problem} Wait for the other command to end.") from error
+            raise StoreError(
+                f"{problem} Check the disk's space and rights, restore a backup, "
+                "or choose another --home."
+            ) from error
+
+
+@asynccontextmanager
+async def open_store(settings: Settings) -> AsyncIterator[Store]:
+    try:
+        settings.home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreError(
+            f"Cannot use {settings.home} as the home: {error.strerror}. Choose another --home."
+        ) from error
+    store = Store(settings)
+    try:
+        async with store.read() as connection:
+            revision = await connection.run_sync(_revision, store.schema)
+        if revision != REVISION:
+            async with store.write() as connection:
+                await connection.run_sync(_migrate, store.schema)
+        yield store
+    finally:
+        await store.close()
+
+
+@contextmanager
+def guarded_by(guard: Guard) -> Iterator[None]:
+    """Each write from this context begins with `guard`, which raises to forbid it."""
+    token = _guards.set((*_guards.get(), guard))
+    try:
+        yield
+    finally:
+        _guards.reset(token)
+
+
+def pages(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:
+    """A statement takes at most 32,767 parameters, so long lists go a page at a time."""
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _sqlite(path: Path) -> AsyncEngine:
+    engine = create_async_engine(
+        URL.create("sqlite+aiosqlite", database=str(path)),
+        connect_args={"timeout": 60, "isolation_level": None},
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        cursor = connection.cursor()
+        for pragma in (
+            "page_size=16384",
+            "journal_mode=WAL",
+            "foreign_keys=ON",
+            "cache_size=-32000",
+        ):
+            cursor.execute(f"PRAGMA {pragma}")
+        cursor.close()
+
+    return engine
+
+
+def _revision(connection: Connection, schema: str | None) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE, schema=schema):
+        return None
+    return connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
+
+
+def _migrate(connection: Connection, schema: str | None) -> None:
+    from alembic import command, config, util
+
+    if schema:
+        if not inspect(connection).has_schema(schema):
+            connection.execute(CreateSchema(schema))
+        path = connection.dialect.identifier_preparer.quote_identifier(schema)
+        connection.execute(select(func.set_config("search_path", path, True)))
+    alembic = config.Config(attributes={"connection": connection, "schema": schema})
+    alembic.set_main_option("script_location", "babylon_rl.store:migrations")
+    try:
+        command.upgrade(alembic, "head")
+    except util.CommandError as error:
+        raise StoreError(
+            f"The store was written by a newer babylon-rl ({error}). Upgrade the package."
+        ) from error

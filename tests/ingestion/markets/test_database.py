@@ -1,0 +1,117 @@
+"""The game's market tables in a real PostgreSQL."""
+
+import json
+from importlib.resources import files
+from uuid import uuid4
+
+import pytest
+
+from babylon_rl.ingestion.markets import database
+from tests import game_database
+from tests.ingestion.markets.world import (
+    AN_HOURS_MOVE,
+    AT_THE_QUOTE,
+    BET,
+    FROM_THE_POOL,
+    LOST,
+    PERPETUAL,
+    TABLES,
+    dump,
+    outcome,
+    price,
+)
+
+SETTLED = (FROM_THE_POOL, AN_HOURS_MOVE)
+UNREAD_COLUMNS = {
+    **dict.fromkeys(["createdAt", "updatedAt"], "2025-03-14T08:00:00"),
+    **dict.fromkeys(["question", "source"], "Made up"),
+    **dict.fromkeys(["liquidity", "yesPrice", "noPrice", "change", "changePercent"], 0),
+    "currentPrice": 0,
+}
+
+
+@pytest.fixture
+def store_server():
+    return None
+
+
+async def insert(url, **tables):
+    for name, rows in tables.items():
+        whole = json.dumps([UNREAD_COLUMNS | {"id": uuid4().hex} | row for row in rows])
+        query = f'INSERT INTO "{name}" SELECT * FROM json_populate_recordset(NULL::"{name}", $1)'
+        await game_database.execute(url, query, whole)
+
+
+@pytest.fixture
+async def no_rows(postgres):
+    url = await postgres.new_database()
+    schema = files("babylon_rl.sim.live").joinpath("tables.sql").read_text()
+    await game_database.execute(url, schema)
+    return url
+
+
+@pytest.fixture
+async def game(no_rows):
+    await game_database.insert(no_rows, [BET, PERPETUAL])
+    await insert(no_rows, **TABLES)
+    return no_rows
+
+
+async def test_only_rows_written_since_are_read(settle, game, monkeypatch):
+    assert await settle(game) == SETTLED
+    read, examine = [], database._examine
+    monkeypatch.setattr(
+        database, "_examine", lambda page, *rest: read.extend(page) or examine(page, *rest)
+    )
+    await insert(game, StockPrice=[price("10:15", 120)])
+    assert await settle(game) == (FROM_THE_POOL, 20)
+    assert len(read) == 1
+
+
+async def test_a_market_that_is_rewritten_in_place_scores_again(settle, game):
+    for change, profit in [
+        ("resolved = false, resolution = NULL", None),
+        ("resolved = true, resolution = true", FROM_THE_POOL),
+        ("resolution = false", LOST),
+        ("resolution = true", FROM_THE_POOL),
+    ]:
+        await game_database.execute(game, f'UPDATE "Market" SET {change}')
+        assert (await settle.bet(game), settle.report.conflicts) == (profit, [])
+
+
+async def test_a_large_tables_backdated_row_waits_for_the_daily_sweep(settle, game, monkeypatch):
+    monkeypatch.setattr(database, "LARGE_TABLE_BYTES", 0)
+    await settle(game)
+    recent = price("10:00", 1) | {"timestamp": "2999-01-01T00:00:00"}
+    await insert(game, StockPrice=[price("10:15", 120), recent])
+    assert await settle(game) == SETTLED
+    assert settle.report.market_rows == {"stock_prices": 1}
+    monkeypatch.setattr(database, "SWEEP_EVERY", database.SWEEP_EVERY * 0)
+    assert await settle(game) == (FROM_THE_POOL, 20)
+
+
+async def test_a_role_needs_no_right_to_question_and_is_told_what_it_lacks(settle, game, caplog):
+    role = f"reader_{uuid4().hex}"
+    await game_database.execute(
+        game,
+        f"""CREATE ROLE {role} LOGIN PASSWORD 'word';
+        GRANT SELECT ON trajectories, "Market", "StockPrice", "PerpMarketSnapshot" TO {role}""",
+    )
+    as_reader = f"postgres://{role}:word@" + game.rpartition("@")[2]
+    assert await settle(as_reader) == (AT_THE_QUOTE, AN_HOURS_MOVE)
+    assert "public.Position is left out" in caplog.text
+    assert "public.market_outcomes is left out" in caplog.text
+    assert "Question" not in caplog.text
+
+
+async def test_the_databases_tables_settle_logs_in_files(settle, no_rows, logs):
+    await insert(no_rows, **TABLES)
+    assert await settle(dump(logs, trajectories=[BET, PERPETUAL]), no_rows) == SETTLED
+
+
+async def test_deleting_the_wrong_one_of_two_rows_ends_their_conflict(settle, no_rows):
+    await game_database.insert(no_rows, [BET, PERPETUAL])
+    await insert(no_rows, market_outcomes=[outcome("YES", id="a"), outcome("NO", id="b")])
+    assert (await settle.bet(no_rows), len(settle.report.conflicts)) == (LOST, 1)
+    await game_database.execute(no_rows, "DELETE FROM market_outcomes WHERE id = 'b'")
+    assert (await settle.bet(no_rows), settle.report.conflicts) == (AT_THE_QUOTE, [])

@@ -1,0 +1,76 @@
+import asyncio
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+
+import pytest
+from sqlalchemy import insert, select, update
+
+from babylon_rl.errors import LeaseError
+from babylon_rl.progress import report
+from babylon_rl.settings import as_environment
+from babylon_rl.store.leases import DEPLOYING, TRAINING, lease, lease_holder
+from babylon_rl.store.tables import batches, leases
+
+HOLD_AND_DIE = """
+import asyncio, os
+from babylon_rl import load_settings, open_store
+from babylon_rl.store.leases import TRAINING, lease
+
+async def main():
+    async with open_store(load_settings()) as store, lease(store, TRAINING):
+        os.kill(os.getpid(), 9)
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def settings(configure):
+    return configure({"lease_seconds": 2})
+
+
+async def test_holders_take_turns_and_another_lease_is_apart(store):
+    order = []
+
+    async def hold(name):
+        async with lease(store, TRAINING), lease(store, DEPLOYING):
+            order.append(name)
+            await asyncio.sleep(0.2)
+            order.append(name)
+
+    await asyncio.gather(*map(hold, "abc"))
+    assert (order[::2], sorted(order[::2])) == (order[1::2], [*"abc"])
+    assert await lease_holder(store, TRAINING) is None
+
+
+async def test_a_dead_holders_lease_expires(store, settings):
+    own = {"home": settings.home, "lease_seconds": 2, "store_url": settings.store_url}
+    child = subprocess.Popen([sys.executable, "-c", HOLD_AND_DIE], env=as_environment(own, None))
+    assert child.wait() == -9
+    async with store.read() as db:
+        assert f"process {child.pid} " in await db.scalar(select(leases.c.holder))
+    async with asyncio.timeout(60), lease(store, TRAINING):
+        assert f"process {child.pid} " not in await lease_holder(store, TRAINING)
+
+
+async def test_a_busy_holder_keeps_its_lease(store):
+    async with lease(store, TRAINING):
+        time.sleep(3)
+        assert await lease_holder(store, TRAINING)
+
+
+async def test_a_holder_that_lost_its_lease_can_neither_write_nor_go_on(store):
+    async with lease(store, TRAINING):
+        async with store.write() as db:
+            far = datetime(2100, 1, 1, tzinfo=UTC)
+            await db.execute(update(leases).values(holder="another", expires_at=far))
+        with pytest.raises(LeaseError):
+            async with store.write() as db:
+                await db.execute(insert(batches))
+        with pytest.raises(LeaseError):
+            report("Training", 1, 2)
+    async with store.read() as db:
+        assert await db.scalar(select(batches.c.id)) is None
+    assert await lease_holder(store, TRAINING) == "another"

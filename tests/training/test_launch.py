@@ -1,0 +1,127 @@
+"""Jobs in real child processes."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+
+from babylon_rl.errors import OutOfMemoryError, UnavailableError
+from babylon_rl.progress import in_thread, reporting_to
+from babylon_rl.training import launch
+from babylon_rl.training.job import Job, Metrics
+from babylon_rl.training.trainer import Work, fit
+from tests import lessons
+from tests.services import command_of, until
+
+
+def start(folder, settings, steps):
+    job = Job(settings=settings.dotted(), groups=lessons.groups(steps))
+    return launch.run_job(job, folder, settings)
+
+
+def workers():
+    children = psutil.Process().children()
+    return [one for one in children if "babylon_rl.training.worker" in command_of(one)]
+
+
+@pytest.mark.parametrize(
+    "hardware",
+    [{"nodes": 2}, {"cpu_ranks": 2, "strategy": "fsdp", "gradient_checkpointing": True}],
+    ids=["ddp-on-two-nodes", "fsdp"],
+)
+def test_two_ranks_give_the_gradient_of_one(tiny_model, tmp_path, hardware):
+    """Adam's first moment is a running mean of the gradients, and the checkpoint holds it."""
+    common = {"checkpoints.every": 2, "training.gradient_history": 0, "training.row_tokens": 48}
+    one = fit(Work(lessons.groups(2), tmp_path / "one"), lessons.settings(tiny_model, common))
+    spread = {f"hardware.{name}": value for name, value in hardware.items()}
+    settings, folder = lessons.settings(tiny_model, common | spread), tmp_path / "checkpoints/two"
+    with ThreadPoolExecutor() as pool:
+        others = (
+            [pool.submit(launch.join, settings, 1, print, once=True)] if "nodes" in hardware else []
+        )
+        two = start(folder, settings, 2)
+        assert not any(other.result() for other in others)
+    assert (one["ranks"], two["ranks"], two["tokens"]) == (1, 2, one["tokens"])
+    states = [
+        load_file(own / "step-00000002/state.safetensors") for own in (tmp_path / "one", folder)
+    ]
+    for name in (name for name in states[0] if name.endswith("exp_avg")):
+        assert (states[0][name] - states[1][name]).norm() < 1e-3 * states[0][name].norm()
+    assert lessons.distance(tmp_path / "one", folder) < 1e-3
+    assert AutoPeftModelForCausalLM.from_pretrained(folder / "adapter").active_adapters
+
+
+@pytest.mark.anyio
+async def test_a_cancel_saves_and_a_kill_resumes_to_the_weights_of_an_unbroken_run(
+    tiny_model, tmp_path
+):
+    settings, folder = lessons.settings(tiny_model, {"checkpoints.every": 25}), tmp_path / "cut"
+    fit(Work(lessons.groups(120), tmp_path / "whole"), settings)
+    loop = asyncio.get_running_loop()
+
+    with reporting_to(lambda *_: loop.call_soon_threadsafe(training.cancel)):
+        training = asyncio.create_task(in_thread(start, folder, settings, 120))
+    with pytest.raises(asyncio.CancelledError):
+        await training
+    await asyncio.to_thread(until, lambda: not workers())
+    stopped_at = Metrics(folder, 0).news()[-1]["step"]
+    assert (folder / f"step-{stopped_at:08}").is_dir()
+
+    def kill_past_fifty(_, step, __):
+        for worker in workers() if step > 52 else []:
+            worker.kill()
+
+    with reporting_to(kill_past_fifty), pytest.raises(UnavailableError, match="signal 9"):
+        start(folder, settings, 120)
+    resumed = Metrics(folder)
+    assert start(folder, settings, 120)["steps"] == 120
+    assert resumed.news()[0]["step"] > 50
+    assert lessons.distance(tmp_path / "whole", folder) == 0
+
+
+def test_sharded_ranks_that_run_out_of_memory_start_again_with_shorter_rows(
+    tiny_model, tmp_path, monkeypatch
+):
+    tried = []
+
+    def cramped(folder, _):
+        tried.append(Job.read(folder).settings["training.row_tokens"])
+        raise OutOfMemoryError("No room.")
+
+    monkeypatch.setattr(launch, "run_ranks", cramped)
+    changes = {"hardware.strategy": "fsdp", "training.row_tokens": 1024}
+    with pytest.raises(OutOfMemoryError):
+        start(tmp_path / "job", lessons.settings(tiny_model, changes), 1)
+    assert tried == [1024, 512, 256]
+
+
+def test_wandb_gets_every_step(tiny_model, tmp_path, in_process):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    changes = {"wandb.mode": "offline", "wandb.finish_seconds": 120}
+    run_id = start(tmp_path / "job", lessons.settings(tiny_model, changes), 3)["wandb_run_id"]
+    data, at, rows = next(tmp_path.rglob(f"run-{run_id}.wandb")).read_bytes(), 7, []
+    while at < len(data):  # A LevelDB log: a checksum, a length and a type before each record.
+        end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
+        items, at = Record.FromString(data[at + 7 : end]).history.item, end
+        rows += [
+            {one.key or one.nested_key[0]: json.loads(one.value_json) for one in items}
+        ] * bool(items)
+    assert [row["step"] for row in rows] == [1, 2, 3]
+    assert {"loss", "grad_norm", "entropy", "drift", "tokens_per_second"} < rows[0].keys()
+
+
+def test_a_tracker_that_hangs_cannot_stall_training(
+    tiny_model, tmp_path, in_process, monkeypatch, caplog
+):
+    Path("wandb.py").write_text("import time; time.sleep(6000)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    changes = {"wandb.mode": "offline", "wandb.finish_seconds": 0.5}
+    start(tmp_path / "job", lessons.settings(tiny_model, changes), 3)
+    assert (tmp_path / "job/adapter/adapter_model.safetensors").is_file()
+    assert "did not get everything" in caplog.text
