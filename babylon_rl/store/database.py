@@ -22,6 +22,8 @@ SCHEMA = "babylon_rl"
 """On PostgreSQL our tables keep to a schema, so they can share a database with the game's."""
 _WRITE_LOCK = 0xBAB7_1011
 
+Connection = AsyncConnection
+"""An open transaction. Code outside the store only hands it from one query to the next."""
 Guard = Callable[[AsyncConnection], Awaitable[None]]
 _guards: ContextVar[tuple[Guard, ...]] = ContextVar("guards", default=())
 
