@@ -9,7 +9,7 @@ LOCK := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 COMPOSE := docker compose -f docker/compose.yaml
 
 .PHONY: help install demo up train train-online train-hybrid generate-data bridge-server ab-test \
-	db-up db-down docker-build docker-up docker-lock test test-learning lint
+	db-up db-down docker-build docker-up docker-lock test test-learning lint docs
 
 help: ## List the targets. Those that run a command pass ARGS= on to it
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -69,6 +69,9 @@ lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install ## Write docs/settings.md from the descriptions in the code
+	$(BIN)/python -m babylon_rl.settings.reference > docs/settings.md
 
 docker/.env:
 	umask 077; cp docker/env.example $@; for name in POSTGRES MINIO PREFECT GATEWAY VLLM; do \

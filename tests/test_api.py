@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import babylon_rl
 from tests.records import put, row
 
 
@@ -19,8 +18,8 @@ from tests.records import put, row
         "game.board",
         "game.replies",
         "rewards.quotes",
-        "trajectories.formats",
-        "trajectories.windows",
+        "ingestion.formats",
+        "ingestion.windows",
     ],
 )
 def test_the_docstrings_examples(module):
@@ -33,8 +32,3 @@ def test_the_manuals_example(tmp_path, capsys):
     put(tmp_path / "logs/t.json", row())
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "__main__"})
     assert capsys.readouterr().out == "1 accepted\nagent-0 7.5\n"
-
-
-def test_the_manual_lists_every_setting():
-    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
-    assert [name for name in babylon_rl.load_settings().dotted() if f"`{name}`" not in page] == []

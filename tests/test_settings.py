@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from babylon_rl import BabylonError, load_settings
+from babylon_rl.settings.reference import reference_page, setting_fields
 
 
 def test_each_layer_overrides_the_one_below(monkeypatch):
@@ -48,3 +49,13 @@ def test_a_variable_can_name_the_config_file(monkeypatch):
 def test_the_dotted_settings_resolve_to_themselves():
     settings = load_settings({"ingest.archetype": "degen"})
     assert load_settings(settings.dotted()) == settings
+
+
+def test_every_setting_is_described_in_sentences():
+    descriptions = {name: field.description or "" for name, field in setting_fields()}
+    assert [name for name, text in descriptions.items() if not text.endswith(".")] == []
+
+
+def test_the_manual_says_what_the_code_does():
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert page == reference_page(), "docs/settings.md is stale. Run `make docs`."

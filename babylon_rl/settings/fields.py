@@ -74,7 +74,11 @@ def bearer(key: SecretStr | None) -> dict[str, str]:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    """A group of settings. The string under each one is its description in docs/settings.md."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 Secret = Annotated[SecretStr | None, AfterValidator(_stripped)]

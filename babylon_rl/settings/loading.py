@@ -30,7 +30,7 @@ _REACH_PRODUCTION = (
     "game",
     "vllm",
 )
-_GAME_VARIABLES = {
+GAME_VARIABLES = {
     "DATABASE_URL": "database_url",
     "BASE_MODEL": "training.base_model",
     "HYBRID_ONLINE_RATIO": "online.hybrid_ratio",
@@ -139,7 +139,7 @@ def _environment() -> dict[str, Any]:
         key = variable.removeprefix(ENV_PREFIX).lower().partition("__")[0]
         if variable.startswith(ENV_PREFIX) and key not in (*Settings.model_fields, "config"):
             logger.warning("%s is not a setting.%s", variable, _suggestion(key))
-    game = [_nest((key, it)) for name, key in _GAME_VARIABLES.items() if (it := os.getenv(name))]
+    game = [_nest((key, it)) for name, key in GAME_VARIABLES.items() if (it := os.getenv(name))]
     try:
         return _merge(*game, EnvSettingsSource(Settings)())
     except ValueError as error:

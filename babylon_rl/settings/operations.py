@@ -10,6 +10,11 @@ Days = Annotated[float, Field(ge=0, le=100_000)]
 
 
 class RetentionSettings(Section):
+    """These say how long things are kept before they are [pruned](operating.md#pruning)."""
+
     checkpoint_days: Days = 3
+    """How long the checkpoints of an unfinished training are kept."""
     adapter_days: Days = 14
+    """How long an adapter is kept if it did not pass and was never deployed."""
     log_days: Days = 30
+    """How long training logs, reports and the records of runs are kept."""

@@ -31,8 +31,11 @@ Fee = Annotated[float, Field(ge=0, lt=1)]
 
 
 class GameRules(Section):
+    """These are [the game's rules](game.md#rules), by which every trade is paid."""
+
     payout: Literal["pool", "share"] = "pool"
-    """Winners split the losers' deposits, or get 1 a share. With no pool to read, it is `share`."""
+    """With `pool`, the winners split the losers' deposits. With `share`, or where there is no pool
+    to read, a right share pays 1."""
     prediction_fee: Fee = 0.001
     """The share of each buy and each sale that the game keeps."""
     perp_fee: Fee = 0.001
@@ -40,17 +43,20 @@ class GameRules(Section):
     max_leverage: Annotated[float, Field(ge=1)] = 1
     """A higher leverage is lowered to this."""
     above_balance: Literal["cut", "refuse"] = "cut"
+    """A stake above the balance is either cut to the balance or refused."""
     min_stake: NonNegativeFloat = 1
+    """The smallest stake that the game accepts."""
     default_stake: PositiveFloat = 100
-    """For a trade that names no amount."""
+    """The stake of a trade that names no amount."""
     max_price_move: Share = 0.2
     """A buy that moves the chance of YES further than this is refused."""
     price_limit: Annotated[float, Field(ge=0, lt=0.5)] = 0.02
     """A buy that leaves the chance of YES nearer than this to 0 or 1 is refused."""
     actions: Annotated[str, AfterValidator(_checked_actions)] | None = None
-    """Actions beyond the game's twenty, such as `GIFT=engages,MUTE`."""
+    """Actions beyond the game's twenty that [a reply](game.md#replies) may name, such as
+    `GIFT=engages,MUTE`."""
     older_replies: bool = False
-    """Whether the reply forms of the game's older services count at every prompt."""
+    """Accept the reply forms of the game's older services at every prompt."""
 
     @property
     def extra_actions(self) -> dict[str, str | None]:

@@ -27,33 +27,73 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class TrainingSettings(Section):
+    """These say what is trained, and [how it learns](learning.md)."""
+
     base_model: ModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A model's name on the Hugging Face Hub, or a folder. It needs safetensors weights and a chat
+    template."""
     archetype: ArchetypeName = DEFAULT_ARCHETYPE
+    """The archetype whose adapter is trained. The adapter of `default` learns from every
+    archetype."""
     mode: Literal["offline", "online", "hybrid"] = "offline"
+    """Training learns from logs (`offline`), from [fresh rollouts](learning.md#online-and-hybrid)
+    (`online`), or from both (`hybrid`)."""
     objective: Literal["auto", "exact", "tapered", "imitation"] = "auto"
+    """[The objective](learning.md#objectives) for logs. With `auto`, it is chosen to suit them."""
     stakes: Shares = "0.01,0.02,0.05"
+    """The stakes that [exact GRPO](learning.md#exact-grpo) tries on each market, as shares of the
+    balance."""
     risk_aversion: Annotated[float, Field(ge=0, le=20)] = 4
+    """How cautious exact GRPO's reward is. At 1 it is log growth, and a higher value favours
+    smaller stakes."""
     kl_weight: PositiveFloat = 0.1
+    """The weight of exact GRPO's KL penalty, which holds the policy near the logs' mix of
+    actions."""
     prompts_per_step: PositiveInt = 6
+    """The number of prompts in a step of exact GRPO."""
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.08
+    """The share of the prompts that is [held out](learning.md#held-out-markets) to measure
+    progress."""
     patience: PositiveInt = 3
+    """Training stops after this many measurements on the held-out prompts without a new best."""
     lora_rank: PositiveInt = 16
+    """The rank of the LoRA adapter."""
     lora_alpha: PositiveInt = 32
+    """The adapter's output is scaled by this number over its rank."""
     learning_rate: PositiveFloat = 3e-4
+    """The peak of the learning rate."""
     min_learning_rate: NonNegativeFloat = 5e-5
+    """The learning rate at the end of the schedule."""
     schedule: Literal["plateau", "constant", "linear", "cosine"] = "plateau"
+    """The shape of the learning rate. With `plateau` it holds, and then falls over the last
+    half."""
     warmup_steps: NonNegativeInt = 3
+    """The learning rate rises to its peak over this many steps."""
     max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this norm."""
     even_stakes: bool = True
+    """Scale advantages by [the size of the stake](rewards.md#stakes), so that luck does not favour
+    large bets."""
     gradient_history: NonNegativeInt = 12
+    """Each gradient is whitened against this many earlier steps. With 0, the optimiser is plain
+    AdamW."""
     trajectories_per_step: PositiveInt = 6
+    """A step on logged replies takes whole groups until it has this many trajectories."""
     max_steps: PositiveInt = 1000
+    """The most steps that one training may take."""
     minutes: Annotated[float, Field(gt=0, le=1_000_000)] = 40
+    """The longest that one training may take."""
     max_passes: PositiveInt = 3
+    """The most passes over one batch."""
     repeat_budget_tokens: NonNegativeInt = 60_000
+    """A batch is passed over again only while the tokens computed stay within this budget."""
     max_sample_tokens: Annotated[int, Field(ge=16)] = 4096
+    """A longer sample is [shortened or dropped](prompts.md). The GPU profiles raise this limit."""
     row_tokens: PositiveInt = 4096
+    """The number of tokens in one forward pass. It changes the memory needed, and not the
+    result."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The seed of the adapter, the order of the data, the rollouts and the benchmark's worlds."""
 
     @property
     def stake_shares(self) -> list[float]:
@@ -61,31 +101,58 @@ class TrainingSettings(Section):
 
 
 class OnlineSettings(Section):
+    """These apply to [training on fresh rollouts](learning.md#online-and-hybrid)."""
+
     hybrid_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """The share of a hybrid run's steps that learn from rollouts."""
     states: PositiveInt = 8
+    """The number of game states in a step."""
     group_size: Annotated[int, Field(ge=2)] = 4
+    """The number of replies that are sampled at each state."""
     prompts: Literal["compact", "full"] = "full"
+    """The form of the simulator's prompts."""
     max_reply_tokens: PositiveInt = 192
+    """The most tokens in a sampled reply."""
     clip: PositiveFloat = 0.2
+    """The importance ratio is clipped to within this distance of 1."""
     kl_weight: NonNegativeFloat = 0.2
+    """The weight of the KL penalty, which holds the policy near the adapter that the run started
+    from."""
     learning_rate_share: PositiveFloat = 0.5
+    """The share of the learning rate that an online step takes."""
     bridge_url: Url | None = None
+    """The URL of [the game's bridge](learning.md#the-bridge), to play there in place of the
+    simulator."""
     settle_ticks: PositiveInt = 1
+    """On a bridge that cannot fork, a reply's result is measured after this many ticks."""
 
 
 class HardwareSettings(Section):
+    """These describe [the machines](training.md) that training runs on."""
+
     gpus: NonNegativeInt = 0
-    """On each node."""
+    """The number of GPUs on each node. Each runs one rank."""
     gpu_memory_gb: PositiveFloat | None = None
+    """The memory of the card that `babylon-rl profiles` plans for, in GiB."""
     cpu_ranks: PositiveInt = 1
+    """The number of ranks on each node when there are no GPUs."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
+    """With `ddp` every rank holds the whole model. With `fsdp` the ranks share it out, which needs
+    weights that are not quantised."""
     dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the base model's weights."""
     quantisation: Literal["none", "8bit", "4bit"] = "none"
+    """The base model's weights can be held in 8 or 4 bits, to save memory."""
     gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     nodes: PositiveInt = 1
+    """The number of [machines](training.md#ranks-and-nodes) that train together."""
     address: str = "127.0.0.1"
+    """The address of the first machine, where the others meet it."""
     port: Port | None = None
+    """The port where the machines meet. By default one is chosen."""
     check: bool = True
+    """Before it trains, a run checks that the model fits the real cards."""
 
     @property
     def ranks_per_node(self) -> int:
@@ -99,24 +166,43 @@ class HardwareSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """These say how training is saved so that it [survives a crash](training.md#crashes)."""
+
     folder: AbsolutePath | None = None
+    """The folder that checkpoints go in. By default it is in the home."""
     every: PositiveInt = 20
+    """A checkpoint is saved after this many steps."""
     keep: PositiveInt = 2
+    """The number of checkpoints that are kept."""
     resume: AbsolutePath | None = None
+    """A checkpoint to resume from. It is needed only for one that was moved."""
 
 
 class VllmSettings(Section):
+    """These name a running vLLM server, or say how to [start one](training.md#vllm)."""
+
     url: Url | None = None
+    """The URL of a vLLM server that is already running."""
     replicas: Urls | None = None
+    """The URLs of more servers for the gateway to use, with commas between them."""
     command: str | None = None
+    """The `vllm` program of another environment, which is started when it is needed."""
     port: Port = 9001
+    """The port of the server that is started."""
     tensor_parallel: PositiveInt = 1
+    """The number of cards that the server spreads the model over."""
     memory_share: Annotated[float, Field(ge=0, lt=1)] = 0
+    """The server's share of each card's memory. With 0, vLLM chooses."""
     quantisation: Literal["none", "fp8", "bitsandbytes"] = "none"
+    """How the server quantises the model's weights."""
     context_tokens: PositiveInt = 8192
+    """The server's limit on a prompt and its reply. The GPU profiles raise it to 10,240."""
     max_lora_rank: PositiveInt = 16
+    """The highest rank of an adapter that the server accepts."""
     timeout_seconds: PositiveFloat = 120
+    """How long a request may take, for a rollout, a benchmark or the loading of an adapter."""
     start_seconds: PositiveFloat = 1200
+    """How long the server may take to start."""
 
     @property
     def urls(self) -> list[str]:
@@ -125,9 +211,15 @@ class VllmSettings(Section):
 
 
 class WandbSettings(Section):
+    """These say where [metrics](training.md#metrics) go in Weights & Biases."""
+
     mode: Literal["online", "offline", "off"] | None = None
-    """By default online where WANDB_API_KEY is set, and off elsewhere."""
+    """By default W&B is online where `WANDB_API_KEY` is set, and off elsewhere."""
     project: str = "babylon-training"
+    """The project that the run goes in."""
     entity: str | None = None
+    """The team or the user that owns the project."""
     run_name: str | None = None
+    """The name of the run."""
     finish_seconds: NonNegativeFloat = 30
+    """How long the last upload may take after training ends."""

@@ -53,22 +53,42 @@ class Settings(BaseSettings):
     """Everything that a run can be told. Build it with `load_settings`."""
 
     model_config = SettingsConfigDict(
-        env_prefix=ENV_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, frozen=True
+        env_prefix=ENV_PREFIX,
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        frozen=True,
+        use_attribute_docstrings=True,
     )
 
     home: AbsolutePath = Path(".babylon-rl")
+    """The folder that holds the SQLite store, the adapters and Prefect's data."""
     profile: str = "cpu"
+    """The name of [a profile](training.md#profiles), or the path of your own `.toml` file."""
     sources: Places | None = None
+    """The folders and `s3://` URLs to read when a command or a run names none, with commas between
+    them."""
     lease_seconds: Annotated[float, Field(ge=1, le=86_400)] = 60
+    """How long a run that has died keeps [its lease](operating.md#recovery)."""
     store_url: Secret = None
+    """A PostgreSQL URL for the store, in place of SQLite. The tables go in the schema `babylon_rl`,
+    or in the one that `?schema=` names."""
     database_url: Secret = None
+    """The URL of the game's PostgreSQL database."""
     judge_api_key: Secret = None
+    """The key for `judge.url`."""
     vllm_api_key: Secret = None
+    """The key for `vllm.url` and `vllm.replicas`."""
     bridge_token: Secret = None
+    """The token for `online.bridge_url`."""
     api_key: Secret = None
+    """The key that the gateway's callers must send."""
     agent_keys: Secret = None
+    """A gateway key for each agent, written as `AGENT=KEY,AGENT=KEY`."""
     fallback_api_key: Secret = None
+    """The key for `serve.fallback_url`."""
     webhook_url: Secret = None
+    """Each change that [the canary's watch](serving.md#canaries) makes is posted to this URL as
+    JSON."""
     ingest: IngestSettings = IngestSettings()
     windows: WindowSettings = WindowSettings()
     rules: GameRules = GameRules()
