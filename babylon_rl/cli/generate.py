@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import Invocation, command
 from babylon_rl.errors import SettingsError
+from babylon_rl.game.chat import PromptForm
 from babylon_rl.sim import recorder
 from babylon_rl.sim.live.options import LiveOptions
-from babylon_rl.sim.prompts import Form
 from babylon_rl.sim.recorder import Recording
 
 _LIVE = "With --shape live"
@@ -30,7 +30,7 @@ async def generate(
         Option(help="Whole episodes, single ticks, or the live game's tables and rules."),
     ] = Recording.shape,
     prompts: Annotated[
-        Form | None, Option(help="Default: compact, or full with --shape game.")
+        PromptForm | None, Option(help="Default: compact, or full with --shape game.")
     ] = None,
     skill: Annotated[
         float | None, Option(min=0, max=1, help="One skill for all. 0 is random.")

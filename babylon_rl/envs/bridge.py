@@ -16,7 +16,7 @@ from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.game.layout import trading_prompt
 from babylon_rl.game.orders import Refusal
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings, bearer
@@ -139,7 +139,7 @@ class BridgeEnv:
         profit = self.bridge.call(
             "POST", "/fork", lambda it: float(it["results"][0]["pnl"]), _PAUSES, fork
         )
-        return replace(decision, settlement=Settlement(State.SETTLED, profit))
+        return replace(decision, settlement=Settlement(TradeState.SETTLED, profit))
 
     def execute(self, reply: Reply) -> Decision:
         """Send the reply's trade once, since a repeat would repeat the trade."""
@@ -150,17 +150,17 @@ class BridgeEnv:
             answer = self.bridge.call("POST", "/execute", dict, body=body, refusal_is_fine=True)
         except UnavailableError as error:
             logger.warning("Leaving one reply out. %s", error)
-            return replace(decision, settlement=Settlement(State.UNSETTLED))
+            return replace(decision, settlement=Settlement(TradeState.UNSETTLED))
         if answer.get("success") is False or answer.get("error"):
             return replace(decision, refusal=Refusal.REFUSED_BY_GAME, trade=None)
-        return replace(decision, settlement=Settlement(State.WAITING))
+        return replace(decision, settlement=Settlement(TradeState.WAITING))
 
     def measure(self, decision: Decision) -> Decision:
         """Settle an executed trade by the account, since the game's `pnl` is 0 or random."""
-        if decision.settlement.state is not State.WAITING:
+        if decision.settlement.state is not TradeState.WAITING:
             return decision
         profit = _profit(self.state, self.bridge.scenario(self.state.npc_id))
-        return replace(decision, settlement=Settlement(State.SETTLED, profit))
+        return replace(decision, settlement=Settlement(TradeState.SETTLED, profit))
 
     def _read(self, reply: Reply) -> Decision:
         bankroll = max(self.state.balance, 0) or self.state.equity

@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from babylon_rl.envs.recorded import recorded_calls
 from babylon_rl.envs.replay import ReplayEnv, ReplayOptions
 from babylon_rl.game.history import MarketHistory
 from babylon_rl.ingestion.history import load_histories
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.settings import RewardSettings, Settings
+from babylon_rl.settings import GameRules, IngestSettings, RewardSettings
 from babylon_rl.settings.plugins import Plugin
+from babylon_rl.store.database import Connection
 
 
 class ReplayLoader:
-    def __init__(self, settings: Settings) -> None:
-        rewards = settings.rewards
-        self.rules = settings.rules
-        self.min_call_chars = settings.ingest.min_call_chars
+    """Turns trajectories into replay environments, with the market history that the store has."""
+
+    def __init__(self, rewards: RewardSettings, rules: GameRules, ingest: IngestSettings) -> None:
+        self.rules = rules
+        self.min_call_chars = ingest.min_call_chars
         self.quote_parser = None
         if rewards.quote_parser != RewardSettings().quote_parser:
             self.quote_parser = Plugin("rewards.quote_parser", rewards.quote_parser)
@@ -29,7 +29,7 @@ class ReplayLoader:
         )
 
     async def load(
-        self, db: AsyncConnection, trajectories: Mapping[str, Trajectory], window: Window | None
+        self, db: Connection, trajectories: Mapping[str, Trajectory], window: Window | None
     ) -> dict[str, list[ReplayEnv]]:
         """Return an environment for each decision of one window's trajectories, by their keys."""
         calls = {

@@ -16,7 +16,7 @@ from babylon_rl.game import payouts
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Holding, has_unread_markets
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.decision import BetResult, Decision, Settlement, State, Unknown
+from babylon_rl.game.decision import BetResult, Decision, MissingFact, Settlement, TradeState
 from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
 from babylon_rl.game.markets import Pool, Reserves, deposit_of, moves_price_too_far, side_price
 from babylon_rl.game.orders import Refusal
@@ -110,10 +110,10 @@ class ReplayEnv:
             is_unlisted = self.options.quote_parser and trade != self.call.trade
             if is_unlisted and trade.side.opens:
                 return Refusal.UNKNOWN_MARKET
-            return Settlement(State.UNSETTLED, unknown=Unknown.QUOTE)
+            return Settlement(TradeState.UNSETTLED, unknown=MissingFact.QUOTE)
         holding = None if trade.side.opens else self._holding(trade, price)
         if not (trade.side.opens or holding):
-            return Settlement(State.UNSETTLED, unknown=Unknown.HOLDING)
+            return Settlement(TradeState.UNSETTLED, unknown=MissingFact.HOLDING)
         if trade.side.is_prediction:
             return self._settle_prediction(trade, price, holding)
         return self._settle_perp(trade, price, holding)
@@ -172,17 +172,17 @@ class ReplayEnv:
         else:
             resolution, cluster = Resolution.OPEN, ""
         if resolution is Resolution.OPEN:
-            return self._unknown(Unknown.OUTCOME, self.options.horizon)
+            return self._unknown(MissingFact.OUTCOME, self.options.horizon)
         if resolution is Resolution.CANCELLED:
-            return Settlement(State.SETTLED, 0.0, cluster)
+            return Settlement(TradeState.SETTLED, 0.0, cluster)
         yes_won = resolution is Resolution.YES
         pool = self._pool(record, yes_won) if record and reserves else None
         outcome = payouts.Outcome(trade.side.is_yes == yes_won, price, reserves, pool)
         if holding:
             profit = payouts.sale_profit(trade, holding, outcome, call.rules)
-            return Settlement(State.SETTLED, profit, cluster)
+            return Settlement(TradeState.SETTLED, profit, cluster)
         profit = payouts.bet_profit(trade, outcome, call.rules)
-        return Settlement(State.SETTLED, profit, cluster, bet=BetResult(price, outcome.won))
+        return Settlement(TradeState.SETTLED, profit, cluster, bet=BetResult(price, outcome.won))
 
     def _window_resolution(self, market: str, hour: datetime) -> tuple[datetime, Resolution] | None:
         """Find the first result from this hour on. Simulated worlds use an id more than once."""
@@ -248,12 +248,12 @@ class ReplayEnv:
         call = self.call
         later = self._price_an_hour_on(trade.market.upper())
         if later is None or call.hour is None:
-            return self._unknown(Unknown.PRICE, min(self.options.horizon, _PRICE_DELAY))
+            return self._unknown(MissingFact.PRICE, min(self.options.horizon, _PRICE_DELAY))
         if holding:
             profit = payouts.close_profit(holding, price, later)
         else:
             profit = payouts.perp_profit(trade, later / price, call.rules)
-        return Settlement(State.SETTLED, profit, self._cluster("perpetuals", call.hour))
+        return Settlement(TradeState.SETTLED, profit, self._cluster("perpetuals", call.hour))
 
     def _price_an_hour_on(self, ticker: str) -> float | None:
         """Return the last price within an hour of the decision, else its window's closing price."""
@@ -268,11 +268,11 @@ class ReplayEnv:
             history.window_outcomes.get((ticker, False), {}).get(call.hour) if call.hour else None
         )
 
-    def _unknown(self, what: Unknown, patience: timedelta) -> Settlement:
+    def _unknown(self, what: MissingFact, patience: timedelta) -> Settlement:
         deadline = self.call.hour and self.call.hour + _HOUR + patience
         if deadline and self.options.now < deadline:
-            return Settlement(State.WAITING, unknown=what, waits_until=deadline)
-        return Settlement(State.UNSETTLED, unknown=what)
+            return Settlement(TradeState.WAITING, unknown=what, waits_until=deadline)
+        return Settlement(TradeState.UNSETTLED, unknown=what)
 
     def _cluster(self, name: str, hour: datetime | None = None) -> str:
         source = f"{crc32(self.history.source.encode()):08x}"

@@ -7,12 +7,12 @@ from dataclasses import replace
 from babylon_rl.envs.env import Policy, listed_actions, read_decision
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Board, Holding, read_board
-from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.game.chat import Prompt, PromptForm, Reply
+from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.game.orders import Refusal
 from babylon_rl.settings import GameRules, OnlineSettings
 from babylon_rl.sim.agents import CAST
-from babylon_rl.sim.prompts import Form, render_prompt
+from babylon_rl.sim.prompts import render_prompt
 from babylon_rl.sim.settlement import EpisodePosition, simulator_rules
 from babylon_rl.sim.simulation import Simulation
 from babylon_rl.sim.world import Rules, make_world
@@ -21,7 +21,7 @@ from babylon_rl.sim.world import Rules, make_world
 class SimulatorEnv:
     """One tick of one account, in a simulated world or in one of the game's snapshots."""
 
-    def __init__(self, simulation: Simulation, form: Form, persona: str) -> None:
+    def __init__(self, simulation: Simulation, form: PromptForm, persona: str) -> None:
         self.simulation = simulation.fork()
         self.rules = simulation.world.rules.game
         self.prompt = Prompt(*render_prompt(simulation.view(), form, persona))
@@ -40,7 +40,9 @@ class SimulatorEnv:
             return decision
         if simulation.fork().execute(trade).error:
             return replace(decision, refusal=Refusal.REFUSED_BY_GAME, trade=None)
-        return replace(decision, settlement=Settlement(State.SETTLED, simulation.gain_from(trade)))
+        return replace(
+            decision, settlement=Settlement(TradeState.SETTLED, simulation.gain_from(trade))
+        )
 
 
 class SimulatorRollouts:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.runner import Episode, Player
-from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.chat import Prompt, PromptForm, Reply
 from babylon_rl.models.backend import InferenceBackend, prove_effect
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.view_file import load_view
@@ -17,7 +17,6 @@ from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import vllm_url
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
-from babylon_rl.sim.prompts import Form
 
 _REPLY_TOKENS = {"compact": 64, "full": 192}
 
@@ -49,7 +48,7 @@ class Model:
 class ModelPool:
     """Loads the models that are to play, and unloads them when its stack closes."""
 
-    def __init__(self, settings: Settings, form: Form, stack: ExitStack) -> None:
+    def __init__(self, settings: Settings, form: PromptForm, stack: ExitStack) -> None:
         self.settings = settings
         self._stack = stack
         self._local = dict[str, InferenceBackend]()
@@ -104,7 +103,7 @@ class ModelPool:
 
 
 @contextmanager
-def open_model_pool(settings: Settings, form: Form) -> Iterator[ModelPool]:
+def open_model_pool(settings: Settings, form: PromptForm) -> Iterator[ModelPool]:
     with ExitStack() as stack:
         yield ModelPool(settings, form, stack)
 

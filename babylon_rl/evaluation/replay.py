@@ -83,7 +83,10 @@ async def replay_evidence(
 ) -> EvalSet:
     """Take evaluation rows, and scored windows after the last that any of `versions` trained on."""
     most = settings.benchmark.replay_decisions
-    loader, function = ReplayLoader(settings), settings.benchmark.oracle
+    loader, function = (
+        ReplayLoader(settings.rewards, settings.rules, settings.ingest),
+        settings.benchmark.oracle,
+    )
     oracle = Plugin("benchmark.oracle", function) if function else None
     cases, available, skipped = list[Case](), set[str](), Counter[str]()
     async with store.read() as db:

@@ -1,6 +1,10 @@
 """What a model is asked, and what it answers."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+PromptForm = Literal["compact", "full"]
+"""How much a simulated prompt shows: one market in few words, or all that the game would."""
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from babylon_rl.game.orders import Refusal
 from babylon_rl.game.replies import Intent
 
 
-class State(StrEnum):
+class TradeState(StrEnum):
     NO_TRADE = "no_trade"
     SETTLED = "settled"
     WAITING = "waiting"
     UNSETTLED = "unsettled"
 
 
-class Unknown(StrEnum):
+class MissingFact(StrEnum):
     """What is missing for a trade to be settled."""
 
     QUOTE = "no_quote"
@@ -36,18 +36,18 @@ class BetResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Settlement:
-    state: State
+    state: TradeState
     profit: float | None = None
     """Beside doing nothing, so a sale or a close is measured against keeping the position."""
     cluster: str | None = None
     """Whose luck it shares: one prediction's, or that of an hour's perpetuals, which move alike."""
-    unknown: Unknown | None = None
+    unknown: MissingFact | None = None
     waits_until: datetime | None = None
     bet: BetResult | None = None
     """Only for a purchase in a prediction market that has resolved."""
 
 
-NO_TRADE = Settlement(State.NO_TRADE, 0.0)
+NO_TRADE = Settlement(TradeState.NO_TRADE, 0.0)
 
 
 @dataclass(frozen=True)

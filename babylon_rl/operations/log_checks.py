@@ -9,7 +9,7 @@ from math import ceil
 from babylon_rl.errors import SourceError
 from babylon_rl.evaluation.causes import UNREADABLE_PROMPT
 from babylon_rl.game.causes import describe, fit_warning
-from babylon_rl.game.decision import State
+from babylon_rl.game.decision import TradeState
 from babylon_rl.game.orders import Refusal
 from babylon_rl.ingestion.refusals import Code
 from babylon_rl.ingestion.schema import Trajectory
@@ -62,7 +62,9 @@ def check_settled(sample: LogSample) -> str | None:
         return None
     settlements = [env.logged.settlement for env in trades]
     states = Counter(settlement.state for settlement in settlements)
-    lines = [f"{states[State.SETTLED] / len(trades):.0%} of {len(trades):,} trades would settle."]
+    lines = [
+        f"{states[TradeState.SETTLED] / len(trades):.0%} of {len(trades):,} trades would settle."
+    ]
     if not has_hindsight(trades):
         lines.append(
             "Few or none of their markets were found, so only the logs' own P&L or rewards could "
@@ -71,13 +73,13 @@ def check_settled(sample: LogSample) -> str | None:
         )
         rewarded = sum(map(_brings_a_reward, sample.trajectories))
         return _unless_failed(lines, failed=2 * rewarded < len(sample.trajectories))
-    for state, label in ((State.WAITING, "Waiting"), (State.UNSETTLED, "Never settled")):
+    for state, label in ((TradeState.WAITING, "Waiting"), (TradeState.UNSETTLED, "Never settled")):
         causes = Counter[str](it.unknown for it in settlements if it.state is state and it.unknown)
         if causes:
             lines.append(f"{label}: {describe(causes)}.")
-    if states[State.UNSETTLED]:
+    if states[TradeState.UNSETTLED]:
         lines.append("Check that Market, Position and StockPrice cover these hours.")
-    return _unless_failed(lines, failed=2 * states[State.UNSETTLED] > len(trades))
+    return _unless_failed(lines, failed=2 * states[TradeState.UNSETTLED] > len(trades))
 
 
 def check_fit(sample: LogSample, settings: TrainingSettings) -> str | None:

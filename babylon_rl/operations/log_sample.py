@@ -52,7 +52,9 @@ async def _read_back(store: Store, report: IngestReport) -> LogSample:
     reasons = select(rejects.c.code, func.min(rejects.c.reason)).group_by(rejects.c.code)
     chosen = select(trajectories.c.key).order_by(trajectories.c.key).limit(_TRAJECTORIES)
     windows = defaultdict[Window | None, dict[str, Trajectory]](dict)
-    loader, decisions, undecided = ReplayLoader(store.settings), [], 0
+    settings = store.settings
+    loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
+    decisions, undecided = [], 0
     async with store.read() as db:
         by_code = {row[0]: row[1] for row in await db.execute(reasons)}
         loaded = await load_trajectories(db, (await db.scalars(chosen)).all())

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from babylon_rl.evaluation.episodes import EvalSet, scenario_evidence, snapshot_evidence
 from babylon_rl.evaluation.replay import replay_evidence
+from babylon_rl.game.chat import PromptForm
 from babylon_rl.pipeline.holdout import evidence_kind
 from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
-from babylon_rl.sim.prompts import Form
 from babylon_rl.store.database import Store
 
 _COMPACT_BELOW = 250
@@ -30,7 +30,7 @@ async def gather_evidence(
     )
 
 
-def _form(settings: Settings, tried: Sequence[ModelVersion]) -> Form:
+def _form(settings: Settings, tried: Sequence[ModelVersion]) -> PromptForm:
     """Unless it is set, the form nearer in length to the prompts that the model was trained on."""
     if length := tried and tried[0].metrics["prompt_tokens"]:
         return settings.benchmark.prompts or ("compact" if length < _COMPACT_BELOW else "full")

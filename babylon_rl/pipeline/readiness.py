@@ -12,9 +12,9 @@ from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.holdout import held_out_from
 from babylon_rl.release.deployments import live_version, rolled_back
 from babylon_rl.release.registry import Verdict, ancestry, list_versions
-from babylon_rl.rewards.basis import Basis
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store, pages
+from babylon_rl.store.scores import Basis
 from babylon_rl.store.tables import batch_members, batches, scores, trajectories, versions
 from babylon_rl.training.objectives import Objective, choose_objective
 

@@ -48,7 +48,7 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
 async def _logged_prompts(
     store: Store, settings: Settings, members: Sequence[_Member]
 ) -> list[LoggedPrompt]:
-    loader, prompts = ReplayLoader(settings), []
+    loader, prompts = ReplayLoader(settings.rewards, settings.rules, settings.ingest), []
     async with store.read() as db:
         for hour, rows in groupby(members, lambda member: member.hour):
             bonuses = {row.key: (row.opinions or {}).get("bonus") or 0.0 for row in rows}

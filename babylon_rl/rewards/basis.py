@@ -2,22 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from enum import StrEnum
 
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.store.scores import Basis
 
 _LEAST_COVERAGE = 0.25
-
-
-class Basis(StrEnum):
-    """A group has only one."""
-
-    HINDSIGHT = "hindsight"
-    EPISODE = "episode"
-    RECORDED = "recorded"
-    OPINION = "opinion"
-    """There is none, but the judge or the user's function has a view."""
 
 
 def choose_basis(trajectories: Sequence[Trajectory], envs: Sequence[ReplayEnv]) -> Basis:

@@ -5,20 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from enum import StrEnum
 from itertools import cycle
 from typing import TypeVar
 
 from babylon_rl.ingestion.values import EPOCH
 
 T = TypeVar("T")
-
-
-class Dropped(StrEnum):
-    NO_REWARD = "no_reward"
-    WAITING = "waiting"
-    ALONE = "alone"
-    TIED = "tied"
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from string import ascii_uppercase
 from typing import Any
 
 import httpx
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 from pydantic_core import to_json
 from sqlalchemy import delete, insert, select
 
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.rewards.judge_prompt import BYTES_PER_TOKEN, judge_messages
-from babylon_rl.settings import Settings, bearer
+from babylon_rl.settings import JudgeSettings, bearer
 from babylon_rl.store.database import Store
 from babylon_rl.store.tables import judgments
 
@@ -58,11 +58,17 @@ class Usage:
 class Judge:
     """One run's judge. With no `client` it only reads the cache, and so costs nothing."""
 
-    def __init__(self, store: Store, settings: Settings, client: httpx.AsyncClient | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: JudgeSettings,
+        api_key: SecretStr | None,
+        client: httpx.AsyncClient | None,
+    ) -> None:
         self.store = store
-        self.settings = settings.judge
+        self.settings = settings
         self.client = client
-        self._headers = bearer(settings.judge_api_key)
+        self._headers = bearer(api_key)
         self.usage = Usage()
         self._slots = asyncio.Semaphore(self.settings.concurrency)
         self._reserved = self._failures = 0

@@ -12,7 +12,7 @@ from babylon_rl.ingestion.markets.results import conflict_warning, describe_conf
 from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.scoring import SINGLE_TICK_WARNING
-from babylon_rl.settings import Settings
+from babylon_rl.rewards.settings import ScoringSettings
 from babylon_rl.store.database import Store
 from babylon_rl.store.tables import scores, trajectories
 
@@ -43,7 +43,9 @@ async def list_groups(store: Store) -> list[dict[str, Any]]:
     ]
 
 
-async def explain(store: Store, settings: Settings, trajectory_id: str) -> list[dict[str, Any]]:
+async def explain(
+    store: Store, settings: ScoringSettings, trajectory_id: str
+) -> list[dict[str, Any]]:
     """Every part of the reward of each trajectory with this id."""
     shown = scores.c[
         "window_id", "basis", "reward", "advantage", "dropped", "unjudged", "opinions", "decisions"

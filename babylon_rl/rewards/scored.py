@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
 
 from babylon_rl.envs.replay import ReplayEnv
-from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.rewards.archetypes import Archetype
-from babylon_rl.rewards.basis import Basis, recorded_reward
-from babylon_rl.rewards.groups import Dropped
+from babylon_rl.rewards.basis import recorded_reward
 from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import RewardSettings
+from babylon_rl.store.scores import Basis, DecisionScore, DropReason
 
 
 @dataclass
@@ -41,7 +40,7 @@ class ScoredTrajectory:
     unjudged: str | None = None
     reward: float | None = None
     advantage: float | None = None
-    dropped: Dropped | None = None
+    dropped: DropReason | None = None
 
     @property
     def settlements(self) -> list[Settlement]:
@@ -49,33 +48,33 @@ class ScoredTrajectory:
         in_hindsight = self.decisions if self.basis is Basis.HINDSIGHT else []
         return [scored.decision.settlement for scored in in_hindsight]
 
-    def count(self, state: State) -> int:
+    def count(self, state: TradeState) -> int:
         return sum(settlement.state is state for settlement in self.settlements)
 
-    def decision_rows(self) -> list[dict[str, Any]]:
+    def decision_scores(self) -> list[DecisionScore]:
         """Return its decisions as they are stored, and as `score --explain` shows them."""
         rows = []
         # With no time, no outcome can ever turn up for it, so all that it offers is its example.
         is_bare = self.trajectory.hour is None and self.trajectory.total_reward is None
-        is_demonstration = is_bare and self.dropped is Dropped.NO_REWARD
+        is_demonstration = is_bare and self.dropped is DropReason.NO_REWARD
         for scored in self.decisions:
             decision, settlement = scored.decision, scored.decision.settlement
             is_rewarded = self.reward is not None and scored.reward.is_known
             in_hindsight = self.basis is Basis.HINDSIGHT
-            row = {
-                "place": scored.place,
-                "stake": decision.stake_share,
-                "parts": scored.reward.parts,
-                "state": settlement.state if in_hindsight else None,
-                "profit": decision.profit if "pnl" in scored.reward.parts else None,
-                "market": settlement.cluster if in_hindsight else None,
-                "refusal": decision.refusal,
-                "unknown": settlement.unknown if in_hindsight else None,
-                "reward": scored.reward.total if is_rewarded else None,
-                "advantage": scored.advantage,
-                "lists_actions": in_hindsight and scored.lists_actions,
-                "demonstration": is_demonstration,
-            }
+            row = DecisionScore(
+                place=scored.place,
+                stake=decision.stake_share,
+                parts=dict(scored.reward.parts),
+                state=settlement.state if in_hindsight else None,
+                profit=decision.profit if "pnl" in scored.reward.parts else None,
+                market=settlement.cluster if in_hindsight else None,
+                refusal=decision.refusal,
+                unknown=settlement.unknown if in_hindsight else None,
+                reward=scored.reward.total if is_rewarded else None,
+                advantage=scored.advantage,
+                lists_actions=in_hindsight and scored.lists_actions,
+                demonstration=is_demonstration,
+            )
             rows.append(row)
         return rows
 
@@ -107,10 +106,10 @@ def score_trajectory(
         )
     markets = {market for env in envs for market in env.call.markets}
     scored = ScoredTrajectory(key, trajectory, basis, decisions, markets)
-    if scored.count(State.WAITING):
-        scored.dropped = Dropped.WAITING
+    if scored.count(TradeState.WAITING):
+        scored.dropped = DropReason.WAITING
     elif not any(decision.reward.is_known for decision in decisions):
-        scored.dropped = Dropped.NO_REWARD
+        scored.dropped = DropReason.NO_REWARD
     return scored
 
 
@@ -132,7 +131,7 @@ def assign_advantages(group: Sequence[ScoredTrajectory]) -> None:
     """Give each member its reward and each decision its advantage, or say why there is none."""
     for scored in group:
         if scored.basis is Basis.OPINION and not scored.opinions:
-            scored.dropped = scored.dropped or Dropped.NO_REWARD
+            scored.dropped = scored.dropped or DropReason.NO_REWARD
     members = [scored for scored in group if not scored.dropped]
     known = [[it for it in member.decisions if it.reward.is_known] for member in members]
     for member, decisions in zip(members, known, strict=True):
@@ -142,7 +141,7 @@ def assign_advantages(group: Sequence[ScoredTrajectory]) -> None:
     found = advantages([[decision.reward for decision in decisions] for decisions in known])
     if found is None:
         for member in members:
-            member.dropped = Dropped.ALONE if len(members) < 2 else Dropped.TIED
+            member.dropped = DropReason.ALONE if len(members) < 2 else DropReason.TIED
         return
     for member, decisions, values in zip(members, known, found, strict=True):
         member.advantage = fmean(values)

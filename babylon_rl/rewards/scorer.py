@@ -11,12 +11,12 @@ from sqlalchemy import Row
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.envs.loading import ReplayLoader
-from babylon_rl.game.decision import State
+from babylon_rl.game.decision import TradeState
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.archetypes import load_archetypes
-from babylon_rl.rewards.basis import Basis, choose_basis
-from babylon_rl.rewards.groups import Dropped, Member, even_parts, split
+from babylon_rl.rewards.basis import choose_basis
+from babylon_rl.rewards.groups import Member, even_parts, split
 from babylon_rl.rewards.reward import REWARD_VERSION
 from babylon_rl.rewards.scored import (
     ScoredTrajectory,
@@ -24,8 +24,10 @@ from babylon_rl.rewards.scored import (
     assign_advantages,
     score_trajectory,
 )
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.rewards.settings import ScoringSettings
+from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.settings.plugins import Plugin
+from babylon_rl.store.scores import Basis, DropReason
 
 if TYPE_CHECKING:
     from babylon_rl.rewards.judge import Judge
@@ -43,10 +45,10 @@ class Group:
 
 
 class Scorer:
-    def __init__(self, settings: Settings, judge: "Judge | None") -> None:
+    def __init__(self, settings: ScoringSettings, judge: "Judge | None" = None) -> None:
         self.settings = settings
         self.judge = judge
-        self.loader = ReplayLoader(settings)
+        self.loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
         self.now = self.loader.options.now
         rewards = settings.rewards
         self.archetypes = load_archetypes(rewards.archetypes_file)
@@ -57,7 +59,7 @@ class Scorer:
             settings.ingest.min_call_chars,
             rewards.model_dump_json(),
             settings.judge.model_dump_json(include={"model", "weight", "use_recorded", "seed"}),
-            judge is None,
+            settings.judge.url is None or settings.judge.use_recorded,
             self.archetypes,
             self.loader.quote_parser and self.loader.quote_parser.version,
             self.function and self.function.version,
@@ -139,7 +141,9 @@ def digest(*parts: object) -> str:
 
 def _hold_back_if_only_trades_wait(peers: list[ScoredTrajectory]) -> None:
     """Those who held would otherwise be trained on now, with no trade to be measured against."""
-    any_waits = any(scored.dropped is Dropped.WAITING for scored in peers)
-    if any_waits and not any(scored.count(State.SETTLED) for scored in peers if not scored.dropped):
+    any_waits = any(scored.dropped is DropReason.WAITING for scored in peers)
+    if any_waits and not any(
+        scored.count(TradeState.SETTLED) for scored in peers if not scored.dropped
+    ):
         for scored in peers:
-            scored.dropped = scored.dropped or Dropped.WAITING
+            scored.dropped = scored.dropped or DropReason.WAITING

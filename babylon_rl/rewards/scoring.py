@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import delete, insert, select, update
 
-from babylon_rl.game.decision import State
+from babylon_rl.game.decision import TradeState
 from babylon_rl.ingestion.markets.changes import note_scored_markets, take_outdated_hours
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.rewards.basis import Basis
 from babylon_rl.rewards.scored import ScoredTrajectory
 from babylon_rl.rewards.scorer import Group, Scorer
-from babylon_rl.settings import Settings
+from babylon_rl.rewards.settings import ScoringSettings
 from babylon_rl.store.database import Store, pages
+from babylon_rl.store.scores import Basis, dump_decisions
 from babylon_rl.store.tables import scores, trajectories
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class ScoreReport:
     judge: "Usage | None"
 
 
-async def score(store: Store, settings: Settings, *, ask_judge: bool = True) -> ScoreReport:
+async def score(store: Store, settings: ScoringSettings, *, ask_judge: bool = True) -> ScoreReport:
     """Give every trajectory in a closed window its group, reward and advantages."""
     async with _judge(store, settings, ask_judge) as judge:
         scorer = Scorer(settings, judge)
@@ -69,7 +69,9 @@ async def score(store: Store, settings: Settings, *, ask_judge: bool = True) -> 
 
 
 @asynccontextmanager
-async def _judge(store: Store, settings: Settings, ask: bool) -> AsyncIterator["Judge | None"]:
+async def _judge(
+    store: Store, settings: ScoringSettings, ask: bool
+) -> AsyncIterator["Judge | None"]:
     if settings.judge.url is None or settings.judge.use_recorded:
         yield None
         return
@@ -78,10 +80,10 @@ async def _judge(store: Store, settings: Settings, ask: bool) -> AsyncIterator["
     from babylon_rl.rewards.judge import Judge
 
     async with httpx.AsyncClient(timeout=None) as client:  # The judge times the whole request.
-        yield Judge(store, settings, client if ask else None)
+        yield Judge(store, settings.judge, settings.judge_api_key, client if ask else None)
 
 
-async def _notice_market_changes(store: Store, settings: Settings) -> None:
+async def _notice_market_changes(store: Store, settings: ScoringSettings) -> None:
     """Mark for scoring whatever a new or corrected market row bears on."""
     horizon = timedelta(hours=settings.rewards.horizon_hours)
     async with store.write() as db:
@@ -154,14 +156,14 @@ def _row(group: Group, scored: ScoredTrajectory, now: datetime) -> dict[str, Any
         "reward": scored.reward,
         "advantage": scored.advantage,
         "dropped": scored.dropped and scored.dropped.value,
-        "decisions": scored.decision_rows(),
+        "decisions": dump_decisions(scored.decision_scores()),
         "opinions": scored.opinions | {"bonus": scored.bonus, "explanation": scored.explanation},
         "unjudged": scored.unjudged,
         "single_tick": group.basis is Basis.EPISODE and is_single_tick(scored.trajectory),
         "recheck_at": recheck_at,
         **{
             state.value: scored.count(state)
-            for state in (State.SETTLED, State.WAITING, State.UNSETTLED)
+            for state in (TradeState.SETTLED, TradeState.WAITING, TradeState.UNSETTLED)
         },
     }
 

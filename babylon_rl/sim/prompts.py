@@ -1,13 +1,10 @@
 """Prompts and replies in the game's layout, and in a compact form that a CPU can train on."""
 
-from typing import Literal
-
 from babylon_rl.game.actions import Trade
+from babylon_rl.game.chat import PromptForm
 from babylon_rl.game.replies import write_reply
 from babylon_rl.sim.simulation import View
 from babylon_rl.sim.world import WorldQuote
-
-Form = Literal["compact", "full"]
 
 _COMPACT_SYSTEM = "You trade in Babylon. Read the news, then reply in JSON: TRADE or WAIT."
 
@@ -50,7 +47,7 @@ Balance: ${balance:.2f} | P&L: ${pnl:+.2f}
 {positions}"""
 
 
-def render_prompt(view: View, form: Form, archetype: str = "trader") -> tuple[str, str]:
+def render_prompt(view: View, form: PromptForm, archetype: str = "trader") -> tuple[str, str]:
     """The system prompt and the user prompt. The compact form shows only the market in the news."""
     quotes = view.tick.quotes
     news = view.tick.news
@@ -73,7 +70,7 @@ def render_prompt(view: View, form: Form, archetype: str = "trader") -> tuple[st
     )
 
 
-def render_reply(trade: Trade | None, form: Form, thought: str = "") -> str:
+def render_reply(trade: Trade | None, form: PromptForm, thought: str = "") -> str:
     return write_reply(trade, thought if form == "full" else None)
 
 

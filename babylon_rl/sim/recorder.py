@@ -13,7 +13,7 @@ from typing import Literal
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.sim.agents import CAST, ScriptedAgent
-from babylon_rl.sim.prompts import Form
+from babylon_rl.sim.prompts import PromptForm
 from babylon_rl.sim.records import Json, outcome_rows, step_record, trajectory_record
 from babylon_rl.sim.simulation import Simulation
 from babylon_rl.sim.world import Rules, make_world
@@ -36,7 +36,7 @@ class Recording:
     shape: LogShape = "episodes"
     """`episodes`: a world each hour, and a trajectory is all of it. `game`: as the live game, a
     trajectory is one tick, P&L covers the account's life, and markets resolve hours later."""
-    prompts: Form | None = None
+    prompts: PromptForm | None = None
     """By default compact for episodes, and full for the game's shape."""
     skill: float | None = None
     """One skill for every agent, where 0 trades at random. By default their skills differ."""

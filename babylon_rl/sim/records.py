@@ -6,14 +6,16 @@ from typing import Any
 
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.replies import as_action
-from babylon_rl.sim.prompts import Form, render_prompt, render_reply
+from babylon_rl.sim.prompts import PromptForm, render_prompt, render_reply
 from babylon_rl.sim.simulation import Fill, Simulation, View
 from babylon_rl.sim.world import World
 
 Json = dict[str, Any]
 
 
-def step_record(view: View, trade: Trade | None, fill: Fill, archetype: str, form: Form) -> Json:
+def step_record(
+    view: View, trade: Trade | None, fill: Fill, archetype: str, form: PromptForm
+) -> Json:
     system, user = render_prompt(view, form, archetype)
     action_type, parameters = as_action(trade)
     action = {"actionType": action_type, "parameters": parameters, "success": fill.error is None}

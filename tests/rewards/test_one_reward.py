@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from babylon_rl.envs.episodes import EpisodeSpec
 from babylon_rl.envs.simulator import SimulatorEnv
 from babylon_rl.evaluation.episodes import EvalSet, WorldEpisode
 from babylon_rl.evaluation.replay import replay_evidence
@@ -70,7 +71,9 @@ async def test_one_prompt_and_reply_get_one_reward(
     (online,) = Rollouts(settings, tmp_path, None).samples([[env.pay(sampled)]])
 
     judged_by = partial(reward, archetype=load_archetype("trader", None), settings=settings.rewards)
-    scenario = EvalSet("scenarios", [partial(FirstTick, name, "", "", "trader", world, "full")], ())
+    scenario = EvalSet(
+        "scenarios", [partial(FirstTick, EpisodeSpec(name, "", "", "trader", world, "full"))], ()
+    )
     at_the_gate = [
         gain_at_the_gate(evidence, text, judged_by, settings)
         for evidence in (scenario, await replay_evidence(store, settings, []))

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from babylon_rl.envs.episodes import EpisodeSpec
 from babylon_rl.evaluation.episodes import WorldEpisode
 from babylon_rl.evaluation.runner import play, yardstick
 from babylon_rl.evaluation.statistics import Estimate
@@ -116,7 +117,8 @@ def test_the_oracle_earns_what_it_expects_and_more_than_the_agents():
     views = [Simulation(world).view() for world in worlds]
     expected = sum(expected_profit(view, trade) for view in views if (trade := oracle(view)))
     cases = [
-        partial(WorldEpisode, str(n), "", "", "", one, "compact") for n, one in enumerate(worlds)
+        partial(WorldEpisode, EpisodeSpec(str(n), "", "", "", world, "compact"))
+        for n, world in enumerate(worlds)
     ]
     earned, scripted = (
         Estimate.of([move.pnl for move in play(yardstick(name), cases)])

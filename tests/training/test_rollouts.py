@@ -2,7 +2,7 @@ import pytest
 
 from babylon_rl.errors import TrainingError
 from babylon_rl.game.chat import Reply
-from babylon_rl.game.decision import Decision, Settlement, State
+from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.settings import load_settings
 from babylon_rl.training.rollouts import Rollouts
 from babylon_rl.training.trainer import Work, fit
@@ -12,7 +12,9 @@ from tests.services import web_app
 
 
 def paid(reply, profit):
-    return Decision(lessons.UP, reply, 1000, None, settlement=Settlement(State.SETTLED, profit))
+    return Decision(
+        lessons.UP, reply, 1000, None, settlement=Settlement(TradeState.SETTLED, profit)
+    )
 
 
 class LowTokensPay:

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.sim.live.words import COMPANIES
-from babylon_rl.sim.prompts import Form
+from babylon_rl.sim.prompts import PromptForm
 
 _SHARES = (
     "skill",
@@ -31,7 +31,7 @@ class LiveOptions:
     agents: int = 12
     decisions: int = 1000
     """The steps that are logged, spread evenly over the hours."""
-    prompts: Form = "compact"
+    prompts: PromptForm = "compact"
     markets: int | None = None
     """The prediction markets in each prompt. By default 3 if it is compact, and 8 if full."""
     open_markets: int = 12

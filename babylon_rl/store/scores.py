@@ -1,0 +1,155 @@
+"""Scores: each trajectory's group, reward and advantage, and those of its decisions."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter
+from sqlalchemy import func, or_, select
+
+from babylon_rl.game.decision import MissingFact, TradeState
+from babylon_rl.game.orders import Refusal
+from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.tables import scores, trajectories
+
+OUTDATED = ""
+"""What a score's `rules` becomes once something that it depends on has changed."""
+
+
+class Basis(StrEnum):
+    """Where a group's main reward comes from. A group has only one basis."""
+
+    HINDSIGHT = "hindsight"
+    """Each trade's own profit, now that its market has a result."""
+    EPISODE = "episode"
+    """The P&L that the log gives for the whole episode."""
+    RECORDED = "recorded"
+    """The reward that the log gives."""
+    OPINION = "opinion"
+    """Only the scores of the judge or of the user's function."""
+
+
+class DropReason(StrEnum):
+    """Why a trajectory has no advantage."""
+
+    NO_REWARD = "no_reward"
+    WAITING = "waiting"
+    ALONE = "alone"
+    TIED = "tied"
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class DecisionScore(BaseModel):
+    """One decision's reward, as it is stored with a score or a batch, and as it is explained."""
+
+    place: tuple[int, int]
+    """The index of its step, and of its LLM call within that step."""
+    stake: float
+    """The stake, as a share of the bankroll."""
+    parts: dict[str, float | None]
+    """The reward's components before they are weighted. None is a component with no score."""
+    state: TradeState | None = None
+    """None unless the basis is hindsight."""
+    profit: float | None = None
+    market: str | None = None
+    """The cluster whose luck the trade shares: a prediction market, or an hour's perpetuals."""
+    refusal: Refusal | None = None
+    unknown: MissingFact | None = None
+    reward: float | None = None
+    advantage: float | None = None
+    lists_actions: bool = False
+    """Whether the other actions at its prompt can be listed and paid, as exact GRPO needs."""
+    demonstration: bool = False
+    """Whether it can never have a reward, so that only imitation can learn from it."""
+    listed_markets: list[str] | None = Field(None, exclude_if=_is_none)
+    """On a batch member's first decision, every cluster whose result training was shown."""
+
+
+class Opinions(BaseModel):
+    """What the judge and the user's function made of a trajectory."""
+
+    function: float | None = Field(None, exclude_if=_is_none)
+    judge: float | None = Field(None, exclude_if=_is_none)
+    bonus: float = 0.0
+    """What the two add to each reward, once weighted and measured against the group's."""
+    explanation: str | None = None
+    """The judge's reason for its score."""
+
+
+class Score(BaseModel):
+    """A trajectory's place in its group: an advantage, or the reason that it has none."""
+
+    key: str
+    rules: str
+    """A digest of the settings and code that it was scored under, or `OUTDATED`."""
+    group_id: str
+    window_id: str | None
+    basis: Basis
+    reward: float | None
+    advantage: float | None
+    dropped: DropReason | None
+    decisions: list[DecisionScore]
+    opinions: Opinions
+    unjudged: str | None
+    """Why the judge has not scored it, if a judge is set."""
+    single_tick: bool
+    settled: int
+    waiting: int
+    unsettled: int
+    """This and the two before it count its trades in each state."""
+    recheck_at: datetime | None
+    """When it is scored again even if nothing changes, as a trade stops waiting then."""
+
+
+class ScoreBacklog(BaseModel):
+    """How many trajectories of closed windows the next scoring would work on, by cause."""
+
+    unscored: int
+    outdated: int
+    """Their markets or records have changed since, or a trade has stopped waiting."""
+    other_settings: int
+    """They were scored under other settings, or by another release."""
+
+
+_DECISIONS = TypeAdapter(list[DecisionScore])
+
+
+def read_decisions(stored: Any) -> list[DecisionScore]:
+    """Turn the value of a `decisions` column, of a score or a batch member, into records."""
+    return _DECISIONS.validate_python(stored)
+
+
+def dump_decisions(decisions: list[DecisionScore]) -> Any:
+    """Turn records into the value of a `decisions` column."""
+    return _DECISIONS.dump_python(decisions, mode="json")
+
+
+async def get_scores(db: Connection, keys: Sequence[str]) -> dict[str, Score]:
+    """Return the scores of these trajectories by key, leaving out those that have none."""
+    found = {}
+    for page in pages(keys):
+        rows = await db.execute(select(scores).where(scores.c.key.in_(page)))
+        found |= {row.key: Score.model_validate(row, from_attributes=True) for row in rows}
+    return found
+
+
+async def count_backlog(
+    db: Connection, rules: str, closed_before: datetime, now: datetime
+) -> ScoreBacklog:
+    """Count the trajectories whose scores are missing, or are not those that `rules` would give."""
+    hour, stored = trajectories.c.hour, scores.c.rules
+    stopped_waiting = (stored == rules) & (scores.c.recheck_at <= now) & (scores.c.waiting > 0)
+    query = (
+        select(
+            func.count().filter(stored.is_(None)).label("unscored"),
+            func.count().filter(or_(stored == OUTDATED, stopped_waiting)).label("outdated"),
+            func.count().filter(stored.not_in([rules, OUTDATED])).label("other_settings"),
+        )
+        .select_from(trajectories.outerjoin(scores))
+        .where(trajectories.c.trainable, hour.is_(None) | (hour < closed_before))
+    )
+    return ScoreBacklog.model_validate((await db.execute(query)).one(), from_attributes=True)
