@@ -19,13 +19,13 @@ from sqlalchemy import func, select
 
 from babylon_rl import load_settings, open_store
 from babylon_rl.progress import reporting_to
-from babylon_rl.release.deployments import deployment_history
-from babylon_rl.release.registry import list_versions
-from babylon_rl.release.replicas import model_shelf
 from babylon_rl.sim.recorder import Recording, generate
+from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.blobs import BucketBlobs
 from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import deployment_history
 from babylon_rl.store.tables import batch_members, trajectories
+from babylon_rl.store.versions import list_versions
 
 # A moment is a stage, an event in it, and which one of those.
 CASES = [
@@ -88,7 +88,7 @@ def drive(moment: str) -> None:
 
 
 async def state_of(site) -> dict:
-    async with open_store(load_settings(site, ambient=False)) as store:
+    async with open_store(settings := load_settings(site, ambient=False)) as store:
         models, history = await list_versions(store), await deployment_history(store)
         trained = batch_members.c.batch_id.in_([one.batch_id for one in models])
         async with store.read() as db:
@@ -100,7 +100,7 @@ async def state_of(site) -> dict:
             "trained": keys,
             "weights": [sha256(one).hexdigest() for one in weights],
             "deployed": [one.version for one in history],
-            "uploaded": model_shelf(store.settings).names(),
+            "uploaded": adapter_storage(settings).names(),
         }
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from babylon_rl.evaluation.gate import PairedResults, decide, plan_analyses
 from babylon_rl.evaluation.metrics import old_score
-from babylon_rl.release.registry import Verdict
 from babylon_rl.settings import GateSettings
+from babylon_rl.store.versions import Verdict
 
 GATE, DECISIONS, EDGE, SIZE = GateSettings(), 4, 15.0, 10.0
 ARCHETYPES = ["trader", "degen", "analyst", "whale", "influencer"]

@@ -23,8 +23,8 @@ from sqlalchemy import insert
 
 from babylon_rl import deploy, load_settings, open_store, rollback
 from babylon_rl.processes import free_port, supervised_process
-from babylon_rl.release.registry import list_versions, register, update_version
 from babylon_rl.store.tables import batches
+from babylon_rl.store.versions import list_versions, register, update_version
 
 BASE = load_settings(ambient=False).training.base_model
 BODY = {
@@ -100,7 +100,9 @@ async def measure(store, direct: str, gateway: str, args) -> dict:
         (adapter := store.home / f"models/.{number}/adapter").mkdir(parents=True)
         (adapter / "adapter_model.safetensors").touch()
         await update_version(
-            store, await register(store, store.settings, batch_id, adapter, {}), verdict="promoted"
+            store,
+            await register(store, store.opened_with.public(), batch_id, adapter, {}),
+            verdict="promoted",
         )
     names = {one.version: one.served_name for one in await list_versions(store)}
 

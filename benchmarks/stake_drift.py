@@ -21,8 +21,8 @@ from babylon_rl.game.chat import Prompt
 from babylon_rl.models.local import LocalModel
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.pipeline.readiness import plan_training, save_batch
-from babylon_rl.release.registry import get_version
 from babylon_rl.rewards.scoring import score
+from babylon_rl.store.versions import get_version
 from babylon_rl.training.logprobs import packed_logprobs
 from babylon_rl.training.packing import pack
 from babylon_rl.training.samples import LoggedReply, SampleEncoder

@@ -6,7 +6,7 @@ from prefect import flow
 from pydantic import Field
 
 from babylon_rl.flows.parameters import Overrides, Source
-from babylon_rl.release.routes import Deployment
+from babylon_rl.store.deployments import Deployment
 from babylon_rl.tasks.data import ingest, score
 from babylon_rl.tasks.release import deploy_version, has_canaries, look_at_canaries, roll_back
 from babylon_rl.tasks.secrets import resolve_settings

@@ -6,8 +6,8 @@ from prefect import flow
 
 from babylon_rl.errors import BabylonError
 from babylon_rl.flows.parameters import Overrides, Source
-from babylon_rl.release.registry import Verdict
-from babylon_rl.release.runs import RunResult
+from babylon_rl.store.runs import RunResult
+from babylon_rl.store.versions import Verdict
 from babylon_rl.tasks.data import ingest, score, select_batch
 from babylon_rl.tasks.machine import check_machine, prune
 from babylon_rl.tasks.models import benchmark, deploy, fit, gate

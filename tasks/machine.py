@@ -19,5 +19,5 @@ async def check_machine(settings: Settings) -> None:
 @stage(30 * MINUTE, retry_after=[2])
 async def prune(settings: Settings) -> None:
     async with open_store(settings) as store:
-        pruned = await retention.prune(store)
+        pruned = await retention.prune(store, settings)
     await publish("prune", f"Removed {sum(pruned.values())} old things.", [pruned])

@@ -3,9 +3,9 @@
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.release.deployments import promote
-from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
+from babylon_rl.store.versions import Verdict, get_version
 from babylon_rl.tasks.policy import HOUR, MINUTE, progress_artifact, publish, stage
 
 
@@ -44,7 +44,7 @@ async def gate(settings: Settings, version: str) -> Verdict:
 async def deploy(settings: Settings, version: str) -> None:
     """Make the version live, or a canary, by `deploy.strategy`."""
     async with open_store(settings) as store:
-        deployment = await promote(store, version)
+        deployment = await promote(store, settings, version)
     news = "was not deployed, as a canary is running or the live model has changed"
     if deployment:
         news = "is a canary" if deployment.canary else "is live"

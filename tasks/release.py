@@ -3,11 +3,11 @@
 from babylon_rl.ingestion.archive import archive_batch
 from babylon_rl.release import deployments
 from babylon_rl.release.canary import watch
-from babylon_rl.release.registry import get_version
-from babylon_rl.release.routes import Deployment
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
+from babylon_rl.store.deployments import Deployment, current_routes
+from babylon_rl.store.versions import get_version
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
 
@@ -15,9 +15,9 @@ from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 async def archive(settings: Settings, version: str) -> None:
     """Store the windows that a version was trained on and, given a `storage.url`, its adapter."""
     async with open_store(settings) as store:
-        windows = await archive_batch(store, (await get_version(store, version)).batch_id)
+        windows = await archive_batch(store, settings, (await get_version(store, version)).batch_id)
         if settings.storage.url:
-            await upload_model(store, version)
+            await upload_model(store, settings, version)
     row = {"windows": len(windows), "adapter_uploaded": bool(settings.storage.url)}
     await publish("archive", f"Archived the data of {version}.", [row])
 
@@ -33,7 +33,7 @@ async def deploy_version(
 ) -> Deployment:
     async with open_store(settings) as store:
         done = await deployments.deploy(
-            store, version, force=force, reason=reason, percent=percent, agents=agents
+            store, settings, version, force=force, reason=reason, percent=percent, agents=agents
         )
     return await _published(
         "deploy", f"{version} is {'a canary' if done.canary else 'live'}.", done
@@ -44,7 +44,9 @@ async def deploy_version(
 async def roll_back(settings: Settings, version: str | None, reason: str | None) -> Deployment:
     """It waits for no lease, as it is urgent. It is not retried, as a second would go further."""
     async with open_store(settings) as store:
-        done = await deployments.rollback(store, reason, settings.training.archetype, version)
+        done = await deployments.rollback(
+            store, settings, reason, settings.training.archetype, version
+        )
     return await _published("rollback", f"Rolled back to {done.version or 'the base model'}.", done)
 
 
@@ -52,19 +54,19 @@ async def roll_back(settings: Settings, version: str | None, reason: str | None)
 async def mirror(settings: Settings) -> None:
     """Mends the game's tables, should they have missed a deploy or a rollback."""
     async with open_store(settings) as store:
-        await deployments.sync_game_tables(store)
+        await deployments.sync_game_tables(store, settings)
 
 
 @stage(5 * MINUTE)
 async def has_canaries(settings: Settings) -> bool:
     async with open_store(settings) as store:
-        return any(route.canary for route in (await deployments.current_routes(store)).values())
+        return any(route.canary for route in (await current_routes(store)).values())
 
 
 @stage(10 * MINUTE)
 async def look_at_canaries(settings: Settings) -> list[dict[str, object]]:
     async with open_store(settings) as store:
-        news = await watch(store)
+        news = await watch(store, settings)
     await publish("canaries", f"{len(news)} canaries were looked at.", news)
     return news
 

@@ -29,7 +29,7 @@ _LONGEST_WAIT = timedelta(minutes=90)
 async def check_readiness(settings: Settings, *, may_wait: bool = True) -> bool:
     """Without `may_wait`, work that is held up by a canary is an error."""
     async with open_store(settings) as store:
-        ready, reason = await outstanding_work(store)
+        ready, reason = await outstanding_work(store, settings)
         if not (ready or may_wait) and await unfinished_version(store, settings.training.archetype):
             raise RegistryError(f"{reason} Start the backfill again after that.")
     await publish("readiness", reason, [{"ready": ready}])
@@ -53,14 +53,14 @@ async def run_training(
     settings: Settings, sources: list[str] | None, overrides: dict[str, Any] | None
 ) -> None:
     async with open_store(settings) as store:
-        before = await outstanding_work(store)
+        before = await outstanding_work(store, settings)
         run = await _trigger(settings, sources, overrides, wait=True)
         if not (run.state and run.state.is_completed()):
             raise TrainingError(
                 f"The run {run.name} did not complete: {run.state and run.state.message} "
                 "Mend that and start the backfill again. It goes on from here."
             )
-        if await outstanding_work(store) == before:
+        if await outstanding_work(store, settings) == before:
             raise SettingsError(
                 f"The run {run.name} left all the work undone. Check that the workers of both "
                 "pools have the same store, home and settings."

@@ -14,10 +14,10 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 from typer.testing import CliRunner
 
+from babylon_rl import open_store
 from babylon_rl.cli import app
 from babylon_rl.settings import load_settings
 from babylon_rl.store import bucket
-from babylon_rl.store.database import open_store
 from tests import services
 
 for name in list(os.environ):

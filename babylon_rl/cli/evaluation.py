@@ -11,7 +11,7 @@ from babylon_rl.store.database import open_store
 from babylon_rl.store.leases import TRAINING, lease
 
 if TYPE_CHECKING:
-    from babylon_rl.release.runs import RunResult
+    from babylon_rl.store.runs import RunResult
 
 EVIDENCE_FLAGS: Flags = {
     "benchmark.evidence": (str, Option(help="scenarios, replay or snapshots.")),
@@ -62,15 +62,15 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
     """Judge a version again, on fresh evidence, and deploy it if it passes."""
     from babylon_rl.evaluation.report import write_run_report
     from babylon_rl.pipeline import trial
+    from babylon_rl.pipeline.results import result_for
     from babylon_rl.release.deployments import promote
-    from babylon_rl.release.runs import result_for
 
     settings = call.settings()
     async with open_store(settings) as store, lease(store, TRAINING):
         with progress_bars():
             stored = await trial.benchmark(store, settings, version, afresh=True)
         await trial.gate(store, settings, version)
-        await promote(store, version)
+        await promote(store, settings, version)
         result = await result_for(store, version)
         await write_run_report(store, result, f"gate-{stored['evaluation']}")
     show_run(result, call.out)

@@ -22,7 +22,7 @@ from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.store.database import open_store
 
 if TYPE_CHECKING:
-    from babylon_rl.release.runs import RunResult
+    from babylon_rl.store.runs import RunResult
 
 
 @command()

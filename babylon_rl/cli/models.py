@@ -1,15 +1,14 @@
 """Commands for the registry and the settings."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
 
 from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
 from babylon_rl.release import deployments
-from babylon_rl.release.registry import list_versions
-from babylon_rl.release.routes import Deployment
 from babylon_rl.store.database import open_store
+from babylon_rl.store.deployments import Deployment, deployment_history, live_version
+from babylon_rl.store.versions import list_versions
 
 MODELS = group("models", "List the model versions and their deployments, or work on them.")
 STRATEGY_FLAGS: Flags = {
@@ -26,12 +25,12 @@ async def models(call: Invocation) -> None:
     """List the model versions, and the history of deployments."""
     async with open_store(call.settings()) as store:
         versions = await list_versions(store)
-        history = await deployments.deployment_history(store)
+        history = await deployment_history(store)
     live = {event.archetype: event.version for event in history}.values()
     if call.out.as_json:
         call.out.result(
             [
-                asdict(one)
+                one.model_dump()
                 | {
                     "live": one.version in live,
                     "deployments": [
@@ -74,8 +73,9 @@ async def usage(call: Invocation) -> int:
     """Show which agents used which version in the last day. Exits 1 if that is not as deployed."""
     from babylon_rl.release import usage as used
 
-    async with open_store(call.settings()) as store:
-        call.out.listing(rows := await used.usage(store), "No call was made in the last day.")
+    async with open_store(settings := call.settings()) as store:
+        rows = await used.usage(store, settings.serve, settings.database_url)
+    call.out.listing(rows, "No call was made in the last day.")
     return int(any(row["not_as_deployed"] for row in rows))
 
 
@@ -90,10 +90,10 @@ async def deploy(
     for flag, strategy in {"deploy.percent": "gradual", "deploy.agents": "test"}.items():
         if flag in call.overrides:
             call.overrides.setdefault("deploy.strategy", strategy)
-    async with open_store(call.settings()) as store:
-        percent, agents = store.settings.deploy.audience
+    async with open_store(settings := call.settings()) as store:
+        percent, agents = settings.deploy.audience
         done = await deployments.deploy(
-            store, version, force=force, reason=reason, percent=percent, agents=agents
+            store, settings, version, force=force, reason=reason, percent=percent, agents=agents
         )
     call.out.say(f"{version} is live{f' for {_audience(done)}' if done.canary else ''}.")
     call.out.result(done)
@@ -107,8 +107,10 @@ async def rollback(
 ) -> None:
     """Withdraw the canary, or go back to what was live before."""
     async with open_store(resolved := call.settings()) as store:
-        deployment = await deployments.rollback(store, reason, resolved.training.archetype, version)
-        live = await deployments.live_version(store, deployment.archetype)
+        deployment = await deployments.rollback(
+            store, resolved, reason, resolved.training.archetype, version
+        )
+        live = await live_version(store, deployment.archetype)
     call.out.say(f"Rolled back. {live or 'The base model'} is live.")
     call.out.result(deployment)
 

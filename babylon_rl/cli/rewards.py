@@ -48,10 +48,10 @@ async def status(call: Invocation) -> None:
     """Show totals, rewards, the live version, and whether and from what training would start."""
     from babylon_rl.ingestion.catalogue import totals
     from babylon_rl.pipeline.readiness import plan_training
-    from babylon_rl.release.deployments import live_version
-    from babylon_rl.release.registry import newest_version
-    from babylon_rl.release.runs import last_run
     from babylon_rl.rewards import lookup, scoring
+    from babylon_rl.store.deployments import live_version
+    from babylon_rl.store.runs import last_run
+    from babylon_rl.store.versions import newest_version
 
     async with open_store(settings := call.settings()) as store:
         await scoring.score(store, settings, ask_judge=False)
@@ -80,8 +80,7 @@ async def status(call: Invocation) -> None:
         "Live": live or "the base model",
         "Training": f"{'ready' if plan.ready else 'not ready'}: {plan.reason}",
         "Starts from": f"{start.parent or 'the base model'} ({start.strategy}): {start.reason}",
-        "Last run": run
-        and f"{run['created_at']:%Y-%m-%d %H:%M} UTC, {run['outcome'] or 'not ended'}",
+        "Last run": run and f"{run.created_at:%Y-%m-%d %H:%M} UTC, {run.outcome or 'not ended'}",
     }
     for name, text in lines.items():
         if text:

@@ -29,5 +29,5 @@ async def watch(call: Invocation) -> None:
     """Look once at each canary, and widen it, wait, or roll it back."""
     from babylon_rl.release import canary
 
-    async with open_store(call.settings()) as store:
-        call.out.listing(await canary.watch(store), "No canary is running.")
+    async with open_store(settings := call.settings()) as store:
+        call.out.listing(await canary.watch(store, settings), "No canary is running.")

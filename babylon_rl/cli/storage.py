@@ -12,9 +12,9 @@ from babylon_rl.errors import RegistryError
 from babylon_rl.ingestion.archive import archive_window, window_shelf
 from babylon_rl.models.view_file import load_view
 from babylon_rl.release import stored_models
-from babylon_rl.release.registry import get_version
-from babylon_rl.release.replicas import model_shelf
+from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.database import open_store
+from babylon_rl.store.versions import get_version
 
 ARCHIVE = group("archive", "Keep windows of data in storage.")
 WindowId = Annotated[str, Argument(help="Such as 2025-01-15T10:00.")]
@@ -24,8 +24,8 @@ Target = Annotated[Path, Argument(help="A new or empty folder.")]
 @command(under=MODELS)
 async def upload(call: Invocation, version: Version) -> None:
     """Copy a version's adapter to storage."""
-    async with open_store(call.settings()) as store:
-        await stored_models.upload_model(store, version)
+    async with open_store(settings := call.settings()) as store:
+        await stored_models.upload_model(store, settings, version)
         note = (await get_version(store, version)).view_note
     _done(call, "uploaded", version, note)
 
@@ -33,16 +33,14 @@ async def upload(call: Invocation, version: Version) -> None:
 @command(under=MODELS)
 async def download(call: Invocation, version: Version, folder: Target) -> None:
     """Copy a version from storage, and check it against its manifest."""
-    async with open_store(call.settings()) as store:
-        await asyncio.to_thread(model_shelf(store.settings).download, version, folder)
+    await asyncio.to_thread(adapter_storage(call.settings()).download, version, folder)
     _done(call, "downloaded", version, load_view(folder).describe())
 
 
 @command(under=MODELS)
 async def stored(call: Invocation) -> None:
     """List the versions in storage."""
-    async with open_store(call.settings()) as store:
-        found = await stored_models.stored_models(store)
+    found = await stored_models.stored_models(call.settings())
     shown = ("version", "archetype", "base_model", "created_at")
     call.out.listing(
         [{name: one.get(name) for name in shown} for one in found], "No version is in storage."
@@ -52,11 +50,9 @@ async def stored(call: Invocation) -> None:
 @command(under=MODELS)
 async def latest(call: Invocation) -> None:
     """Name the newest version in storage, whether or not it is live."""
-    async with open_store(call.settings()) as store:
-        if not (found := await stored_models.stored_models(store)):
-            raise RegistryError(
-                "No version is in storage. `babylon-rl models upload` puts one there."
-            )
+    found = await stored_models.stored_models(call.settings())
+    if not found:
+        raise RegistryError("No version is in storage. `babylon-rl models upload` puts one there.")
     call.out.say(str(found[-1].get("version")))
     call.out.result(found[-1])
 
@@ -64,40 +60,37 @@ async def latest(call: Invocation) -> None:
 @command(under=MODELS, name="delete")
 async def delete_model(call: Invocation, version: Version) -> None:
     """Delete a version from storage, unless it is live."""
-    async with open_store(call.settings()) as store:
-        await stored_models.delete_model(store, version)
+    async with open_store(settings := call.settings()) as store:
+        await stored_models.delete_model(store, settings, version)
     _done(call, "deleted", version)
 
 
 @command(under=ARCHIVE)
 async def save(call: Invocation, window: WindowId) -> None:
     """Archive a window: its records, groups, scores and market outcomes."""
-    async with open_store(call.settings()) as store:
-        await archive_window(store, window)
+    async with open_store(settings := call.settings()) as store:
+        await archive_window(store, settings, window)
     _done(call, "archived", window)
 
 
 @command(under=ARCHIVE)
 async def fetch(call: Invocation, window: WindowId, folder: Target) -> None:
     """Copy an archive into a folder that `ingest` can read."""
-    async with open_store(call.settings()) as store:
-        await asyncio.to_thread(window_shelf(store).download, window, folder)
+    await asyncio.to_thread(window_shelf(call.settings()).download, window, folder)
     _done(call, "fetched", window)
 
 
 @command(under=ARCHIVE, name="list")
 async def list_archives(call: Invocation) -> None:
     """List the archived windows."""
-    async with open_store(call.settings()) as store:
-        names = await asyncio.to_thread(window_shelf(store).names)
+    names = await asyncio.to_thread(window_shelf(call.settings()).names)
     call.out.listing([{"window_id": name} for name in names], "No window is archived.")
 
 
 @command(under=ARCHIVE, name="delete")
 async def delete_archive(call: Invocation, window: WindowId) -> None:
     """Delete an archive. The store keeps its own copy of the records."""
-    async with open_store(call.settings()) as store:
-        await asyncio.to_thread(window_shelf(store).delete, window)
+    await asyncio.to_thread(window_shelf(call.settings()).delete, window)
     _done(call, "deleted", window)
 
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from babylon_rl.evaluation.statistics import Estimate, p_value
-from babylon_rl.release.registry import Verdict
 from babylon_rl.settings import GateSettings
+from babylon_rl.store.versions import Verdict
 
 _EARLY_SHARES = {4: 0.05, 2: 0.15}
 """Looks at a quarter and at half of the evidence, and the share of the level that each spends."""

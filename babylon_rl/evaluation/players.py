@@ -15,8 +15,8 @@ from babylon_rl.models.chat import Sampling
 from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import vllm_url
-from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
+from babylon_rl.store.versions import ModelVersion
 
 _REPLY_TOKENS = {"compact": 64, "full": 192}
 

@@ -21,11 +21,11 @@ from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.release.registry import ancestry
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.settings.plugins import Plugin
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.tables import batch_members, scores, trajectories
+from babylon_rl.store.versions import ancestry
 
 _LOADED_AT_ONCE = 50
 _MOST_SKIPPED = 20

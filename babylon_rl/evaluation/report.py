@@ -10,10 +10,10 @@ from sqlalchemy import func, select
 from babylon_rl.evaluation import charts
 from babylon_rl.evaluation.history import evaluation_result
 from babylon_rl.game.causes import describe
-from babylon_rl.release.registry import ModelVersion, get_version, list_versions
-from babylon_rl.release.runs import RunResult
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import inputs, scores, trajectories, versions
+from babylon_rl.store.runs import RunResult
+from babylon_rl.store.tables import inputs, scores, trajectories
+from babylon_rl.store.versions import ModelVersion, get_version, list_versions
 
 _VERSIONS_SHOWN = 24
 _CURVES = {
@@ -74,10 +74,10 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
         lineage = [model]
         while lineage[-1].parent and len(lineage) < _VERSIONS_SHOWN:
             lineage.append(await get_version(store, lineage[-1].parent))
-    alike = [versions.c.archetype == model.archetype] if model else []
+    archetype = model.archetype if model else None
     history = [
         (one, one.benchmark["summary"]["candidate"])
-        for one in await list_versions(store, *alike, last=_VERSIONS_SHOWN)
+        for one in await list_versions(store, archetype=archetype, last=_VERSIONS_SHOWN)
         if one.benchmark
     ]
     ends = [own["pnl"] + side * (own["margin"] or 0) for _, own in history for side in (-1, 1)]

@@ -9,9 +9,9 @@ from threading import Lock
 from babylon_rl.errors import ModelError
 from babylon_rl.game.views import PromptView
 from babylon_rl.models.view_file import load_view
-from babylon_rl.release.registry import ModelVersion
-from babylon_rl.release.replicas import fetch_adapter
 from babylon_rl.settings import Settings
+from babylon_rl.store.adapters import fetch_adapter
+from babylon_rl.store.versions import ModelVersion
 
 Change = Callable[[ModelVersion], Awaitable[None]]
 _fetching = Lock()

@@ -34,7 +34,7 @@ def gateway_app(settings: Settings) -> Starlette:
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with open_store(settings) as store, running_gateway(store) as door.gateway:
+        async with open_store(settings) as store, running_gateway(store, settings) as door.gateway:
             yield
 
     async def refuse(_: Request, error: Exception) -> Response:

@@ -17,8 +17,8 @@ from babylon_rl.models.backend import prove_effect
 from babylon_rl.models.chat import ChatFormat, Sampling
 from babylon_rl.models.generation import SampledToken, generate
 from babylon_rl.models.local import LocalModel
-from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
+from babylon_rl.store.versions import ModelVersion
 
 T = TypeVar("T")
 _REPLY_TOKENS = 512

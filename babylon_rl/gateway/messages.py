@@ -6,7 +6,7 @@ from typing import Annotated, Any, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from babylon_rl.release.registry import ModelVersion
+from babylon_rl.store.versions import ModelVersion
 
 Json = dict[str, Any]
 

@@ -13,10 +13,10 @@ from babylon_rl.gateway.adapters import Adapters
 from babylon_rl.gateway.messages import Chat, Json, RefusedError
 from babylon_rl.gateway.roles import USUAL_ROLES, passed_over
 from babylon_rl.models.chat import TEMPLATE_OPTIONS
+from babylon_rl.models.replica import load_on
 from babylon_rl.models.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
-from babylon_rl.release.registry import ModelVersion
-from babylon_rl.release.replicas import load_on
 from babylon_rl.settings import Settings, bearer
+from babylon_rl.store.versions import ModelVersion
 
 logger = logging.getLogger(__name__)
 

@@ -17,14 +17,15 @@ from babylon_rl.game.views import PromptView
 from babylon_rl.gateway.adapters import fetch_view
 from babylon_rl.gateway.messages import Backend, Chat, Json, RefusedError, Transcript
 from babylon_rl.gateway.remote import Replicas, ask_fallback
+from babylon_rl.gateway.routing import archetype_asked_for, version_for
 from babylon_rl.gateway.views import through_view
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.values import storable
-from babylon_rl.release.deployments import current_routes
-from babylon_rl.release.registry import ModelVersion, get_version
-from babylon_rl.release.routes import Routes, archetype_asked_for, version_for
+from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import Routes, current_routes
 from babylon_rl.store.tables import calls
+from babylon_rl.store.versions import ModelVersion, get_version
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +35,9 @@ _MOST_UNSAVED = 50_000
 
 
 class Gateway:
-    def __init__(self, store: Store, session: aiohttp.ClientSession) -> None:
+    def __init__(self, store: Store, settings: Settings, session: aiohttp.ClientSession) -> None:
         self.store = store
-        self.settings = store.settings
+        self.settings = settings
         self.session = session
         self._reply_rules = with_older_replies(self.settings.rules)  # Any service may call.
         self.routes: Routes = {}
@@ -148,14 +149,14 @@ class Gateway:
 
 
 @asynccontextmanager
-async def running_gateway(store: Store) -> AsyncIterator[Gateway]:
-    serve = store.settings.serve
+async def running_gateway(store: Store, settings: Settings) -> AsyncIterator[Gateway]:
+    serve = settings.serve
     timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=serve.timeout_seconds)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)  # vLLM hangs up after 5.
     async with aiohttp.ClientSession(
         connector=connector, timeout=timeout, read_bufsize=2**20
     ) as session:
-        await (gateway := Gateway(store, session)).read_routes()
+        await (gateway := Gateway(store, settings, session)).read_routes()
         stopping = asyncio.Event()
         chores = asyncio.gather(
             _every(_ROUTES_SECONDS, gateway.read_routes, stopping),

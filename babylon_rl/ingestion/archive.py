@@ -18,6 +18,7 @@ from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
 from babylon_rl.ingestion.markets.lookup import window_rows
 from babylon_rl.ingestion.scopes import World, worlds_of
 from babylon_rl.ingestion.windows import Window, window_id_of
+from babylon_rl.settings import Settings
 from babylon_rl.store.artifacts import ArtifactStore
 from babylon_rl.store.blobs import open_blobs
 from babylon_rl.store.database import Store
@@ -27,27 +28,25 @@ UNDATED = "undated"
 _Record = Row[*tuple[Any, ...]]
 
 
-def window_shelf(store: Store) -> ArtifactStore:
-    return ArtifactStore(open_blobs(store.settings), "training-data")
+def window_shelf(settings: Settings) -> ArtifactStore:
+    return ArtifactStore(open_blobs(settings), "training-data")
 
 
-async def archive_batch(store: Store, batch_id: int) -> list[str]:
+async def archive_batch(store: Store, settings: Settings, batch_id: int) -> list[str]:
     hours = (
         select(trajectories.c.hour).join(batch_members).where(batch_members.c.batch_id == batch_id)
     )
     async with store.read() as db:
         found = await db.scalars(hours.distinct())
-    names = sorted({window_id_of(hour, store.settings.windows.hours) or UNDATED for hour in found})
+    names = sorted({window_id_of(hour, settings.windows.hours) or UNDATED for hour in found})
     for name in names:
-        await archive_window(store, name)
+        await archive_window(store, settings, name)
     return names
 
 
-async def archive_window(store: Store, window_id: str) -> None:
+async def archive_window(store: Store, settings: Settings, window_id: str) -> None:
     """The original records, their groups, and the market rows that settle them."""
-    window = (
-        None if window_id == UNDATED else Window.from_id(window_id, store.settings.windows.hours)
-    )
+    window = None if window_id == UNDATED else Window.from_id(window_id, settings.windows.hours)
     hour = trajectories.c.hour
     query = (
         select(*records.c["key", "payload", "scenario_hint"])
@@ -70,13 +69,13 @@ async def archive_window(store: Store, window_id: str) -> None:
                 folder.mkdir(exist_ok=True)
                 _write_records(folder, members)
                 if world and window:
-                    horizon = timedelta(hours=store.settings.rewards.horizon_hours)
+                    horizon = timedelta(hours=settings.rewards.horizon_hours)
                     found = await window_rows(db, world, _markets_in(members), window, horizon)
                     for table, dumped in as_dumps(found).items():
                         _write_lines(folder / f"{table}.jsonl", dumped)
         name = window.id if window else UNDATED
         keys = {row.key for row in rows}
-        await asyncio.to_thread(_upload, window_shelf(store), name, Path(scratch), keys)
+        await asyncio.to_thread(_upload, window_shelf(settings), name, Path(scratch), keys)
 
 
 def _upload(shelf: ArtifactStore, name: str, folder: Path, keys: set[str]) -> None:

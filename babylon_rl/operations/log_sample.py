@@ -44,15 +44,14 @@ async def sample_logs(settings: Settings, sources: Sequence[str]) -> LogSample:
         apart = settings.model_copy(update={"home": Path(scratch), "store_url": None})
         async with open_store(apart) as store:
             report = await ingest(store, apart, sources, skip=[settings.home], sample=_TRAJECTORIES)
-            return await _read_back(store, report)
+            return await _read_back(store, apart, report)
 
 
-async def _read_back(store: Store, report: IngestReport) -> LogSample:
+async def _read_back(store: Store, settings: Settings, report: IngestReport) -> LogSample:
     """Keys are digests, so the first few are an even choice of the trajectories."""
     reasons = select(rejects.c.code, func.min(rejects.c.reason)).group_by(rejects.c.code)
     chosen = select(trajectories.c.key).order_by(trajectories.c.key).limit(_TRAJECTORIES)
     windows = defaultdict[Window | None, dict[str, Trajectory]](dict)
-    settings = store.settings
     loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
     decisions, undecided = [], 0
     async with store.read() as db:

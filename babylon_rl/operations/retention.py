@@ -6,38 +6,38 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sqlalchemy import delete, exists, func, or_, select
+from sqlalchemy import exists, func, or_, select
 
-from babylon_rl.release.registry import Verdict, get_version
 from babylon_rl.release.stored_models import forget_model
+from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store, pages
-from babylon_rl.store.tables import deployments, runs, versions
+from babylon_rl.store.runs import delete_ended_runs
+from babylon_rl.store.tables import deployments, versions
+from babylon_rl.store.versions import Verdict, get_version
 from babylon_rl.training.job import job_folders
 
 _SCRATCH_DAYS = 1
 """By then nobody is still writing to it."""
 
 
-async def prune(store: Store) -> dict[str, int]:
+async def prune(store: Store, settings: Settings) -> dict[str, int]:
     """Returns how many of each kind went. Hold the training lease, or a job may lose its folder."""
-    keep = store.settings.retention
+    keep = settings.retention
     home = store.home
-    jobs = job_folders(store.settings)
+    jobs = job_folders(settings)
     heavy = [one for job in jobs for one in (*job.glob("step-*"), *job.glob(".partial"))]
     logs = [*jobs, *home.glob("reports/*"), *home.glob("wandb/run-*")]
     pruned = {
         "checkpoints": await asyncio.to_thread(_remove_older, heavy, keep.checkpoint_days),
-        "adapters": await _prune_adapters(store),
+        "adapters": await _prune_adapters(store, settings),
         "logs": await asyncio.to_thread(_remove_older, logs, keep.log_days),
         "scratch": await asyncio.to_thread(_remove_older, home.glob("models/.*"), _SCRATCH_DAYS),
     }
-    async with store.write() as db:
-        ended = delete(runs).where(runs.c.created_at < _ago(keep.log_days))
-        await db.execute(ended.where(runs.c.outcome.is_not(None)))
+    await delete_ended_runs(store, _ago(keep.log_days))
     return pruned
 
 
-async def _prune_adapters(store: Store) -> int:
+async def _prune_adapters(store: Store, settings: Settings) -> int:
     """Those that did not pass and were never deployed, but not the newest: it may be retried.
 
     This machine's copy goes last, so that a pruning that was cut short is taken up again.
@@ -46,7 +46,7 @@ async def _prune_adapters(store: Store) -> int:
     named = or_(*(one == versions.c.version for one in deployments.c["version", "canary"]))
     failed = select(versions.c.version).where(
         versions.c.verdict != Verdict.PROMOTED.value,
-        versions.c.created_at < _ago(store.settings.retention.adapter_days),
+        versions.c.created_at < _ago(settings.retention.adapter_days),
         versions.c.batch_id.not_in(newest),
         ~exists().where(named),
     )
@@ -55,7 +55,7 @@ async def _prune_adapters(store: Store) -> int:
         for here in pages([f"models/{path.name}" for path in store.home.glob("models/*")]):
             found += await db.scalars(failed.where(versions.c.folder.in_(here)))
     for version in found:
-        await forget_model(store, await get_version(store, version))
+        await forget_model(settings, await get_version(store, version))
     return len(found)
 
 

@@ -9,10 +9,10 @@ from sqlalchemy import select
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.progress import in_thread
-from babylon_rl.release.registry import get_version, register
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.tables import batches, versions
+from babylon_rl.store.versions import get_version, register
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.job import Job, job_folder
 from babylon_rl.training.launch import run_job
@@ -44,7 +44,7 @@ async def train_candidate(store: Store, settings: Settings, batch_id: int) -> st
     (store.home / "models").mkdir(exist_ok=True)
     with TemporaryDirectory(dir=store.home / "models", prefix=".") as scratch:
         shutil.copytree(folder / "adapter", adapter := Path(scratch, "adapter"))
-        version = await register(store, settings, batch_id, adapter, metrics)
+        version = await register(store, settings.public(), batch_id, adapter, metrics)
     (folder / "result.json").unlink()
     (folder / "data.json").unlink()
     for heavy in (folder / "adapter", *folder.glob("step-*")):

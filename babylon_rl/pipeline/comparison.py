@@ -15,10 +15,10 @@ from babylon_rl.evaluation.report import write_comparison_report
 from babylon_rl.evaluation.statistics import p_value
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.progress import in_thread
-from babylon_rl.release.deployments import live_version
-from babylon_rl.release.registry import list_versions
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import live_version
+from babylon_rl.store.versions import list_versions
 
 _LEVEL = 0.025
 """For each side."""

@@ -6,9 +6,9 @@ from babylon_rl.evaluation.episodes import EvalSet, scenario_evidence, snapshot_
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.game.chat import PromptForm
 from babylon_rl.pipeline.holdout import evidence_kind
-from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store
+from babylon_rl.store.versions import ModelVersion
 
 _COMPACT_BELOW = 250
 

@@ -3,15 +3,16 @@
 from babylon_rl.pipeline.candidate import interrupted_batch
 from babylon_rl.pipeline.readiness import plan_training
 from babylon_rl.pipeline.trial import version_with_new_evidence
-from babylon_rl.release.deployments import current_routes, unfinished_version
-from babylon_rl.release.registry import get_version
+from babylon_rl.release.deployments import unfinished_version
+from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import current_routes
+from babylon_rl.store.versions import get_version
 
 
-async def outstanding_work(store: Store) -> tuple[bool, str]:
+async def outstanding_work(store: Store, settings: Settings) -> tuple[bool, str]:
     """It asks what the flow `train` asks, in the same order. Returns the answer and its reason."""
-    settings = store.settings
-    archetype = store.settings.training.archetype
+    archetype = settings.training.archetype
     if version := await unfinished_version(store, archetype):
         route = (await current_routes(store)).get(archetype)
         if route and route.canary and (await get_version(store, version)).verdict:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -10,12 +11,13 @@ from sqlalchemy import ColumnElement, Row, case, exists, func, insert, select, t
 
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.holdout import held_out_from
-from babylon_rl.release.deployments import live_version, rolled_back
-from babylon_rl.release.registry import Verdict, ancestry, list_versions
+from babylon_rl.release.deployments import rolled_back
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store, pages
+from babylon_rl.store.deployments import live_version
 from babylon_rl.store.scores import Basis
 from babylon_rl.store.tables import batch_members, batches, scores, trajectories, versions
+from babylon_rl.store.versions import Verdict, ancestry, list_versions
 from babylon_rl.training.objectives import Objective, choose_objective
 
 _Member = Row[*tuple[Any, ...]]
@@ -152,9 +154,8 @@ async def _starting_point(store: Store, settings: Settings, scored: int) -> Star
     training = settings.training
     threshold = settings.readiness.continue_from
     live = await live_version(store, training.archetype)
-    own = versions.c.archetype == training.archetype, versions.c.verdict == Verdict.PROMOTED.value
-    passed = await list_versions(store, *own, versions.c.version == live)
-    passed += await list_versions(store, *own, last=_RECENT_VERSIONS)
+    promoted = partial(list_versions, store, archetype=training.archetype, verdict=Verdict.PROMOTED)
+    passed = await promoted(names=[live] if live else []) + await promoted(last=_RECENT_VERSIONS)
     if not passed:
         return Start(Strategy.FORCE_FIRST, None, "No model has passed the gate yet.")
     if scored < threshold and training.mode != "online":

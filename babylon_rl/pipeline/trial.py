@@ -17,19 +17,20 @@ from babylon_rl.evaluation.runner import Player, yardstick
 from babylon_rl.game.decision import Decision
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.progress import in_thread
-from babylon_rl.release.deployments import live_version, unfinished_version
-from babylon_rl.release.registry import (
+from babylon_rl.release.deployments import unfinished_version
+from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.rewards.reward import Reward, advantages, reward
+from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
+from babylon_rl.store.adapters import fetch_adapter
+from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import live_version
+from babylon_rl.store.versions import (
     ModelVersion,
     Verdict,
     get_version,
     newest_version,
     update_version,
 )
-from babylon_rl.release.replicas import fetch_adapter
-from babylon_rl.rewards.archetypes import load_archetype
-from babylon_rl.rewards.reward import Reward, advantages, reward
-from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
-from babylon_rl.store.database import Store
 
 _KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking", "warnings")
 

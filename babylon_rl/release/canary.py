@@ -15,10 +15,10 @@ from scipy.stats import rankdata
 from sqlalchemy import Integer, cast, func, insert, select
 
 from babylon_rl.errors import BabylonError
-from babylon_rl.release.deployments import current_routes, move_canary
-from babylon_rl.release.routes import Deployment
-from babylon_rl.settings import DEFAULT_ARCHETYPE, CanarySettings
+from babylon_rl.release.deployments import move_canary
+from babylon_rl.settings import DEFAULT_ARCHETYPE, CanarySettings, Settings
 from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import Deployment, current_routes
 from babylon_rl.store.tables import calls, evaluations, scores, trajectories
 
 logger = logging.getLogger(__name__)
@@ -100,30 +100,29 @@ def rule(
     return Ruling("widen", f"No harm was found in {count} calls by {len(ours)} agents.")
 
 
-async def watch(store: Store) -> list[dict[str, object]]:
+async def watch(store: Store, settings: Settings) -> list[dict[str, object]]:
     """Act on each canary, and say what was done. One's failure does not spare the others."""
     news, failures = [], []
     for route in filter(lambda one: one.canary, (await current_routes(store)).values()):
-        ruling = await _look_at(store, route)
+        ruling = await _look_at(store, settings.canary, route)
         percents = {"wait": route.percent, "widen": min(100, 3 * route.percent), "roll back": 0}
         item = {"version": route.canary, "archetype": route.archetype, **asdict(ruling)}
         item["percent"] = percents[ruling.action]
         if ruling.action != "wait":
             try:
-                await move_canary(store, route, item["percent"], ruling.reason)
+                await move_canary(store, settings, route, item["percent"], ruling.reason)
             except BabylonError as error:
                 failures.append(error)
             if (await current_routes(store))[route.archetype].reason != ruling.reason:
                 continue
-            await _notify(store, item)
+            await _notify(settings, item)
         news.append(item)
     if failures:
         raise failures[0]
     return news
 
 
-async def _look_at(store: Store, route: Deployment) -> Ruling:
-    settings = store.settings.canary
+async def _look_at(store: Store, settings: CanarySettings, route: Deployment) -> Ruling:
     kind = f"canary stage {route.id}"
     taken = select(evaluations.c.result, evaluations.c.outcome).where(evaluations.c.kind == kind)
     async with store.read() as db:
@@ -211,8 +210,8 @@ async def _agents(store: Store, route: Deployment) -> tuple[list[Agent], list[Ag
     return sides
 
 
-async def _notify(store: Store, item: Mapping[str, object]) -> None:
-    if url := store.settings.webhook_url:
+async def _notify(settings: Settings, item: Mapping[str, object]) -> None:
+    if url := settings.webhook_url:
         try:
             async with httpx.AsyncClient() as client:
                 text = f"{item['version']}: {item['action']}. {item['reason']}"

@@ -3,41 +3,29 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-from sqlalchemy import func, insert, or_, select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import BabylonError, RegistryError, SettingsError
-from babylon_rl.release.registry import (
+from babylon_rl.release.replicas import make_ready
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.store.adapters import is_available
+from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.deployments import (
+    Deployment,
+    append_deployment,
+    deployment_history,
+    live_in,
+    read_history,
+    read_routes,
+    was_deployed,
+)
+from babylon_rl.store.leases import DEPLOYING, lease
+from babylon_rl.store.versions import (
     ModelVersion,
     Verdict,
     get_version,
     list_versions,
     newest_version,
 )
-from babylon_rl.release.replicas import can_be_had, make_ready
-from babylon_rl.release.routes import Deployment, Routes
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
-from babylon_rl.store.database import Store
-from babylon_rl.store.leases import DEPLOYING, lease
-from babylon_rl.store.tables import deployments, versions
-
-
-async def live_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
-    """The archetype's own live version, else the default's. None is the base model."""
-    return _serving(await current_routes(store), archetype)
-
-
-async def current_routes(store: Store) -> Routes:
-    async with store.read() as db:
-        return await _routes(db)
-
-
-async def deployment_history(store: Store) -> list[Deployment]:
-    async with store.read() as db:
-        rows = await db.execute(select(deployments).order_by(deployments.c.id))
-    return [Deployment(**row._asdict()) for row in rows]
 
 
 async def rolled_back(store: Store) -> set[str | None]:
@@ -55,6 +43,7 @@ async def rolled_back(store: Store) -> set[str | None]:
 
 async def deploy(
     store: Store,
+    settings: Settings,
     version: str,
     *,
     force: bool = False,
@@ -76,13 +65,13 @@ async def deploy(
     if percent is not None and not 0 < percent <= 100:
         raise SettingsError(f"A canary takes from 1 to 100 percent of the agents, not {percent}.")
     async with lease(store, DEPLOYING):
-        await make_ready(model, store.settings)
+        await make_ready(model, settings)
         async with store.write() as db:
             deployment = await _go_live(db, model, forced, reason, percent, agents)
-        return await _announced(store, deployment)
+        return await _announced(store, settings, deployment)
 
 
-async def promote(store: Store, version: str) -> Deployment | None:
+async def promote(store: Store, settings: Settings, version: str) -> Deployment | None:
     """Deploy what the gate passed, by `deploy.strategy`, unless the live model has since changed.
 
     While a canary runs, the next candidate waits.
@@ -92,34 +81,35 @@ async def promote(store: Store, version: str) -> Deployment | None:
         if not await _may_go_now(db, model):
             return None
     async with lease(store, DEPLOYING):
-        await make_ready(model, store.settings)
+        await make_ready(model, settings)
         async with store.write() as db:
             if not await _may_go_now(db, model):
                 return None
-            audience = store.settings.deploy.audience
+            audience = settings.deploy.audience
             deployment = await _go_live(db, model, False, model.reason, *audience)
-        return await _announced(store, deployment)
+        return await _announced(store, settings, deployment)
 
 
 async def move_canary(
-    store: Store, seen: Deployment, percent: int, reason: str
+    store: Store, settings: Settings, seen: Deployment, percent: int, reason: str
 ) -> Deployment | None:
     """To a percentage, where 0 withdraws it. Not if the route is no longer as `seen`."""
     model = await get_version(store, seen.canary or "")
     if percent:
-        await make_ready(model, store.settings)
+        await make_ready(model, settings)
     async with store.write() as db:
-        if (await _routes(db))[seen.archetype].id != seen.id:
+        if (await read_routes(db))[seen.archetype].id != seen.id:
             return None
         if percent:
             deployment = await _go_live(db, model, False, reason, percent, seen.agents)
         else:
             deployment = await _withdraw(db, seen, reason)
-    return await _announced(store, deployment)
+    return await _announced(store, settings, deployment)
 
 
 async def rollback(
     store: Store,
+    settings: Settings,
     reason: str | None = None,
     archetype: str = DEFAULT_ARCHETYPE,
     version: str | None = None,
@@ -130,11 +120,11 @@ async def rollback(
     """
     was_live = {event.version for event in await deployment_history(store)}
     was_live -= set() if version else await rolled_back(store)
-    models = await list_versions(store, versions.c.version.in_(was_live - {None}))
-    usable = await asyncio.to_thread(_usable, models, store.settings)
+    models = await list_versions(store, names=[name for name in was_live if name])
+    usable = await asyncio.to_thread(_usable, models, settings)
     archetype = (await get_version(store, version)).archetype if version else archetype
     async with store.write() as db:
-        current = (await _routes(db)).get(archetype)
+        current = (await read_routes(db)).get(archetype)
         if current is None or not (current.version or current.canary):
             raise RegistryError(
                 f"No {archetype} adapter is live, so there is nothing to roll back. "
@@ -143,7 +133,7 @@ async def rollback(
         if current.canary and version in (None, current.version):
             deployment = await _withdraw(db, current, reason)
         else:
-            history = {row.id: row for row in await db.execute(select(deployments))}
+            history = {row.id: row for row in await read_history(db)}
             wanted = usable & {version} if version else usable | {None}
             earlier = history.get(current.fallback_id)
             while earlier and earlier.version not in wanted:
@@ -156,8 +146,8 @@ async def rollback(
             back = (
                 {"version": earlier.version, "fallback_id": earlier.fallback_id} if earlier else {}
             )
-            deployment = await _append(db, archetype, "rollback", reason, **back)
-    return await _announced(store, deployment)
+            deployment = await append_deployment(db, archetype, "rollback", reason, **back)
+    return await _announced(store, settings, deployment)
 
 
 async def unfinished_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
@@ -165,61 +155,56 @@ async def unfinished_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -
     if (model := await newest_version(store, archetype)) is None:
         return None
     async with store.read() as db:
-        unjudged = model.verdict is None and not await _was_deployed(db, model.version)
+        unjudged = model.verdict is None and not await was_deployed(db, model.version)
         return model.version if unjudged or await _awaits_promotion(db, model) else None
 
 
-async def sync_game_tables(store: Store) -> None:
-    if store.settings.game.write:
+async def sync_game_tables(store: Store, settings: Settings) -> None:
+    if settings.game.write:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
 
-        await mirror(store)
+        await mirror(store, settings.game, settings.database_url)
 
 
 def _usable(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
     """A rollback goes ahead, with what is on this machine, even when storage is away."""
     usable = {one.version for one in models if one.has_adapter}
     with suppress(BabylonError):
-        usable |= {one.version for one in models if can_be_had(one, settings)}
+        usable |= {one.version for one in models if is_available(one, settings)}
     return usable
 
 
-async def _may_go_now(db: AsyncConnection, model: ModelVersion) -> bool:
-    route = (await _routes(db)).get(model.archetype)
+async def _may_go_now(db: Connection, model: ModelVersion) -> bool:
+    route = (await read_routes(db)).get(model.archetype)
     return not (route and route.canary) and await _awaits_promotion(db, model)
 
 
-async def _awaits_promotion(db: AsyncConnection, model: ModelVersion) -> bool:
+async def _awaits_promotion(db: Connection, model: ModelVersion) -> bool:
     if model.verdict is not Verdict.PROMOTED or model.benchmark is None:
         return False
     if model.benchmark.get("judge_only"):  # No later run may deploy it unasked.
         return False
-    live = _serving(await _routes(db), model.archetype)
-    return model.benchmark["incumbent_version"] == live and not await _was_deployed(
+    live = live_in(await read_routes(db), model.archetype)
+    return model.benchmark["incumbent_version"] == live and not await was_deployed(
         db, model.version
     )
 
 
-async def _was_deployed(db: AsyncConnection, version: str) -> bool:
-    named = or_(deployments.c.version == version, deployments.c.canary == version)
-    return bool(await db.scalar(select(deployments.c.id).where(named)))
-
-
 async def _go_live(
-    db: AsyncConnection,
+    db: Connection,
     model: ModelVersion,
     forced: bool,
     reason: str | None,
     percent: int | None,
     agents: Sequence[str],
 ) -> Deployment:
-    current = (await _routes(db)).get(model.archetype)
+    current = (await read_routes(db)).get(model.archetype)
     if current and current.version == model.version:
         return await _withdraw(db, current, reason) if current.canary else current
     if percent == 100 or not (percent or agents):
         action = "force" if forced else "deploy"
         fallback = current and current.id
-        return await _append(
+        return await append_deployment(
             db, model.archetype, action, reason, version=model.version, fallback_id=fallback
         )
     stable = {"version": current.version, "fallback_id": current.fallback_id} if current else {}
@@ -227,47 +212,20 @@ async def _go_live(
         "force" if forced else "widen" if current and current.canary == model.version else "canary"
     )
     audience = {"canary": model.version, "percent": percent or 0, "agents": list(agents)}
-    return await _append(db, model.archetype, action, reason, **stable, **audience)
+    return await append_deployment(db, model.archetype, action, reason, **stable, **audience)
 
 
-async def _withdraw(db: AsyncConnection, current: Deployment, reason: str | None) -> Deployment:
+async def _withdraw(db: Connection, current: Deployment, reason: str | None) -> Deployment:
     stable = {"version": current.version, "fallback_id": current.fallback_id}
-    return await _append(db, current.archetype, "withdraw", reason, **stable)
+    return await append_deployment(db, current.archetype, "withdraw", reason, **stable)
 
 
-async def _announced(store: Store, deployment: Deployment) -> Deployment:
+async def _announced(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
     try:
-        await sync_game_tables(store)
+        await sync_game_tables(store, settings)
     except BabylonError as error:
         raise type(error)(
             f"The {deployment.action} is done, but not in the game's tables. {error} "
             "The next run writes them."
         ) from error
     return deployment
-
-
-def _serving(routes: Routes, archetype: str) -> str | None:
-    own = filter(None, map(routes.get, (archetype, DEFAULT_ARCHETYPE)))
-    return next((route.version for route in own if route.version), None)
-
-
-async def _routes(db: AsyncConnection) -> Routes:
-    newest = select(func.max(deployments.c.id)).group_by(deployments.c.archetype)
-    rows = await db.execute(select(deployments).where(deployments.c.id.in_(newest)))
-    return {row.archetype: Deployment(**row._asdict()) for row in rows}
-
-
-async def _append(
-    db: AsyncConnection, archetype: str, action: str, reason: str | None, **fields: Any
-) -> Deployment:
-    values: dict[str, Any] = {
-        "archetype": archetype,
-        "action": action,
-        "reason": reason,
-        "percent": 0,
-        "agents": [],
-    }
-    row = (
-        await db.execute(insert(deployments).values(values | fields).returning(deployments))
-    ).one()
-    return Deployment(**row._asdict())

@@ -10,29 +10,31 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pydantic import SecretStr
 from sqlalchemy import Connection, MetaData, Select, Table, bindparam, inspect, select, update
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.release.registry import ModelVersion, get_version, served_name
 from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.settings.release import GameSettings
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.locks import turn
 from babylon_rl.store.postgres import Postgres
 from babylon_rl.store.tables import batch_members, deployments, scores, trajectories, versions
+from babylon_rl.store.versions import ModelVersion, get_version, served_name
 
 _NEEDED = ("trained_models", "training_batches", "trajectories")
 
 
-async def mirror(store: Store) -> None:
+async def mirror(store: Store, settings: GameSettings, database_url: SecretStr | None) -> None:
     """Bring the tables up to date, in one transaction. Doing it again changes nothing."""
-    if store.settings.database_url is None:
+    if database_url is None:
         raise SettingsError("game.write is on, but DATABASE_URL is not set. Set it.")
-    server = Postgres(store.settings.database_url.get_secret_value(), "DATABASE_URL")
+    server = Postgres(database_url.get_secret_value(), "DATABASE_URL")
     async with turn(store.home / "game.lock"), server.transaction(read_only=False) as game:
         tables = await game.run_sync(_reflect, server.schema)
-        live = await _write(store, game, tables)
+        live = await _write(store, game, tables, settings.model_id_prefix)
         picked = await game.scalar(_the_games_choice(tables["trained_models"]))
     if live and picked != live:
         raise SourceError(
@@ -57,7 +59,9 @@ def _reflect(connection: Connection, schema: str | None) -> dict[str, Table]:
     }
 
 
-async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) -> str | None:
+async def _write(
+    store: Store, game: AsyncConnection, tables: dict[str, Table], prefix: str
+) -> str | None:
     """Returns the id of the live version's row."""
     own = select(deployments).where(deployments.c.archetype == DEFAULT_ARCHETYPE)
     async with store.read() as db:
@@ -84,7 +88,7 @@ async def _write(store: Store, game: AsyncConnection, tables: dict[str, Table]) 
         if row and (row.status, row.evalMetrics) == (status, metrics):
             continue
         model = await get_version(store, ours.version)
-        model_id = f"{store.settings.game.model_id_prefix}-{model.version}"
+        model_id = f"{prefix}-{model.version}"
         if any(one.modelId == model_id and one is not row for one in written.values()):
             model_id += model.served_name.partition(model.version)[2]  # Another pipeline's.
         figures = (model.benchmark or {}).get("summary", {}).get("candidate", {})

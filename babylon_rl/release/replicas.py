@@ -5,41 +5,11 @@ from contextlib import closing
 
 from babylon_rl.errors import RegistryError
 from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.replica import load_on
 from babylon_rl.models.vllm import Vllm
-from babylon_rl.release.registry import ModelVersion
 from babylon_rl.settings import Settings
-from babylon_rl.store.artifacts import ArtifactStore
-from babylon_rl.store.blobs import open_blobs
-
-
-def model_shelf(settings: Settings) -> ArtifactStore:
-    return ArtifactStore(open_blobs(settings), "models")
-
-
-def can_be_had(model: ModelVersion, settings: Settings) -> bool:
-    if model.has_adapter:
-        return True
-    shelf = model_shelf(settings)
-    is_stored = shelf.holds(model.version)
-    return is_stored and shelf.metadata(model.version).get("served_name") == model.served_name
-
-
-def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
-    """From storage, if this machine does not have it."""
-    if model.has_adapter:
-        return
-    if not can_be_had(model, settings):
-        raise RegistryError(
-            f"The adapter of {model.version} is missing from {model.adapter_path}. "
-            "Restore it, or deploy another version."
-        )
-    model_shelf(settings).download(model.version, model.adapter_path)
-
-
-def load_on(replica: Vllm, model: ModelVersion) -> None:
-    replica, _ = replica.select(model.base_model)
-    replica.load(model.served_name, model.adapter_path)
-    prove_effect(replica, model.served_name, model.version)
+from babylon_rl.store.adapters import fetch_adapter
+from babylon_rl.store.versions import ModelVersion
 
 
 async def make_ready(model: ModelVersion, settings: Settings) -> None:

@@ -5,15 +5,16 @@ import shutil
 from typing import Any
 
 from babylon_rl.errors import RegistryError, StoreError
-from babylon_rl.release.deployments import current_routes
-from babylon_rl.release.registry import ModelVersion, get_version
-from babylon_rl.release.replicas import model_shelf
+from babylon_rl.settings import Settings
+from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import current_routes
+from babylon_rl.store.versions import ModelVersion, get_version
 
 
-async def upload_model(store: Store, version: str) -> None:
+async def upload_model(store: Store, settings: Settings, version: str) -> None:
     model = await get_version(store, version)
-    shelf = model_shelf(store.settings)
+    shelf = adapter_storage(settings)
     if not model.has_adapter:
         raise RegistryError(
             f"The adapter of {version} is missing from {model.adapter_path}. Restore it."
@@ -34,22 +35,22 @@ async def upload_model(store: Store, version: str) -> None:
     await asyncio.to_thread(shelf.upload, version, model.adapter_path, metadata)
 
 
-async def stored_models(store: Store) -> list[dict[str, Any]]:
+async def stored_models(settings: Settings) -> list[dict[str, Any]]:
     """Their metadata, oldest first."""
-    shelf = model_shelf(store.settings)
+    shelf = adapter_storage(settings)
     found = await asyncio.to_thread(lambda: [shelf.metadata(name) for name in shelf.names()])
     return sorted(found, key=lambda one: str(one.get("created_at")))
 
 
-async def delete_model(store: Store, version: str) -> None:
+async def delete_model(store: Store, settings: Settings, version: str) -> None:
     if any(version in (one.version, one.canary) for one in (await current_routes(store)).values()):
         raise RegistryError(f"{version} is live. Roll it back, or deploy another, first.")
-    await asyncio.to_thread(model_shelf(store.settings).delete, version)
+    await asyncio.to_thread(adapter_storage(settings).delete, version)
 
 
-async def forget_model(store: Store, model: ModelVersion) -> None:
+async def forget_model(settings: Settings, model: ModelVersion) -> None:
     """Delete its adapter, from storage and then from this machine. The registry keeps its row."""
-    shelf = model_shelf(store.settings)
+    shelf = adapter_storage(settings)
 
     def forget() -> None:
         stored = shelf.metadata(model.version) if shelf.holds(model.version) else {}

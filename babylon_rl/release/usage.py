@@ -5,17 +5,19 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from pydantic import SecretStr
 from sqlalchemy import DateTime, column, func, inspect, select, table
 from sqlalchemy.dialects.postgresql import distinct_on
 
+from babylon_rl.gateway.routing import archetype_asked_for, version_for
 from babylon_rl.ingestion.calls import call_digest
-from babylon_rl.release.deployments import deployment_history
-from babylon_rl.release.registry import list_versions
-from babylon_rl.release.routes import Deployment, Routes, archetype_asked_for, version_for
 from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
+from babylon_rl.settings.release import ServeSettings
 from babylon_rl.store.database import Store, pages
+from babylon_rl.store.deployments import Deployment, Routes, deployment_history
 from babylon_rl.store.postgres import Postgres
 from babylon_rl.store.tables import calls
+from babylon_rl.store.versions import list_versions
 
 _GRACE = timedelta(seconds=2)
 _TEXTS = ("systemPrompt", "userPrompt", "response")
@@ -23,7 +25,9 @@ _PROVIDERS = ("huggingface", "phala")
 """On these routes the game logs the provider's name, whichever model it asked for."""
 
 
-async def usage(store: Store) -> list[dict[str, Any]]:
+async def usage(
+    store: Store, serve: ServeSettings, database_url: SecretStr | None
+) -> list[dict[str, Any]]:
     """For the last day: each agent's calls to each model, and how many were not as deployed."""
     since = datetime.now(UTC) - timedelta(days=1)
     history = await deployment_history(store)
@@ -49,16 +53,16 @@ async def usage(store: Store) -> list[dict[str, Any]]:
             wrong["gateway", agent, version] += version not in wanted
 
     versions = {one.served_name: one.version for one in await list_versions(store)}
-    logged, through_gateway = await _game_calls(store, since)
+    logged, through_gateway = await _game_calls(store, serve, database_url, since)
     for agent, model, time in logged:
         # The log names no archetype, so any that this agent could have asked for will do.
         near = around(time.replace(tzinfo=UTC))
         live = {version_for(routes, archetype, agent) for routes in near for archetype in routes}
         is_due = all(version_for(routes, DEFAULT_ARCHETYPE, agent) for routes in near)
-        if model in comma_separated(store.settings.serve.aliases):
+        if model in comma_separated(serve.aliases):
             is_alias = (agent, model) in through_gateway
         else:
-            is_ours = archetype_asked_for(model, store.settings.serve) and model not in versions
+            is_ours = archetype_asked_for(model, serve) and model not in versions
             is_alias = bool(is_ours) or model in _PROVIDERS
         total["game", agent, model] += 1
         wrong["game", agent, model] += (
@@ -71,15 +75,17 @@ async def usage(store: Store) -> list[dict[str, Any]]:
     ]
 
 
-async def _game_calls(store: Store, since: datetime) -> tuple[list[Any], set[tuple[str, str]]]:
+async def _game_calls(
+    store: Store, serve: ServeSettings, database_url: SecretStr | None, since: datetime
+) -> tuple[list[Any], set[tuple[str, str]]]:
     """Return the calls that chose an action, and the agents and aliases that reached the gateway.
 
     The game may use other models for other jobs. An alias is also a model of Groq's, so an agent's
     newest call under it is looked for among those that the gateway answered.
     """
-    if store.settings.database_url is None:
+    if database_url is None:
         return [], set()
-    server = Postgres(store.settings.database_url.get_secret_value(), "DATABASE_URL")
+    server = Postgres(database_url.get_secret_value(), "DATABASE_URL")
     names: list[Any] = [column(name) for name in ("trajectoryId", "model", "purpose", *_TEXTS)]
     logs = table("llm_call_logs", *names, column("timestamp", DateTime), schema=server.schema)
     agents = table("trajectories", column("trajectoryId"), column("agentId"), schema=server.schema)
@@ -88,7 +94,7 @@ async def _game_calls(store: Store, since: datetime) -> tuple[list[Any], set[tup
         .outerjoin_from(logs, agents, logs.c.trajectoryId == agents.c.trajectoryId)
         .where(logs.c.timestamp >= since.replace(tzinfo=None), logs.c.purpose == "action")
     )
-    aliases = comma_separated(store.settings.serve.aliases)
+    aliases = comma_separated(serve.aliases)
     newest = (
         query.add_columns(*logs.c[_TEXTS])
         .where(logs.c.model.in_(aliases))

@@ -6,7 +6,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, column, event, func, inspect, select, table
+from pydantic import SecretStr
+from sqlalchemy import URL, column, event, func, inspect, select, table
+from sqlalchemy import Connection as SyncConnection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 from sqlalchemy.schema import CreateSchema
@@ -16,6 +18,7 @@ from babylon_rl.settings import Settings
 from babylon_rl.store.tables import REVISION
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Store")
 
 VERSION_TABLE = "babylon_rl_revision"
 SCHEMA = "babylon_rl"
@@ -31,25 +34,33 @@ _guards: ContextVar[tuple[Guard, ...]] = ContextVar("guards", default=())
 class Store:
     """Hands out transactions. Writers take turns, so what one has read stays true until it ends."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.home = settings, settings.home
+    def __init__(self, home: Path, url: SecretStr | None, lease_seconds: float) -> None:
+        self.home = home
+        self.lease_seconds = lease_seconds
+        self._url = url
         self.schema: str | None = None
         self._server = None
-        if settings.store_url:
+        if url:
             from babylon_rl.store.postgres import Postgres  # asyncpg is slow to import.
 
-            self._server = Postgres(settings.store_url.get_secret_value(), "BABYLON_RL_STORE_URL")
+            self._server = Postgres(url.get_secret_value(), "BABYLON_RL_STORE_URL")
             self.schema = self._server.schema = self._server.schema or SCHEMA
         self._engine = self._server.engine if self._server else _sqlite(self.home / "store.db")
 
+    def reconnect(self) -> "Store":
+        """Return a store on the same database with its own connections, for another thread."""
+        return Store(self.home, self._url, self.lease_seconds)
+
     @asynccontextmanager
     async def read(self) -> AsyncIterator[AsyncConnection]:
+        """Open a transaction for reading."""
         with self._server.explained(StoreError) if self._server else self._explained():
             async with self._engine.begin() as connection:
                 yield connection
 
     @asynccontextmanager
     async def write(self) -> AsyncIterator[AsyncConnection]:
+        """Open a transaction for writing, once every other writer has finished."""
         async with self.read() as connection:
             if self._server:
                 await connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
@@ -60,6 +71,7 @@ class Store:
             yield connection
 
     async def close(self) -> None:
+        """Close the connections."""
         await self._engine.dispose()
 
     @contextmanager
@@ -78,13 +90,20 @@ class Store:
 
 @asynccontextmanager
 async def open_store(settings: Settings) -> AsyncIterator[Store]:
+    """Open the store that the settings name, and bring its schema up to date."""
+    async with connected(Store(settings.home, settings.store_url, settings.lease_seconds)) as store:
+        yield store
+
+
+@asynccontextmanager
+async def connected(store: S) -> AsyncIterator[S]:
+    """Make the store's home and migrate its schema, and close the store when the block ends."""
     try:
-        settings.home.mkdir(parents=True, exist_ok=True)
+        store.home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StoreError(
-            f"Cannot use {settings.home} as the home: {error.strerror}. Choose another --home."
+            f"Cannot use {store.home} as the home: {error.strerror}. Choose another --home."
         ) from error
-    store = Store(settings)
     try:
         async with store.read() as connection:
             revision = await connection.run_sync(_revision, store.schema)
@@ -133,13 +152,13 @@ def _sqlite(path: Path) -> AsyncEngine:
     return engine
 
 
-def _revision(connection: Connection, schema: str | None) -> str | None:
+def _revision(connection: SyncConnection, schema: str | None) -> str | None:
     if not inspect(connection).has_table(VERSION_TABLE, schema=schema):
         return None
     return connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
 
 
-def _migrate(connection: Connection, schema: str | None) -> None:
+def _migrate(connection: SyncConnection, schema: str | None) -> None:
     from alembic import command, config, util
 
     if schema:

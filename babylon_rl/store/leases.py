@@ -58,7 +58,7 @@ async def lease_holder(store: Store, name: str) -> str | None:
 class _Lease:
     def __init__(self, name: str, store: Store) -> None:
         self.name, self.store = name, store
-        self.term = timedelta(seconds=store.settings.lease_seconds)
+        self.term = timedelta(seconds=store.lease_seconds)
         self.holder = f"process {os.getpid()} on {socket.gethostname()} ({uuid4().hex[:8]})"
         self.row = (leases.c.name == name) & (leases.c.holder == self.holder)
         self.ended, self.lost = Event(), False
@@ -75,7 +75,7 @@ class _Lease:
 
     async def keep(self) -> None:
         """A lease that ran out, but that nobody took, is still ours to renew."""
-        store = Store(self.store.settings)
+        store = self.store.reconnect()
         while not self.lost and not self.ended.wait(self.term.total_seconds() / 4):
             with suppress(BabylonError):
                 async with store.write() as db:

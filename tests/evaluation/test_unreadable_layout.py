@@ -13,12 +13,12 @@ from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.pipeline.readiness import plan_training, save_batch
-from babylon_rl.release.registry import get_version
-from babylon_rl.release.runs import result_for
+from babylon_rl.pipeline.results import result_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
+from babylon_rl.store.versions import get_version
 
 
 @pytest.fixture

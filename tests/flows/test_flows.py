@@ -33,16 +33,16 @@ from babylon_rl.ingestion import ingest as intake
 from babylon_rl.models.view_file import load_view
 from babylon_rl.operations import apply
 from babylon_rl.release import deployments
-from babylon_rl.release.deployments import live_version
-from babylon_rl.release.registry import list_versions, update_version
-from babylon_rl.release.runs import last_run
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_database
 from babylon_rl.sim.live.play import play
 from babylon_rl.sim.recorder import Recording, generate
+from babylon_rl.store.deployments import live_version
 from babylon_rl.store.leases import TRAINING, lease, lease_holder
 from babylon_rl.store.postgres import Postgres
+from babylon_rl.store.runs import last_run
 from babylon_rl.store.tables import batch_members, trajectories
+from babylon_rl.store.versions import list_versions, update_version
 from babylon_rl.tasks import data, evaluations, machine, models, release, triggers
 from tests import game_database, tiny
 from tests.versions import add_version
@@ -104,7 +104,7 @@ async def test_a_model_that_talks_nonsense_is_rejected_and_a_second_run_trains_n
     assert "unreadable" in first.reason
     assert first.pnl["candidate"] == first.pnl["incumbent"] == 0 < first.pnl["oracle"]
     assert (second.outcome, second.version) == ("not_ready", None)
-    assert (len(await list_versions(store)), (await last_run(store))["outcome"]) == (1, "not_ready")
+    assert (len(await list_versions(store)), (await last_run(store)).outcome) == (1, "not_ready")
 
 
 async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monkeypatch):
@@ -156,7 +156,7 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         patch.setattr(ModelPool, "player", broken)
         with pytest.raises(ModelError):
             await run()
-    assert (await last_run(store))["reason"] == "The model is away."
+    assert (await last_run(store)).reason == "The model is away."
     started = datetime.now(UTC)
     assert (await run()).version == "v1.0.0"
     assert await artifacts_since(started) == {
@@ -233,7 +233,7 @@ async def test_a_benchmark_on_the_workers_own_cards_takes_turns_with_training(
 
 async def test_an_hour_mends_the_games_tables(postgres, store, settings, monkeypatch):
     await game_database.create(url := await postgres.new_database())
-    await deployments.deploy(store, (await add_version(store)).version)
+    await deployments.deploy(store, store.opened_with, (await add_version(store)).version)
     monkeypatch.setenv("DATABASE_URL", url)
     await hourly(overrides={"home": str(settings.home), "game.write": True})
     async with game_database.connect(url) as game:
@@ -243,7 +243,7 @@ async def test_an_hour_mends_the_games_tables(postgres, store, settings, monkeyp
 async def test_a_backfill_says_when_a_canary_holds_it_up(store, settings):
     canary, waiting = [(await add_version(store)).version for _ in range(2)]
     await update_version(store, waiting, benchmark={"incumbent_version": None})
-    await deployments.deploy(store, canary, percent=10)
+    await deployments.deploy(store, store.opened_with, canary, percent=10)
     with pytest.raises(RegistryError, match=f"waits for the canary {canary}"):
         await backfill(*["2025-01-01T00:00"] * 2, overrides={"home": str(settings.home)})
 

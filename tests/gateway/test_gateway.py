@@ -8,15 +8,15 @@ import pytest
 from fastapi import FastAPI, Request
 from sqlalchemy import select, update
 
+from babylon_rl import deploy, open_store, rollback
 from babylon_rl.errors import ModelError
 from babylon_rl.gateway.adapters import Adapters
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.batch import load_batch
 from babylon_rl.pipeline.readiness import plan_training, save_batch
-from babylon_rl.release.deployments import deploy, live_version, rollback
 from babylon_rl.release.usage import usage
 from babylon_rl.rewards.scoring import score
-from babylon_rl.store.database import open_store
+from babylon_rl.store.deployments import live_version
 from babylon_rl.store.tables import calls
 from tests import records
 from tests.services import until, web_app
@@ -65,7 +65,10 @@ async def test_a_deploy_changes_the_answer_and_a_rollback_changes_it_back(
     assert [version for version, _ in answers] == ["base", "v1.0.0", "v1.0.1", "v1.0.0", "base"]
     assert (len({text for _, text in answers}), answers[3:]) == (3, answers[1::-1])
     await noted(store, 9)
-    assert [(row["model"], row["not_as_deployed"]) for row in await usage(store)] == [
+    assert [
+        (row["model"], row["not_as_deployed"])
+        for row in await usage(store, store.opened_with.serve, store.opened_with.database_url)
+    ] == [
         ("base", 0),
         ("v1.0.0", 0),
         ("v1.0.1", 0),
@@ -141,7 +144,10 @@ async def test_calls_past_the_limit_get_429_and_the_fallback_is_marked_until_vll
         until(lambda: httpx.get(str(client.base_url.join("/health"))).json()["status"] == "ok")
         assert ask(client)[0] == "base"
     await noted(store, 2)
-    assert [(row["model"], row["not_as_deployed"]) for row in await usage(store)] == [
+    assert [
+        (row["model"], row["not_as_deployed"])
+        for row in await usage(store, store.opened_with.serve, store.opened_with.database_url)
+    ] == [
         ("base", 0),
         ("fallback", 1),
     ]

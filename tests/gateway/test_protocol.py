@@ -9,10 +9,9 @@ import openai
 import pytest
 from fastapi import FastAPI, Request
 
+from babylon_rl import deploy, open_store
 from babylon_rl.ingestion.values import storable
-from babylon_rl.release.deployments import deploy
 from babylon_rl.release.usage import usage
-from babylon_rl.store.database import open_store
 from tests import game_database, tiny
 from tests.gateway.test_gateway import MESSAGES, SYSTEM, USER, ask, noted
 from tests.services import until, web_app
@@ -217,5 +216,11 @@ async def test_usage_flags_only_the_games_calls_that_went_elsewhere(
     for model, reply in replies.items():
         await game_database.execute(url, insert, later, model, SYSTEM, USER, storable(reply))
     async with open_store(configure({"database_url": url})) as with_game:
-        flagged = {row["model"] for row in await usage(with_game) if row["not_as_deployed"]}
+        flagged = {
+            row["model"]
+            for row in await usage(
+                with_game, with_game.opened_with.serve, with_game.opened_with.database_url
+            )
+            if row["not_as_deployed"]
+        }
     assert flagged == {"gpt-4", "llama-3.1-8b-instant"}

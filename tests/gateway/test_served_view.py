@@ -7,15 +7,15 @@ from functools import partial
 import pytest
 from sqlalchemy import insert
 
+from babylon_rl import deploy
 from babylon_rl.evaluation.players import Model, open_model_pool
 from babylon_rl.evaluation.runner import StepResult, play
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.models.chat import ChatFormat
 from babylon_rl.models.view_file import VIEW_FILE, load_view
-from babylon_rl.release.deployments import deploy
-from babylon_rl.release.registry import get_version, register, update_version
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.store.tables import batches
+from babylon_rl.store.versions import get_version, register, update_version
 from babylon_rl.training.samples import LoggedReply, SampleEncoder
 from babylon_rl.training.trainer import Work, fit
 from tests import lessons, tiny
@@ -57,7 +57,7 @@ async def version(store, trained):
     async with store.write() as db:
         batch_id = (await db.execute(insert(batches).returning(batches.c.id))).scalar_one()
     adapter = shutil.copytree(trained[0], store.home / "models/.new/adapter")
-    name = await register(store, store.settings, batch_id, adapter, dict(trained[1]))
+    name = await register(store, store.opened_with.public(), batch_id, adapter, dict(trained[1]))
     await update_version(store, name, verdict="promoted")
     await deploy(store, name)
     return await get_version(store, name)
@@ -97,7 +97,7 @@ async def test_the_gateway_serves_the_tokens_that_training_read(
 
 
 async def test_the_view_comes_from_storage_with_its_adapter(store, version, serve, trained_tokens):
-    await upload_model(store, version.version)
+    await upload_model(store, store.opened_with, version.version)
     shutil.rmtree(version.adapter_path)
     assert tuple(served(serve()).prompt_token_ids) == trained_tokens
 

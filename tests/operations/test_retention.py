@@ -7,14 +7,14 @@ from sqlalchemy import update
 
 from babylon_rl import deploy, rollback
 from babylon_rl.operations.retention import prune
-from babylon_rl.release.registry import list_versions
 from babylon_rl.release.stored_models import stored_models, upload_model
 from babylon_rl.store.tables import versions
+from babylon_rl.store.versions import list_versions
 from tests.records import put
 from tests.versions import add_version
 
 
-async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(store):
+async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(store, settings):
     verdicts = ["rejected", "inconclusive", "promoted", None, "rejected"]
     *_, forced = [await add_version(store, verdict=verdict) for verdict in verdicts]
     await deploy(store, forced.version, force=True, reason="To see.")
@@ -24,16 +24,16 @@ async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(stor
     async with store.write() as db:
         await db.execute(aged.where(versions.c.version != recent.version))
     for model in await list_versions(store):
-        await upload_model(store, model.version)
+        await upload_model(store, settings, model.version)
 
-    assert [(await prune(store))["adapters"] for _ in range(2)] == [2, 0]
+    assert [(await prune(store, settings))["adapters"] for _ in range(2)] == [2, 0]
     kept = {f"v1.0.{number}" for number in range(2, 7)}
     assert {one.version for one in await list_versions(store) if one.has_adapter} == kept
-    assert {one["version"] for one in await stored_models(store)} == kept
+    assert {one["version"] for one in await stored_models(settings)} == kept
 
 
 @pytest.mark.parametrize("store_server", [None])
-async def test_files_go_by_their_age_and_a_users_own_stay(store):
+async def test_files_go_by_their_age_and_a_users_own_stay(store, settings):
     stays = {
         ("checkpoints/batch-1-a/step-20/state", 2): True,
         ("checkpoints/batch-2-a/step-20/state", 4): False,
@@ -49,5 +49,5 @@ async def test_files_go_by_their_age_and_a_users_own_stay(store):
     for name, days in stays:
         for path in [store.home / name, *(store.home / name).parents][: name.count("/")]:
             os.utime(path, (time.time() - days * 86_400,) * 2)
-    await prune(store)
+    await prune(store, settings)
     assert {key: (store.home / key[0]).exists() for key in stays} == stays

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from babylon_rl import deploy
 from babylon_rl.errors import ModelError, UnavailableError
 from babylon_rl.evaluation.history import evaluation_result, list_evaluations, open_evaluation
 from babylon_rl.evaluation.metrics import mean_drawdown
@@ -16,8 +17,8 @@ from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.pipeline.readiness import plan_training, save_batch
-from babylon_rl.release.deployments import deploy, unfinished_version
-from babylon_rl.release.runs import result_for
+from babylon_rl.pipeline.results import result_for
+from babylon_rl.release.deployments import unfinished_version
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import GateSettings
 from babylon_rl.sim.recorder import Recording, generate

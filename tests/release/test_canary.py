@@ -8,14 +8,15 @@ from fastapi import FastAPI
 from pydantic import SecretStr
 from sqlalchemy import insert
 
+from babylon_rl import deploy, open_store, rollback
+from babylon_rl.gateway.routing import version_for
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.release import deployments
 from babylon_rl.release.canary import Agent, level_at, look_due, rule, watch
-from babylon_rl.release.routes import version_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import CanarySettings
-from babylon_rl.store.database import open_store
+from babylon_rl.store.deployments import current_routes, live_version
 from babylon_rl.store.tables import calls
 from tests import records
 from tests.services import web_app
@@ -29,7 +30,7 @@ def settings(configure):
 
 async def traffic(store, logs, canary, loss=0, errors=0):
     """One call and one trajectory for each of 100 agents. Returns those that got the canary."""
-    routes, notes, rows = await deployments.current_routes(store), [], []
+    routes, notes, rows = await current_routes(store), [], []
     rng = random.Random(routes["default"].id)
     for agent in range(100):
         version = version_for(routes, "trader", str(agent))
@@ -46,31 +47,31 @@ async def traffic(store, logs, canary, loss=0, errors=0):
     async with store.write() as db:
         await db.execute(insert(calls), notes)
     await ingest(
-        store, store.settings, [records.put(logs / f"{digest}.jsonl", records.lines(*rows))]
+        store, store.opened_with, [records.put(logs / f"{digest}.jsonl", records.lines(*rows))]
     )
-    await score(store, store.settings)
+    await score(store, store.opened_with)
     return {note["agent"] for note in notes if note["version"] == canary}
 
 
 @pytest.fixture
 async def canary(store):
-    await deployments.deploy(store, (await add_version(store)).version)
-    await deployments.deploy(store, version := (await add_version(store)).version, percent=10)
+    await deploy(store, (await add_version(store)).version)
+    await deploy(store, version := (await add_version(store)).version, percent=10)
     return version
 
 
 async def test_a_good_canary_reaches_everyone(store, logs, canary):
-    assert [one["action"] for one in await watch(store)] == ["wait"]
+    assert [one["action"] for one in await watch(store, store.opened_with)] == ["wait"]
     reached = []
     for percent in (30, 90, 100):
         reached.append(await traffic(store, logs, canary))
-        assert [(one["action"], one["percent"]) for one in await watch(store)] == [
-            ("widen", percent)
-        ]
+        assert [
+            (one["action"], one["percent"]) for one in await watch(store, store.opened_with)
+        ] == [("widen", percent)]
     assert reached[0] < reached[1] < reached[2]
     assert [len(agents) for agents in reached] == pytest.approx([10, 30, 90], abs=9)
-    assert (await deployments.live_version(store), await watch(store)) == (canary, [])
-    assert (await deployments.rollback(store)).version == "v1.0.0"
+    assert (await live_version(store), await watch(store, store.opened_with)) == (canary, [])
+    assert (await rollback(store)).version == "v1.0.0"
 
 
 @pytest.mark.parametrize(
@@ -86,9 +87,9 @@ async def test_a_harmful_canary_is_rolled_back_for_good(store, logs, canary, har
     await traffic(store, logs, canary, **harm)
     with web_app(hook) as url:
         async with open_store(
-            store.settings.model_copy(update={"webhook_url": SecretStr(f"{url}/secret")})
+            store.opened_with.model_copy(update={"webhook_url": SecretStr(f"{url}/secret")})
         ) as hooked:
-            (news,) = await watch(hooked)
+            (news,) = await watch(hooked, hooked.opened_with)
     assert (news["action"], words in news["reason"], heard[0]["version"]) == (
         "roll back",
         True,

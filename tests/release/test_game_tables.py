@@ -4,17 +4,17 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import update
 
+from babylon_rl import deploy, open_store, rollback
 from babylon_rl.errors import RegistryError, SourceError
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.pipeline.readiness import plan_training, save_batch
-from babylon_rl.release import deployments
-from babylon_rl.release.registry import get_version
 from babylon_rl.release.usage import usage
 from babylon_rl.rewards.scoring import score
-from babylon_rl.store.database import open_store
+from babylon_rl.store.deployments import live_version
 from babylon_rl.store.tables import scores
+from babylon_rl.store.versions import get_version
 from tests import game_database
 from tests.records import row
 from tests.versions import add_version
@@ -55,24 +55,24 @@ async def fetch(url, query):
 async def test_the_game_follows_deploys_and_rollbacks_and_never_a_candidate(store, game, configure):
     first, second, third = [await add_version(store) for _ in range(3)]
     async with open_store(configure({"database_url": game})) as switched_off:
-        await deployments.deploy(switched_off, first.version)
+        await deploy(switched_off, first.version)
     assert await fetch(game, "SELECT id FROM trained_models") == []
     degen, _ = await add_version(store, "degen"), await add_version(store, verdict=None)
     for change, picked in [
-        (deployments.deploy(store, degen.version), first),
-        (deployments.deploy(store, second.version, percent=50), first),
-        (deployments.deploy(store, second.version), second),
-        (deployments.deploy(store, third.version), third),
-        (deployments.rollback(store, version=first.version), first),
-        (deployments.rollback(store), None),
+        (deploy(store, degen.version), first),
+        (deploy(store, second.version, percent=50), first),
+        (deploy(store, second.version), second),
+        (deploy(store, third.version), third),
+        (rollback(store, version=first.version), first),
+        (rollback(store), None),
     ]:
         await change
         assert await fetch(game, THE_GAMES_QUERY) == ([(picked.served_name,)] if picked else [])
-    await asyncio.gather(*(deployments.deploy(store, one.version) for one in (first, second)))
-    live = await get_version(store, await deployments.live_version(store))
+    await asyncio.gather(*(deploy(store, one.version) for one in (first, second)))
+    live = await get_version(store, await live_version(store))
     assert await fetch(game, THE_GAMES_QUERY) == [(live.served_name,)]
     with pytest.raises(RegistryError, match="was not live before"):
-        await deployments.rollback(store, version=third.version)
+        await rollback(store, version=third.version)
 
 
 async def test_another_pipelines_rows_are_left_alone_but_may_not_silently_win(store, game):
@@ -81,7 +81,7 @@ async def test_another_pipelines_rows_are_left_alone_but_may_not_silently_win(st
         VALUES ('x', 'babylon-rl-v1.0.0', 'v', 'b', 's', 'ready', '2999-01-01', now())"""
     await game_database.execute(game, theirs)
     with pytest.raises(SourceError, match="newer row 'x'"):
-        await deployments.deploy(store, (await add_version(store)).version)
+        await deploy(store, (await add_version(store)).version)
     assert await fetch(game, "SELECT status FROM trained_models ORDER BY 1") == [
         ("deployed",),
         ("ready",),
@@ -101,7 +101,7 @@ async def test_batches_benchmarks_and_judge_scores_are_written_and_usage_is_chec
         store, settings, await save_batch(store, await plan_training(store, settings))
     )
     await trial.benchmark(store, settings, version)
-    await deployments.deploy(store, version, force=True, reason="To see.")
+    await deploy(store, version, force=True, reason="To see.")
     marks = """SELECT "usedInTraining", "aiJudgeReward", "aiJudgeReasoning" FROM trajectories
         ORDER BY id"""
     assert await fetch(game, marks) == [
@@ -128,7 +128,10 @@ async def test_batches_benchmarks_and_judge_scores_are_written_and_usage_is_chec
         await game_database.execute(
             game, "INSERT INTO llm_call_logs VALUES ($1, $2, $3, 'action')", *values
         )
-    assert [(one["agent"], one["not_as_deployed"]) for one in await usage(store)] == [
+    assert [
+        (one["agent"], one["not_as_deployed"])
+        for one in await usage(store, store.opened_with.serve, store.opened_with.database_url)
+    ] == [
         ("agent-1", 0),
         ("agent-2", 1),
         ("agent-3", 0),
@@ -138,6 +141,6 @@ async def test_batches_benchmarks_and_judge_scores_are_written_and_usage_is_chec
 async def test_a_version_with_a_prompt_view_says_so_in_its_row(store, game):
     await add_version(store)
     viewed = await add_version(store, prompt_view="Serve it through the gateway.")
-    await deployments.deploy(store, viewed.version)
+    await deploy(store, viewed.version)
     notes = """SELECT "evalMetrics"->>'promptView' FROM trained_models ORDER BY version"""
     assert await fetch(game, notes) == [(None,), ("Serve it through the gateway.",)]

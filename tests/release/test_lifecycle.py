@@ -7,14 +7,16 @@ from itertools import count
 
 import pytest
 
+from babylon_rl import deploy, rollback
 from babylon_rl.errors import RegistryError, TrainingError
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.batch import load_batch
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release import deployments
-from babylon_rl.release.registry import get_version, list_versions, update_version
 from babylon_rl.rewards.scoring import score
+from babylon_rl.store.deployments import deployment_history, live_version
+from babylon_rl.store.versions import get_version, list_versions, update_version
 from tests.records import START, lines, put, row
 
 
@@ -56,9 +58,7 @@ class Loop:
         batch_id = await save_batch(self.store, await self.plan())
         version = await train_candidate(self.store, self.settings, batch_id)
         against = {
-            "incumbent_version": await deployments.live_version(
-                self.store, self.settings.training.archetype
-            )
+            "incumbent_version": await live_version(self.store, self.settings.training.archetype)
         }
         await update_version(self.store, version, verdict=verdict, benchmark=against)
         return version
@@ -75,7 +75,7 @@ def loop(store, settings, logs, in_process):
 
 async def test_a_child_trains_only_on_what_its_ancestors_did_not(loop, store):
     first = await loop.new_version()
-    await deployments.promote(store, first)
+    await deployments.promote(store, store.opened_with, first)
     await loop.log_hours(1)
     assert "1 new groups" in (await loop.plan()).reason
     await loop.log(row(3, finalPnL=9))  # Late, and its peers are trained already.
@@ -127,18 +127,14 @@ async def test_a_batch_is_trained_once_and_a_failure_registers_nothing(
 async def test_rollback_goes_back_one_deploy_at_a_time(loop, store):
     first, second = await loop.new_version(), await loop.new_version()
     for version in (first, second, second):
-        await deployments.deploy(store, version)
-    assert (
-        (await deployments.rollback(store)).version
-        == first
-        == await deployments.live_version(store)
-    )
+        await deploy(store, version)
+    assert (await rollback(store)).version == first == await live_version(store)
     assert await deployments.unfinished_version(store) is None
-    assert await deployments.promote(store, second) is None
-    assert (await deployments.rollback(store)).version is None
+    assert await deployments.promote(store, store.opened_with, second) is None
+    assert (await rollback(store)).version is None
     with pytest.raises(RegistryError, match="nothing to roll back"):
-        await deployments.rollback(store)
-    history = await deployments.deployment_history(store)
+        await rollback(store)
+    history = await deployment_history(store)
     assert [one.action for one in history] == ["deploy", "deploy", "rollback", "rollback"]
 
 
@@ -146,17 +142,19 @@ async def test_a_version_that_did_not_pass_takes_force_and_a_reason(loop, store)
     version = await loop.new_version("inconclusive")
     for attempt in ({}, {"force": True}, {"reason": "why"}):
         with pytest.raises(RegistryError, match="--force and a --reason"):
-            await deployments.deploy(store, version, **attempt)
-    assert await deployments.promote(store, version) is None
-    forced = await deployments.deploy(store, version, force=True, reason="A trial.")
+            await deploy(store, version, **attempt)
+    assert await deployments.promote(store, store.opened_with, version) is None
+    forced = await deploy(store, version, force=True, reason="A trial.")
     assert (forced.action, forced.version, forced.reason) == ("force", version, "A trial.")
 
 
 async def test_of_two_that_beat_the_same_incumbent_only_one_goes_live(loop, store):
     rivals = await loop.new_version(), await loop.new_version()
     assert await deployments.unfinished_version(store) == rivals[1]
-    await asyncio.gather(*(deployments.promote(store, version) for version in rivals))
-    assert len(await deployments.deployment_history(store)) == 1
+    await asyncio.gather(
+        *(deployments.promote(store, store.opened_with, version) for version in rivals)
+    )
+    assert len(await deployment_history(store)) == 1
 
 
 async def test_deploys_from_any_caller_take_turns(loop, store, monkeypatch):
@@ -167,7 +165,9 @@ async def test_deploys_from_any_caller_take_turns(loop, store, monkeypatch):
 
     seen, (passed, chosen) = [], [await loop.new_version() for _ in range(2)]
     monkeypatch.setattr(deployments, "make_ready", load)
-    await asyncio.gather(deployments.promote(store, passed), deployments.deploy(store, chosen))
+    await asyncio.gather(
+        deployments.promote(store, store.opened_with, passed), deploy(store, chosen)
+    )
     assert seen[::2] == seen[1::2]
 
 
@@ -175,21 +175,21 @@ async def test_a_version_whose_adapter_is_gone_cannot_go_live(loop, store):
     version = await loop.new_version()
     shutil.rmtree((await get_version(store, version)).adapter_path)
     with pytest.raises(RegistryError, match="missing"):
-        await deployments.deploy(store, version)
-    assert await deployments.live_version(store) is None
+        await deploy(store, version)
+    assert await live_version(store) is None
     assert await deployments.unfinished_version(store) is None
 
 
 async def test_rollback_passes_over_a_version_whose_adapter_is_gone(loop, store):
     versions = [await loop.new_version() for _ in range(3)]
     for version in versions:
-        await deployments.deploy(store, version)
+        await deploy(store, version)
     shutil.rmtree((await get_version(store, versions[1])).adapter_path)
-    assert (await deployments.rollback(store)).version == versions[0]
+    assert (await rollback(store)).version == versions[0]
 
 
 async def test_another_rank_starts_from_the_base_model(loop, store, configure, tiny_model):
-    await deployments.deploy(store, version := await loop.new_version())
+    await deploy(store, version := await loop.new_version())
     narrow = configure(
         {"training.base_model": tiny_model, "training.lora_rank": 4, "readiness.continue_from": 0}
     )
@@ -216,7 +216,7 @@ async def test_the_starting_point_follows_the_count_of_scored_trajectories(
     )
     await loop.log_hours(2)
     assert ((await plan()).ready, (await plan()).start.strategy) == (True, "force_first")
-    await deployments.promote(store, version := await loop.train())
+    await deployments.promote(store, store.opened_with, version := await loop.train())
     await loop.log_hours(1)
     assert (await plan()).missing == {"groups": 1, "trajectories": 4}
     assert (await plan(force=True)).ready
@@ -235,22 +235,20 @@ async def test_it_continues_only_from_what_passed_and_was_not_rolled_back(loop, 
         return (await loop.plan()).start.parent
 
     for _ in range(2):
-        await deployments.promote(store, await loop.new_version())
-    await deployments.deploy(
-        store, await loop.new_version("rejected"), force=True, reason="A trial."
-    )
+        await deployments.promote(store, store.opened_with, await loop.new_version())
+    await deploy(store, await loop.new_version("rejected"), force=True, reason="A trial.")
     assert await parent() == "v1.0.1"
     for expected in ("v1.0.1", "v1.0.0", None):
-        await deployments.rollback(store)
+        await rollback(store)
         assert await parent() == expected
-    await deployments.deploy(store, "v1.0.1")
+    await deploy(store, "v1.0.1")
     assert await parent() == "v1.0.1"
 
 
 async def test_an_archetypes_adapter_has_its_own_data_and_its_own_place(
     loop, store, configure, tiny_model
 ):
-    await deployments.promote(store, shared := await loop.new_version())
+    await deployments.promote(store, store.opened_with, shared := await loop.new_version())
     await loop.log(row(5, archetype="degen", finalPnL=1), row(6, archetype="degen", finalPnL=9))
     loop.settings = configure(
         {"training.base_model": tiny_model, "training.archetype": "Degen", "readiness.force": True}
@@ -261,10 +259,10 @@ async def test_an_archetypes_adapter_has_its_own_data_and_its_own_place(
         2,
         shared,
     )
-    await deployments.promote(store, own.version)
-    assert [await deployments.live_version(store, name) for name in ("degen", "trader")] == [
+    await deployments.promote(store, store.opened_with, own.version)
+    assert [await live_version(store, name) for name in ("degen", "trader")] == [
         own.version,
         shared,
     ]
-    await deployments.rollback(store, archetype="degen")
-    assert await deployments.live_version(store, "degen") == shared
+    await rollback(store, archetype="degen")
+    assert await live_version(store, "degen") == shared

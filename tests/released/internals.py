@@ -7,7 +7,7 @@ from babylon_rl.envs.bridge_server import bridge_app
 from babylon_rl.gateway.app import gateway_app
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.identity import fingerprint
-from babylon_rl.release.routes import Deployment
+from babylon_rl.store.deployments import Deployment
 
 __all__ = ["Deployment", "app", "bridge_app", "call_digest", "fingerprint", "gateway_app"]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from babylon_rl import open_store
 from babylon_rl.store.blobs import open_blobs
-from babylon_rl.store.database import open_store
 from tests.records import art, lines, put, row
 from tests.versions import add_version
 

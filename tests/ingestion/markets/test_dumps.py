@@ -146,8 +146,8 @@ async def test_an_archive_settles_the_same_in_another_home(
     settle, logs, store, configure, tmp_path
 ):
     assert await settle(dump(logs, **TABLES)) == SETTLED
-    await archive_window(store, WINDOW)
-    window_shelf(store).download(WINDOW, fetched := tmp_path / "fetched")
+    await archive_window(store, store.opened_with, WINDOW)
+    window_shelf(store.opened_with).download(WINDOW, fetched := tmp_path / "fetched")
     elsewhere = configure(NO_FEES | {"home": tmp_path / "elsewhere"})
     async with open_store(elsewhere) as other_store:
         assert await Settler(other_store, elsewhere, fetched)() == SETTLED

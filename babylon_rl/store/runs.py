@@ -1,13 +1,12 @@
 """Each run of the loop: the settings that it resolved, and how it ended."""
 
+from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import delete, insert, select, update
 
-from babylon_rl.release.deployments import live_version
-from babylon_rl.release.registry import get_version
-from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.tables import runs
 
@@ -16,6 +15,8 @@ PLAYERS = ("candidate", "incumbent", "scripted", "oracle")
 
 
 class RunResult(BaseModel):
+    """What a run of the loop did. The flow `train` returns it, and `run --json` prints it."""
+
     outcome: str
     """A verdict, or `not_ready`."""
     reason: str
@@ -31,42 +32,45 @@ class RunResult(BaseModel):
     report_path: str | None = None
 
 
-async def start_run(store: Store, settings: Settings, run_id: str) -> None:
-    """Call it under the training lease: any other run that has not ended is then dead."""
+class RunRecord(BaseModel):
+    """When a run began, and how it ended. It has no outcome while it runs."""
+
+    outcome: str | None
+    reason: str | None
+    created_at: datetime
+
+
+async def start_run(store: Store, settings: Mapping[str, Any], run_id: str) -> None:
+    """Record the start of a run, and mark every other run that has not ended as failed.
+
+    Call it under the training lease, since only then is it certain that those runs are dead.
+    """
     dead = update(runs).values(outcome="failed", reason="It died, or lost its lease.")
     async with store.write() as db:
         await db.execute(dead.where(runs.c.outcome.is_(None)))
         await db.execute(delete(runs).where(runs.c.id == run_id))
-        await db.execute(insert(runs).values(id=run_id, settings=settings.public()))
+        await db.execute(insert(runs).values(id=run_id, settings=settings))
 
 
 async def end_run(store: Store, run_id: str, outcome: str, reason: str) -> None:
+    """Record how a run ended."""
     async with store.write() as db:
         await db.execute(
             update(runs).where(runs.c.id == run_id).values(outcome=outcome, reason=reason)
         )
 
 
-async def last_run(store: Store) -> dict[str, Any] | None:
+async def last_run(store: Store) -> RunRecord | None:
+    """Return the run that began most recently."""
     query = select(*runs.c["outcome", "reason", "created_at"]).order_by(runs.c.created_at.desc())
     async with store.read() as db:
         row = (await db.execute(query.limit(1))).first()
-    return row._asdict() if row else None
+    return RunRecord(**row._asdict()) if row else None
 
 
-async def result_for(store: Store, version: str) -> RunResult:
-    model = await get_version(store, version)
-    assert model.verdict and model.reason and model.benchmark  # noqa: PT018
-    summary = model.benchmark["summary"]
-    return RunResult(
-        outcome=model.verdict,
-        reason=model.reason,
-        base_model=model.base_model,
-        version=version,
-        adapter_path=str(model.adapter_path),
-        incumbent_version=model.benchmark["incumbent_version"],
-        live_version=await live_version(store, model.archetype),
-        pnl={player: summary.get(player, {}).get("pnl") for player in PLAYERS},
-        evidence=model.benchmark["evidence"],
-        benchmark=summary,
-    )
+async def delete_ended_runs(store: Store, before: datetime) -> None:
+    """Delete the records of the runs that began before a time and have ended."""
+    async with store.write() as db:
+        await db.execute(
+            delete(runs).where(runs.c.created_at < before, runs.c.outcome.is_not(None))
+        )

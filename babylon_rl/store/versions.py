@@ -1,31 +1,36 @@
 """The registry: each model version, with its parent, data, settings, metrics and verdict."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, delete, func, insert, select, update
-from sqlalchemy.ext.asyncio import AsyncConnection
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import Row, delete, func, insert, select, update
 
 from babylon_rl.errors import RegistryError
 from babylon_rl.game.causes import fit_warning
-from babylon_rl.settings import Settings
-from babylon_rl.store.database import Store, pages
+from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.tables import batch_members, batches, versions
 
 
 class Verdict(StrEnum):
+    """What the gate decided about a version."""
+
     PROMOTED = "promoted"
     REJECTED = "rejected"
     INCONCLUSIVE = "inconclusive"
 
 
-@dataclass(frozen=True)
-class ModelVersion:
+class ModelVersion(BaseModel):
+    """A trained adapter, as the registry records it."""
+
+    model_config = ConfigDict(frozen=True)
+
     version: str
     parent: str | None
+    """The version whose weights its training started from. None is the base model."""
     archetype: str
     base_model: str
     adapter_path: Path
@@ -34,22 +39,25 @@ class ModelVersion:
     settings: dict[str, Any]
     metrics: dict[str, Any]
     benchmark: dict[str, Any] | None
+    """A summary of its latest trial."""
     verdict: Verdict | None
     reason: str | None
+    """Why the gate gave that verdict."""
     created_at: datetime
 
     @property
     def served_name(self) -> str:
+        """Return the name under which servers load this adapter."""
         return served_name(self.adapter_path)
 
     @property
     def view_note(self) -> str | None:
-        """What anyone who takes the adapter elsewhere must know, if it has a prompt view."""
+        """Return the note on its prompt view for anyone who takes the adapter elsewhere."""
         return self.metrics.get("prompt_view")
 
     @property
     def warnings(self) -> list[str]:
-        """Of the samples that did not fit in its training, and of what its trial left out."""
+        """Return warnings about samples that did not fit, and about what its trial left out."""
         samples = self.metrics.get("samples", {})
         total = samples.get("kept", 0) + samples.get("dropped", 0)
         fit = fit_warning(self.metrics.get("sample_causes", {}), total)
@@ -57,15 +65,20 @@ class ModelVersion:
 
     @property
     def adapter_bytes(self) -> int:
+        """Return the size of the adapter's weights."""
         return (self.adapter_path / "adapter_model.safetensors").stat().st_size
 
     @property
     def has_adapter(self) -> bool:
+        """Tell whether the adapter's weights are on this machine."""
         return (self.adapter_path / "adapter_model.safetensors").is_file()
 
 
 def served_name(folder: Path) -> str:
-    """No other weights ever had it, even in another home: vLLM's cache is keyed on it."""
+    """Return the name for the adapter in a folder.
+
+    No other weights ever had that name, even in another home, since vLLM's cache is keyed on it.
+    """
     return f"babylon-{folder.name}"
 
 
@@ -74,14 +87,21 @@ _VERSIONS = select(versions, _SIZE.scalar_subquery().label("trajectories"))
 
 
 async def register(
-    store: Store, settings: Settings, batch_id: int, adapter: Path, metrics: dict[str, Any]
+    store: Store,
+    settings: Mapping[str, Any],
+    batch_id: int,
+    adapter: Path,
+    metrics: Mapping[str, Any],
 ) -> str:
-    """Give a finished adapter the next version, and move it to its place in the home."""
-    unreached = metrics.pop("unreached", [])
-    own = batch_members.c.batch_id == batch_id
+    """Give a finished adapter the next version, and move it to its place in the home.
+
+    `settings` are those it was trained under, as `Settings.public` gives them. Trajectories that
+    the training did not reach leave the batch, so that the next run can have them.
+    """
+    in_batch = batch_members.c.batch_id == batch_id
     async with store.write() as db:
-        for keys in pages(unreached):  # What the caps left untrained is there for the next run.
-            await db.execute(delete(batch_members).where(own, batch_members.c.key.in_(keys)))
+        for keys in pages(metrics.get("unreached", [])):
+            await db.execute(delete(batch_members).where(in_batch, batch_members.c.key.in_(keys)))
         version = f"v1.0.{await db.scalar(select(func.count()).select_from(versions))}"
         # The scratch folder's name keeps this one apart from any that a crash left behind.
         folder = Path("models", f"{version}-{adapter.parent.name.lstrip('.')}")
@@ -90,11 +110,11 @@ async def register(
                 version=version,
                 batch_id=batch_id,
                 parent=select(batches.c.parent).where(batches.c.id == batch_id).scalar_subquery(),
-                archetype=settings.training.archetype,
-                base_model=settings.training.base_model,
+                archetype=settings["training"]["archetype"],
+                base_model=settings["training"]["base_model"],
                 folder=folder.as_posix(),
-                settings=settings.public(),
-                metrics=metrics,
+                settings=settings,
+                metrics={name: value for name, value in metrics.items() if name != "unreached"},
             )
         )
         adapter.rename(store.home / folder)
@@ -102,10 +122,30 @@ async def register(
 
 
 async def list_versions(
-    store: Store, *conditions: ColumnElement[bool], last: int | None = None
+    store: Store,
+    *,
+    archetype: str | None = None,
+    base_model: str | None = None,
+    verdict: Verdict | None = None,
+    names: Collection[str] | None = None,
+    up_to: datetime | None = None,
+    last: int | None = None,
 ) -> list[ModelVersion]:
-    """Oldest first. Each holds its training curve, so what runs hourly asks for the `last` few."""
-    chosen = select(versions.c.version).where(*conditions).order_by(versions.c.created_at.desc())
+    """Return the versions that match every filter given, oldest first.
+
+    Each holds its training curve, so code that runs hourly should ask for only the `last` few.
+    """
+    chosen = select(versions.c.version).order_by(versions.c.created_at.desc())
+    if archetype is not None:
+        chosen = chosen.where(versions.c.archetype == archetype)
+    if base_model is not None:
+        chosen = chosen.where(versions.c.base_model == base_model)
+    if verdict is not None:
+        chosen = chosen.where(versions.c.verdict == verdict.value)
+    if names is not None:
+        chosen = chosen.where(versions.c.version.in_(names))
+    if up_to is not None:
+        chosen = chosen.where(versions.c.created_at <= up_to)
     query = _VERSIONS.where(versions.c.version.in_(chosen.limit(last).correlate(None)))
     async with store.read() as db:
         rows = await db.execute(query.order_by(versions.c.created_at))
@@ -113,6 +153,7 @@ async def list_versions(
 
 
 async def get_version(store: Store, version: str) -> ModelVersion:
+    """Return a version by its name, or raise RegistryError."""
     async with store.read() as db:
         row = (await db.execute(_VERSIONS.where(versions.c.version == version))).first()
     if row is None:
@@ -122,12 +163,12 @@ async def get_version(store: Store, version: str) -> ModelVersion:
 
 async def newest_version(store: Store, archetype: str) -> ModelVersion | None:
     """Return the archetype's newest version, or None if its adapter is missing."""
-    newest = await list_versions(store, versions.c.archetype == archetype, last=1)
+    newest = await list_versions(store, archetype=archetype, last=1)
     return next((model for model in newest if model.has_adapter), None)
 
 
-async def ancestry(db: AsyncConnection, version: str | None) -> list[int]:
-    """The batches that a version and its forebears were trained on."""
+async def ancestry(db: Connection, version: str | None) -> list[int]:
+    """Return the ids of the batches that a version and its ancestors were trained on."""
     rows = await db.execute(select(*versions.c["version", "parent", "batch_id"]))
     lineage = {name: (parent, batch_id) for name, parent, batch_id in rows}
     batch_ids = []
@@ -138,12 +179,10 @@ async def ancestry(db: AsyncConnection, version: str | None) -> list[int]:
 
 
 async def update_version(store: Store, version: str, **fields: Any) -> None:
+    """Change a version's `benchmark`, `verdict` or `reason`."""
     async with store.write() as db:
         await db.execute(update(versions).where(versions.c.version == version).values(fields))
 
 
 def _from_row(store: Store, row: Row[Any]) -> ModelVersion:
-    fields = row._asdict()
-    fields["adapter_path"] = store.home / fields.pop("folder")
-    fields["verdict"] = row.verdict and Verdict(row.verdict)
-    return ModelVersion(**fields)
+    return ModelVersion(**row._asdict(), adapter_path=store.home / row.folder)
