@@ -49,7 +49,7 @@ class TrainingSettings(Section):
     kl_weight: PositiveFloat = 0.1
     """The weight of exact GRPO's KL penalty, which holds the policy near the logs' mix of
     actions."""
-    prompts_per_step: PositiveInt = 6
+    prompts_per_step: PositiveInt = 4
     """The number of prompts in a step of exact GRPO."""
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.08
     """The share of the prompts that is [held out](learning.md#held-out-markets) to measure

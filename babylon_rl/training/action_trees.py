@@ -7,7 +7,7 @@ from itertools import pairwise
 from babylon_rl.models.chat import ChatFormat
 from babylon_rl.models.prefix_tree.tree import shared_length
 from babylon_rl.training.action_lists import ActionList
-from babylon_rl.training.objectives.exact import Branch, ReplyTree, Tokens
+from babylon_rl.training.objectives.reply_tree import Branch, ReplyTree, Tokens
 from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, Sample, SampleEncoder
 
 _IMITATED_TOKENS = 12

@@ -10,8 +10,8 @@ from torch import Tensor
 from babylon_rl.training.action_trees import ActionTree
 from babylon_rl.training.gradient import Gradient
 
-_FEWEST_STEPS_BETWEEN = 30
-"""A policy may gain nothing for some fifty steps before it finds a cue."""
+_FEWEST_STEPS_BETWEEN = 50
+"""A policy may gain nothing for a hundred steps before it finds a cue."""
 _MOST_MEASUREMENTS = 12
 
 

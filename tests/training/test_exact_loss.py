@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from babylon_rl.training.objectives.exact import Branch, ReplyTree, exact_loss
+from babylon_rl.training.objectives.exact import exact_loss
+from babylon_rl.training.objectives.reply_tree import Branch, ReplyTree
 
 VOCABULARY = 6
 WAIT, YES, NO, OTHER = (0, 5), (1, 2, 2), (1, 2, 3), (1, 3)

@@ -55,20 +55,20 @@ def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
     contrary = [choices(UP, -1.0), choices(UP, -0.9), choices(DOWN, 1.0), choices(DOWN, 0.9)]
     slow = {"training.patience": 1, "training.learning_rate": 0.001}
     metrics = train(TELLING * 200, changes=slow, validation=contrary)
-    assert (metrics["steps"], metrics["validation"]["kept_step"]) == (60, 30)
+    assert (metrics["steps"], metrics["validation"]["kept_step"]) == (100, 50)
 
 
 def test_a_stopped_run_ends_on_the_same_weights(train, tmp_path):
     steps = []
-    train(TELLING * 50, "whole", validation=TELLING)
+    train(TELLING * 80, "whole", validation=TELLING)
     with pytest.raises(StoppedError):
         train(
-            TELLING * 50,
+            TELLING * 80,
             validation=TELLING,
             on_step=steps.append,
-            should_stop=lambda: len(steps) > 33,
+            should_stop=lambda: len(steps) > 53,
         )
-    train(TELLING * 50, validation=TELLING)
+    train(TELLING * 80, validation=TELLING)
     assert lessons.distance(tmp_path / "whole", tmp_path / "a") == 0
 
 
