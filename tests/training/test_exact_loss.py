@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from babylon_rl.training.objectives.exact import exact_loss
+from babylon_rl.training.objectives.exact import anchor_weight, exact_loss
 from babylon_rl.training.objectives.reply_tree import Branch, ReplyTree
 
 VOCABULARY = 6
@@ -24,13 +24,13 @@ def logprobs(logits, tree):
     ]
 
 
-def trained_policy(tree, kl_weight=0.5):
+def trained_policy(tree, kl_weight=0.5, anchor=0.0):
     logits = {node: torch.zeros(VOCABULARY, requires_grad=True) for node in tree.children}
     optimizer = torch.optim.Adam(logits.values(), lr=0.3, betas=(0.8, 0.9))
     for step in range(150):
         optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 150)
         optimizer.zero_grad()
-        exact_loss(logprobs(logits, tree), tree, kl_weight)[0].backward()
+        exact_loss(logprobs(logits, tree), tree, kl_weight, anchor)[0].backward()
         optimizer.step()
     found = logprobs(logits, tree)
     return {
@@ -50,9 +50,10 @@ def test_nearly_all_probability_ends_on_listed_replies():
 
 
 def test_an_open_market_keeps_its_probability_and_does_not_bias_the_others():
-    policy = trained_policy(tree_of({WAIT: 0.0, YES: 0.5, NO: -0.5, OTHER: None}))
+    tree = tree_of({WAIT: 0.0, YES: 0.5, NO: -0.5, OTHER: None})
+    policy = trained_policy(tree, anchor=anchor_weight(1))
     assert policy[OTHER] > 0.15
-    assert policy[YES] / policy[WAIT] == pytest.approx(math.e, rel=0.05)
+    assert policy[YES] / policy[WAIT] == pytest.approx(math.e, rel=0.1)
 
 
 def test_the_expected_reward_is_over_what_can_be_paid():

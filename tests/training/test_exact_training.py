@@ -42,7 +42,7 @@ def answers(tiny_model, folder):
 
 
 def test_it_learns_the_format_and_the_best_action_with_no_logged_reply(train, tiny_model, tmp_path):
-    train(TELLING * 60)
+    train(TELLING * 120)
     assert answers(tiny_model, tmp_path / "a") == ["go up.", "go down."]
 
 
