@@ -51,6 +51,8 @@ def model(architecture="llama", **changes):
     }
     if architecture == "qwen3_moe":
         shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    if architecture == "mistral":
+        shape |= {"sliding_window": None}
     torch.manual_seed(0)
     made = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape | changes))
     for name, weight in made.named_parameters():

@@ -1,5 +1,10 @@
-"""The log-probability and entropy at each reply token: the fast path, and the plain one."""
+"""The log-probability and entropy at each reply token: the fast path, and the plain one.
 
+Axes: N reply tokens, U the distinct nodes that predict them, H hidden size, V the vocabulary,
+C a chunk of it.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -10,6 +15,7 @@ from babylon_rl.models.prefix_tree.decoder import Cache, can_pack, decode
 from babylon_rl.training.packing import MicroBatch, SharedPrefix
 
 _LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
+_BELOW_EVERY_LOGIT = -1e30
 
 
 def forward_backward(
@@ -20,15 +26,16 @@ def forward_backward(
 ) -> None:
     """Give `visit` each row's log-probabilities and entropies, and let it call `backward`.
 
-    The gradient that reaches a stem waits at its keys and values, and goes through it once.
+    The gradient that reaches a shared prefix waits at its keys and values, and goes through the
+    prefix only once.
     """
     for piece in pieces:
         if isinstance(piece, SharedPrefix):
             _, cache = decode(model, piece.tree, None, past)
-            held = [one.detach().requires_grad_() for one in cache]
+            held = [tensor.detach().requires_grad_() for tensor in cache]
             forward_backward(model, piece.branches, visit, [*past, held])
             if torch.is_grad_enabled():
-                torch.autograd.backward(cache, [one.grad for one in held])
+                torch.autograd.backward(cache, [tensor.grad for tensor in held])
         elif can_pack(model.config):
             visit(piece, *packed_logprobs(model, piece, past))
         else:
@@ -38,18 +45,27 @@ def forward_backward(
 def packed_logprobs(
     model: PreTrainedModel, row: MicroBatch, past: Sequence[Cache] = ()
 ) -> tuple[Tensor, Tensor]:
-    """From one pass over the tree. Both results run through the samples' replies in turn."""
-    head_VH = model.get_output_embeddings().weight
+    """Return the log-probability and the entropy at each reply token, from one pass over the tree.
+
+    Both results run through the samples' replies in turn.
+    """
+    nodes = sorted(set(row.predictors))
+    index_of = {node: index for index, node in enumerate(nodes)}
+    hidden_UH, _ = decode(model, row.tree, torch.tensor(nodes, device=model.device), past)
     targets = [token for sample in row.samples for token in sample.reply]
-    node_U, which_N = torch.tensor(row.predictors, device=model.device).unique(return_inverse=True)
-    hidden_UH, _ = decode(model, row.tree, node_U, past)
-    logit_N = (hidden_UH[which_N].float() * head_VH[targets].float()).sum(-1)
-    normaliser_U, entropy_U = _log_normaliser(hidden_UH, head_VH)
-    return logit_N - normaliser_U[which_N], entropy_U[which_N]
+    target_N = torch.tensor(targets, device=hidden_UH.device)
+    index_N = torch.tensor([index_of[node] for node in row.predictors], device=hidden_UH.device)
+    head_VH = model.get_output_embeddings().weight.detach()
+    fixed_UH = hidden_UH.detach()
+    logprob_N, entropy_U, mean_row_UH = _chunked_log_softmax(fixed_UH, head_VH, index_N, target_N)
+    # The gradient is attached through a term whose value is zero.
+    slope_NH = head_VH[target_N].float() - mean_row_UH[index_N]
+    zero_NH = (hidden_UH - fixed_UH).float()[index_N]
+    return logprob_N + (zero_NH * slope_NH).sum(-1), entropy_U[index_N]
 
 
 def unpacked_logprobs(model: PreTrainedModel, row: MicroBatch) -> tuple[Tensor, Tensor]:
-    """The same, through the model's own forward pass on each sample. Right for any model."""
+    """Return what `packed_logprobs` does, from the model's own forward pass on each sample."""
     logprobs, entropies = [], []
     for sample in row.samples:
         inputs_BT = torch.tensor([sample.inputs], device=model.device)
@@ -61,28 +77,44 @@ def unpacked_logprobs(model: PreTrainedModel, row: MicroBatch) -> tuple[Tensor, 
     return torch.cat(logprobs), torch.cat(entropies)
 
 
-def _log_normaliser(hidden_UH: Tensor, head_VH: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-sum-exp of the logits, for a frozen head, with no logits kept and none computed twice.
+def _chunked_log_softmax(
+    hidden_UH: Tensor, head_VH: Tensor, index_N: Tensor, target_N: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the targets' log-probabilities, the entropies, and the head's mean row.
 
-    Its gradient is the mean of the head's rows under the softmax. That is summed while each chunk's
-    logits are at hand, and attached through a term whose value is zero. It also gives the mean
-    logit, and so the entropy. Chunks divide the vocabulary, so the head is read only once.
+    The mean row, under the softmax, is the gradient of the log-normaliser. It is summed while each
+    chunk of the vocabulary is at hand, so no logit is kept and none is computed twice. A target's
+    logit comes from the same product as the normaliser: bfloat16 rounds a large logit by up to
+    0.125, and that error cancels only if both have it.
     """
-    fixed_UH = hidden_UH.detach()
-    slope_UH = torch.zeros_like(fixed_UH, dtype=torch.float32)
-    total_U1 = slope_UH.new_zeros(len(slope_UH), 1)
-    top_U1 = torch.full_like(total_U1, -torch.inf)
-    logits_at_once = _LOGITS_AT_ONCE["cpu" if fixed_UH.is_cpu else "cuda"]
-    for chunk_CH in head_VH.detach().split(-(-logits_at_once // len(fixed_UH))):
-        logits_UC = (fixed_UH @ chunk_CH.T).float()
-        before_U1 = top_U1
-        top_U1 = top_U1.maximum(logits_UC.amax(-1, keepdim=True))
-        shrink_U1 = (before_U1 - top_U1).exp()
+    mean_row_UH = torch.zeros_like(hidden_UH, dtype=torch.float32)
+    total_U1 = mean_row_UH.new_zeros(len(hidden_UH), 1)
+    moment_U1 = torch.zeros_like(total_U1)  # The sum of odds times their logarithm.
+    top_U1 = torch.full_like(total_U1, _BELOW_EVERY_LOGIT)
+    logit_N = mean_row_UH.new_zeros(len(target_N))
+    logits_at_once = _LOGITS_AT_ONCE["cpu" if hidden_UH.is_cpu else "cuda"]
+    chunk_size = math.ceil(logits_at_once / len(hidden_UH))
+    for first in range(0, len(head_VH), chunk_size):
+        chunk_CH = head_VH[first : first + chunk_size]
+        logits_UC = (hidden_UH @ chunk_CH.T).float()
+        column_N = (target_N - first).clamp_(0, len(chunk_CH) - 1)
+        logit_N = torch.where(target_N >= first, logits_UC[index_N, column_N], logit_N)
+
+        # The sums are kept relative to the highest logit so far, and rescaled when that rises.
+        new_top_U1 = top_U1.maximum(logits_UC.amax(-1, keepdim=True))
+        shift_U1 = top_U1 - new_top_U1
+        rescale_U1 = shift_U1.exp()
+        top_U1 = new_top_U1
         # The floor keeps denormal numbers, which are very slow on a CPU, out of the product.
-        odds_UC = logits_UC.sub_(top_U1).clamp_(min=-50).exp_()
-        total_U1 = odds_UC.sum(-1, keepdim=True).addcmul_(total_U1, shrink_U1)
-        slope_UH = (odds_UC.to(head_VH.dtype) @ chunk_CH).float().addcmul_(slope_UH, shrink_U1)
-    value_U = (top_U1 + total_U1.log())[:, 0]
-    slope_UH = slope_UH / total_U1
-    entropy_U = value_U - (fixed_UH * slope_UH).sum(-1)
-    return value_U + ((hidden_UH - fixed_UH) * slope_UH).sum(-1), entropy_U.clamp(min=0)
+        log_odds_UC = logits_UC.sub_(top_U1).clamp_(min=-50)
+        odds_UC = log_odds_UC.exp()
+        moment_U1 = (moment_U1 + total_U1 * shift_U1) * rescale_U1
+        moment_U1 += log_odds_UC.mul_(odds_UC).sum(-1, keepdim=True)
+        total_U1 = odds_UC.sum(-1, keepdim=True).addcmul_(total_U1, rescale_U1)
+        rows_UH = (odds_UC.to(head_VH.dtype) @ chunk_CH).float()
+        mean_row_UH = rows_UH.addcmul_(mean_row_UH, rescale_U1)
+
+    log_total_U = total_U1.log()[:, 0]
+    logprob_N = logit_N - top_U1[index_N, 0] - log_total_U[index_N]
+    entropy_U = log_total_U - (moment_U1 / total_U1)[:, 0]
+    return logprob_N, entropy_U, mean_row_UH / total_U1

@@ -79,7 +79,9 @@ def plain_gradient(model, batch):
     return take_gradient(model)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
+)
 @pytest.mark.parametrize("path", [logprobs.packed_logprobs, logprobs.unpacked_logprobs])
 def test_log_probabilities_and_gradients_equal_the_models_own(architecture, path):
     model, row = tiny.adapted(architecture)[0], MicroBatch.of(samples())
@@ -99,6 +101,7 @@ def test_log_probabilities_and_gradients_equal_the_models_own(architecture, path
     [
         ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
         ("gemma2", {"sliding_window": 4}),
+        ("mistral", {"sliding_window": 4}),
         ("llama", {"hidden_act": "gelu"}),
     ],
 )
@@ -109,7 +112,9 @@ def test_a_sliding_window_or_another_activation_takes_the_unpacked_path(architec
     torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("kernel", [kernels.ByHand(), kernels.Fused()], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "kernel", [kernels.MatmulKernel(), kernels.SdpaKernel()], ids=["cpu", "gpu"]
+)
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("row_tokens", [1000, 30, 18, 8, 1])
 def test_the_gradient_does_not_depend_on_how_a_step_is_divided(
@@ -133,6 +138,22 @@ def test_in_bfloat16_the_tree_is_about_as_near_the_truth_as_the_model_is(archite
     own = plain_gradient(model, samples())
     compute(model, samples(), 18)
     assert (take_gradient(model) - truth).norm() < 1.5 * (own - truth).norm() < 0.2 * truth.norm()
+
+
+@torch.no_grad()
+def test_in_bfloat16_tokens_that_the_model_is_sure_of_keep_their_log_probability():
+    model = tiny.model()
+    model.lm_head.weight *= 20  # Top logits near 60, where bfloat16 has steps of a quarter.
+    model.bfloat16()
+    written = model.generate(torch.tensor([[1, 2, 3]]), min_new_tokens=40, max_new_tokens=40)
+    row = MicroBatch.of([Sample((1, 2, 3), tuple(written[0, 3:].tolist()), 1.0)])
+    logprob, entropy = logprobs.packed_logprobs(model, row)
+    plain_logprob, plain_entropy = logprobs.unpacked_logprobs(model, row)
+    is_sure = plain_logprob > -1e-3
+    assert is_sure.sum() >= 10
+    assert logprob.max() <= 0
+    assert (logprob - plain_logprob)[is_sure].abs().max() < 0.005
+    assert (entropy - plain_entropy)[is_sure].abs().max() < 0.02
 
 
 def test_small_rows_hang_from_stems_instead_of_repeating_them():

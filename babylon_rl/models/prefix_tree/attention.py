@@ -9,7 +9,7 @@ Axes: T nodes, K keys, B nodes of a block, J key heads, G query heads to each of
 P the pair of key and value.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -19,13 +19,22 @@ from torch import Tensor
 from babylon_rl.models.prefix_tree.kernels import kernel_for
 from babylon_rl.models.prefix_tree.tree import Tree, shared_length
 
+Attention = Callable[[Tensor, list[Tensor], list[Tensor]], Tensor]
+"""From queries, keys and values to the attended values, which are shaped as the queries are.
+
+The queries are T by J by G by D, and are scaled already. Keys and values come in pieces, each
+K by J by D: first those before the tree, and then the tree's.
+"""
 _BLOCK = {"cpu": 64, "cuda": 1024}
 """A smaller block wastes less work on masked pairs, but a GPU needs large ones to stay busy."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """Keys are numbered through the tokens before the tree, and then through its nodes."""
+    """A run of nodes, with the keys that they can see.
+
+    Keys are numbered through the tokens before the tree, and then through its nodes.
+    """
 
     nodes: slice
     key_K: Tensor
@@ -36,7 +45,7 @@ class Block:
 
 
 def cut_into_blocks(tree: Tree, like: Tensor, size: int | None = None) -> list[Block]:
-    """`like` gives the device and the type."""
+    """Divide a tree into blocks of `size` nodes. `like` gives the device and the type."""
     size = size or _BLOCK.get(like.device.type, 1024)
     total = tree.start + len(tree.tokens)
     ends = [total] * total
@@ -64,24 +73,25 @@ def cut_into_blocks(tree: Tree, like: Tensor, size: int | None = None) -> list[B
     return blocks
 
 
-def attend(
-    query_TJGD: Tensor, keys: list[Tensor], values: list[Tensor], blocks: list[Block]
-) -> Tensor:
-    """The queries are scaled already.
+def blockwise_attention(tree: Tree, like: Tensor) -> Attention:
+    """Return attention over a tree, a block at a time. `like` gives the device and the type."""
+    blocks = cut_into_blocks(tree, like)
+    function: Any = _BlockwiseAttention
 
-    Keys and values come in pieces, each K by J by D: those before the tree, then its own.
-    """
-    attention: Any = _Attention
-    return cast(Tensor, attention.apply(blocks, query_TJGD, *keys, *values))
+    def attend(query_TJGD: Tensor, keys: list[Tensor], values: list[Tensor]) -> Tensor:
+        return cast(Tensor, function.apply(blocks, query_TJGD, *keys, *values))
+
+    return attend
 
 
-class _Attention(torch.autograd.Function):
+class _BlockwiseAttention(torch.autograd.Function):
     """Keeps only its inputs, and works each block's scores out again in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, blocks: list[Block], query_TJGD: Tensor, *pieces: Tensor) -> Tensor:
         ctx.save_for_backward(query_TJGD, *pieces)
-        ctx.blocks, kernel = blocks, kernel_for(query_TJGD)
+        ctx.blocks = blocks
+        kernel = kernel_for(query_TJGD)
         output_TJGD = torch.empty_like(query_TJGD)
         for block, seen_PJKD in zip(blocks, _seen_by(blocks, pieces), strict=True):
             output = kernel.forward(_stack(query_TJGD, block), seen_PJKD, block.bias_BL)
@@ -90,7 +100,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_TJGD: Tensor) -> Any:
-        """A key's gradient gathers in a buffer too, until the first block that does not see it."""
+        """Sum each key's gradient in a buffer, until the first block that does not see the key."""
         query_TJGD, *pieces = ctx.saved_tensors
         blocks = ctx.blocks
         kernel = kernel_for(query_TJGD)
@@ -98,7 +108,7 @@ class _Attention(torch.autograd.Function):
         sizes = [len(piece) for piece in pieces]
         grads_PKJD = pieces[0].new_zeros(2, sum(sizes) // 2, *pieces[0].shape[1:]).float()
         buffer_PKJD = _buffer(grads_PKJD, blocks)
-        stays = [*(one.kept for one in blocks[1:]), 0]
+        stays = [*(block.kept for block in blocks[1:]), 0]
         for block, seen_PJKD, stay in zip(blocks, _seen_by(blocks, pieces), stays, strict=True):
             sums_PKJD = buffer_PKJD[:, : len(block.key_K)]
             query = _stack(query_TJGD, block)
@@ -112,6 +122,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _seen_by(blocks: list[Block], pieces: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Yield the keys and values that each block sees. Each result overwrites the one before."""
     all_PKJD = torch.cat(tuple(pieces)).unflatten(0, (2, -1))
     buffer_PKJD = _buffer(all_PKJD, blocks)
     for block in blocks:
@@ -125,7 +136,7 @@ def _buffer(like_PKJD: Tensor, blocks: list[Block]) -> Tensor:
 
 
 def _stack(x_TJGD: Tensor, block: Block) -> Tensor:
-    """Query heads that share a key head are stacked as more queries, so no key is repeated."""
+    """Stack the query heads that share a key head as more queries, so no key is repeated."""
     return x_TJGD[block.nodes].transpose(0, 1).flatten(1, 2)
 
 

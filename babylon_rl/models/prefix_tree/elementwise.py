@@ -18,31 +18,36 @@ Pullback = Callable[[Tensor], Sequence[Tensor]]
 
 
 class ElementwiseOp(Protocol):
-    """It has no trainable weights."""
+    """A step with no trainable weights, which is cheaper to repeat than to remember."""
 
     def __call__(self, *inputs: Tensor) -> Tensor: ...
 
-    def retrace(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
-        """The result again, for the backward pass."""
+    def recompute(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
+        """Compute the result again for the backward pass, and return it with its pullback."""
 
 
-class Unchanged:
+class Identity:
+    """Leaves its input as it is."""
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         return inputs[0]
 
-    def retrace(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
+    def recompute(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
         return inputs[0], lambda grad: [grad]
 
 
 @dataclass(frozen=True)
 class RmsNorm:
+    """Root-mean-square normalisation, with the weights of a transformers module."""
+
     module: Any
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.retrace(*inputs)[0]
+        return self.recompute(*inputs)[0]
 
-    def retrace(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
-        (x_TH,), weight_H = inputs, self.module.weight
+    def recompute(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
+        (x_TH,) = inputs
+        weight_H = self.module.weight
         length_T1 = torch.linalg.vector_norm(x_TH, dim=1, keepdim=True, dtype=torch.float32)
         scale_T1 = (length_T1.square() / len(weight_H) + self.module.variance_epsilon).rsqrt()
 
@@ -55,24 +60,26 @@ class RmsNorm:
 
 
 class SwiGlu:
+    """The gated activation between an MLP's projections."""
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         gate_TM, up_TM = inputs
         return silu(gate_TM).mul_(up_TM)
 
-    def retrace(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
+    def recompute(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
         gate_TM, up_TM = inputs
-        open_TM = silu(gate_TM)
+        activated_TM = silu(gate_TM)
 
         def pull_back(grad_TM: Tensor) -> Sequence[Tensor]:
-            open_TM.mul_(grad_TM)
+            activated_TM.mul_(grad_TM)
             torch.ops.aten.silu_backward(grad_TM.mul_(up_TM), gate_TM, grad_input=grad_TM)
-            return grad_TM, open_TM
+            return grad_TM, activated_TM
 
-        return open_TM * up_TM, pull_back
+        return activated_TM * up_TM, pull_back
 
 
 def rotate(x_TJD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
-    """The rotary embedding."""
+    """Apply the rotary position embedding."""
     rotation: Any = _Rotation
     return cast(Tensor, rotation.apply(x_TJD, cos_T1D, sin_T1D))
 
@@ -89,8 +96,9 @@ class _Rotation(torch.autograd.Function):
         return _turn(grad_TJD, cos_T1D, sin_T1D, -1), None, None
 
 
-def _turn(x_TJD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor, way: int) -> Tensor:
-    turned_TJD, half = x_TJD * cos_T1D, x_TJD.shape[-1] // 2
-    turned_TJD[..., :half].addcmul_(x_TJD[..., half:], sin_T1D[..., :half], value=-way)
-    turned_TJD[..., half:].addcmul_(x_TJD[..., :half], sin_T1D[..., half:], value=way)
+def _turn(x_TJD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor, direction: int) -> Tensor:
+    turned_TJD = x_TJD * cos_T1D
+    half = x_TJD.shape[-1] // 2
+    turned_TJD[..., :half].addcmul_(x_TJD[..., half:], sin_T1D[..., :half], value=-direction)
+    turned_TJD[..., half:].addcmul_(x_TJD[..., :half], sin_T1D[..., half:], value=direction)
     return turned_TJD

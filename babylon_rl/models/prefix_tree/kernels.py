@@ -8,32 +8,41 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
+
+_SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN is left out. It builds a plan for each new shape, and nearly every block has one."""
 
 
 class Kernel(Protocol):
-    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor: ...
+    """A way to compute one block's attention, and its gradient."""
+
+    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
+        """Return the attended values, shaped as the queries are."""
 
     def backward(
         self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
     ) -> Tensor:
-        """Returns the queries' gradient, and adds that of the keys and values to `sums`."""
+        """Return the queries' gradient, and add that of the keys and values to `sums`."""
 
 
 def kernel_for(query: Tensor) -> Kernel:
-    return ByHand() if query.is_cpu and query.dtype == torch.float32 else Fused()
+    """Return the kernel that suits the queries' device and type."""
+    return MatmulKernel() if query.is_cpu and query.dtype == torch.float32 else SdpaKernel()
 
 
-class Fused:
-    """torch's own, which on a GPU never writes the scores out."""
+class SdpaKernel:
+    """Uses torch's fused attention, which on a GPU never writes the scores out."""
 
     def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
         key_1JKD, value_1JKD = seen_PJKD.chunk(2)
         bias_BK = pad(bias_BL, (seen_PJKD.shape[2] - bias_BL.shape[1], 0))
         bias_QK = bias_BK.repeat_interleave(query_JQD.shape[1] // len(bias_BK), dim=0)
-        return scaled_dot_product_attention(
-            query_JQD[None], key_1JKD, value_1JKD, bias_QK, scale=1
-        )[0]
+        with sdpa_kernel(_SDPA_BACKENDS):
+            return scaled_dot_product_attention(
+                query_JQD[None], key_1JKD, value_1JKD, bias_QK, scale=1
+            )[0]
 
     def backward(
         self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
@@ -46,8 +55,8 @@ class Fused:
         return query_grad_JQD
 
 
-class ByHand:
-    """Plain products. A CPU has the scores in its cache, and is spared a second forward pass."""
+class MatmulKernel:
+    """Uses plain products. A CPU has the scores in its cache, and is spared a second pass."""
 
     def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
         key_JKD, value_JKD = seen_PJKD.unbind()

@@ -18,28 +18,32 @@ from babylon_rl.models.prefix_tree.elementwise import ElementwiseOp
 
 
 def project(layers: Sequence[Any], step: ElementwiseOp, *inputs: Tensor) -> Sequence[Tensor]:
-    """Each layer's output for `step(*inputs)`."""
-    if not (torch.is_grad_enabled() and all(map(_is_plain_lora, layers))):
+    """Return each layer's output for `step(*inputs)`."""
+    if not all(map(_is_plain_lora, layers)):
         prepared = step(*inputs)
         return [layer(prepared) for layer in layers]
     downs = [layer.lora_A[layer.active_adapters[0]] for layer in layers]
     ups = [layer.lora_B[layer.active_adapters[0]] for layer in layers]
     factors = [factor.weight.to(inputs[0].dtype) for factor in downs + ups]
-    fused: Any = _Fused
+    fused: Any = _FusedLora
     return cast(Sequence[Tensor], fused.apply(layers, step, *inputs, *factors))
 
 
 def _is_plain_lora(layer: Any) -> bool:
-    """Quantised weights, and variants such as DoRA, go through PEFT's own forward pass."""
+    """Tell whether a layer can be fused. Quantised weights and variants such as DoRA cannot."""
     return (
         type(layer) is LoraLinear
         and type(layer.base_layer) is nn.Linear
+        and any(adapter in layer.lora_A for adapter in layer.active_adapters)
         and not (layer.lora_variant or layer.disable_adapters or any(layer.lora_bias.values()))
     )
 
 
-class _Fused(torch.autograd.Function):
-    """`tensors` are the step's inputs, the layers' down factors, and their up factors."""
+class _FusedLora(torch.autograd.Function):
+    """Runs a step and the LoRA layers that read its result.
+
+    `tensors` are the step's inputs, the layers' down factors, and their up factors.
+    """
 
     @staticmethod
     def forward(
@@ -60,7 +64,7 @@ class _Fused(torch.autograd.Function):
         layers, saved = ctx.layers, ctx.saved_tensors
         lows = saved[: len(layers)]
         inputs, downs, ups = _parts(saved[len(layers) :], layers)
-        x_TI, pull_back = ctx.step.retrace(*inputs)
+        x_TI, pull_back = ctx.step.recompute(*inputs)
         low_grads, up_grads = [], []
         for layer, grad_TO, low_TR, up_OR in zip(layers, grads, lows, ups, strict=True):
             low_grads.append((grad_TO @ up_OR).mul_(_scaling(layer)))

@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    forks = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(forks, min(len(one), len(other)))
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the length of the prefix that two sequences share."""
+    for position, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return position
+    return min(len(first), len(second))
 
 
 @dataclass
 class Tree:
-    """`tokens` and `positions` have an entry for each node."""
+    """A prefix tree in depth-first order. `tokens` and `positions` have an entry for each node."""
 
     start: int = 0
     """How many tokens begin every sequence and have been computed already. They get no node."""
@@ -24,10 +27,10 @@ class Tree:
     _path: list[int] = field(default_factory=list)
 
     def add(self, sequence: Sequence[int]) -> list[int]:
-        """Returns the node of each of its tokens from `start` on."""
-        own = sequence[self.start :]
-        shared = shared_length([self.tokens[node] for node in self._path], own)
-        self._path[shared:] = range(len(self.tokens), len(self.tokens) + len(own) - shared)
-        self.tokens += own[shared:]
+        """Add a sequence, and return the node of each of its tokens from `start` on."""
+        suffix = sequence[self.start :]
+        shared = shared_length([self.tokens[node] for node in self._path], suffix)
+        self._path[shared:] = range(len(self.tokens), len(self.tokens) + len(suffix) - shared)
+        self.tokens += suffix[shared:]
         self.positions += range(self.start + shared, len(sequence))
         return list(self._path)
