@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
+from pydantic import SecretStr
 
 from babylon_rl.envs.bridge_protocol import BridgeScenario
 from babylon_rl.envs.env import Policy, listed_actions, read_decision
@@ -19,7 +20,7 @@ from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.game.layout import trading_prompt
 from babylon_rl.game.orders import Refusal
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings, bearer
+from babylon_rl.settings import DEFAULT_ARCHETYPE, GameRules, OnlineSettings, bearer
 from babylon_rl.sim.prompts import render_prompt
 from babylon_rl.sim.settlement import simulator_rules
 
@@ -33,29 +34,44 @@ _PAUSES = (0.2, 1.0)
 class Bridge:
     """A client of one bridge, and a source of rollouts on it."""
 
-    def __init__(self, url: str, settings: Settings) -> None:
-        self.url, self.online, self.rules = url, settings.online, settings.rules
-        archetype = settings.training.archetype
+    def __init__(
+        self,
+        url: str,
+        online: OnlineSettings,
+        rules: GameRules,
+        archetype: str,
+        token: SecretStr | None = None,
+    ) -> None:
+        self.url = url
+        self.online = online
+        self.rules = rules
         self.archetype = "trader" if archetype == DEFAULT_ARCHETYPE else archetype
-        self._http = httpx.Client(base_url=url, headers=bearer(settings.bridge_token), timeout=120)
+        self._http = httpx.Client(base_url=url, headers=bearer(token), timeout=120)
 
     def play(self, seed: str, policy: Policy) -> list[list[Decision]]:
-        """Start a new game each step, so that nobody goes bankrupt and a resumed run is alike."""
-        forks = self.call("GET", "/health", lambda it: it.get("canFork") is True, _PAUSES)
+        """Return groups of the policy's decisions, one group for each of `online.states` ticks.
+
+        Each call starts a new game, so that nobody goes bankrupt and a resumed run is alike.
+        """
+        forks = self.call("GET", "/health", lambda answer: answer.get("canFork") is True, _PAUSES)
         init = {
             "numNPCs": 1 if forks else self.online.group_size,
             "seed": zlib.crc32(seed.encode()) % 2**31,
             "archetypes": [self.archetype],
         }
-        npcs = self.call("POST", "/init", lambda it: list(map(str, it["npcIds"])), _PAUSES, init)
+        npcs = self.call(
+            "POST", "/init", lambda answer: list(map(str, answer["npcIds"])), _PAUSES, init
+        )
         play_round = self._forked if forks else self._side_by_side
         return [play_round(npcs, policy) for _ in range(self.online.states)]
 
     def scenario(self, npc: str) -> BridgeScenario:
+        """Fetch what one NPC sees now."""
         path = f"/scenario/{quote(npc, safe='')}"
         return self.call("GET", path, BridgeScenario.model_validate, _PAUSES)
 
     def wait_for_trades(self) -> None:
+        """Let `online.settle_ticks` ticks pass, so that trades have a result."""
         for _ in range(self.online.settle_ticks):
             self.call("POST", "/tick", dict)
 
@@ -85,6 +101,11 @@ class Bridge:
         *,
         refusal_is_fine: bool = False,
     ) -> T:
+        """Send a request, and return what `read` makes of its JSON.
+
+        After a fault it waits each of `pauses` seconds in turn and tries again, so only a request
+        that is safe to repeat may have any.
+        """
         try:
             reply = self._http.request(method, path, json=body)
             if reply.is_server_error:
@@ -113,7 +134,9 @@ class BridgeEnv:
     """One NPC's state on a bridge. Where that cannot fork, it can pay only one reply."""
 
     def __init__(self, bridge: Bridge, state: BridgeScenario, *, forks: bool) -> None:
-        self.bridge, self.state, self.forks = bridge, state, forks
+        self.bridge = bridge
+        self.state = state
+        self.forks = forks
         self.board = state.board()
         if forks:  # It is our simulator, with that one's rules and prompts.
             self.rules = simulator_rules(bridge.rules)
@@ -126,24 +149,28 @@ class BridgeEnv:
             self.prompt = trading_prompt(self.board, state.headlines, bridge.archetype)
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
+        """List the trades that the prompt allows at these stakes."""
         return listed_actions(self.board, self.rules, stakes)
 
     def pay(self, reply: Reply) -> Decision:
+        """Return what a reply earns, from a fork if the bridge has them, or else by trading."""
         if not self.forks:
             decision = self.execute(reply)
             self.bridge.wait_for_trades()
             return self.measure(decision)
-        if (decision := self._read(reply)).trade is None:
+        decision = self._read(reply)
+        if decision.trade is None:
             return decision
         fork = {"npcId": self.state.npc_id, "actions": [self.state.action_for(decision.trade)]}
         profit = self.bridge.call(
-            "POST", "/fork", lambda it: float(it["results"][0]["pnl"]), _PAUSES, fork
+            "POST", "/fork", lambda answer: float(answer["results"][0]["pnl"]), _PAUSES, fork
         )
         return replace(decision, settlement=Settlement(TradeState.SETTLED, profit))
 
     def execute(self, reply: Reply) -> Decision:
         """Send the reply's trade once, since a repeat would repeat the trade."""
-        if (decision := self._read(reply)).trade is None:
+        decision = self._read(reply)
+        if decision.trade is None:
             return decision
         body = {"npcId": self.state.npc_id, "action": self.state.action_for(decision.trade)}
         try:

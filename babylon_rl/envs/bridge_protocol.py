@@ -9,13 +9,15 @@ from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import Board, Holding
 from babylon_rl.game.markets import side_price
 from babylon_rl.sim.settlement import EpisodePosition
-from babylon_rl.sim.simulation import View
-from babylon_rl.sim.world import News, Regime, Rules, Tick, WorldQuote
+from babylon_rl.sim.simulation import Observation
+from babylon_rl.sim.world import News, Regime, Tick, WorldQuote, WorldRules
 
 _HELD = {"yes": Side.BUY_YES, "no": Side.BUY_NO, "long": Side.OPEN_LONG, "short": Side.OPEN_SHORT}
 
 
 class BridgeMessage(BaseModel):
+    """A message of the protocol, whose fields are camelCase on the wire."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         populate_by_name=True,
@@ -26,6 +28,8 @@ class BridgeMessage(BaseModel):
 
 
 class PerpMarket(BridgeMessage):
+    """A perpetual and its price."""
+
     ticker: str
     current_price: float
     change_percent_24h: float = Field(0, alias="changePercent24h")
@@ -34,6 +38,8 @@ class PerpMarket(BridgeMessage):
 
 
 class PredictionMarket(BridgeMessage):
+    """A prediction market and its two prices."""
+
     id: str
     title: str = Field(validation_alias=AliasChoices("title", "question"))
     yes_price: float
@@ -42,12 +48,16 @@ class PredictionMarket(BridgeMessage):
 
 
 class MarketState(BridgeMessage):
+    """The markets that are open."""
+
     perp_markets: list[PerpMarket] = []
     prediction_markets: list[PredictionMarket] = []
     regime: str | None = None
 
 
 class BridgePosition(BridgeMessage):
+    """A position that an NPC holds."""
+
     id: str
     market_type: str = ""
     ticker: str | None = None
@@ -58,6 +68,8 @@ class BridgePosition(BridgeMessage):
 
 
 class Story(BridgeMessage):
+    """An item of news."""
+
     content: str
     source: str = ""
     timestamp: Any = None
@@ -65,7 +77,7 @@ class Story(BridgeMessage):
 
 
 class BridgeScenario(BridgeMessage):
-    """`name`, `regime` and a story's `marketId` are our own additions."""
+    """What one NPC sees. `name`, `regime` and a story's `marketId` are our own additions."""
 
     npc_id: str
     archetype: str = "trader"
@@ -77,14 +89,19 @@ class BridgeScenario(BridgeMessage):
 
     @property
     def equity(self) -> float:
-        return self.balance + sum(one.size + one.unrealized_pnl for one in self.positions)
+        """The balance, and what its positions are worth."""
+        return self.balance + sum(held.size + held.unrealized_pnl for held in self.positions)
 
     @property
     def stories(self) -> list[Story]:
-        return [Story(content=it) if isinstance(it, str) else it for it in self.recent_news]
+        """The news, whether the server sent it as objects or as plain text."""
+        return [
+            Story(content=story) if isinstance(story, str) else story for story in self.recent_news
+        ]
 
     @property
     def headlines(self) -> list[str]:
+        """The text of each story, on one line."""
         return [" ".join(story.content.split()) for story in self.stories]
 
     def board(self) -> Board:
@@ -104,12 +121,12 @@ class BridgeScenario(BridgeMessage):
                 holdings.append(Holding(market, side, held.size, entry))
         return Board(listed.quotes, tuple(holdings), self.balance)
 
-    def view(self) -> View:
+    def view(self) -> Observation:
         """Return enough of our own simulator's state to write its prompt from."""
         about = (self.stories and self.stories[0].market_id) or ""
         news = News(about, "\n".join(self.headlines), 0)
-        return View(
-            Rules(),
+        return Observation(
+            WorldRules(),
             Regime.__members__.get((self.market_state.regime or "").upper()),
             Tick({quote.market: quote for quote in self._quotes()}, news, {}),
             self.balance,
@@ -122,11 +139,12 @@ class BridgeScenario(BridgeMessage):
     def _quotes(self) -> list[WorldQuote]:
         state = self.market_state
         perps = [
-            WorldQuote(m.ticker, m.name or m.ticker, m.current_price, False)
-            for m in state.perp_markets
+            WorldQuote(market.ticker, market.name or market.ticker, market.current_price, False)
+            for market in state.perp_markets
         ]
         return perps + [
-            WorldQuote(m.id, m.title, m.yes_price / 100, True) for m in state.prediction_markets
+            WorldQuote(market.id, market.title, market.yes_price / 100, True)
+            for market in state.prediction_markets
         ]
 
     def _held(self) -> list[tuple[BridgePosition, str, Side]]:
@@ -137,6 +155,7 @@ class BridgeScenario(BridgeMessage):
         ]
 
     def action_for(self, trade: Trade | None) -> dict[str, Any]:
+        """Return the protocol's action for a trade, or for waiting."""
         if trade is None:
             return {"type": "wait"}
         action: dict[str, Any] = {"type": trade.side.value, "amount": trade.stake}
@@ -145,24 +164,31 @@ class BridgeScenario(BridgeMessage):
         else:
             action |= {"ticker": trade.market, "leverage": trade.leverage}
         if not trade.side.opens:
-            held = (one.id for one in self.positions if trade.market in (one.ticker, one.market_id))
+            held = (
+                position.id
+                for position in self.positions
+                if trade.market in (position.ticker, position.market_id)
+            )
             action["positionId"] = next(held, None)
         return {name: value for name, value in action.items() if value is not None}
 
 
-def describe(npc: str, archetype: str, view: View) -> BridgeScenario:
+def describe(npc: str, archetype: str, view: Observation) -> BridgeScenario:
+    """Put what a simulated NPC sees in the protocol's terms."""
     quotes, news = view.tick.quotes, view.tick.news
     sides = {side: word for word, side in _HELD.items()}
     state = MarketState(regime=view.regime.name.lower() if view.regime else None)
-    for one in quotes.values():
-        if one.is_prediction:
-            yes = 100 * one.price
+    for quote in quotes.values():
+        if quote.is_prediction:
+            yes = 100 * quote.price
             state.prediction_markets.append(
-                PredictionMarket(id=one.market, title=one.title, yes_price=yes, no_price=100 - yes)
+                PredictionMarket(
+                    id=quote.market, title=quote.title, yes_price=yes, no_price=100 - yes
+                )
             )
         else:
             state.perp_markets.append(
-                PerpMarket(ticker=one.market, current_price=one.price, name=one.title)
+                PerpMarket(ticker=quote.market, current_price=quote.price, name=quote.title)
             )
     positions = [
         BridgePosition(

@@ -26,41 +26,53 @@ _AS_ASKED = GameRules(max_leverage=1e30, min_stake=0)
 """An action is read without limits, so that the simulator can say which one it breaks."""
 
 
-class Init(BridgeMessage):
+class InitRequest(BridgeMessage):
+    """The body of `POST /init`."""
+
     npcs: Annotated[int, Field(alias="numNPCs", ge=1, le=10_000)] = 20
     seed: int = 0
     archetypes: list[str] | None = None
 
 
-class Execute(BridgeMessage):
+class ExecuteRequest(BridgeMessage):
+    """The body of `POST /execute`."""
+
     npc_id: str
     action: Json
 
 
-class Fork(BridgeMessage):
+class ForkRequest(BridgeMessage):
+    """The body of `POST /fork`: actions to try, each from the NPC's present state."""
+
     npc_id: str
     actions: Annotated[list[Json], Field(max_length=10_000)]
 
 
-class Game:
-    """Every NPC faces one world. When that ends the next begins, and balances carry over."""
+class BridgeGame:
+    """The simulation that a bridge serves.
 
-    def __init__(self, init: Init) -> None:
+    Every NPC faces one world. When that ends the next begins, and balances carry over.
+    """
+
+    def __init__(self, init: InitRequest) -> None:
         names = (f"npc-{number}" for number in range(init.npcs))
         self.archetypes = dict(zip(names, cycle(init.archetypes or ["trader"])))
         self.seed, self.ticks = init.seed, 0
         self._new_world(dict.fromkeys(self.archetypes))
 
     def account(self, npc: str) -> Simulation:
+        """Return an NPC's account, or refuse the request with a 404."""
         if npc not in self.accounts:
             raise HTTPException(404, f"There is no NPC {npc!r}. GET /npcs lists them.")
         return self.accounts[npc]
 
     def scenario(self, npc: str) -> BridgeScenario:
+        """Describe what an NPC sees, in the protocol's terms."""
         view = self.account(npc).view()
         return describe(npc, self.archetypes[npc], view)
 
     def tick(self) -> None:
+        """Move every account on one tick, and start a new world if this one has ended."""
         self.ticks += 1
         for account in self.accounts.values():
             account.advance()
@@ -73,12 +85,12 @@ class Game:
 
 
 def bridge_app(token: str | None = None) -> FastAPI:
-    """No handler awaits anything, so requests cannot interleave."""
+    """Build the bridge's web app. No handler awaits anything, so requests cannot interleave."""
     app = FastAPI(title="babylon-rl bridge", docs_url=None, redoc_url=None)
-    games = list[Game]()
+    games = list[BridgeGame]()
     _guard(app, token)
 
-    def game() -> Game:
+    def game() -> BridgeGame:
         if not games:
             raise HTTPException(400, "There is no simulation yet. POST /init first.")
         return games[0]
@@ -92,8 +104,8 @@ def bridge_app(token: str | None = None) -> FastAPI:
         return {"status": "healthy", "initialized": bool(games), "canFork": True} | counts
 
     @app.post("/init")
-    async def init(body: Init) -> Json:
-        games[:] = [Game(body)]
+    async def init(body: InitRequest) -> Json:
+        games[:] = [BridgeGame(body)]
         cast = game().archetypes
         return {"status": "initialized", "npcIds": list(cast), "archetypes": cast}
 
@@ -112,7 +124,7 @@ def bridge_app(token: str | None = None) -> FastAPI:
         return {"scenarios": every, "count": len(every)}
 
     @app.post("/execute")
-    async def execute(body: Execute) -> Json:
+    async def execute(body: ExecuteRequest) -> Json:
         before = (account := game().account(body.npc_id)).pnl
         fill = account.execute(_trade(body.action))
         return {
@@ -125,9 +137,9 @@ def bridge_app(token: str | None = None) -> FastAPI:
         } | ({"error": fill.error} if fill.error else {})
 
     @app.post("/fork")
-    async def fork(body: Fork) -> Json:
+    async def fork(body: ForkRequest) -> Json:
         account = game().account(body.npc_id)
-        return {"results": [{"pnl": account.gain_from(_trade(one))} for one in body.actions]}
+        return {"results": [{"pnl": account.gain_from(_trade(action))} for action in body.actions]}
 
     @app.post("/tick")
     async def tick() -> Json:

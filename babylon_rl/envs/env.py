@@ -16,8 +16,12 @@ Policy = Callable[[Sequence[Prompt]], list[Reply]]
 
 
 class Env(Protocol):
+    """A prompt, the actions that are possible at it, and what any reply to it earns."""
+
     @property
-    def prompt(self) -> Prompt: ...
+    def prompt(self) -> Prompt:
+        """What the policy is asked."""
+        ...
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
         """List the trades that the prompt allows at these stakes. None, the first, is no trade."""
@@ -29,6 +33,8 @@ class Env(Protocol):
 
 
 class RolloutSource(Protocol):
+    """Somewhere that a policy can play, for online training."""
+
     def play(self, seed: str, policy: Policy) -> list[list[Decision]]:
         """Return groups of the policy's decisions, each group made under the same conditions."""
         ...

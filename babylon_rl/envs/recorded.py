@@ -56,7 +56,7 @@ class RecordedCall:
 
     @property
     def markets(self) -> set[tuple[str, bool]]:
-        """Those that it shows or trades, each with whether it is a prediction market."""
+        """The markets that it shows or trades, each with whether it is a prediction market."""
         shown = {(quote.market.upper(), quote.is_prediction) for quote in self.board.quotes}
         trade = self.trade
         return shown | ({(trade.market.upper(), trade.side.is_prediction)} if trade else set())

@@ -33,6 +33,8 @@ _QUOTE_ROUNDING = 0.0051
 
 @dataclass(frozen=True)
 class ReplayOptions:
+    """What settling a recorded prompt needs from the settings, and the time at which it is done."""
+
     horizon: timedelta
     """How long after its window a trade waits for its market."""
     default_bankroll: float
@@ -43,31 +45,36 @@ class ReplayOptions:
 
 @dataclass(frozen=True)
 class ReplayEnv:
+    """A recorded prompt, with what its markets did afterwards. This is where a trade is paid."""
+
     call: RecordedCall
     history: MarketHistory
     options: ReplayOptions
 
     @property
     def prompt(self) -> Prompt:
+        """The prompt as it was logged."""
         return self.call.prompt
 
     @property
     def has_quotes(self) -> bool:
-        """False where the prompt, or one of its lists of markets, is in an unreadable layout."""
+        """Whether every list of markets in the prompt is in a layout that can be read."""
         if self.options.quote_parser:
             return True
         return bool(self.call.board.quotes) and not has_unread_markets(self.prompt.user)
 
     @cached_property
     def logged(self) -> Decision:
-        """The recorded reply, paid."""
+        """The decision that was logged, paid as any other reply would be."""
         return self.pay(self.call.reply)
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
+        """List the trades that the game would have carried out at these stakes."""
         listed = listed_actions(self.call.board, self.call.rules, stakes)
         return [trade for trade in listed if not self.pay(Reply(write_reply(trade))).refusal]
 
     def pay(self, reply: Reply) -> Decision:
+        """Return what the game would have made of a reply, and its profit if that is known."""
         decision = self._read(reply)
         if self._asks_as_logged(decision):
             decision = self._as_recorded(decision)
@@ -177,7 +184,7 @@ class ReplayEnv:
             return Settlement(TradeState.SETTLED, 0.0, cluster)
         yes_won = resolution is Resolution.YES
         pool = self._pool(record, yes_won) if record and reserves else None
-        outcome = payouts.Outcome(trade.side.is_yes == yes_won, price, reserves, pool)
+        outcome = payouts.SideOutcome(trade.side.is_yes == yes_won, price, reserves, pool)
         if holding:
             profit = payouts.sale_profit(trade, holding, outcome, call.rules)
             return Settlement(TradeState.SETTLED, profit, cluster)
@@ -199,7 +206,7 @@ class ReplayEnv:
         then = record.reserves_at(self.call.time) if self.call.time else None
         if then and abs(then.chance - chance) <= _QUOTE_ROUNDING:
             return then
-        known = then or record.last_reserves or next((it for _, it in record.trades), None)
+        known = then or record.last_reserves or next((after for _, after in record.trades), None)
         return known.at_chance(chance) if known else None
 
     def _market_refusal(

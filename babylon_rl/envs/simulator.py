@@ -15,7 +15,7 @@ from babylon_rl.sim.agents import CAST
 from babylon_rl.sim.prompts import render_prompt
 from babylon_rl.sim.settlement import EpisodePosition, simulator_rules
 from babylon_rl.sim.simulation import Simulation
-from babylon_rl.sim.world import Rules, make_world
+from babylon_rl.sim.world import WorldRules, make_world
 
 
 class SimulatorEnv:
@@ -29,10 +29,12 @@ class SimulatorEnv:
         self.board = Board(read_board(self.prompt.user).quotes, holdings, simulation.balance)
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
+        """List the trades that the account can make at these stakes."""
         listed = listed_actions(self.board, self.rules, stakes)
         return [trade for trade in listed if not self.simulation.fork().execute(trade).error]
 
     def pay(self, reply: Reply) -> Decision:
+        """Return what a reply would add by the world's end, and leave the account as it is."""
         simulation = self.simulation
         bankroll = max(simulation.balance, 0) or simulation.world.rules.bankroll
         decision = read_decision(self.prompt, reply, self.board, self.rules, bankroll)
@@ -46,16 +48,20 @@ class SimulatorEnv:
 
 
 class SimulatorRollouts:
+    """A source of rollouts in simulated worlds."""
+
     def __init__(self, online: OnlineSettings, rules: GameRules, archetype: str) -> None:
         self.online = online
-        self.rules = Rules(game=simulator_rules(rules))
+        self.rules = WorldRules(game=simulator_rules(rules))
         self.archetype = archetype
 
     def envs(self, seed: str) -> list[SimulatorEnv]:
+        """Draw `online.states` environments, each from a world of its own."""
         states = (self._state(f"{seed}/{number}") for number in range(self.online.states))
         return [SimulatorEnv(state, self.online.prompts, self.archetype) for state in states]
 
     def play(self, seed: str, policy: Policy) -> list[list[Decision]]:
+        """Return a group of `online.group_size` paid replies for each environment."""
         envs, size = self.envs(seed), self.online.group_size
         replies = iter(policy([env.prompt for env in envs for _ in range(size)]))
         return [[env.pay(next(replies)) for _ in range(size)] for env in envs]

@@ -4,6 +4,7 @@ In a real one, every tick's `state` shows the final prices. So a tick's state is
 perpetuals follow `priceHistory`, and a prediction market keeps its opening price.
 """
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,15 @@ from pydantic_core import from_json
 from babylon_rl.errors import SourceError
 from babylon_rl.game.actions import Side, positive
 from babylon_rl.settings import BenchmarkSettings, GameRules
-from babylon_rl.sim.world import News, Rules, Tick, World, WorldQuote
+from babylon_rl.sim.world import News, Tick, World, WorldQuote, WorldRules
 
 _POSTS_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One of the game's benchmark files, as a world."""
+
     path: Path
     world: World
     optimal_actions: list[tuple[int, str, Side | None]]
@@ -28,8 +31,11 @@ class Snapshot:
 
 
 def load_snapshots(settings: BenchmarkSettings, rules: GameRules) -> list[Snapshot]:
+    """Read the file that `benchmark.snapshots` names, or every JSON file under that folder."""
     where = settings.snapshots
-    paths = sorted(where.rglob("*.json")) if where and where.is_dir() else [where] if where else []
+    paths = []
+    if where:
+        paths = sorted(where.rglob("*.json")) if where.is_dir() else [where]
     if not paths:
         raise SourceError("There is no snapshot. Set benchmark.snapshots to a file or a folder.")
     snapshots = []
@@ -47,14 +53,15 @@ def load_snapshots(settings: BenchmarkSettings, rules: GameRules) -> list[Snapsh
 
 def _read(path: Path, snapshot: dict[str, Any], most_ticks: int, rules: GameRules) -> Snapshot:
     truth, ticks = snapshot["groundTruth"], snapshot["ticks"]
-    outcomes = {str(key).upper(): bool(one) for key, one in truth.get("marketOutcomes", {}).items()}
+    outcomes = {str(key).upper(): bool(yes) for key, yes in truth.get("marketOutcomes", {}).items()}
     histories = {
-        ticker.upper(): sorted((one["tick"], _price(one["price"])) for one in points)
+        ticker.upper(): sorted((point["tick"], _price(point["price"])) for point in points)
         for ticker, points in truth.get("priceHistory", {}).items()
         if points
     }
     bets = _opening_bets(snapshot, outcomes)
-    numbers = [tick["number"] for tick in ticks][:: -(-len(ticks) // most_ticks)]
+    stride = math.ceil(len(ticks) / most_ticks)
+    numbers = [tick["number"] for tick in ticks][::stride]
     posts = [
         (tick["number"], f"{event['data'].get('authorName')}: {event['data']['content']}")
         for tick in ticks
@@ -73,24 +80,31 @@ def _read(path: Path, snapshot: dict[str, Any], most_ticks: int, rules: GameRule
     final = {ticker: history[-1][1] for ticker, history in histories.items()}
     final |= {market: float(yes) for market, yes in outcomes.items()}
     best = []
-    for one in truth.get("optimalActions", []):
-        if (market := str(one["target"]).upper()) in final:
+    for action in truth.get("optimalActions", []):
+        if (market := str(action["target"]).upper()) in final:
             side = {True: Side.BUY_YES, False: Side.BUY_NO, None: None}[outcomes.get(market)]
-            best.append((min(bisect_left(numbers, one["tick"]), len(numbers) - 1), market, side))
-    world = World(Rules(len(played), bankroll=10_000, game=rules), None, tuple(played), final)
+            best.append((min(bisect_left(numbers, action["tick"]), len(numbers) - 1), market, side))
+    world = World(WorldRules(len(played), bankroll=10_000, game=rules), None, tuple(played), final)
     return Snapshot(path, world, best)
 
 
 def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[str, WorldQuote]:
-    """An opening price that equals the last may itself have been overwritten, so it becomes 50%."""
+    """Return each prediction market at its opening price.
+
+    An opening price that equals the last may itself have been overwritten, so it becomes 50%.
+    """
     last_state = snapshot["ticks"][-1].get("state", {})
-    last = {one["id"]: one.get("yesPrice") for one in last_state.get("predictionMarkets", [])}
+    last = {
+        listed["id"]: listed.get("yesPrice") for listed in last_state.get("predictionMarkets", [])
+    }
     quotes = {}
-    for one in snapshot["initialState"].get("predictionMarkets", []):
-        if (market := str(one["id"]).upper()) in outcomes:
-            price = one["yesPrice"]
-            is_sound = 0 < price < 1 and price != last.get(one["id"])
-            quotes[market] = WorldQuote(market, one["question"], price if is_sound else 0.5, True)
+    for listed in snapshot["initialState"].get("predictionMarkets", []):
+        if (market := str(listed["id"]).upper()) in outcomes:
+            price = listed["yesPrice"]
+            is_sound = 0 < price < 1 and price != last.get(listed["id"])
+            quotes[market] = WorldQuote(
+                market, listed["question"], price if is_sound else 0.5, True
+            )
     return quotes
 
 

@@ -11,6 +11,8 @@ from babylon_rl.settings import GameRules
 
 
 class Side(StrEnum):
+    """What a trade does in its market, in the game's own words."""
+
     BUY_YES = "buy_yes"
     BUY_NO = "buy_no"
     SELL_YES = "sell_yes"
@@ -21,14 +23,17 @@ class Side(StrEnum):
 
     @property
     def opens(self) -> bool:
+        """Whether it opens a position, rather than leaving one."""
         return self.startswith(("buy", "open"))
 
     @property
     def is_prediction(self) -> bool:
+        """Whether it trades a prediction market, rather than a perpetual."""
         return self.startswith(("buy", "sell"))
 
     @property
     def is_yes(self) -> bool:
+        """Whether it trades YES shares."""
         return self.endswith("yes")
 
 
@@ -46,6 +51,8 @@ class Trade:
 
 @dataclass(frozen=True)
 class ActionType:
+    """One of the actions that the game offers an agent."""
+
     name: str
     habit: str | None = None
     """The habit of an archetype that it shows."""
@@ -54,6 +61,7 @@ class ActionType:
 
     @property
     def ends_tick(self) -> bool:
+        """Whether it does nothing but end the agent's tick."""
         return self.name in ("WAIT", "FINISH")
 
 

@@ -35,6 +35,8 @@ _MARKET_HEADINGS = (re.compile(r"\bprediction markets$"), re.compile(r"\bperp\w*
 
 @dataclass(frozen=True)
 class Quote:
+    """A market and its price, as a prompt shows them."""
+
     market: str
     title: str
     price: float
@@ -44,6 +46,8 @@ class Quote:
 
 @dataclass(frozen=True)
 class Holding:
+    """A position that the agent holds, as a prompt shows it."""
+
     market: str
     side: Side
     """The side that opened it."""
@@ -55,17 +59,23 @@ class Holding:
 
 @dataclass(frozen=True)
 class Board:
+    """The markets, positions and balance that one prompt shows."""
+
     quotes: tuple[Quote, ...] = ()
     holdings: tuple[Holding, ...] | None = None
     """None where the prompt does not say what the agent holds."""
     balance: float | None = None
 
     def quote(self, market: str, is_prediction: bool) -> Quote | None:
+        """Return a market's quote, whatever the letter case, or None if it is not shown."""
         wanted = (market.upper(), is_prediction)
-        matching = (it for it in self.quotes if (it.market.upper(), it.is_prediction) == wanted)
-        return next(matching, None)
+        for quote in self.quotes:
+            if (quote.market.upper(), quote.is_prediction) == wanted:
+                return quote
+        return None
 
     def held(self, market: str, is_prediction: bool) -> list[Holding]:
+        """Return the agent's positions in a market."""
         wanted = (market.upper(), is_prediction)
         return [
             holding
@@ -82,8 +92,10 @@ def read_board(prompt: str) -> Board:
     >>> read_board('- [7] "Rain?" (YES: 41.0%)').quotes
     (Quote(market='7', title='Rain?', price=0.41, is_prediction=True),)
     """
-    sections = (it.text for it in split_sections(prompt) if _POSITIONS_HEADING.search(it.heading))
-    positions = next(sections, None)
+    sections = split_sections(prompt)
+    positions = next(
+        (section.text for section in sections if _POSITIONS_HEADING.search(section.heading)), None
+    )
     held = list(_holdings(prompt if positions is None else positions))
     quotes: dict[tuple[str, bool], Quote] = {}
     for quote in (*_listed_quotes(prompt), *(quote for _, quote in held if quote)):

@@ -9,12 +9,16 @@ PromptForm = Literal["compact", "full"]
 
 @dataclass(frozen=True)
 class Prompt:
+    """The system message and the user's message that a model is given."""
+
     system: str
     user: str
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's answer, with its tokens if it was sampled here."""
+
     text: str
     truncated: bool = False
     """Whether it ran out of tokens."""

@@ -12,10 +12,14 @@ from babylon_rl.game.replies import Intent
 
 
 class TradeState(StrEnum):
+    """How far a decision's trade is from having a profit."""
+
     NO_TRADE = "no_trade"
     SETTLED = "settled"
     WAITING = "waiting"
+    """Its result is not known yet, and is still expected."""
     UNSETTLED = "unsettled"
+    """Its result is not known, and is no longer waited for."""
 
 
 class MissingFact(StrEnum):
@@ -36,6 +40,8 @@ class BetResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Settlement:
+    """What a decision earned, or why that is not known."""
+
     state: TradeState
     profit: float | None = None
     """Beside doing nothing, so a sale or a close is measured against keeping the position."""
@@ -52,6 +58,8 @@ NO_TRADE = Settlement(TradeState.NO_TRADE, 0.0)
 
 @dataclass(frozen=True)
 class Decision:
+    """One prompt, one reply, what the game made of the reply, and what it earned."""
+
     prompt: Prompt
     reply: Reply
     bankroll: float
@@ -66,10 +74,12 @@ class Decision:
 
     @property
     def profit(self) -> float | None:
+        """What it made beside doing nothing, or None while that is unknown."""
         return self.settlement.profit
 
     @property
     def is_readable(self) -> bool:
+        """Whether the game could read an action in the reply."""
         return self.intent is not None
 
     @property

@@ -11,6 +11,8 @@ from babylon_rl.game.markets import PoolPosition, Reserves
 
 
 class Resolution(StrEnum):
+    """How a prediction market ended, if it has."""
+
     OPEN = "open"
     YES = "yes"
     NO = "no"
@@ -37,7 +39,10 @@ class MarketRecord:
 
 @dataclass(frozen=True)
 class MarketHistory:
-    """Market ids and tickers are in capitals, and times are UTC."""
+    """What one source's markets did around one window.
+
+    Market ids and tickers are in capitals, and times are UTC.
+    """
 
     source: str = ""
     """Tells one world's markets from another's, where they have the same ids."""

@@ -43,6 +43,7 @@ def trading_prompt(board: Board, news: Sequence[str], archetype: str) -> Prompt:
 
 
 def section(heading: str, lines: Sequence[str], if_empty: str = "") -> str:
+    """Write a heading with these lines under it, or with `if_empty` if there are none."""
     return "\n".join([f"# {heading}", *(lines or [if_empty])])
 
 
@@ -54,6 +55,7 @@ def state_section(board: Board, facts: Sequence[str] = (), *, brief: bool = Fals
 
 
 def positions_section(board: Board, notes: Notes | None = None) -> str:
+    """List the agent's open positions."""
     bets, perps = [], []
     for holding in board.holdings or ():
         quote = board.quote(holding.market, holding.side.is_prediction)
@@ -70,7 +72,8 @@ def positions_section(board: Board, notes: Notes | None = None) -> str:
 def predictions_section(board: Board, notes: Notes | None = None, *, brief: bool = False) -> str:
     """List the prediction markets. The brief form is the game's other one, a line to a market."""
     lines = []
-    for number, quote in enumerate((it for it in board.quotes if it.is_prediction), 1):
+    predictions = [quote for quote in board.quotes if quote.is_prediction]
+    for number, quote in enumerate(predictions, 1):
         question = _one_line(quote.title)
         if len(question) > _QUESTION_CHARS:
             question = f"{question[:_QUESTION_CHARS]}..."
@@ -86,6 +89,7 @@ def predictions_section(board: Board, notes: Notes | None = None, *, brief: bool
 
 
 def perps_section(board: Board, notes: Notes | None = None) -> str:
+    """List the perpetuals with their prices."""
     lines = [
         f"- {quote.market}: {_one_line(quote.title)} @ ${quote.price:.2f}"
         + _note(notes, quote.market, " ")
@@ -96,11 +100,13 @@ def perps_section(board: Board, notes: Notes | None = None) -> str:
 
 
 def events_section(news: Sequence[str]) -> str:
+    """List the news, a line to a story."""
     lines = [f"- {_one_line(story)}" for story in news]
     return section("Recent World Events", lines, "No recent events.")
 
 
 def actions_section(actions: Sequence[ActionType]) -> str:
+    """List the actions that the agent may take, and what each is for."""
     lines = [f"- {action.name}: {_purpose(action)}" for action in actions]
     return section("Available Actions", lines)
 

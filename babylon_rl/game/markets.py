@@ -65,6 +65,7 @@ class Pool:
 
     @classmethod
     def of(cls, positions: Iterable[PoolPosition], yes_won: bool) -> "Pool":
+        """Add up the positions of a market that resolved this way."""
         pool = cls(0, 0)
         for held in positions:
             pool = pool.plus(held.yes == yes_won, held.shares, held.shares * held.average_price)

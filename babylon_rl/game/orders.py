@@ -52,8 +52,11 @@ def carry_out(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
             return Refusal.UNKNOWN_MARKET
         market, is_prediction = quote.market, quote.is_prediction
     if word in _UP or word in _DOWN:
-        sides = (Side.BUY_NO, Side.BUY_YES) if is_prediction else (Side.OPEN_SHORT, Side.OPEN_LONG)
-        return _open(market, sides[word in _UP], order, board.balance, rules)
+        if is_prediction:
+            side = Side.BUY_YES if word in _UP else Side.BUY_NO
+        else:
+            side = Side.OPEN_LONG if word in _UP else Side.OPEN_SHORT
+        return _open(market, side, order, board.balance, rules)
     if word in _OUT or word in _SALES:
         return _leave(market, is_prediction, _SALES.get(word), order, board, rules)
     return Refusal.UNKNOWN_SIDE
@@ -97,8 +100,10 @@ def _leave(
 def _find_market(named: str, board: Board, means_perp: bool) -> Quote | None:
     if exact := board.quote(named, not means_perp) or board.quote(named, means_perp):
         return exact
-    prediction = _loose_prediction(named.upper(), [it for it in board.quotes if it.is_prediction])
-    perp = _loose_perp(named.upper(), [it for it in board.quotes if not it.is_prediction])
+    prediction = _loose_prediction(
+        named.upper(), [quote for quote in board.quotes if quote.is_prediction]
+    )
+    perp = _loose_perp(named.upper(), [quote for quote in board.quotes if not quote.is_prediction])
     return (perp or prediction) if means_perp else (prediction or perp)
 
 

@@ -9,7 +9,7 @@ from babylon_rl.settings import GameRules
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SideOutcome:
     """How one side of a prediction market fared."""
 
     won: bool
@@ -20,7 +20,7 @@ class Outcome:
     """Without the trade. With no pool, a right share bought at the quote pays 1."""
 
 
-def bet_profit(trade: Trade, outcome: Outcome, rules: GameRules) -> float:
+def bet_profit(trade: Trade, outcome: SideOutcome, rules: GameRules) -> float:
     """Return a buy's profit. In a pool a large bet dilutes itself, and needs losers to win."""
     stake = trade.stake or 0.0
     deposit = deposit_of(stake, rules)
@@ -32,7 +32,7 @@ def bet_profit(trade: Trade, outcome: Outcome, rules: GameRules) -> float:
     return deposit + outcome.pool.plus(True, shares, deposit).winnings(shares) - stake
 
 
-def sale_profit(trade: Trade, holding: Holding, outcome: Outcome, rules: GameRules) -> float:
+def sale_profit(trade: Trade, holding: Holding, outcome: SideOutcome, rules: GameRules) -> float:
     """Return what a sale brought, less what keeping those shares would have."""
     shares = shares_sold(trade, holding, outcome.price)
     proceeds, kept = shares * outcome.price, shares
@@ -65,5 +65,6 @@ def perp_profit(trade: Trade, price_ratio: float, rules: GameRules) -> float:
 def close_profit(holding: Holding, price: float, later_price: float) -> float:
     """Return what closing the whole position now saves beside closing it later, for one fee."""
     entry = holding.entry_price or price
-    now, later = (perp_move(holding.side, holding.size, entry, it) for it in (price, later_price))
+    now = perp_move(holding.side, holding.size, entry, price)
+    later = perp_move(holding.side, holding.size, entry, later_price)
     return now - later

@@ -54,6 +54,7 @@ class Intent:
 
     @property
     def lacks_parameters(self) -> bool:
+        """Whether the game would refuse it for want of a parameter."""
         return any(not _text(self.parameters.get(name)) for name in self.action.needs)
 
 
@@ -87,6 +88,7 @@ def is_decision(text: str) -> bool:
 
 
 def with_older_replies(rules: GameRules) -> GameRules:
+    """Return these rules, with the older services' forms of reply allowed too."""
     return rules.model_copy(update={"older_replies": True})
 
 

@@ -10,12 +10,14 @@ _LINE = re.compile(r".*\n|.+")
 
 @dataclass(frozen=True)
 class PromptSection:
+    """The part of a prompt from one top-level heading to the next."""
+
     text: str
     """With its heading and its line ends, so that the sections join to give the prompt."""
 
     @property
     def heading(self) -> str:
-        """Empty for what comes before the first heading."""
+        """Its heading without the `#`. It is empty for what comes before the first heading."""
         return self.text.partition("\n")[0][2:].strip() if self.text.startswith("# ") else ""
 
     @property
@@ -25,6 +27,7 @@ class PromptSection:
 
     @property
     def lines(self) -> list[str]:
+        """Its lines, each with its line end."""
         return _LINE.findall(self.text)
 
 

@@ -51,6 +51,7 @@ def infer_view(prompts: Collection[Prompt], parent: PromptView) -> PromptView:
 
 
 def has_sections(prompt: Prompt) -> bool:
+    """Tell whether a prompt has more than one named section."""
     return sum(bool(section.name) for section in split_sections(prompt.user)) > 1
 
 

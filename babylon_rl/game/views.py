@@ -37,12 +37,15 @@ def protected_lines(text: str) -> set[int]:
 
 
 def prompt_characters(prompt: Prompt) -> int:
+    """Return the length of the system message and the user's message together."""
     return len(prompt.system) + len(prompt.user)
 
 
 @dataclass(frozen=True)
 class PromptView:
-    """Sections go by `PromptSection.name`. The view with no fields changes nothing.
+    """Which lines of a long prompt a version is not shown, and which sections are shortened.
+
+    Sections go by `PromptSection.name`. The view with no fields changes nothing.
 
     >>> view = PromptView(("markets", "rules"), {"rules": ("Be kind.",)}, max_characters=25)
     >>> view.apply(Prompt("", "# Markets\\nRain?\\n# Rules\\nBe kind.\\n")).user
@@ -67,6 +70,7 @@ class PromptView:
         return 2 * len(names.intersection(self.layout)) > len(self.layout)
 
     def apply(self, prompt: Prompt) -> Prompt:
+        """Return the prompt as the model sees it."""
         return self.show(prompt)[0]
 
     def show(self, prompt: Prompt) -> tuple[Prompt, bool]:
@@ -79,8 +83,10 @@ class PromptView:
         is_shortened = False
         if self.max_characters is not None:
             known = {*self.layout, *self.shorten_first, *self.shorten_last}
-            counted = (it for it in drafts if it.name in known or holds_the_board(it.name))
-            excess = len(prompt.system) + sum(it.size for it in counted) - self.max_characters
+            counted = (
+                draft for draft in drafts if draft.name in known or holds_the_board(draft.name)
+            )
+            excess = len(prompt.system) + sum(draft.size for draft in counted) - self.max_characters
             for names in (self.shorten_first, self.shorten_last):
                 removed = _shorten([draft for draft in drafts if draft.name in names], excess)
                 excess -= removed
@@ -102,7 +108,10 @@ class PromptView:
         )
 
     def _drafts(self, sections: Sequence[PromptSection]) -> list["_Draft"]:
-        """The rules come after the posts, so an earlier copy of their heading is part of a post."""
+        """Make a draft of each section.
+
+        The rules come after the posts, so an earlier copy of their heading is part of a post.
+        """
         last = {section.name: number for number, section in enumerate(sections)}
         joined: list[PromptSection] = []
         for number, section in enumerate(sections):
@@ -127,6 +136,7 @@ class _Draft:
 
     @property
     def text(self) -> str:
+        """What is left of the section."""
         return "".join(self._lines.values())
 
     def leave_out(self, fixed: Sequence[str]) -> None:
@@ -140,6 +150,7 @@ class _Draft:
             self.removable = [number for number in self.removable if number in self._lines]
 
     def remove_last_line(self) -> None:
+        """Remove the last line that may be removed."""
         self._remove(self.removable.pop())
 
     def _remove(self, number: int) -> None:

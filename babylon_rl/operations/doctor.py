@@ -145,15 +145,16 @@ async def _vllm(settings: Settings) -> str | None:
 
 
 async def _judge(settings: Settings) -> str | None:
-    """It costs one token."""
-    if not (judge := settings.judge).url:
+    """Ask the judge for one word, with the parameters that scoring sends."""
+    if not settings.judge.url:
         return None
-    ask = {"model": judge.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    remedy = "Check judge.url, which ends in /v1, judge.model and BABYLON_RL_JUDGE_API_KEY."
-    url = f"{judge.url.rstrip('/')}/chat/completions"
-    key = bearer(settings.judge_api_key)
-    await _ask(url, remedy, lambda it: it["choices"][0], headers=key, json=ask)
-    return f"{judge.model} answers."
+    from babylon_rl.rewards.judge_client import JudgeError, check_judge  # Slow to import.
+
+    try:
+        await check_judge(settings.judge, settings.judge_api_key)
+    except JudgeError as error:
+        raise SettingsError(str(error)) from None
+    return f"{settings.judge.model} answers."
 
 
 async def _bridge(settings: Settings) -> str | None:

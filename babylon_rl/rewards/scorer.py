@@ -58,7 +58,9 @@ class Scorer:
             settings.windows.hours,
             settings.ingest.min_call_chars,
             rewards.model_dump_json(),
-            settings.judge.model_dump_json(include={"model", "weight", "use_recorded", "seed"}),
+            settings.judge.model_dump_json(
+                include={"model", "weight", "use_recorded", "seed", "reasoning_effort"}
+            ),
             settings.judge.url is None or settings.judge.use_recorded,
             self.archetypes,
             self.loader.quote_parser and self.loader.quote_parser.version,
@@ -118,12 +120,13 @@ class Scorer:
     async def _ask_judge(
         self, judge: "Judge", members: list[ScoredTrajectory], rubric: str
     ) -> None:
-        from babylon_rl.rewards.judge import MAX_COMPARED, UnjudgedError
+        from babylon_rl.rewards.judge import MAX_COMPARED
+        from babylon_rl.rewards.judge_client import JudgeError
 
         async def compare(compared: list[ScoredTrajectory]) -> None:
             try:
                 marks = await judge.compare({one.key: one.trajectory for one in compared}, rubric)
-            except UnjudgedError as error:
+            except JudgeError as error:
                 for scored in compared:
                     scored.unjudged = str(error)
                 return

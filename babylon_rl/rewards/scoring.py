@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from statistics import pstdev
@@ -24,7 +24,7 @@ from babylon_rl.store.scores import Basis, dump_decisions
 from babylon_rl.store.tables import scores, trajectories
 
 if TYPE_CHECKING:
-    from babylon_rl.rewards.judge import Judge, Usage
+    from babylon_rl.rewards.judge import Judge, JudgeUsage
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class WindowScore:
 @dataclass(frozen=True)
 class ScoreReport:
     windows: list[WindowScore]
-    judge: "Usage | None"
+    judge: "JudgeUsage | None"
 
 
 async def score(store: Store, settings: ScoringSettings, *, ask_judge: bool = True) -> ScoreReport:
@@ -75,12 +75,12 @@ async def _judge(
     if settings.judge.url is None or settings.judge.use_recorded:
         yield None
         return
-    import httpx  # Slow to import.
+    from babylon_rl.rewards.judge import Judge  # The openai package is slow to import.
 
-    from babylon_rl.rewards.judge import Judge
-
-    async with httpx.AsyncClient(timeout=None) as client:  # The judge times the whole request.
-        yield Judge(store, settings.judge, settings.judge_api_key, client if ask else None)
+    chosen = settings.judge if ask else settings.judge.model_copy(update={"tokens_per_run": 0})
+    judge = Judge(store, chosen, settings.judge_api_key)
+    async with aclosing(judge.client):
+        yield judge
 
 
 async def _notice_market_changes(store: Store, settings: ScoringSettings) -> None:

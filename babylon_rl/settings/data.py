@@ -78,7 +78,10 @@ class JudgeSettings(Section):
     context_tokens: Annotated[int, Field(ge=1000)] = 16_000
     """The budget of tokens for one request, which the trajectories in it share."""
     reply_tokens: PositiveInt = 1500
-    """The most tokens that the judge may reply with."""
+    """The most tokens that the judge may reply with, including any reasoning."""
+    reasoning_effort: str | None = None
+    """Set this, to `low` for example, for OpenAI's reasoning models. They are then sent
+    `max_completion_tokens` and no temperature, as they require."""
     tokens_per_run: NonNegativeInt = 2_000_000
     """The most tokens that one run may spend on the judge."""
     concurrency: PositiveInt = 4

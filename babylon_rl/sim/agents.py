@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.sim.settlement import EpisodePosition
-from babylon_rl.sim.simulation import View
+from babylon_rl.sim.simulation import Observation
 from babylon_rl.sim.world import Regime
 
 STAKE = 50.0
@@ -15,13 +15,16 @@ LEVERAGE = 5.0
 
 @dataclass(frozen=True)
 class ScriptedAgent:
+    """An agent that sometimes plays as the oracle does, and otherwise guesses or waits."""
+
     archetype: str
     skill: float
     """How often it acts as the oracle would. Otherwise it guesses."""
     patience: float
     """How often it waits instead of guessing."""
 
-    def decide(self, view: View, rng: random.Random) -> Trade | None:
+    def decide(self, view: Observation, rng: random.Random) -> Trade | None:
+        """Choose a trade, or None to wait."""
         if rng.random() < self.skill:
             return oracle(view)
         return None if rng.random() < self.patience else rng.choice(both_sides(view))
@@ -39,14 +42,14 @@ CAST = tuple(
 )
 
 
-def oracle(view: View) -> Trade | None:
-    """The best that can be done with what is visible: it knows the odds, not the outcome."""
+def oracle(view: Observation) -> Trade | None:
+    """Return the trade with the best expected profit. It knows the odds, and not the outcome."""
     best = max(both_sides(view), key=lambda trade: expected_profit(view, trade))
     return best if expected_profit(view, best) > 0 else None
 
 
-def expected_profit(view: View, trade: Trade) -> float:
-    """The mean profit of opening a position in the market that is in the news."""
+def expected_profit(view: Observation, trade: Trade) -> float:
+    """Return the mean profit of opening a position in the market that is in the news."""
     quote = view.tick.quotes[trade.market]
     climate = (view.regime or Regime.CALM).value
     if quote.is_prediction:
@@ -62,7 +65,8 @@ def expected_profit(view: View, trade: Trade) -> float:
     return up * position.profit(high) + (1 - up) * position.profit(low)
 
 
-def both_sides(view: View) -> list[Trade]:
+def both_sides(view: Observation) -> list[Trade]:
+    """Return the two opposite trades in the market that is in the news."""
     quote = view.tick.quotes[view.tick.news.market]
     if quote.is_prediction:
         return [Trade(quote.market, side, STAKE) for side in (Side.BUY_YES, Side.BUY_NO)]

@@ -3,7 +3,7 @@
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import PromptForm
 from babylon_rl.game.replies import write_reply
-from babylon_rl.sim.simulation import View
+from babylon_rl.sim.simulation import Observation
 from babylon_rl.sim.world import WorldQuote
 
 _COMPACT_SYSTEM = "You trade in Babylon. Read the news, then reply in JSON: TRADE or WAIT."
@@ -47,8 +47,10 @@ Balance: ${balance:.2f} | P&L: ${pnl:+.2f}
 {positions}"""
 
 
-def render_prompt(view: View, form: PromptForm, archetype: str = "trader") -> tuple[str, str]:
-    """The system prompt and the user prompt. The compact form shows only the market in the news."""
+def render_prompt(
+    view: Observation, form: PromptForm, archetype: str = "trader"
+) -> tuple[str, str]:
+    """Write the system and user prompts. The compact form shows only the market in the news."""
     quotes = view.tick.quotes
     news = view.tick.news
     regime = view.regime and view.regime.name.lower()
@@ -60,8 +62,10 @@ def render_prompt(view: View, form: PromptForm, archetype: str = "trader") -> tu
     return _FULL_SYSTEM.format(archetype=archetype.replace("default", "trader")), _FULL_USER.format(
         max_leverage=view.rules.game.max_leverage,
         climate=f"The market is {regime}.\n" if regime else "",
-        perps="\n".join(_quote_line(one) for one in quotes.values() if not one.is_prediction),
-        predictions="\n".join(_quote_line(one) for one in quotes.values() if one.is_prediction)
+        perps="\n".join(_quote_line(quote) for quote in quotes.values() if not quote.is_prediction),
+        predictions="\n".join(
+            _quote_line(quote) for quote in quotes.values() if quote.is_prediction
+        )
         or "None is open.",
         headline=news.headline,
         balance=view.balance,
@@ -71,6 +75,7 @@ def render_prompt(view: View, form: PromptForm, archetype: str = "trader") -> tu
 
 
 def render_reply(trade: Trade | None, form: PromptForm, thought: str = "") -> str:
+    """Write the reply that asks for a trade. Only the full form has a thought."""
     return write_reply(trade, thought if form == "full" else None)
 
 

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Literal
 
 from babylon_rl.errors import SettingsError
+from babylon_rl.game.chat import PromptForm
 from babylon_rl.sim.agents import CAST, ScriptedAgent
-from babylon_rl.sim.prompts import PromptForm
 from babylon_rl.sim.records import Json, outcome_rows, step_record, trajectory_record
 from babylon_rl.sim.simulation import Simulation
-from babylon_rl.sim.world import Rules, make_world
+from babylon_rl.sim.world import WorldRules, make_world
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
 """Fixed, so that one seed always gives the same files."""
-_GAME_RULES = Rules(ticks=12, market_life=3, bankroll=5000)
+_GAME_RULES = WorldRules(ticks=12, market_life=3, bankroll=5000)
 
 LogShape = Literal["episodes", "game"]
 
@@ -44,8 +44,9 @@ class Recording:
 
     @property
     def cast(self) -> list[ScriptedAgent]:
+        """The agents that play."""
         cast = [CAST[number % len(CAST)] for number in range(self.agents)]
-        return cast if self.skill is None else [replace(one, skill=self.skill) for one in cast]
+        return cast if self.skill is None else [replace(agent, skill=self.skill) for agent in cast]
 
 
 def generate(out: Path, recording: Recording | None = None) -> int:
@@ -62,11 +63,14 @@ def generate(out: Path, recording: Recording | None = None) -> int:
 
 
 def _folder(out: Path, plan: Recording, worker: int) -> Path:
-    """Outcomes apply to the logs in their folder, so other worlds' logs must not share it."""
+    """Choose the folder for one worker's logs.
+
+    Outcomes apply to the logs in their folder, so other worlds' logs must not share it.
+    """
     folder = out / f"batch_{worker}" if plan.workers > 1 else out
-    own = f"{_name(plan, worker)}-"
-    if any(not path.name.startswith(own) for path in folder.glob("trajectories/*.json")):
-        return out / f"batch_{own[:-1]}"
+    prefix = f"{_name(plan, worker)}-"
+    if any(not path.name.startswith(prefix) for path in folder.glob("trajectories/*.json")):
+        return out / f"batch_{prefix[:-1]}"
     return folder
 
 
@@ -113,7 +117,10 @@ def _episodes(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Jso
 
 
 def _ticks(plan: Recording, name: str) -> Iterator[tuple[list[Json], list[Json]]]:
-    """One tick an hour. Its change in P&L is its own fee, and what earlier positions did."""
+    """Yield each hour's trajectories and outcomes, in the game's shape.
+
+    One tick an hour. Its change in P&L is its own fee, and what earlier positions did.
+    """
     rng, length = random.Random(name), _GAME_RULES.ticks
     balances = [_GAME_RULES.bankroll] * plan.agents
     recorded_pnl = [0.0] * plan.agents

@@ -5,17 +5,19 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from babylon_rl.game.actions import Trade
+from babylon_rl.game.chat import PromptForm
 from babylon_rl.game.replies import as_action
-from babylon_rl.sim.prompts import PromptForm, render_prompt, render_reply
-from babylon_rl.sim.simulation import Fill, Simulation, View
+from babylon_rl.sim.prompts import render_prompt, render_reply
+from babylon_rl.sim.simulation import Fill, Observation, Simulation
 from babylon_rl.sim.world import World
 
 Json = dict[str, Any]
 
 
 def step_record(
-    view: View, trade: Trade | None, fill: Fill, archetype: str, form: PromptForm
+    view: Observation, trade: Trade | None, fill: Fill, archetype: str, form: PromptForm
 ) -> Json:
+    """Write one step as the game's recorder would."""
     system, user = render_prompt(view, form, archetype)
     action_type, parameters = as_action(trade)
     action = {"actionType": action_type, "parameters": parameters, "success": fill.error is None}
@@ -48,10 +50,10 @@ def step_record(
 def trajectory_record(
     ids: Json, archetype: str, agent: int, start: datetime, steps: list[Json], account: Simulation
 ) -> Json:
-    """Each step takes a minute."""
+    """Write a trajectory as the game's recorder would. Each step takes a minute."""
     millis = int(start.timestamp() * 1000)
     steps = [
-        {"stepNumber": n, "timestamp": millis + 60_000 * n} | one for n, one in enumerate(steps)
+        {"stepNumber": n, "timestamp": millis + 60_000 * n} | step for n, step in enumerate(steps)
     ]
     trajectory = {
         "agentId": f"scripted-{archetype}-{agent}",
@@ -79,10 +81,10 @@ def trajectory_record(
 
 
 def outcome_rows(world: World, first: int, end: int, when: datetime) -> list[Json]:
-    """Rows of `market_outcomes` for a window that spans these ticks."""
+    """Return the rows of `market_outcomes` for a window that spans these ticks."""
     still_open = world.ticks[end].quotes if end < len(world.ticks) else {}
     opening = {
-        key: one for tick in world.ticks[first:end][::-1] for key, one in tick.quotes.items()
+        key: quote for tick in world.ticks[first:end][::-1] for key, quote in tick.quotes.items()
     }
     rows = []
     for market, quote in opening.items():

@@ -28,7 +28,10 @@ SIMULATOR_RULES = simulator_rules(GameRules())
 
 @dataclass(frozen=True)
 class EpisodePosition:
-    """Prices are as the market quotes them: the chance of YES, or the perpetual's price."""
+    """A position in a simulated account.
+
+    Prices are as the market quotes them: the chance of YES, or the perpetual's price.
+    """
 
     market: str
     side: Side
@@ -39,12 +42,16 @@ class EpisodePosition:
 
     @property
     def cost(self) -> float:
-        """A bet's fee comes out of its stake, and a perpetual's comes on top of its margin."""
+        """What opening it takes from the balance.
+
+        A bet's fee comes out of its stake, and a perpetual's comes on top of its margin.
+        """
         fee = 0 if self.side.is_prediction else self.stake * self.leverage * self.rules.perp_fee
         return self.stake + fee
 
     @property
     def shares(self) -> float:
+        """The shares that it bought, or the units of the perpetual that it controls."""
         if self.side.is_prediction:
             return deposit_of(self.stake, self.rules) / side_price(self.entry_price, self.side)
         return self.stake * self.leverage / self.entry_price
@@ -58,9 +65,11 @@ class EpisodePosition:
         return min(equity, 0.0) if self.is_liquidated(price) else equity
 
     def profit(self, price: float) -> float:
+        """Return what it has made at this price, after fees."""
         return self.value(price) - self.cost
 
     def is_liquidated(self, price: float) -> bool:
+        """Tell whether a perpetual has fallen to its maintenance margin at this price."""
         return (
             not self.side.is_prediction and self._equity(price) <= MAINTENANCE_MARGIN * self.stake
         )

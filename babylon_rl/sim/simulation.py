@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.sim.settlement import EpisodePosition
-from babylon_rl.sim.world import Regime, Rules, Tick, World
+from babylon_rl.sim.world import Regime, Tick, World, WorldRules
 
 _CLOSES = {
     Side.SELL_YES: {Side.BUY_YES},
@@ -15,10 +15,10 @@ _CLOSES = {
 
 
 @dataclass(frozen=True)
-class View:
+class Observation:
     """What an agent may see. Prompts and agents get this and never the world: it has no future."""
 
-    rules: Rules
+    rules: WorldRules
     regime: Regime | None
     """None in a game that does not say."""
     tick: Tick
@@ -36,7 +36,7 @@ class Fill:
 
 
 class Simulation:
-    """Its state is immutable values only, so a fork is a shallow copy."""
+    """One account in one world. Its state is all immutable values, so a fork is a shallow copy."""
 
     def __init__(self, world: World, balance: float | None = None) -> None:
         self.world = world
@@ -45,21 +45,25 @@ class Simulation:
         self.positions: tuple[EpisodePosition, ...] = ()
 
     def fork(self) -> "Simulation":
+        """Return a copy that can be played on without changing this one."""
         return copy(self)
 
     @property
     def done(self) -> bool:
+        """Whether the last tick has been played."""
         return self.number == len(self.world.ticks)
 
     @property
     def pnl(self) -> float:
+        """The account's worth at today's prices, less the bankroll that it began with."""
         held = sum(position.value(self._price(position.market)) for position in self.positions)
         return self.balance + held - self.world.rules.bankroll
 
-    def view(self) -> View:
+    def view(self) -> Observation:
+        """Return what the agent may see now."""
         world = self.world
         tick = world.ticks[self.number]
-        return View(world.rules, world.regime, tick, self.balance, self.pnl, self.positions)
+        return Observation(world.rules, world.regime, tick, self.balance, self.pnl, self.positions)
 
     def step(self, trade: Trade | None) -> Fill:
         """Execute a trade, or none, and move to the next tick."""
@@ -68,16 +72,18 @@ class Simulation:
         return fill
 
     def gain_from(self, trade: Trade | None) -> float:
-        """What a trade would add by the world's end, beside doing nothing. It runs in a fork."""
+        """Return what a trade would add by the world's end, beside doing nothing."""
         ends = []
         for choice in (trade, None):
-            (fork := self.fork()).step(choice)
+            fork = self.fork()
+            fork.step(choice)
             while not fork.done:
                 fork.advance()
             ends.append(fork.pnl)
         return ends[0] - ends[1]
 
     def execute(self, trade: Trade | None) -> Fill:
+        """Carry out a trade, or none, and stay at this tick."""
         if trade is None:
             return Fill()
         quote = self.world.ticks[self.number].quotes.get(trade.market.upper())
@@ -135,7 +141,9 @@ class Simulation:
         fee = self.world.rules.game.prediction_fee if trade.side.is_prediction else 0
         self.balance += share * worth * (1 - fee)
         others = [position for position in self.positions if position not in held]
-        rest = [replace(one, stake=one.stake * (1 - share)) for one in held if share < 1]
+        rest = [
+            replace(position, stake=position.stake * (1 - share)) for position in held if share < 1
+        ]
         self.positions = (*others, *rest)
         return Fill()
 
@@ -145,7 +153,7 @@ class Simulation:
 
 
 def _moved(price: float, side: Side, impact: float) -> float:
-    """The price, pushed against the trader."""
+    """Return the price, pushed against the trader."""
     if side is Side.BUY_NO:
         return 1 - (1 - price) * impact
     return price / impact if side is Side.OPEN_SHORT else price * impact

@@ -29,6 +29,8 @@ HEADLINES = {
 
 @dataclass(frozen=True)
 class Climate:
+    """How perpetuals' prices move in a regime."""
+
     rising: float
     """The chance that a perpetual's next move is up."""
     jump: float
@@ -40,6 +42,8 @@ class Climate:
 
 
 class Regime(Enum):
+    """The kind of market that a world has."""
+
     CALM = Climate(rising=0.5, jump=0.08, noise=0.005)
     BULL = Climate(rising=0.6, jump=0.10, noise=0.01)
     BEAR = Climate(rising=0.4, jump=0.10, noise=0.01)
@@ -54,7 +58,9 @@ _USUAL = [Regime.CALM, Regime.BULL, Regime.BEAR, Regime.VOLATILE]
 
 
 @dataclass(frozen=True)
-class Rules:
+class WorldRules:
+    """The sizes and chances from which a world is drawn."""
+
     ticks: int = 3
     bankroll: float = 1000.0
     companies: int = 4
@@ -72,7 +78,7 @@ class Rules:
     """The fees and limits."""
 
     def chance_up(self, prior: float, tone: int) -> float:
-        """Bayes' rule: the chance of YES, or of a rise, given a headline's tone."""
+        """Return the chance of YES, or of a rise, given a headline's tone, by Bayes' rule."""
         if tone == 0:
             return prior
         likelihood = self.news_accuracy if tone > 0 else 1 - self.news_accuracy
@@ -81,12 +87,16 @@ class Rules:
 
 @dataclass(frozen=True)
 class WorldQuote(board.Quote):
+    """A quote in a simulated world."""
+
     rose: bool | None = None
     """Which way a perpetual last moved."""
 
 
 @dataclass(frozen=True)
 class News:
+    """One tick's headline. Its tone is 1 if it is good, -1 if it is bad, and 0 if it is idle."""
+
     market: str
     headline: str
     tone: int
@@ -104,14 +114,17 @@ class Tick:
 
 @dataclass(frozen=True)
 class World:
-    rules: Rules
+    """Every tick of one episode, and the price at which each market ends."""
+
+    rules: WorldRules
     regime: Regime | None
     ticks: tuple[Tick, ...]
     final_prices: Mapping[str, float]
 
 
-def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = None) -> World:
-    rules, rng = rules or Rules(), random.Random(seed)
+def make_world(seed: str, rules: WorldRules | None = None, regime: Regime | None = None) -> World:
+    """Draw a world from a seed. With no regime, one of the usual four is drawn too."""
+    rules, rng = rules or WorldRules(), random.Random(seed)
     regime = regime or rng.choice(_USUAL)
     companies = rng.sample(COMPANIES, rules.companies)
     quotes = {
@@ -150,7 +163,7 @@ def make_world(seed: str, rules: Rules | None = None, regime: Regime | None = No
     return World(rules, regime, tuple(ticks), final_prices)
 
 
-def _draw_tone(up: bool, rules: Rules, rng: random.Random) -> int:
+def _draw_tone(up: bool, rules: WorldRules, rng: random.Random) -> int:
     if rng.random() < rules.idle_news_share:
         return 0
     truthful = rng.random() < rules.news_accuracy
@@ -158,7 +171,7 @@ def _draw_tone(up: bool, rules: Rules, rng: random.Random) -> int:
 
 
 def _next_quote(
-    quote: WorldQuote, news: News, up: bool, rules: Rules, climate: Climate, rng: random.Random
+    quote: WorldQuote, news: News, up: bool, rules: WorldRules, climate: Climate, rng: random.Random
 ) -> WorldQuote:
     in_the_news = quote.market == news.market
     if quote.is_prediction:

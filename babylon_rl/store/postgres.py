@@ -73,6 +73,17 @@ class Postgres:
             async with self.engine.execution_options(postgresql_readonly=read_only).begin() as db:
                 yield db
 
+    @asynccontextmanager
+    async def driver_transaction(self) -> AsyncIterator[asyncpg.Connection]:
+        """Open a transaction on asyncpg itself, for COPY into a database that is not ours."""
+        with self.explained(SourceError):
+            db = await asyncpg.connect(self._dsn, timeout=self._timeout, statement_cache_size=0)
+            try:
+                async with db.transaction():
+                    yield db
+            finally:
+                await db.close()
+
     @contextmanager
     def explained(self, lasting: type[BabylonError]) -> Iterator[None]:
         """Raise the driver's errors as ours: `lasting`, unless trying again may help."""

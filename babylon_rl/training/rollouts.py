@@ -36,7 +36,7 @@ class Rollouts:
         self._flat_steps = 0
         online, archetype = settings.online, settings.training.archetype
         self.source: RolloutSource = (
-            Bridge(online.bridge_url, settings)
+            Bridge(online.bridge_url, online, settings.rules, archetype, settings.bridge_token)
             if online.bridge_url
             else SimulatorRollouts(online, settings.rules, archetype)
         )

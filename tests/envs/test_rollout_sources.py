@@ -14,6 +14,10 @@ from tests.players import on_the_news, trade_reply
 from tests.services import web_app
 
 
+def client_of(url, settings):
+    return Bridge(url, settings.online, settings.rules, "trader", settings.bridge_token)
+
+
 def with_and_against_the_news(prompts):
     """Replies in turn: one that follows the headline, and one that opposes it."""
     return list(map(on_the_news, prompts, itertools.cycle([True, False])))
@@ -24,7 +28,7 @@ def test_each_reply_is_executed_in_a_fork_of_one_state(bridged):
     settings = load_settings({"online.states": 40, "online.group_size": 4, "bridge_token": "t"})
     with web_app(bridge_app("t")) as url:
         source = (
-            Bridge(url, settings)
+            client_of(url, settings)
             if bridged
             else SimulatorRollouts(settings.online, settings.rules, "trader")
         )
@@ -41,7 +45,7 @@ def test_the_bridge_speaks_the_games_protocol():
         assert client.get("/health").json()["initialized"] is False
         assert client.get("/npcs").status_code == 401
         with pytest.raises(SettingsError, match="SIMULATION_BRIDGE_TOKEN"):
-            Bridge(url, load_settings()).play("s", list)
+            client_of(url, load_settings()).play("s", list)
         client.headers["Authorization"] = "Bearer t"
         assert "POST /init" in client.post("/tick").json()["error"]
         assert "numNPCs" in client.post("/init", json={"numNPCs": 0}).json()["error"]
@@ -76,11 +80,11 @@ def test_a_server_that_cannot_fork_is_judged_by_balances_and_never_trades_twice(
         return [trade_reply(7, side, 5) for side in sides]
 
     with web_app(game_server(newer, executed := [], loses="c")) as url:
-        (group,) = Bridge(url, load_settings({"online.states": 1})).play("s", ask)
+        (group,) = client_of(url, load_settings({"online.states": 1})).play("s", ask)
     assert [decision.profit for decision in group] == [10, -10]
     assert [one["npcId"] for one in executed] == ["a", "b", "c"]
 
 
 def test_a_bridge_that_is_down_is_worth_a_retry():
     with pytest.raises(UnavailableError, match="--bridge-url"):
-        Bridge(f"http://127.0.0.1:{free_port()}", load_settings()).play("s", list)
+        client_of(f"http://127.0.0.1:{free_port()}", load_settings()).play("s", list)

@@ -32,9 +32,10 @@ def answer(scores):
     return said(f"<think>{{hm}}</think>```json\n{json.dumps({'scores': marks})}\n```")
 
 
-def said(text):
+def said(text, finish_reason="stop", **message):
     usage = {"prompt_tokens": 700, "completion_tokens": 50}
-    return 200, {}, {"choices": [{"message": {"content": text}}], "usage": usage}
+    choice = {"message": {"content": text, **message}, "finish_reason": finish_reason}
+    return 200, {}, {"choices": [choice], "usage": usage}
 
 
 def fair(shown):
@@ -148,9 +149,10 @@ FAULTS = {
     "one id twice": lambda shown: answer([("A", 0.5)] * len(shown)),
     "out of range": lambda shown: answer([(label, 7) for label in shown]),
     "not a number": lambda shown: answer([(label, float("nan")) for label in shown]),
-    "cut off": lambda _: said('{"scores": [{"id": "A"'),
+    "half an object": lambda _: said('{"scores": [{"id": "A"'),
     "no content": lambda _: said(None),
     "not a completion": lambda _: (200, {}, []),
+    "no choices": lambda _: (200, {}, {"choices": []}),
     "overloaded": lambda _: (503, {}, {}),
     "hangs up": lambda _: None,
     "times out": slow,
@@ -179,18 +181,67 @@ async def test_a_failure_is_retried_a_few_times_and_then_is_unjudged_not_zero(
     assert (await reward_totals(store))["unjudged"] == 0
 
 
-async def test_an_overflow_is_not_retried_and_its_body_is_not_repeated(
+async def test_a_refused_request_is_not_retried_and_its_reason_is_told_without_the_key(
     judged, pipeline, server, caplog
 ):
     server.script = [lambda _: (400, {}, {"error": {"message": "Too long, for the key sk-secret"}})]
     await judged(row(1), row(2))
     assert len(server.requests) == 1
+    assert "Too long, for the key [key]" in caplog.text
     assert "judge.context_tokens" in caplog.text
     assert "sk-secret" not in caplog.text + str(await pipeline.sheet(1))
 
 
-async def test_retry_after_is_obeyed(judged, server):
-    server.script = [lambda _: (429, {"Retry-After": "1"}, {}), fair]
+@pytest.mark.parametrize(
+    ("reply", "told"),
+    [
+        (said("", finish_reason="length"), "Raise judge.reply_tokens"),
+        (said(None, refusal="I would rather not."), "declined"),
+    ],
+)
+async def test_a_reply_that_would_only_come_again_is_asked_for_once(
+    judged, pipeline, server, reply, told
+):
+    server.script = [lambda _: reply]
+    await judged(row(1), row(2))
+    assert len(server.requests) == 1
+    assert told in (await pipeline.sheet(1))["unjudged"]
+
+
+async def test_content_may_come_in_parts(judged, server):
+    def in_parts(shown):
+        text = fair(shown)[2]["choices"][0]["message"]["content"]
+        return said([{"type": "text", "text": part} for part in (text[:40], text[40:])])
+
+    server.script = [in_parts]
+    assert await judged(row(1), row(2)) == {1: [-1, -1], 2: [1, 1]}
+
+
+async def test_a_reasoning_model_is_sent_only_what_it_accepts(judged, server):
+    await judged(row(1), row(2), reasoning_effort="low", reply_tokens=4000)
+    ((_, _, request),) = server.requests
+    del request["messages"]
+    assert request == {"model": "m", "max_completion_tokens": 4000, "reasoning_effort": "low"}
+
+
+async def test_a_key_meant_for_openai_is_not_sent_to_another_server(pipeline, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai")
+    settings = {"judge.url": f"http://127.0.0.1:{server.server_port}/v1", "judge.model": "m"}
+    await pipeline(row(1), row(2), settings=settings)
+    ((_, headers, _),) = server.requests
+    assert headers["Authorization"] is None
+
+
+@pytest.mark.parametrize("status", [400, 401])
+async def test_a_judge_that_refuses_every_request_is_given_up_on(judged, server, status):
+    server.script = [lambda _: (status, {}, {})]
+    await judged(*pairs(15), concurrency=1)
+    assert len(server.requests) == 10
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"retry-after-ms": "1000"}])
+async def test_retry_after_is_obeyed(judged, server, header):
+    server.script = [lambda _: (429, header, {}), fair]
     assert await judged(row(1), row(2))
     assert server.requests[1][0] - server.requests[0][0] >= 1
 

@@ -13,9 +13,9 @@ from babylon_rl.sim.agents import expected_profit, oracle
 from babylon_rl.sim.prompts import render_prompt
 from babylon_rl.sim.settlement import EpisodePosition
 from babylon_rl.sim.simulation import Simulation
-from babylon_rl.sim.world import Regime, Rules, make_world
+from babylon_rl.sim.world import Regime, WorldRules, make_world
 
-PREDICTIONS = Rules(perp_share=0, companies=12)
+PREDICTIONS = WorldRules(perp_share=0, companies=12)
 
 
 def test_a_prediction_pays_by_its_entry_price():
@@ -33,7 +33,7 @@ def test_a_perpetual_is_levered_and_can_be_liquidated():
 
 
 def test_a_liquidated_position_leaves_the_account():
-    world = make_world("a", Rules(perp_share=1), Regime.VOLATILE)
+    world = make_world("a", WorldRules(perp_share=1), Regime.VOLATILE)
     ticker = world.ticks[0].news.market
     rose = world.ticks[1].quotes[ticker].price > world.ticks[0].quotes[ticker].price
     simulation = Simulation(world)
@@ -102,7 +102,7 @@ def test_random_trading_does_not_make_money(regime):
 def test_regimes_move_prices_as_named():
     def changes(regime):
         worlds = [
-            make_world(str(seed), Rules(ticks=10, companies=12), regime) for seed in range(100)
+            make_world(str(seed), WorldRules(ticks=10, companies=12), regime) for seed in range(100)
         ]
         return Estimate.of(
             [w.final_prices["ACME"] / w.ticks[0].quotes["ACME"].price - 1 for w in worlds]
@@ -113,7 +113,7 @@ def test_regimes_move_prices_as_named():
 
 
 def test_the_oracle_earns_what_it_expects_and_more_than_the_agents():
-    worlds = [make_world(str(seed), Rules(ticks=1)) for seed in range(4000)]
+    worlds = [make_world(str(seed), WorldRules(ticks=1)) for seed in range(4000)]
     views = [Simulation(world).view() for world in worlds]
     expected = sum(expected_profit(view, trade) for view in views if (trade := oracle(view)))
     cases = [

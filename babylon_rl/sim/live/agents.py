@@ -39,6 +39,7 @@ class Choice:
 
 
 def choose(scene: Scene, options: LiveOptions, rng: Random) -> Choice:
+    """Choose an agent's next action: a social one, or a trade."""
     if options.is_full:
         is_social = rng.random() >= _FULL_TRADE_SHARE
     else:
@@ -85,9 +86,9 @@ def _choose_trade(scene: Scene, skill: float, rng: Random) -> Trade:
         return Trade(market.id, Side.BUY_YES if says_yes else Side.BUY_NO, stake)
     if holdings and rng.random() < _EXIT_SHARE:
         return _exit(rng.choice(holdings), rng)
-    perps = [it.market for it in scene.board.quotes if not it.is_prediction]
+    perps = [quote.market for quote in scene.board.quotes if not quote.is_prediction]
     if perps and rng.random() < _PERP_SHARE:
-        ticker = rng.choice([it for it in perps if it not in scene.account.perps])
+        ticker = rng.choice([perp for perp in perps if perp not in scene.account.perps])
         return Trade(ticker, rng.choice((Side.OPEN_LONG, Side.OPEN_SHORT)), stake)
     return Trade(rng.choice(scene.listed).id, rng.choice((Side.BUY_YES, Side.BUY_NO)), stake)
 

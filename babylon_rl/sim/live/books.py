@@ -16,6 +16,8 @@ RULES = GameRules()
 
 @dataclass(eq=False)
 class Account:
+    """One player's money and open perpetuals."""
+
     id: str
     name: str
     balance: float
@@ -54,6 +56,7 @@ class Position:
 
     @property
     def deposit(self) -> float:
+        """What the shares that it still holds cost."""
         return self.shares * self.average_price
 
 
@@ -78,6 +81,7 @@ class Market:
     trades: list[tuple[datetime, Reserves]] = field(default_factory=list)
 
     def buy(self, account: Account, yes: bool, stake: float, time: datetime) -> Receipt:
+        """Buy one side for an account, and merge the shares into its position."""
         deposit = deposit_of(stake, RULES)
         shares, self.reserves = self.reserves.buy(yes, deposit)
         held = self.positions.setdefault((account.id, yes), Position(account, yes, time, time))

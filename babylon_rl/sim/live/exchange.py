@@ -32,6 +32,8 @@ _CROWD_PUSH = (0.3, 0.6)
 
 
 class Exchange:
+    """All of a world's markets, and the events that are due in them."""
+
     def __init__(self, options: LiveOptions, start: datetime, end: datetime) -> None:
         self.options = options
         self._rng = rng = Random(f"{options.seed}/markets")
@@ -58,6 +60,7 @@ class Exchange:
             heapq.heappop(self._events)[2]()
 
     def execute(self, account: Account, trade: Trade, decided_at: datetime) -> Receipt:
+        """Fill an agent's trade. In a prediction market the crowd then restores the price."""
         if not trade.side.is_prediction:
             return self.perps[trade.market].trade(account, trade, decided_at)
         market, time = self.open[trade.market], decided_at + _MOMENT

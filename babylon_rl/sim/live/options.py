@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from babylon_rl.errors import SettingsError
+from babylon_rl.game.chat import PromptForm
 from babylon_rl.sim.live.words import COMPANIES
-from babylon_rl.sim.prompts import PromptForm
 
 _SHARES = (
     "skill",
@@ -86,10 +86,12 @@ class LiveOptions:
 
     @property
     def is_full(self) -> bool:
+        """Whether prompts are at the live game's size."""
         return self.prompts == "full"
 
     @property
     def markets_shown(self) -> int:
+        """How many prediction markets each prompt lists."""
         if self.markets is not None:
             return self.markets
         return 8 if self.is_full else 3

@@ -12,7 +12,7 @@ _NEWS = {Side.BUY_YES: words.GOOD_NEWS, Side.BUY_NO: words.BAD_NEWS}
 def reply(prompt: str) -> str:
     """Follow the headline that tells of a listed market, and wait if there is none."""
     for quote in read_board(prompt).quotes:
-        companies = (it for it in words.COMPANIES if it in f"{quote.market} {quote.title}")
+        companies = (name for name in words.COMPANIES if name in f"{quote.market} {quote.title}")
         for company in companies:
             for side, news in _NEWS.items():
                 if any(f"{company} {phrase}" in prompt for phrase in news):

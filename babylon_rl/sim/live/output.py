@@ -6,8 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import column, func, insert, select, table, text
-from sqlalchemy.ext.asyncio import AsyncConnection
+import asyncpg
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.sim.live.play import Play
@@ -39,30 +38,30 @@ def write_folder(played: Play, folder: Path) -> None:
 async def write_database(played: Play, database: Postgres) -> None:
     """Create the game's tables and fill them, in one transaction."""
     schema = files(__package__).joinpath("tables.sql").read_text(encoding="utf-8")
-    async with database.transaction(read_only=False) as db:
+    async with database.driver_transaction() as db:
         if database.schema:
-            path = func.quote_ident(database.schema)
-            await db.execute(select(func.set_config("search_path", path, True)))
+            use_schema = "SELECT set_config('search_path', quote_ident($1), true)"
+            await db.execute(use_schema, database.schema)
         if sign := await _sign_of_a_game(db, list(played.tables)):
             raise SettingsError(
                 f"{database.name} {sign}, so it may be a real game's, and nothing was written. "
                 "Create an empty database, and give its URL."
             )
-        for statement in schema.split(";"):
-            await db.execute(text(statement))
+        await db.execute(schema)
         for name, rows in played.tables.items():
             if rows:
-                values = [{key: _as_stored(value) for key, value in row.items()} for row in rows]
-                await db.execute(insert(table(name, *map(column, rows[0]))), values)
+                columns = list(rows[0])
+                records = ([_as_stored(row[column]) for column in columns] for row in rows)
+                await db.copy_records_to_table(name, records=records, columns=columns)
 
 
-async def _sign_of_a_game(db: AsyncConnection, names: list[str]) -> str | None:
+async def _sign_of_a_game(db: asyncpg.Connection, names: list[str]) -> str | None:
     for name in (*names, _PLAYERS):
-        if await db.scalar(select(func.to_regclass(f'"{name}"').is_(None))):
+        if await db.fetchval("SELECT to_regclass(quote_ident($1)) IS NULL", name):
             continue
         if name == _PLAYERS:
             return f'has a "{name}" table'
-        if await db.scalar(select(1).select_from(table(name)).limit(1)):
+        if await db.fetchval(f'SELECT true FROM "{name}" LIMIT 1'):
             return f'already has rows in "{name}"'
     return None
 

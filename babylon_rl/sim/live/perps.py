@@ -17,6 +17,8 @@ _HOUR = timedelta(hours=1)
 
 @dataclass(frozen=True)
 class Perp:
+    """A perpetual, with every price that it will have."""
+
     ticker: str
     name: str
     start: datetime
@@ -25,6 +27,7 @@ class Perp:
 
     @classmethod
     def draw(cls, ticker: str, name: str, start: datetime, end: datetime, rng: Random) -> "Perp":
+        """Draw a perpetual's prices from the start of play to its end."""
         prices = [round(rng.uniform(80, 400), 2)]
         for _ in range((end - start) // PRICE_INTERVAL):
             move = exp(rng.gauss(-(_VOLATILITY**2) / 2, _VOLATILITY))
@@ -32,6 +35,7 @@ class Perp:
         return cls(ticker, name, start, prices)
 
     def price_at(self, time: datetime) -> float:
+        """Return the last price at or before this time."""
         return self.prices[self._index(time)]
 
     def last_day(self, time: datetime) -> list[float]:

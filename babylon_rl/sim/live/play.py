@@ -26,6 +26,8 @@ _LOW_BALANCE = 200
 
 @dataclass(frozen=True)
 class Play:
+    """A world that has been played: the game's tables, and the truth behind each step."""
+
     tables: dict[str, list[TableRow]]
     """The rows of each of the game's tables, by its name."""
     truths: list[Truth]
@@ -67,6 +69,7 @@ class _Game:
         self._past_trades: dict[Account, list[str]] = defaultdict(list)
 
     def tick_length(self) -> int:
+        """Draw how many steps an agent's tick has."""
         steps = 1
         while steps < MOST_STEPS and self.rng.random() < _GOES_ON[self.options.prompts]:
             steps += 1

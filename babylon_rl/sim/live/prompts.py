@@ -34,6 +34,7 @@ a position that you do not hold. Answer every turn with one JSON object."""
 
 
 def compact_prompt(scene: Scene) -> Prompt:
+    """Write the shortest prompt that is still in the game's layout."""
     sections = [
         layout.state_section(scene.board, brief=True),
         layout.predictions_section(scene.board, brief=True),

@@ -23,6 +23,7 @@ _ANSWERS = {Resolution.YES: True, Resolution.NO: False}
 
 
 def environment_state(account: Account, exchange: Exchange) -> TableRow:
+    """Return the account's state as the game logs it with a step."""
     bets = (
         held
         for market in exchange.open.values()
@@ -37,6 +38,7 @@ def environment_state(account: Account, exchange: Exchange) -> TableRow:
 
 
 def step_row(truth: Truth, state: TableRow, choice: Choice, replies: list[str]) -> TableRow:
+    """Return one step as the game logs it, with an LLM call for each reply."""
     action = {"actionType": choice.action, "parameters": choice.parameters, "success": True}
     if truth.trade and truth.receipt:
         action["result"] = _result(truth.trade, truth.receipt.shares, truth.board)
@@ -62,6 +64,7 @@ def step_row(truth: Truth, state: TableRow, choice: Choice, replies: list[str]) 
 def trajectory_row(
     name: str, account: Account, times: list[datetime], steps: list[TableRow]
 ) -> TableRow:
+    """Return the row of `trajectories` for one agent's tick."""
     start, end = times[0], times[-1] + _LAST_STEP_TIME
     window = f"{start:%Y-%m-%dT%H}:00"
     actions = [step["action"]["actionType"] for step in steps]
@@ -101,7 +104,9 @@ def market_tables(exchange: Exchange, end: datetime) -> dict[str, list[TableRow]
     return {
         "Market": [_market(market) for market in markets],
         "Question": [_question(market, number) for number, market in enumerate(markets, 1)],
-        "Position": [_position(it, held) for it in markets for held in it.positions.values()],
+        "Position": [
+            _position(market, held) for market in markets for held in market.positions.values()
+        ],
         "PredictionPriceHistory": [row for market in markets for row in _price_history(market)],
         "Organization": [_organization(perp, end) for perp in perps],
         "PerpMarketSnapshot": [_snapshot(perp, end) for perp in perps],

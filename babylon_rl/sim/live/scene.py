@@ -17,6 +17,8 @@ _COMPACT_POST_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Post:
+    """A post in an agent's feed."""
+
     id: str
     author_id: str
     text: str
@@ -24,6 +26,8 @@ class Post:
 
 @dataclass(frozen=True)
 class Scene:
+    """What one agent is shown at one step, and the true chances behind it."""
+
     time: datetime
     account: Account
     listed: list[Market]
@@ -42,6 +46,7 @@ class Scene:
 
 
 def draw_scene(exchange: Exchange, account: Account, time: datetime, rng: Random) -> Scene:
+    """Draw the markets, headlines and posts that an agent is shown at this time."""
     options = exchange.options
     listed = _listed_markets(exchange, rng)
     subject, *others = rng.sample(listed, len(listed))
@@ -56,7 +61,9 @@ def draw_scene(exchange: Exchange, account: Account, time: datetime, rng: Random
 
     board = _board(exchange, account, listed, time)
     chances = {
-        it.market: exchange.open[it.market].chance for it in board.quotes if it.is_prediction
+        quote.market: exchange.open[quote.market].chance
+        for quote in board.quotes
+        if quote.is_prediction
     }
     if tip:
         chances[subject.id] = _after_headline(subject.chance, tip[1], options.headline_accuracy)
@@ -95,7 +102,10 @@ def _board(exchange: Exchange, account: Account, listed: list[Market], time: dat
             if held and held.shares:
                 holdings.append(Holding(market.id, side, held.shares, held.average_price))
     shown = dict.fromkeys([*listed, *(exchange.open[held.market] for held in holdings)])
-    perps = [Quote(it.ticker, it.name, it.price_at(time), False) for it in exchange.perps.values()]
+    perps = [
+        Quote(perp.ticker, perp.name, perp.price_at(time), False)
+        for perp in exchange.perps.values()
+    ]
     holdings += [held for held, _ in account.perps.values()]
     return Board((*map(_quote, shown), *perps), tuple(holdings), round(account.balance, 2))
 

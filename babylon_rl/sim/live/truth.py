@@ -68,7 +68,7 @@ class Truth:
             PoolPosition(held.account.id, held.yes, held.shares, held.average_price)
             for held in market.positions.values()
         )
-        outcome = payouts.Outcome(
+        outcome = payouts.SideOutcome(
             won=trade.side.is_yes == yes_won,
             price=side_price(market.price, trade.side),
             reserves=market.reserves.at_chance(market.price),

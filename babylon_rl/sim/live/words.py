@@ -57,6 +57,7 @@ def small_talk(rng: Random) -> str:
 
 
 def handle(rng: Random) -> str:
+    """Draw a user's name."""
     return f"{rng.choice(('quiet', 'lucky', 'early', 'salty'))}_trader{rng.randrange(100)}"
 
 
