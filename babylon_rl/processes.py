@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive us."""
+"""Runs child processes so that they cannot outlive this one."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from threading import Thread
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +26,20 @@ def supervised_process(
     env: Mapping[str, str] | None = None,
     grace: float = 10,
     cwd: str | None = None,
+    *,
+    lifeline: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """On leaving, the child gets SIGTERM and `grace` seconds. Then it and its own are killed."""
+    """Run a command with its output in a log, for as long as the block lasts.
+
+    On leaving, it gets SIGTERM and `grace` seconds, and then its whole process group is killed.
+    With `lifeline`, descendants that leave the group can end too: see `exit_with_supervisor`.
+    """
     with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0) as watchdog:
         with log.open("ab") as output:
             child = subprocess.Popen(
                 command,
                 cwd=cwd,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if lifeline else subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env={**os.environ, **(env or {})},
@@ -46,9 +53,26 @@ def supervised_process(
                 child.wait(grace)
             child.kill()
             child.wait()
+            if child.stdin:
+                child.stdin.close()
+
+
+def exit_with_supervisor() -> None:
+    """Make this process exit when the `supervised_process` above it ends, however that ends.
+
+    torchrun gives each rank a session of its own, which the watchdog's kill does not reach. But the
+    rank inherits the lifeline as its standard input, and sees it close.
+    """
+
+    def wait_for_the_end() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    Thread(target=wait_for_the_end, daemon=True).start()
 
 
 async def ended(child: subprocess.Popen[bytes]) -> int:
+    """Wait for a child to end, and return its exit code."""
     while (code := child.poll()) is None:
         await asyncio.sleep(0.1)
     return code
@@ -58,7 +82,7 @@ async def ended(child: subprocess.Popen[bytes]) -> int:
 async def kept_running(
     command: Sequence[str], log: Path, env: Mapping[str, str], drain: float = 0
 ) -> AsyncIterator[asyncio.Event]:
-    """A tethered child that is started again whenever it ends. The event says that it has.
+    """Run a supervised child, and start it again whenever it ends. That sets the yielded event.
 
     On leaving, its own children get SIGTERM and `drain` seconds first.
     """
@@ -96,14 +120,15 @@ async def _attend(child: subprocess.Popen[bytes], log: Path, drain: float) -> No
 def _end_children(parent: int, seconds: float) -> None:
     import psutil  # Every command imports this module.
 
-    for child in (children := psutil.Process(parent).children()):
+    children = psutil.Process(parent).children()
+    for child in children:
         with suppress(psutil.NoSuchProcess):
             child.terminate()
     psutil.wait_procs(children, seconds)
 
 
 def _rotate(log: Path) -> None:
-    """In place, since the child keeps it open."""
+    """Empty a log that has grown too large, in place, since the child keeps it open."""
     with suppress(OSError):
         if log.stat().st_size > _LOG_BYTES:
             shutil.copyfile(log, log.with_suffix(".old"))
@@ -111,12 +136,13 @@ def _rotate(log: Path) -> None:
 
 
 def last_line(log: Path) -> str:
+    """Return the last line of a log, shortened for use in an error message."""
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return lines[-1].strip()[:300].rstrip(".") if lines else "it printed nothing"
 
 
 def free_port(wanted: int = 0) -> int:
-    """Any that is free, or the one that is wanted. Raises OSError if that is taken."""
+    """Return a free port, or the wanted one. Raise OSError if the wanted one is taken."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(wanted))
         probe.bind(("127.0.0.1", wanted))

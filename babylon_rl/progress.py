@@ -13,7 +13,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Listener = Callable[[str, int, int], None]
-"""Takes a loop's label, the items done and their total."""
+"""A function that takes a loop's label, the items done and their total."""
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 _abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
@@ -21,6 +21,7 @@ _abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 @contextmanager
 def reporting_to(listener: Listener) -> Iterator[None]:
+    """Send the progress of every loop inside this block to the listener."""
     token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
@@ -29,18 +30,20 @@ def reporting_to(listener: Listener) -> Iterator[None]:
 
 
 def keep_alive() -> None:
-    """Raises if the caller has given up."""
+    """Raise `CancelledError` if the caller of `in_thread` has given up."""
     if (abandoned := _abandoned.get()) and abandoned.is_set():
         raise asyncio.CancelledError
 
 
 def report(label: str, done: int, total: int) -> None:
+    """Tell the listeners how far a loop has come, or stop it if its caller has given up."""
     keep_alive()
     for listener in _listeners.get():
         listener(label, done, total)
 
 
 def track(label: str, items: Sequence[T]) -> Iterator[T]:
+    """Yield the items, and report the progress through them."""
     for done, item in enumerate(items):
         report(label, done, len(items))
         yield item

@@ -35,7 +35,7 @@ async def main(home: Path, before: Path | None, steps: int, seed: int) -> dict:
     offline, online = (load_settings(common | own, ambient=False) for own in ({}, changes))
     async with open_store(offline) as store:
         before = before or await partly_trained(store, offline)
-        run_job(Job(settings=online.dotted(), groups=[], parent=before), home / "online", online)
+        run_job(Job(settings=online.for_job(), groups=[], parent=before), home / "online")
         result = await ab_test(store, online, str(before), str(home / "online/adapter"))
     seats = {"before": "model_a", "after": "model_b", "oracle": "oracle"}
     shown = ("pnl", "margin", "readable", "staked", "accuracy")

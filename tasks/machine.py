@@ -11,7 +11,7 @@ from babylon_rl.training.memory import check_hardware, visible_cards
 @stage(10 * MINUTE)
 async def check_machine(settings: Settings) -> None:
     """First of all, so that a run on the wrong machine says just that."""
-    check_hardware(settings, cards := await in_thread(visible_cards, settings))
+    check_hardware(settings.for_job(), cards := await in_thread(visible_cards, settings.hardware))
     row = {"profile": settings.profile, "gpus": len(cards)}
     await publish("check-machine", "The profile can run here.", [row])
 

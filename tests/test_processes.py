@@ -1,10 +1,12 @@
 """No child or grandchild survives a cancel, a time-out or its parent's death."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -37,12 +39,33 @@ async def test_work_that_is_given_up_leaves_nothing(ending, tmp_path):
 
 def test_a_killed_parent_leaves_nothing():
     program = (
-        "import pathlib, time; from babylon_rl.processes import tethered\n"
-        f"with tethered({STUBBORN}, pathlib.Path('log')): time.sleep(600)"
+        "import pathlib, time; from babylon_rl.processes import supervised_process\n"
+        f"with supervised_process({STUBBORN}, pathlib.Path('log')): time.sleep(600)"
     )
     mark = uuid4().hex
-    with subprocess.Popen([sys.executable, "-c", program], env={"TEST_MARK": mark}) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", program], env=os.environ | {"TEST_MARK": mark}
+    ) as parent:
         until(lambda: len(marked_processes(mark)) == 4)
+        parent.kill()
+    assert until(lambda: not marked_processes(mark))
+
+
+def test_a_killed_parent_leaves_no_rank_that_torchrun_started():
+    Path("rank.py").write_text(
+        "import pathlib, time; from babylon_rl.processes import exit_with_supervisor\n"
+        "exit_with_supervisor(); pathlib.Path('started').touch(); time.sleep(600)"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--log-dir=.", "rank.py"]
+    program = (
+        "import pathlib, time; from babylon_rl.processes import supervised_process\n"
+        f"with supervised_process({torchrun}, pathlib.Path('log'), lifeline=True): time.sleep(600)"
+    )
+    mark = uuid4().hex
+    with subprocess.Popen(
+        [sys.executable, "-c", program], env=os.environ | {"TEST_MARK": mark}
+    ) as parent:
+        until(Path("started").exists)
         parent.kill()
     assert until(lambda: not marked_processes(mark))
 

@@ -43,7 +43,7 @@ def test_a_variable_can_name_the_config_file(monkeypatch):
     for seed, name in enumerate(["babylon-rl.toml", "named.toml", "given.toml"]):
         Path(name).write_text(f"training.seed = {seed}")
     monkeypatch.setenv("BABYLON_RL_CONFIG", "named.toml")
-    assert [load_settings({}, one).training.seed for one in (None, Path("given.toml"))] == [1, 2]
+    assert [load_settings({}, path).training.seed for path in (None, Path("given.toml"))] == [1, 2]
 
 
 def test_the_dotted_settings_resolve_to_themselves():

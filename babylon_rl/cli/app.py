@@ -29,7 +29,7 @@ Flags = Mapping[str, tuple[Any, Any]]
 INGEST_FLAGS: Flags = {
     "ingest.min_llm_steps": (
         int,
-        Option(help="Steps that need a usable LLM call. The old rule is 3."),
+        Option(help="Steps that need a usable LLM call."),
     ),
     "ingest.min_call_chars": (int, Option(help="Least length of each prompt and reply.")),
     "ingest.min_actions": (int, Option(help="Admit only trajectories with this many actions.")),
@@ -59,20 +59,34 @@ _COMMON = {
 
 @dataclass
 class Invocation:
+    """What a command was called with, and where its output goes."""
+
     overrides: dict[str, Any]
     config: Path | None
     out: Output
 
     def settings(self) -> Settings:
+        """Resolve the settings, with the command's flags as the top layer."""
         return load_settings(self.overrides, self.config)
 
 
 Command = Callable[..., Coroutine[Any, Any, int | None]]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"babylon-rl {version('babylon-rl')}")
+        raise typer.Exit
+
+
 @app.callback()
 def _before_the_command(
     context: typer.Context,
+    _version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
     home: Annotated[Path | None, _COMMON_FLAGS["home"][1]] = None,
     as_json: Annotated[bool, _COMMON["as_json"][1]] = False,
 ) -> None:
@@ -81,7 +95,9 @@ def _before_the_command(
 
 
 def group(name: str, summary: str) -> typer.Typer:
-    app.add_typer(commands := typer.Typer(help=summary), name=name)
+    """Add a group of commands, such as `babylon-rl models`."""
+    commands = typer.Typer(help=summary)
+    app.add_typer(commands, name=name)
     return commands
 
 
@@ -114,9 +130,8 @@ def command(
                     for name, key in by_name.items()
                     if shared.get(name) is not None
                 }
-                code = asyncio.run(
-                    function(Invocation(overrides, shared.get("config"), out), **given)
-                )
+                invocation = Invocation(overrides, shared.get("config"), out)
+                code = asyncio.run(function(invocation, **given))
             except BabylonError as error:
                 complain(str(error))
                 out.result({"error": str(error)})
@@ -132,7 +147,7 @@ def command(
             raise typer.Exit(code or 0)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
-        own = list(inspect.signature(function).parameters.values())[1:]
+        declared = list(inspect.signature(function).parameters.values())[1:]
         added = [
             inspect.Parameter(
                 name, keyword, default=None, annotation=Annotated[kind | None, option]
@@ -142,9 +157,9 @@ def command(
         context = inspect.Parameter(
             "context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context
         )
-        parameters = [context, *own, *added]
+        parameters = [context, *declared, *added]
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        invoke.__annotations__ = {one.name: one.annotation for one in parameters}
+        invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         if name == "":
             under.callback(invoke_without_command=True)(invoke)
         else:
@@ -156,7 +171,7 @@ def command(
 
 
 def _parameter(key: str, option: Any) -> str:
-    """An option that spells out no flag takes the last part of its setting's name."""
+    """Name an option's parameter. One that spells out no flag takes its setting's last part."""
     return key.replace(".", "_") if isinstance(option.default, str) else key.rpartition(".")[2]
 
 

@@ -76,7 +76,7 @@ async def run(
     call.overrides |= {"hardware.check": False} if unchecked else {}
     stored = storable_sources(call, sources)
     settings = call.settings()
-    check_hardware(settings, visible_cards(settings))
+    check_hardware(settings.for_job(), visible_cards(settings.hardware))
     return show_run(await _run_flow(settings, stored), call.out)
 
 

@@ -15,21 +15,27 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Output:
-    """With `--json`, standard output holds the result alone and the rest goes to standard error."""
+    """Prints what a command has to say.
+
+    With `--json`, standard output holds the result alone, and the rest goes to standard error.
+    """
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
 
     def result(self, document: Any) -> None:
+        """Print the command's JSON document, if `--json` was given."""
         if self.as_json:
             sys.stdout.buffer.write(to_json(document, by_alias=False, inf_nan_mode="null") + b"\n")
 
     def say(self, text: str = "") -> None:
+        """Print a line for people."""
         print(_plain(text), file=sys.stderr if self.as_json else sys.stdout)
 
     def table(
         self, rows: Iterable[Mapping[str, Any]], if_empty: str = "", decimals: int = 2
     ) -> None:
+        """Print rows as a table, or `if_empty` when there are none."""
         from rich import box
         from rich.console import Console
         from rich.table import Table
@@ -52,6 +58,7 @@ class Output:
         console.print(table)
 
     def listing(self, rows: list[dict[str, Any]], if_empty: str) -> None:
+        """Print rows as the JSON document under `--json`, and otherwise as a table."""
         if self.as_json:
             self.result(rows)
         else:
@@ -59,11 +66,13 @@ class Output:
 
 
 def complain(message: str) -> None:
+    """Print an error on standard error."""
     print(f"Error: {_plain(message)}", file=sys.stderr)
 
 
 @contextmanager
 def progress_bars() -> Iterator[None]:
+    """Show a progress bar for each long loop inside this block."""
     from rich import progress as bars
     from rich.console import Console
 

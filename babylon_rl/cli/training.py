@@ -51,7 +51,7 @@ def list_profiles(call: Invocation) -> None:
     chosen, rows = call.settings(), []
     for name in dict.fromkeys([*built_in_profiles(), chosen.profile]):
         one = chosen if name == chosen.profile else load_settings({"profile": name}, ambient=False)
-        needs = estimate(one)
+        needs = estimate(one.for_job())
         card = one.hardware.gpu_memory_gb
         with_vllm = one.vllm.memory_share > 0
         rows.append(
@@ -65,7 +65,7 @@ def list_profiles(call: Invocation) -> None:
                 "vllm": float(needs.vllm),
                 "total": needs.training + needs.vllm,
                 "card": card,
-                "fits": card and not why_it_does_not_fit(one, card, with_vllm=with_vllm),
+                "fits": card and not why_it_does_not_fit(one.for_job(), card, with_vllm=with_vllm),
             }
         )
     call.out.listing(rows, "")
@@ -92,7 +92,7 @@ async def join(
     node: Annotated[int, Option(help="This machine's number. The one that runs the flow is 0.")],
     once: Annotated[bool, Option("--once", help="End after one job.")] = False,
 ) -> None:
-    """Take part in the trainings of another machine that shares this home."""
+    """Lend this machine's ranks to the trainings of another machine that shares this home."""
     from babylon_rl.training import launch
 
-    await in_thread(launch.join, call.settings(), node, call.out.say, once=once)
+    await in_thread(launch.join, call.settings().for_job(), node, call.out.say, once=once)

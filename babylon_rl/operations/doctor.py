@@ -168,7 +168,7 @@ async def _bridge(settings: Settings) -> str | None:
 
 
 async def _wandb(settings: Settings) -> str | None:
-    if (mode := tracking_mode(settings)) == "off":
+    if (mode := tracking_mode(settings.wandb)) == "off":
         return None
     if not find_spec("wandb"):
         raise SettingsError(
@@ -190,13 +190,13 @@ async def _wandb(settings: Settings) -> str | None:
 
 
 async def _gpus(settings: Settings) -> str | None:
-    check_hardware(settings, cards := visible_cards(settings))
+    check_hardware(settings.for_job(), cards := visible_cards(settings.hardware))
     return f"{settings.profile} fits {len(cards)} of {min(cards):.0f} GiB." if cards else None
 
 
 async def _disk(settings: Settings) -> str:
     free = {}
-    for folder in (settings.home, jobs_folder(settings)):
+    for folder in (settings.home, jobs_folder(settings.for_job())):
         nearest = next(filter(os.path.exists, [folder, *folder.parents]))
         free[nearest] = shutil.disk_usage(nearest).free / 1e9
     if free[fullest := min(free, key=free.__getitem__)] < _LEAST_FREE_GB:

@@ -24,7 +24,7 @@ async def prune(store: Store, settings: Settings) -> dict[str, int]:
     """Returns how many of each kind went. Hold the training lease, or a job may lose its folder."""
     keep = settings.retention
     home = store.home
-    jobs = job_folders(settings)
+    jobs = job_folders(settings.for_job())
     heavy = [one for job in jobs for one in (*job.glob("step-*"), *job.glob(".partial"))]
     logs = [*jobs, *home.glob("reports/*"), *home.glob("wandb/run-*")]
     pruned = {

@@ -26,17 +26,17 @@ _GAP_IN_FULL, _GAP_WHEN_ROUNDED = 0.01, 0.2
 
 async def take_trial_step(settings: Settings) -> str:
     """Nothing is registered. It holds the training lease, since a run would need the same cards."""
-    check_hardware(settings, visible_cards(settings))
+    check_hardware(settings.for_job(), visible_cards(settings.hardware))
     once = load_settings(settings.dotted() | _ONE_STEP, ambient=False)
     hardware = settings.hardware
     prompt = Prompt("You trade.", " ".join(map(str, range(once.training.max_sample_tokens))))
     members = range(max(2, hardware.ranks_per_node * hardware.nodes))
     group = [[LoggedReply(prompt, f"{n} {PROBE}", (-1) ** n)] for n in members]
-    folder = jobs_folder(settings) / "doctor"
+    folder = jobs_folder(settings.for_job()) / "doctor"
     async with open_store(settings) as store, lease(store, TRAINING):
         shutil.rmtree(folder, ignore_errors=True)
-        job = Job(settings=once.dotted(), groups=[group], check_packing=True)
-        metrics = await in_thread(run_job, job, folder, once)
+        job = Job(settings=once.for_job(), groups=[group], check_packing=True)
+        metrics = await in_thread(run_job, job, folder)
         shutil.rmtree(folder)
 
     step = f"A step of {metrics['computed_tokens']:,} tokens took {metrics['seconds']:.1f} s."

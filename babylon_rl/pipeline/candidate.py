@@ -27,15 +27,15 @@ async def train_candidate(store: Store, settings: Settings, batch_id: int) -> st
         ):
             return str(done)
         parent = await db.scalar(select(batches.c.parent).where(batches.c.id == batch_id))
-    await in_thread(lambda: check_hardware(settings, visible_cards(settings)))
-    folder = job_folder(settings, batch_id)
+    await in_thread(lambda: check_hardware(settings.for_job(), visible_cards(settings.hardware)))
+    folder = job_folder(settings.for_job(), batch_id)
     job = Job(
         **vars(await _fixed_data(store, settings, batch_id, folder)),
-        settings=settings.dotted(),
+        settings=settings.for_job(),
         parent=(await get_version(store, parent)).adapter_path if parent else None,
     )
     try:
-        metrics = await in_thread(run_job, job, folder, settings)
+        metrics = await in_thread(run_job, job, folder)
     except TrainingError as error:
         if not isinstance(error, StoppedError):  # Resuming would only fail the same way.
             for checkpoint in folder.glob("step-*"):
@@ -72,5 +72,5 @@ async def interrupted_batch(store: Store, settings: Settings) -> int | None:
         newest = await db.scalar(select(batches.c.id).order_by(batches.c.id.desc()).limit(1))
         if newest is None or await db.scalar(registered.where(versions.c.batch_id == newest)):
             return None
-    folder = job_folder(settings, newest)
+    folder = job_folder(settings.for_job(), newest)
     return newest if any(folder.glob("step-*")) or (folder / "result.json").exists() else None

@@ -9,11 +9,13 @@ from babylon_rl.settings.data import (
 )
 from babylon_rl.settings.fields import (
     DEFAULT_ARCHETYPE,
+    ENV_PREFIX,
     Section,
     archetype_name,
     bearer,
     comma_separated,
 )
+from babylon_rl.settings.job import JOB_SECRETS, JobSettings
 from babylon_rl.settings.loading import (
     DEMO_MARKER,
     as_environment,
@@ -29,12 +31,13 @@ from babylon_rl.settings.training import (
     VllmSettings,
     WandbSettings,
 )
-from babylon_rl.settings.whole import ENV_PREFIX, SECRETS, Settings
+from babylon_rl.settings.whole import SECRETS, Settings
 
 __all__ = [
     "DEFAULT_ARCHETYPE",
     "DEMO_MARKER",
     "ENV_PREFIX",
+    "JOB_SECRETS",
     "SECRETS",
     "BenchmarkSettings",
     "CanarySettings",
@@ -42,6 +45,7 @@ __all__ = [
     "GateSettings",
     "HardwareSettings",
     "IngestSettings",
+    "JobSettings",
     "JudgeSettings",
     "OnlineSettings",
     "ReadinessSettings",

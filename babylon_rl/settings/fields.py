@@ -1,4 +1,4 @@
-"""What the sections of the settings are made of."""
+"""The types and the base class that the sections of the settings are made of."""
 
 import re
 from datetime import datetime
@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 DEFAULT_ARCHETYPE = "default"
+ENV_PREFIX = "BABYLON_RL_"
 
 
 def _absolute_if_local(model: str) -> str:
-    """A run may start in another folder than the one where the model was named."""
+    """Make a folder's path absolute, since a run may start somewhere else."""
     folder = Path(model).expanduser()
     return str(folder.resolve()) if folder.is_dir() else model
 
@@ -29,6 +30,7 @@ def _public_url(url: str) -> str:
 
 
 def comma_separated(text: str | None) -> list[str]:
+    """Split a list at its commas, leaving out spaces and empty entries."""
     return list(filter(None, map(str.strip, (text or "").split(","))))
 
 
@@ -58,18 +60,23 @@ def _window_id(text: str) -> str:
 
 
 def archetype_name(spelt: str) -> str:
-    """`Social_Butterfly` is `social-butterfly`."""
+    """Return an archetype's usual spelling, such as `social-butterfly` for `Social_Butterfly`."""
     return re.sub(r"[\s_]+", "-", spelt.strip().lower())
 
 
+def secret_text(secret: SecretStr | None) -> str:
+    """Return a secret's value, or an empty string if it is not set."""
+    return secret.get_secret_value() if secret else ""
+
+
 def _stripped(secret: SecretStr | None) -> SecretStr | None:
-    """One that was read from a file often ends in a line break, which no header may hold."""
-    text = secret.get_secret_value().strip() if secret else ""
+    """Strip the line break that a secret from a file often has, and that no header may hold."""
+    text = secret_text(secret).strip()
     return SecretStr(text) if text else None
 
 
 def bearer(key: SecretStr | None) -> dict[str, str]:
-    """The headers that present a key, if there is one."""
+    """Return the HTTP headers that present a key, if there is one."""
     return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
 

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource
 
 from babylon_rl.errors import SettingsError
-from babylon_rl.settings.whole import ENV_PREFIX, SECRETS, Settings
+from babylon_rl.settings.fields import ENV_PREFIX
+from babylon_rl.settings.whole import SECRETS, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -68,36 +69,32 @@ def load_settings(
         raise SettingsError(" ".join(map(_explain, error.errors()))) from None
     # Whatever the environment says, a command in the demo's home must not reach production.
     if os.path.exists(settings.home / DEMO_MARKER):
-        own = {name: Settings.model_fields[name].default for name in _REACH_PRODUCTION}
-        return settings.model_copy(update=own)
+        harmless = {name: Settings.model_fields[name].default for name in _REACH_PRODUCTION}
+        return settings.model_copy(update=harmless)
     return settings
 
 
 def as_environment(overrides: Mapping[str, Any], config: Path | None) -> dict[str, str]:
-    """What the user chose, with the secrets, for workers.
+    """Return what the user chose, and the secrets, as environment variables for Prefect's workers.
 
-    Their runs may be under any profile, so what only this one says is left out.
+    Their runs may be under any profile, so a value that only this profile gives is left out.
     """
     settings = load_settings(overrides, config)
     chosen = _chosen(overrides, config, ambient=True)
-    values = {
-        name: value
-        for name, value in settings.dotted().items()
-        for section, _, key in [name.partition(".")]
-        if name == "home" or (key in chosen.get(section, {}) if key else name in chosen)
-    }
-    named = {_CONFIG_VARIABLE: str(config.resolve())} if config else {}
-    return (
-        named
-        | settings.secret_variables()
-        | {
-            ENV_PREFIX + name.replace(".", "__").upper(): "" if value is None else str(value)
-            for name, value in values.items()
-        }
-    )
+    variables = settings.secret_variables()
+    if config:
+        variables[_CONFIG_VARIABLE] = str(config.resolve())
+    for name, value in settings.dotted().items():
+        section, _, key = name.partition(".")
+        was_chosen = key in chosen.get(section, {}) if key else name in chosen
+        if was_chosen or name == "home":
+            variable = ENV_PREFIX + name.replace(".", "__").upper()
+            variables[variable] = "" if value is None else str(value)
+    return variables
 
 
 def built_in_profiles() -> dict[str, dict[str, Any]]:
+    """Return each built-in profile's layer of settings, by its name."""
     return tomllib.loads(files(__package__).joinpath("profiles.toml").read_text())
 
 
@@ -109,7 +106,7 @@ def _chosen(
 
 
 def _profile(name: str) -> dict[str, Any]:
-    """One of ours, or the user's own file. Either may name one of ours that it `extends`."""
+    """Return a built-in profile or a user's file, on top of the profile that it `extends`."""
     known = built_in_profiles()
     if name not in known and not name.endswith(".toml"):
         raise SettingsError(
@@ -139,7 +136,9 @@ def _environment() -> dict[str, Any]:
         key = variable.removeprefix(ENV_PREFIX).lower().partition("__")[0]
         if variable.startswith(ENV_PREFIX) and key not in (*Settings.model_fields, "config"):
             logger.warning("%s is not a setting.%s", variable, _suggestion(key))
-    game = [_nest((key, it)) for name, key in GAME_VARIABLES.items() if (it := os.getenv(name))]
+    game = [
+        _nest((key, os.environ[name])) for name, key in GAME_VARIABLES.items() if os.getenv(name)
+    ]
     try:
         return _merge(*game, EnvSettingsSource(Settings)())
     except ValueError as error:

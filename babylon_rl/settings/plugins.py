@@ -26,7 +26,7 @@ class Plugin:
                 "module installed or in the current folder."
             ) from error
         self.version = path
-        """Changes when its module does, so that windows are scored again."""
+        """Text that changes when the function's module does, so that windows are scored again."""
         with suppress(OSError, TypeError):
             self.version += inspect.getsource(inspect.getmodule(self._function) or self._function)
 

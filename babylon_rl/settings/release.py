@@ -91,7 +91,7 @@ class DeploySettings(Section):
 
     @property
     def audience(self) -> tuple[int | None, list[str]]:
-        """The percentage and the agents that get a new version first. With neither, all do."""
+        """Return the percentage and the agents that get a version first. With neither, all do."""
         named = comma_separated(self.agents) if self.strategy != "immediate" else []
         return self.percent if self.strategy == "gradual" else None, named
 
@@ -149,7 +149,7 @@ class ServeSettings(Section):
 
     @property
     def adapter_bytes(self) -> float:
-        """The memory that the base model leaves."""
+        """Return the memory that the base model leaves."""
         base = _BASE_GB[self.tier][("none", "8bit", "4bit").index(self.quantisation)]
         return (self.memory_gb - base) * 2**30 if self.memory_gb else math.inf
 

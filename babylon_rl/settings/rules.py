@@ -60,7 +60,7 @@ class GameRules(Section):
 
     @property
     def extra_actions(self) -> dict[str, str | None]:
-        """The names in `actions`, each with the habit that it shows."""
+        """Return the names in `actions`, each with the habit that it shows."""
         return _parse_actions(self.actions)
 
     def summary(self) -> str:

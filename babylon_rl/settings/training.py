@@ -97,6 +97,7 @@ class TrainingSettings(Section):
 
     @property
     def stake_shares(self) -> list[float]:
+        """Return `stakes` as numbers."""
         return [float(share) for share in comma_separated(self.stakes)]
 
 
@@ -150,13 +151,20 @@ class HardwareSettings(Section):
     address: str = "127.0.0.1"
     """The address of the first machine, where the others meet it."""
     port: Port | None = None
-    """The port where the machines meet. By default one is chosen."""
+    """The port where the ranks meet. By default it is 29500 for several machines, and any free
+    port for one."""
     check: bool = True
     """Before it trains, a run checks that the model fits the real cards."""
 
     @property
     def ranks_per_node(self) -> int:
+        """Return the number of training processes on each machine."""
         return self.gpus or self.cpu_ranks
+
+    @property
+    def ranks(self) -> int:
+        """Return the number of training processes on all the machines."""
+        return self.nodes * self.ranks_per_node
 
     @model_validator(mode="after")
     def _can_be_combined(self) -> Self:
@@ -206,7 +214,7 @@ class VllmSettings(Section):
 
     @property
     def urls(self) -> list[str]:
-        """Every server that agents' calls may go to."""
+        """Return every server that agents' calls may go to."""
         return list(dict.fromkeys(comma_separated(f"{self.url or ''},{self.replicas or ''}")))
 
 

@@ -1,6 +1,5 @@
 """All the settings, as one object."""
 
-from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +13,8 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
-from babylon_rl.settings.fields import AbsolutePath, Places, Secret
+from babylon_rl.settings.fields import ENV_PREFIX, AbsolutePath, Places, Secret, secret_text
+from babylon_rl.settings.job import JobSettings
 from babylon_rl.settings.operations import RetentionSettings
 from babylon_rl.settings.release import (
     BenchmarkSettings,
@@ -35,7 +35,6 @@ from babylon_rl.settings.training import (
     WandbSettings,
 )
 
-ENV_PREFIX = "BABYLON_RL_"
 SECRETS = (
     "store_url",
     "database_url",
@@ -116,27 +115,27 @@ class Settings(BaseSettings):
         return (sources["init_settings"],)
 
     def public(self) -> dict[str, Any]:
-        """The settings without their secrets, fit to store and to show."""
+        """Return the settings without their secrets, fit to store and to show."""
         return self.model_dump(mode="json", exclude=set(SECRETS))
 
     def secret_variables(self) -> dict[str, str]:
-        """The secrets, as a child process gets them. One that is not set is empty."""
-        secrets = {ENV_PREFIX + name.upper(): getattr(self, name) for name in SECRETS}
-        return {name: one.get_secret_value() if one else "" for name, one in secrets.items()}
+        """Return the secrets as environment variables. One that is not set is empty."""
+        return {ENV_PREFIX + name.upper(): secret_text(getattr(self, name)) for name in SECRETS}
+
+    def for_job(self) -> JobSettings:
+        """Return the sections that a training job needs."""
+        return JobSettings.model_validate(self)
 
     def learning_digest(self) -> str:
-        """Changes with what decides the trained weights, and not with the machine or the clock."""
-        learning = self.training.model_dump_json(exclude={"row_tokens", "minutes"})
-        return sha256(f"{learning}{self.online.model_dump_json()}".encode()).hexdigest()[:16]
+        """Return a hash of what decides the trained weights, leaving out memory and time limits."""
+        return self.for_job().learning_digest()
 
     def dotted(self) -> dict[str, Any]:
-        """The public settings under the names that `--set` takes."""
+        """Return the public settings under the names that `--set` takes."""
         flat: dict[str, Any] = {}
         for name, value in self.public().items():
-            is_section = isinstance(value, dict)
-            flat |= (
-                {f"{name}.{key}": one for key, one in value.items()}
-                if is_section
-                else {name: value}
-            )
+            if isinstance(value, dict):
+                flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+            else:
+                flat[name] = value
         return flat

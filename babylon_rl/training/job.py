@@ -1,11 +1,12 @@
-"""What a training's processes share: one folder.
+"""A training job, and the folder that its processes share.
 
-job.json       what to do
-data.json      what to learn from, kept so that a resumed job sees the same
+job.json       what to do, while the job is running
+data.json      what to learn from, kept so that a resumed job sees the same data
 metrics.jsonl  a line for each step
-step-N/        checkpoints
-adapter/       the result, with result.json
-rank-N.log     each process's output, and rank-N.error if it can say why it failed
+step-N/        the checkpoints
+adapter/       the result, whose metrics are in result.json
+rank-N.log     each rank's output, with rank-N.error if it can say why it failed
+torchrun.log   the launcher's output, when there are several ranks
 """
 
 import json
@@ -13,59 +14,69 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from babylon_rl.settings import Settings
+from babylon_rl.settings import JobSettings
 from babylon_rl.training.dataset import TrainingData
+
+FOLDER_VARIABLE = "BABYLON_JOB_FOLDER"
+"""The environment variable that tells the first machine's ranks where their job is."""
 
 
 class Job(TrainingData):
-    settings: dict[str, Any]
-    """Dotted, and without the secrets, which travel in the environment."""
+    """Training data, with the settings to train on it by."""
+
+    settings: JobSettings
     parent: Path | None = None
+    """The folder of the adapter to continue from."""
     check_packing: bool = False
     vllm_url: str | None = None
-    port: int = 0
-    attempt: str = ""
 
     def write(self, folder: Path) -> None:
-        (scratch := folder / ".job").write_text(self.model_dump_json(), encoding="utf-8")
+        """Save the job for its ranks to read. Secrets are left out."""
+        scratch = folder / ".job"
+        scratch.write_text(self.model_dump_json(), encoding="utf-8")
         scratch.replace(folder / "job.json")
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
+        """Load the job that was saved in this folder."""
         return cls.model_validate_json((folder / "job.json").read_bytes())
 
 
-def jobs_folder(settings: Settings) -> Path:
+def jobs_folder(settings: JobSettings) -> Path:
+    """Return the folder that holds every job's folder."""
     return settings.checkpoints.folder or settings.home / "checkpoints"
 
 
-def job_folder(settings: Settings, batch_id: int) -> Path:
-    """Under other settings, or in another home, a batch has another folder, and starts afresh."""
-    name = f"batch-{batch_id}-{settings.learning_digest()}{_of_this_home(settings)}"
+def job_folder(settings: JobSettings, batch_id: int) -> Path:
+    """Return a batch's folder. Under other settings, or in another home, it starts afresh."""
+    name = f"batch-{batch_id}-{settings.learning_digest()}{_home_suffix(settings)}"
     return jobs_folder(settings) / name
 
 
-def job_folders(settings: Settings) -> list[Path]:
-    return list(jobs_folder(settings).glob(f"batch-*{_of_this_home(settings)}/"))
+def job_folders(settings: JobSettings) -> list[Path]:
+    """Return the folders of this home's jobs."""
+    return list(jobs_folder(settings).glob(f"batch-*{_home_suffix(settings)}/"))
 
 
-def _of_this_home(settings: Settings) -> str:
+def _home_suffix(settings: JobSettings) -> str:
     return f"-{crc32(bytes(settings.home)):08x}" if settings.checkpoints.folder else ""
 
 
-class Metrics:
-    """Follows metrics.jsonl as it is written."""
+class MetricsFile:
+    """Writes a job's metrics.jsonl, or follows it from an offset, by default its present end."""
 
     def __init__(self, folder: Path, offset: int | None = None) -> None:
-        (path := folder / "metrics.jsonl").touch()
-        self.path = path
-        self.offset = path.stat().st_size if offset is None else offset
+        self.path = folder / "metrics.jsonl"
+        self.path.touch()
+        self.offset = self.path.stat().st_size if offset is None else offset
 
-    def append(self, figures: dict[str, Any]) -> None:
+    def append(self, metrics: dict[str, Any]) -> None:
+        """Add one step's metrics."""
         with self.path.open("a") as file:
-            file.write(json.dumps(figures) + "\n")
+            file.write(json.dumps(metrics) + "\n")
 
-    def news(self) -> list[dict[str, Any]]:
+    def read_new(self) -> list[dict[str, Any]]:
+        """Return the metrics of the steps that have ended since the last call."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             lines = [line for line in file if line.endswith(b"\n")]

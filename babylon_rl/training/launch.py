@@ -1,137 +1,160 @@
-"""Starting a job's ranks, and seeing them to their end."""
+"""Runs a training job in child processes. `torchrun` starts them when there are several."""
 
 import json
 import logging
 import os
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from subprocess import Popen
 from typing import Any
-from uuid import uuid4
 
 from babylon_rl import errors
 from babylon_rl.models.vllm_server import vllm_url
 from babylon_rl.processes import free_port, last_line, supervised_process
 from babylon_rl.progress import keep_alive, report
-from babylon_rl.settings import Settings
-from babylon_rl.training.job import Job, Metrics, jobs_folder
+from babylon_rl.settings import HardwareSettings, JobSettings
+from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile, jobs_folder
 from babylon_rl.training.tracker import tracked
 
 logger = logging.getLogger(__name__)
 
+_WORKER = [sys.executable, "-P", "-m", "babylon_rl.training.worker"]
+_TORCHRUN_PORT = 29500
 _SECONDS_TO_SAVE = 120
-_SMALLEST_ROW = 256
-_STALE_SECONDS = 90
+_SECONDS_TO_WAIT_FOR_NODES = 600
+_SECONDS_TO_WAIT_FOR_A_JOB = 7 * 24 * 3600
+_SMALLEST_SHARDED_ROW = 256
 
 
-def run_job(job: Job, folder: Path, settings: Settings) -> dict[str, Any]:
+def run_job(job: Job, folder: Path) -> dict[str, Any]:
     """Train to the end, from the folder's newest checkpoint, and return the metrics."""
     folder.mkdir(parents=True, exist_ok=True)
+    settings = job.settings
     server = nullcontext() if settings.training.mode == "offline" else vllm_url(settings)
     with server as job.vllm_url, tracked(folder, settings) as wandb_run_id:
         while not (folder / "result.json").exists():
-            job.port = settings.hardware.port or free_port()
-            job.attempt = uuid4().hex
             job.write(folder)
             try:
-                run_ranks(folder, settings)
+                run_ranks(folder, job.settings)
             except errors.OutOfMemoryError:
-                rows = job.settings["training.row_tokens"] // 2
-                if settings.hardware.strategy != "fsdp" or rows < _SMALLEST_ROW:
-                    raise  # Other ranks have lowered it by themselves.
-                logger.warning("Out of memory. Starting again with rows of %d tokens.", rows)
-                job.settings["training.row_tokens"] = rows
+                row_tokens = job.settings.training.row_tokens // 2
+                # Ranks that are not sharded have already lowered it as far as it goes.
+                if settings.hardware.strategy != "fsdp" or row_tokens < _SMALLEST_SHARDED_ROW:
+                    raise
+                logger.warning("Out of memory. Starting again with rows of %d tokens.", row_tokens)
+                training = settings.training.model_copy(update={"row_tokens": row_tokens})
+                job.settings = settings.model_copy(update={"training": training})
             finally:
                 (folder / "job.json").unlink(missing_ok=True)
     return dict(json.loads((folder / "result.json").read_text()), wandb_run_id=wandb_run_id)
 
 
-def run_ranks(folder: Path, settings: Settings, node: int = 0) -> None:
-    metrics = Metrics(folder)
-    with _ranks(folder, settings, node) as ranks:
-        while True:
-            codes = {rank: process.poll() for rank, process in ranks.items()}
-            for figures in metrics.news():
-                report("Training", figures["step"], figures["steps"])
-            if any(codes.values()) or None not in codes.values():
-                break
-            if node == 0:
-                (folder / "job.json").touch()  # So that other nodes can tell it from a dead one.
-            keep_alive()
-            time.sleep(0.1)
-        if failed := [(rank, code) for rank, code in codes.items() if code]:
-            for rank, process in ranks.items():
-                if rank:  # The others may be waiting for the one that failed. Rank 0 may be saving.
-                    process.kill()
-    if failed:
-        raise _failure(folder, *failed[0])
+def run_ranks(folder: Path, settings: JobSettings) -> None:
+    """Run the first machine's ranks until they end, and raise the error of one that failed."""
+    metrics = MetricsFile(folder)
+
+    def report_steps() -> None:
+        for step in metrics.read_new():
+            report("Training", step["step"], step["steps"])
+
+    for earlier in (*folder.glob("rank-*.error"), folder / "torchrun.log"):
+        earlier.unlink(missing_ok=True)
+    if settings.hardware.ranks == 1:
+        command, log = _WORKER, folder / "rank-0.log"
+    else:
+        command, log = _torchrun(settings.hardware, node=0), folder / "torchrun.log"
+    environment = _environment(settings) | {FOLDER_VARIABLE: str(folder.resolve())}
+    if exit_code := _run(command, log, environment, report_steps):
+        raise _failure(folder, log, exit_code)
 
 
-def join(settings: Settings, node: int, say: Callable[[str], None], *, once: bool) -> None:
-    """Lend this machine's ranks to each job that the first node puts in the shared folder."""
-    hardware, joined = settings.hardware, set[str]()
+def join(settings: JobSettings, node: int, say: Callable[[str], None], *, once: bool) -> None:
+    """Lend this machine's ranks to each job that the first machine starts."""
+    hardware = settings.hardware
     if not 0 < node < hardware.nodes:
         raise errors.SettingsError(
             f"--node must be above 0 and below hardware.nodes, which is {hardware.nodes}."
         )
-    while not (once and joined):
-        keep_alive()
-        time.sleep(0.5)
-        for path in jobs_folder(settings).glob("*/job.json"):
-            try:
-                is_alive = time.time() - path.stat().st_mtime < _STALE_SECONDS
-                if is_alive and (attempt := Job.read(path.parent).attempt) not in joined:
-                    joined.add(attempt)
-                    say(f"Joining {path.parent.name}.")
-                    run_ranks(path.parent, settings, node)
-            except (errors.BabylonError, FileNotFoundError) as error:
-                if once:
-                    raise
-                say(f"That job ended early. {error}")
+    log = jobs_folder(settings) / f"node-{node}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        say(f"Waiting for a job from {hardware.address}, port {_port(hardware)}.")
+        log.unlink(missing_ok=True)
+        if _run(_torchrun(hardware, node), log, _environment(settings)):
+            log.replace(kept := log.with_suffix(".failed.log"))
+            problem = f"That job ended early. The first machine's run says why. See also {kept}."
+            if once:
+                raise errors.UnavailableError(problem)
+            say(problem)
+        if once:
+            return
 
 
-@contextmanager
-def _ranks(folder: Path, settings: Settings, node: int) -> Iterator[dict[int, Popen[bytes]]]:
+def _torchrun(hardware: HardwareSettings, node: int) -> list[str]:
+    patience = _SECONDS_TO_WAIT_FOR_A_JOB if node else _SECONDS_TO_WAIT_FOR_NODES
+    return [
+        *(sys.executable, "-P", "-m", "torch.distributed.run"),
+        f"--nnodes={hardware.nodes}",
+        f"--node-rank={node}",
+        f"--nproc-per-node={hardware.ranks_per_node}",
+        f"--master-addr={hardware.address}",
+        f"--master-port={_port(hardware)}",
+        f"--rdzv-conf=timeout={patience}",
+        f"--shutdown-timeout={_SECONDS_TO_SAVE}",
+        f"--log-dir={os.devnull}",  # Or it leaves a temporary folder behind after every job.
+        "--no-python",
+        *_WORKER,
+    ]
+
+
+def _port(hardware: HardwareSettings) -> int:
+    """Return the port where the ranks meet. Several machines need one that all of them know."""
+    return hardware.port or (_TORCHRUN_PORT if hardware.nodes > 1 else free_port())
+
+
+def _environment(settings: JobSettings) -> dict[str, str]:
     hardware = settings.hardware
-    shared = settings.secret_variables()
-    here = hardware.ranks_per_node
+    environment = settings.secret_variables()
     if not hardware.gpus:
-        threads = str(max(1, (os.cpu_count() or 1) // here))
-        shared |= {"CUDA_VISIBLE_DEVICES": ""} | ({"OMP_NUM_THREADS": threads} if here > 1 else {})
-    with ExitStack() as stack:
-        ranks = {}
-        for local in range(here):
-            rank = node * here + local
-            place = {
-                "RANK": rank,
-                "LOCAL_RANK": local,
-                "WORLD_SIZE": hardware.nodes * here,
-                "LOCAL_WORLD_SIZE": here,
-                "MASTER_ADDR": hardware.address,
-                "MASTER_PORT": Job.read(folder).port,
-            }
-            alone = hardware.nodes * here == 1
-            env = shared | ({} if alone else {name: str(value) for name, value in place.items()})
-            (folder / f"rank-{rank}.error").unlink(missing_ok=True)
-            command = [sys.executable, "-P", "-m", "babylon_rl.training.worker", str(folder)]
-            log = folder / f"rank-{rank}.log"
-            ranks[rank] = stack.enter_context(
-                supervised_process(command, log, env, _SECONDS_TO_SAVE)
-            )
-        yield ranks
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    if hardware.ranks_per_node > 1:  # Or torchrun gives each rank a single thread.
+        threads = max(1, (os.cpu_count() or 1) // hardware.ranks_per_node)
+        environment["OMP_NUM_THREADS"] = os.getenv("OMP_NUM_THREADS") or str(threads)
+    return environment
 
 
-def _failure(folder: Path, rank: int, code: int) -> errors.BabylonError:
-    """A rank that knows why comes first: the others only saw it go."""
+def _run(
+    command: list[str],
+    log: Path,
+    environment: dict[str, str],
+    watch: Callable[[], None] = keep_alive,
+) -> int:
+    """Run a command to its end and return its exit code. If we are cancelled, it may save first."""
+    with supervised_process(command, log, environment, _SECONDS_TO_SAVE, lifeline=True) as process:
+        while process.poll() is None:
+            watch()
+            keep_alive()
+            time.sleep(0.1)
+        watch()
+        return process.returncode
+
+
+def _failure(folder: Path, log: Path, exit_code: int) -> errors.BabylonError:
+    """Return the error to raise. A rank that knows the cause comes before any that saw it go."""
     for path in sorted(folder.glob("rank-*.error")):
-        said = json.loads(path.read_text())
-        error: errors.BabylonError = getattr(errors, said["kind"])(said["message"])
+        reported = json.loads(path.read_text())
+        error: errors.BabylonError = getattr(errors, reported["kind"])(reported["message"])
         return error
-    log = folder / f"rank-{rank}.log"
-    cause = f"was killed by signal {-code}" if code < 0 else f"failed: {last_line(log)}"
+    if log.name == "torchrun.log":
+        output = log.read_text(errors="replace")
+        if first := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", output):
+            exit_code = int(first[1])
+            rank_log = folder / f"rank-{first[2]}.log"
+            log = rank_log if rank_log.exists() else log
+    cause = f"was killed by signal {-exit_code}" if exit_code < 0 else f"failed: {last_line(log)}"
     return errors.UnavailableError(
         f"The training process {cause}. See {log}. Another run resumes from the last checkpoint."
     )

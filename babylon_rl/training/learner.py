@@ -11,7 +11,7 @@ from babylon_rl.game.views import PromptView
 from babylon_rl.models.chat import ChatFormat
 from babylon_rl.models.loading import load_adapter, load_base
 from babylon_rl.models.view_file import save_view
-from babylon_rl.settings import Settings, TrainingSettings
+from babylon_rl.settings import JobSettings, TrainingSettings
 from babylon_rl.training.ranks import Ranks
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -38,7 +38,7 @@ class Learner:
         save_view(self.view, folder)
 
 
-def load_learner(settings: Settings, parent: Path | None, ranks: Ranks) -> Learner:
+def load_learner(settings: JobSettings, parent: Path | None, ranks: Ranks) -> Learner:
     training, hardware = settings.training, settings.hardware
     model, chat = load_base(training.base_model, hardware, ranks.device)
     adapter = load_adapter(model, parent, trainable=True) if parent else add_lora(model, training)

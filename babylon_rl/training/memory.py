@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from babylon_rl.errors import SettingsError
-from babylon_rl.settings import Settings
+from babylon_rl.settings import HardwareSettings, JobSettings
 from babylon_rl.training.shapes import ModelShape, shape_of
 
 _GIB = 2**30
@@ -28,7 +28,7 @@ class MemoryEstimate:
         return self.weights + self.optimizer + self.activations + _RUNTIME
 
 
-def estimate(settings: Settings) -> MemoryEstimate:
+def estimate(settings: JobSettings) -> MemoryEstimate:
     training = settings.training
     hardware = settings.hardware
     vllm = settings.vllm
@@ -54,7 +54,7 @@ def estimate(settings: Settings) -> MemoryEstimate:
     )
 
 
-def why_it_does_not_fit(settings: Settings, card: float, *, with_vllm: bool) -> str | None:
+def why_it_does_not_fit(settings: JobSettings, card: float, *, with_vllm: bool) -> str | None:
     needs = estimate(settings)
     share = settings.vllm.memory_share * card if with_vllm else 0
     if needs.training + share > card:
@@ -72,16 +72,16 @@ def why_it_does_not_fit(settings: Settings, card: float, *, with_vllm: bool) -> 
     return None
 
 
-def visible_cards(settings: Settings) -> list[float]:
+def visible_cards(hardware: HardwareSettings) -> list[float]:
     """The memory of each. A profile for the CPU does not ask, which spares importing torch."""
-    if not settings.hardware.gpus:
+    if not hardware.gpus:
         return []
     from torch import cuda
 
     return [cuda.get_device_properties(n).total_memory / _GIB for n in range(cuda.device_count())]
 
 
-def check_hardware(settings: Settings, cards: list[float]) -> None:
+def check_hardware(settings: JobSettings, cards: list[float]) -> None:
     """Refuse what cannot run on these cards, before any weights are downloaded."""
     hardware = settings.hardware
     vllm = settings.vllm
@@ -110,7 +110,7 @@ def check_hardware(settings: Settings, cards: list[float]) -> None:
             raise SettingsError(f"The profile {name} does not fit. {problem}")
 
 
-def _activations(shape: ModelShape, settings: Settings) -> float:
+def _activations(shape: ModelShape, settings: JobSettings) -> float:
     """A stem as long as the longest sample, a row on it, and one layer's values and gradients."""
     training, hardware = settings.training, settings.hardware
     tokens = training.max_sample_tokens + training.row_tokens

@@ -22,7 +22,7 @@ from babylon_rl.models.generation import answer
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.reward import advantages, is_tied, reward
-from babylon_rl.settings import Settings
+from babylon_rl.settings import JobSettings
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.samples import Sample
 
@@ -30,7 +30,7 @@ _MOST_FLAT_STEPS = 5
 
 
 class Rollouts:
-    def __init__(self, settings: Settings, folder: Path, vllm_url: str | None) -> None:
+    def __init__(self, settings: JobSettings, folder: Path, vllm_url: str | None) -> None:
         self.settings = settings
         self.folder = folder
         self._flat_steps = 0

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from babylon_rl.settings import Settings, TrainingSettings
+from babylon_rl.settings import JobSettings, TrainingSettings
 from babylon_rl.training.action_trees import ActionTree
 from babylon_rl.training.packing import distinct_tokens, in_order
 from babylon_rl.training.samples import Sample
@@ -50,7 +50,7 @@ def _passes(tokens: int, settings: TrainingSettings) -> int:
     return max(1, min(settings.max_passes, settings.repeat_budget_tokens // max(tokens, 1)))
 
 
-def with_rollouts(logged: Sequence[StepBatch], settings: Settings) -> list[StepBatch | None]:
+def with_rollouts(logged: Sequence[StepBatch], settings: JobSettings) -> list[StepBatch | None]:
     """The steps to take, up to the cap. None is a step on fresh rollouts, and those are spread."""
     mode = settings.training.mode
     cap = settings.training.max_steps

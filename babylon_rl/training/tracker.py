@@ -13,45 +13,48 @@ from subprocess import TimeoutExpired
 from uuid import uuid4
 
 from babylon_rl.processes import last_line, supervised_process
-from babylon_rl.settings import Settings
-from babylon_rl.training.job import Metrics
+from babylon_rl.settings import JobSettings, WandbSettings
+from babylon_rl.training.job import MetricsFile
 
 logger = logging.getLogger(__name__)
 
 
-def tracking_mode(settings: Settings) -> str:
-    return settings.wandb.mode or ("online" if os.getenv("WANDB_API_KEY") else "off")
+def tracking_mode(wandb: WandbSettings) -> str:
+    """Return `online`, `offline` or `off`."""
+    return wandb.mode or ("online" if os.getenv("WANDB_API_KEY") else "off")
 
 
 @contextmanager
-def tracked(folder: Path, settings: Settings) -> Iterator[str | None]:
-    """Yields the W&B run's id, which a resumed job keeps, or None if nothing is tracked."""
-    wandb, mode = settings.wandb, tracking_mode(settings)
+def tracked(folder: Path, settings: JobSettings) -> Iterator[str | None]:
+    """Track the job, and yield its W&B run's id, or None. A resumed job keeps its id."""
+    wandb, mode = settings.wandb, tracking_mode(settings.wandb)
     if mode != "off" and not find_spec("wandb"):
         logger.warning("Weights & Biases is not installed. It comes with the `wandb` extra.")
         mode = "off"
     if mode == "off":
         yield None
         return
-    if not (note := folder / "wandb-id").exists():
-        note.write_text(uuid4().hex[:12])
+    id_file = folder / "wandb-id"
+    if not id_file.exists():
+        id_file.write_text(uuid4().hex[:12])
     run = {
-        "id": note.read_text(),
+        "id": id_file.read_text(),
         "mode": mode,
         "project": wandb.project,
         "entity": wandb.entity,
         "name": wandb.run_name,
         "dir": str(settings.home),
-        "config": settings.public(),
+        "config": settings.model_dump(mode="json"),
     }
-    (order := folder / "wandb.json").write_text(json.dumps([run, Metrics(folder).offset]))
+    (folder / "wandb.json").write_text(json.dumps([run, MetricsFile(folder).offset]))
     command = [sys.executable, "-P", "-m", __name__, str(folder)]
     log = folder / "wandb.log"
     with supervised_process(command, log, {"WANDB_ERROR_REPORTING": "false"}, grace=0) as process:
         try:
-            yield note.read_text()
+            yield id_file.read_text()
         finally:
-            (done := order.with_suffix(".done")).touch()
+            done = folder / "wandb.done"
+            done.touch()
             with suppress(TimeoutExpired):
                 process.wait(wandb.finish_seconds)
             done.unlink()
@@ -60,17 +63,18 @@ def tracked(folder: Path, settings: Settings) -> Iterator[str | None]:
 
 
 def main(folder: Path) -> None:
+    """Send each step's metrics to W&B until the job is done."""
     import wandb
 
     options, offset = json.loads((folder / "wandb.json").read_text())
-    metrics = Metrics(folder, offset)
+    metrics = MetricsFile(folder, offset)
     run = wandb.init(resume="allow", **options)
     # W&B drops a `step=` below its last, as a resumed job's may be. So the step is a field.
     run.define_metric("*", step_metric="step")
     while True:
         done = (folder / "wandb.done").exists()
-        for figures in metrics.news():
-            run.log({name: value for name, value in figures.items() if value is not None})
+        for step in metrics.read_new():
+            run.log({name: value for name, value in step.items() if value is not None})
         if done:
             return run.finish()
         time.sleep(0.5)

@@ -14,7 +14,7 @@ from accelerate.utils import set_seed
 
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.game.causes import describe
-from babylon_rl.settings import Settings, TrainingSettings
+from babylon_rl.settings import JobSettings, TrainingSettings
 from babylon_rl.training.action_lists import ActionList
 from babylon_rl.training.action_trees import as_episode, encode_trees
 from babylon_rl.training.agreement import packed_against_unpacked
@@ -56,7 +56,7 @@ class TrainState:
     tied_steps: int = 0
 
 
-def fit(work: Work, settings: Settings) -> dict[str, Any]:
+def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     """Train an adapter, from a checkpoint if there is one, save it, and return its metrics."""
     training = settings.training
     ranks = Ranks(fsdp=settings.hardware.strategy == "fsdp")

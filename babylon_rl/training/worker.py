@@ -1,4 +1,4 @@
-"""One rank of a job, as a program: `python -m babylon_rl.training.worker FOLDER`."""
+"""The program that each rank of a job runs. `launch` starts it."""
 
 import json
 import os
@@ -8,24 +8,32 @@ from collections.abc import Callable
 from pathlib import Path
 from threading import Event
 
+from pydantic import SecretStr
+
 from babylon_rl.errors import BabylonError
-from babylon_rl.settings import ENV_PREFIX, SECRETS, load_settings
-from babylon_rl.training.job import Job, Metrics
+from babylon_rl.processes import exit_with_supervisor
+from babylon_rl.settings import JOB_SECRETS
+from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile
 
 
 def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
+    """Do this rank's part of the job in the folder. The first rank writes the result."""
     from babylon_rl.training.rollouts import Rollouts
     from babylon_rl.training.trainer import Work, fit
 
     job = Job.read(folder)
-    secrets = {name: os.getenv(ENV_PREFIX + name.upper()) or None for name in SECRETS}
-    settings = load_settings(job.settings | secrets | {"profile": "cpu"}, ambient=False)
+    secrets = {
+        name: SecretStr(os.environ[variable])
+        for name, variable in JOB_SECRETS.items()
+        if os.getenv(variable)
+    }
+    settings = job.settings.model_copy(update=secrets)
     work = Work(
         job.groups,
         folder,
         job.parent,
         Rollouts(settings, folder, job.vllm_url),
-        on_step=Metrics(folder).append,
+        on_step=MetricsFile(folder).append,
         should_stop=should_stop,
         check_packing=job.check_packing,
         action_lists=job.action_lists,
@@ -36,21 +44,34 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
         (folder / "result.json").write_text(json.dumps(metrics))
 
 
-def main(folder: Path) -> None:
+def main() -> None:
+    """Meet the other ranks, learn from the first which job to do, and do it."""
     told_to_stop = Event()
     signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
-    import torch
+    exit_with_supervisor()
+    import torch  # It is slow to import, so the two safeguards above come first.
+
+    from babylon_rl.training.ranks import Ranks
 
     torch.set_flush_denormal(True)  # The taper makes tiny gradients, which a CPU is slow on.
+    ranks = Ranks()
+    folder = Path(ranks.from_leader(os.getenv(FOLDER_VARIABLE, "")))
+    _send_output_to(folder / f"rank-{ranks.index}.log")
     try:
         work(folder, told_to_stop.is_set)
     except BabylonError as error:
         report = json.dumps({"kind": type(error).__name__, "message": str(error)})
-        (folder / f"rank-{os.getenv('RANK', '0')}.error").write_text(report)
+        (folder / f"rank-{ranks.index}.error").write_text(report)
         print(error, flush=True)
         os._exit(2)
     os._exit(0)  # Tearing down a process group can hang on a peer that has gone.
 
 
+def _send_output_to(log: Path) -> None:
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

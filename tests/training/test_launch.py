@@ -10,28 +10,32 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
-from babylon_rl.errors import OutOfMemoryError, UnavailableError
+from babylon_rl.errors import ModelError, OutOfMemoryError, UnavailableError
+from babylon_rl.processes import free_port
 from babylon_rl.progress import in_thread, reporting_to
 from babylon_rl.training import launch
-from babylon_rl.training.job import Job, Metrics
+from babylon_rl.training.job import Job, MetricsFile
 from babylon_rl.training.trainer import Work, fit
 from tests import lessons
 from tests.services import command_of, until
 
 
 def start(folder, settings, steps):
-    job = Job(settings=settings.dotted(), groups=lessons.groups(steps))
-    return launch.run_job(job, folder, settings)
+    job = Job(settings=settings.for_job(), groups=lessons.groups(steps))
+    return launch.run_job(job, folder)
 
 
 def workers():
-    children = psutil.Process().children()
-    return [one for one in children if "babylon_rl.training.worker" in command_of(one)]
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if "babylon_rl.training.worker" in command_of(child)[:4]]
 
 
 @pytest.mark.parametrize(
     "hardware",
-    [{"nodes": 2}, {"cpu_ranks": 2, "strategy": "fsdp", "gradient_checkpointing": True}],
+    [
+        {"nodes": 2, "port": free_port()},
+        {"cpu_ranks": 2, "strategy": "fsdp", "gradient_checkpointing": True},
+    ],
     ids=["ddp-on-two-nodes", "fsdp"],
 )
 def test_two_ranks_give_the_gradient_of_one(tiny_model, tmp_path, hardware):
@@ -42,7 +46,9 @@ def test_two_ranks_give_the_gradient_of_one(tiny_model, tmp_path, hardware):
     settings, folder = lessons.settings(tiny_model, common | spread), tmp_path / "checkpoints/two"
     with ThreadPoolExecutor() as pool:
         others = (
-            [pool.submit(launch.join, settings, 1, print, once=True)] if "nodes" in hardware else []
+            [pool.submit(launch.join, settings.for_job(), 1, print, once=True)]
+            if "nodes" in hardware
+            else []
         )
         two = start(folder, settings, 2)
         assert not any(other.result() for other in others)
@@ -69,7 +75,7 @@ async def test_a_cancel_saves_and_a_kill_resumes_to_the_weights_of_an_unbroken_r
     with pytest.raises(asyncio.CancelledError):
         await training
     await asyncio.to_thread(until, lambda: not workers())
-    stopped_at = Metrics(folder, 0).news()[-1]["step"]
+    stopped_at = MetricsFile(folder, 0).read_new()[-1]["step"]
     assert (folder / f"step-{stopped_at:08}").is_dir()
 
     def kill_past_fifty(_, step, __):
@@ -78,10 +84,44 @@ async def test_a_cancel_saves_and_a_kill_resumes_to_the_weights_of_an_unbroken_r
 
     with reporting_to(kill_past_fifty), pytest.raises(UnavailableError, match="signal 9"):
         start(folder, settings, 120)
-    resumed = Metrics(folder)
+    resumed = MetricsFile(folder)
     assert start(folder, settings, 120)["steps"] == 120
-    assert resumed.news()[0]["step"] > 50
+    assert resumed.read_new()[0]["step"] > 50
     assert lessons.distance(tmp_path / "whole", folder) == 0
+
+
+@pytest.mark.anyio
+async def test_two_ranks_save_when_they_are_cancelled(tiny_model, tmp_path):
+    settings = lessons.settings(tiny_model, {"hardware.cpu_ranks": 2, "checkpoints.every": 1000})
+    loop = asyncio.get_running_loop()
+    with reporting_to(lambda *_: loop.call_soon_threadsafe(training.cancel)):
+        training = asyncio.create_task(in_thread(start, tmp_path / "job", settings, 300))
+    with pytest.raises(asyncio.CancelledError):
+        await training
+    assert not workers()
+    stopped_at = MetricsFile(tmp_path / "job", 0).read_new()[-1]["step"]
+    assert (tmp_path / f"job/step-{stopped_at:08}").is_dir()
+
+
+def test_the_error_of_one_of_several_ranks_keeps_its_remedy(tmp_path):
+    (empty := tmp_path / "model").mkdir()
+    with pytest.raises(ModelError, match=r"training\.base_model"):
+        start(tmp_path / "job", lessons.settings(str(empty), {"hardware.cpu_ranks": 2}), 1)
+
+
+def test_the_signal_that_killed_one_of_several_ranks_is_named(tmp_path, monkeypatch):
+    Path("rank.sh").write_text('[ "$RANK" = 0 ] || kill -KILL $$; sleep 600')
+    monkeypatch.setattr(launch, "_WORKER", ["/bin/sh", "rank.sh"])
+    with pytest.raises(UnavailableError, match="signal 9"):
+        start(tmp_path / "job", lessons.settings("any", {"hardware.cpu_ranks": 2}), 1)
+
+
+def test_a_job_is_written_without_its_secrets(tmp_path):
+    secrets = dict.fromkeys(["vllm_api_key", "bridge_token", "database_url"], "hunter2")
+    settings = lessons.settings("any", secrets).for_job()
+    Job(settings=settings, groups=[]).write(tmp_path)
+    assert "hunter2" not in (tmp_path / "job.json").read_text()
+    assert list(settings.secret_variables().values()) == ["hunter2", "hunter2"]
 
 
 def test_sharded_ranks_that_run_out_of_memory_start_again_with_shorter_rows(
@@ -90,7 +130,7 @@ def test_sharded_ranks_that_run_out_of_memory_start_again_with_shorter_rows(
     tried = []
 
     def cramped(folder, _):
-        tried.append(Job.read(folder).settings["training.row_tokens"])
+        tried.append(Job.read(folder).settings.training.row_tokens)
         raise OutOfMemoryError("No room.")
 
     monkeypatch.setattr(launch, "run_ranks", cramped)

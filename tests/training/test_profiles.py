@@ -56,7 +56,7 @@ def test_a_shape_counts_what_the_model_and_its_adapter_hold(name, tmp_path):
 )
 def test_what_cannot_run_is_refused(changes, cards, cause):
     with pytest.raises(SettingsError, match=cause):
-        check_hardware(load_settings(changes), cards)
+        check_hardware(load_settings(changes).for_job(), cards)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 3, reason="this machine has the GPUs")
