@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from babylon_rl.game.actions import Side
 from babylon_rl.game.sections import split_sections
 
-_NUMBER = r"\d[\d,]*(?:\.\d+)?"
+_NUMBER = r"\d[\d,]{0,19}(?![\d,])(?:\.\d+)?"
+"""A longer figure is no price or balance, and could overflow."""
+_DECIMALS = 12
+"""Figures are rounded to this many places, so that dividing by one cannot overflow."""
 _PREDICTION = re.compile(
     r"^[ \t]*- (?:\[(?P<short>[^\]\s]+)\]|Market #\d+ \(id: (?P<long>[^)\s]+)\):)"
     rf"(?P<title>.*?)(?:\r?\n[ \t]*|\()YES: (?P<yes>{_NUMBER})%",
@@ -151,8 +154,8 @@ def _holdings(text: str) -> Iterator[tuple[Holding, Quote | None]]:
     for line in _HELD_SHARES.finditer(text):
         side, quote = Side(f"buy_{line['side'].lower()}"), None
         cost = _number(line["cost"]) if line["cost"] else None
-        if line["price"]:  # It is the price of the side that is held.
-            price = _number(line["price"]) / 100
+        price = _number(line["price"]) / 100 if line["price"] else None
+        if price is not None and price <= 1:  # It is the price of the side that is held.
             chance = price if side.is_yes else 1 - price
             quote = Quote(line["market"], _title(line["title"]), chance, True)
         yield Holding(line["market"], side, _number(line["shares"]), cost), quote
@@ -164,7 +167,7 @@ def _holdings(text: str) -> Iterator[tuple[Holding, Quote | None]]:
 
 
 def _number(text: str) -> float:
-    return float(text.replace(",", ""))
+    return round(float(text.replace(",", "")), _DECIMALS)
 
 
 def _title(text: str) -> str:

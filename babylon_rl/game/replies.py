@@ -10,7 +10,8 @@ from babylon_rl.game.actions import TRADE, WAIT, ActionType, Side, Trade, find_a
 from babylon_rl.settings import GameRules
 
 _DEFAULT_RULES = GameRules()
-_THINKING = re.compile(r"<think>(.*?)</think>", re.DOTALL | re.IGNORECASE)
+_THINKING = re.compile(r"<think>(?P<thought>.*?)(?P<end></think>|\Z)", re.DOTALL | re.IGNORECASE)
+"""It matches an unclosed block too, or each of many `<think>` tags would be searched to the end."""
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 
@@ -78,7 +79,9 @@ def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
     if intent is None or not ({"action", "isFinish"} & fields.keys()):
         return None
     thinking = _THINKING.search(text)
-    thought = _first(fields, "thought", "reasoning") or (thinking[1] if thinking else "")
+    thought = _first(fields, "thought", "reasoning")
+    if not thought:
+        thought = thinking["thought"] if thinking and thinking["end"] else ""
     return Intent(intent.action, intent.order, intent.parameters, str(thought), _is_bare(text))
 
 
@@ -173,7 +176,8 @@ def _read_live(spelt: str, parameters: Mapping[str, Any], rules: GameRules) -> I
 
 def _first_object(text: str) -> dict[str, Any] | None:
     """Decode the object at the first brace, outside any thinking and inside any code fence."""
-    answer = _THINK_TAG.sub("", _THINKING.sub("", text))
+    without_thinking = _THINKING.sub(lambda block: "" if block["end"] else block[0], text)
+    answer = _THINK_TAG.sub("", without_thinking)
     if (fenced := _FENCED.search(answer)) and fenced[1].strip():
         answer = fenced[1]
     try:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 _BEFORE_A_HEADING = re.compile(r"^(?=# \S)", re.MULTILINE)
 _VARIES_IN_A_HEADING = re.compile(r"\(.*\)|\d+")
+_LONGEST_HEADING = 200
+"""A post can imitate a heading of any length, which would be slow to search."""
 _LINE = re.compile(r".*\n|.+")
 
 
@@ -23,7 +25,8 @@ class PromptSection:
     @property
     def name(self) -> str:
         """The heading without what varies from prompt to prompt: case, numbers and brackets."""
-        return " ".join(_VARIES_IN_A_HEADING.sub("", self.heading).lower().split())
+        steady = _VARIES_IN_A_HEADING.sub("", self.heading[:_LONGEST_HEADING])
+        return " ".join(steady.lower().split())
 
     @property
     def lines(self) -> list[str]:
