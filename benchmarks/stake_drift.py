@@ -24,7 +24,7 @@ from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store.versions import get_version
 from babylon_rl.training.logprobs import packed_logprobs
-from babylon_rl.training.packing import pack
+from babylon_rl.training.packing import MicroBatch
 from babylon_rl.training.samples import LoggedReply, SampleEncoder
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -88,7 +88,7 @@ def chance_of_large(model: LocalModel, rng: random.Random) -> float:
         both = [
             LoggedReply(prompt(market), reply(thought, market, side, n), n) for n in (SMALL, LARGE)
         ]
-        (row,) = pack(sampler.samples(both), 1024)
+        row = MicroBatch.of(sampler.samples(both))
         with torch.no_grad():
             each = packed_logprobs(model.model, row)[0].split([len(s.reply) for s in row.samples])
         logprobs = torch.stack([one.sum() for one in each])

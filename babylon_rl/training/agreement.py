@@ -7,13 +7,13 @@ from babylon_rl.models.backend import PROBE
 from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.logprobs import forward_backward, unpacked_logprobs
-from babylon_rl.training.packing import MicroBatch, pack, pack_on_prefixes
+from babylon_rl.training.packing import MicroBatch, pack_on_prefixes
 from babylon_rl.training.samples import Sample
 
 _ROW_TOKENS = 128
 
 
-def packed_against_unpacked(learner: Learner, *, sharded: bool) -> dict[str, float] | None:
+def packed_against_unpacked(learner: Learner) -> dict[str, float] | None:
     """The mean gap between the log-probabilities, and the gradients' gap as a share of their size.
 
     None for a model that is never packed. Every rank does the same, so sharded ones keep in step.
@@ -37,9 +37,7 @@ def packed_against_unpacked(learner: Learner, *, sharded: bool) -> dict[str, flo
         return results
 
     model.zero_grad()
-    forward_backward(
-        model, pack(samples, 1000) if sharded else pack_on_prefixes(samples, _ROW_TOKENS), visit
-    )
+    forward_backward(model, pack_on_prefixes(samples, _ROW_TOKENS), visit)
     logprob_N, grad_W = taken()
     for sample in MicroBatch.of(samples).samples:
         row = MicroBatch.of([sample])

@@ -1,9 +1,8 @@
 """One step's forward and backward passes."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,18 +19,19 @@ from babylon_rl.training.packing import (
     MicroBatch,
     SharedPrefix,
     computed_tokens,
-    pack,
     pack_on_prefixes,
     pack_whole,
     share_out,
 )
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
+from babylon_rl.training.sharding import Lockstep
 
 logger = logging.getLogger(__name__)
 
 SMALLEST_ROW = 32
-_IDLE = Sample((0,), (0,), advantage=0.0, weight=0.0)
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+"""How the CPU's allocator, CUDA or NCCL, and cuBLAS say so, each in a plain RuntimeError."""
 
 
 @dataclass
@@ -66,6 +66,7 @@ class Gradient:
         self.row_tokens = row_tokens
         self.online = online
         self.ranks = ranks
+        self._lockstep = Lockstep(model, ranks)
         self.weights: list[Tensor] = [one for one in model.parameters() if one.requires_grad]
         self.start = [weight.detach().clone() for weight in self.weights]
         """The adapter as training found it, which is what KL and drift are measured from."""
@@ -82,7 +83,8 @@ class Gradient:
     def expected_rewards(self, trees: Sequence[ActionTree]) -> list[float]:
         """Return what the policy expects at each prompt, over the actions that can be paid."""
         mine = self._own_trees(trees)
-        logprobs = self._logprobs(self._rows_for(trees, mine))
+        logprobs = self._logprobs(self._rows_for(mine))
+        self._lockstep.finish()
         reward_P = torch.zeros(len(trees), device=self.ranks.device)
         for number, samples in mine.items():
             found = [logprobs[id(sample)] for sample in samples]
@@ -96,12 +98,13 @@ class Gradient:
             if self.ranks.sharded or self.row_tokens <= SMALLEST_ROW:
                 raise OutOfMemoryError(
                     f"Training ran out of memory with rows of {self.row_tokens} tokens. Lower "
-                    "training.max_sample_tokens, or set hardware.gradient_checkpointing or "
-                    "hardware.quantisation."
+                    "training.max_sample_tokens, set hardware.gradient_checkpointing, or choose a "
+                    "smaller profile."
                 )
             self.row_tokens = max(self.row_tokens // 2, SMALLEST_ROW)
             logger.warning("Out of memory. Going on with rows of %d tokens.", self.row_tokens)
             torch.cuda.empty_cache()
+        self._lockstep.finish()
         for weight in self.weights:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         totals = torch.tensor(astuple(sums), dtype=torch.float32, device=self.ranks.device)
@@ -114,7 +117,9 @@ class Gradient:
         try:
             return run()
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            if isinstance(error, torch.OutOfMemoryError) or any(
+                words in str(error) for words in _OUT_OF_MEMORY
+            ):
                 return None
             raise
 
@@ -130,24 +135,24 @@ class Gradient:
             ]
             (loss := torch.stack(losses).sum()).backward()
             sums.loss += loss.item()
-            sums.entropy += entropy_N.sum().item() if row.samples != [_IDLE] else 0
+            sums.entropy += entropy_N.sum().item()
 
         wanted = self.online.kl_weight and any(sample.fresh for sample in samples)
         reference = self._at_start(pieces) if wanted else {}
-        forward_backward(self.model, pieces, visit)
+        self._run(pieces, visit)
         return sums
 
     def _exact_pass(
         self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
     ) -> StepStats:
         mine = self._own_trees(trees)
-        rows = self._rows_for(trees, mine)
+        rows = self._rows_for(mine)
         tokens = sum(len(sample.inputs) for samples in mine.values() for sample in samples)
         sums = StepStats(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
 
         def loss_of(logprobs: Mapping[int, Tensor]) -> Tensor:
             """Sum the losses of the prompts whose samples are here."""
-            total = 0 * sum(logprob_N.sum() for logprob_N in logprobs.values())  # For idle rows.
+            total = torch.zeros((), device=self.ranks.device)
             for number, samples in mine.items():
                 if id(samples[0]) in logprobs:
                     found = [logprobs[id(sample)] for sample in samples]
@@ -157,12 +162,10 @@ class Gradient:
                     sums.expected_reward += metrics.expected_reward
                     sums.prior_kl += metrics.kl
                     sums.format_loss += metrics.format_loss
-            return cast(Tensor, total)
+            return total
 
         if can_pack(self.model.config):
-            forward_backward(
-                self.model, rows, lambda row, it, _: loss_of(_by_id(row, it)).backward()
-            )
+            self._run(rows, lambda row, logprob_N, _: loss_of(_by_id(row, logprob_N)).backward())
         elif rows:
             self._in_two_passes(rows, loss_of)
         return sums
@@ -178,63 +181,48 @@ class Gradient:
             (sample,) = row.samples
             logprob_N.backward(logprobs[id(sample)].grad)
 
-        forward_backward(self.model, rows, visit)
+        self._run(rows, visit)
 
     def _own_trees(self, trees: Sequence[ActionTree]) -> dict[int, list[Sample]]:
         """Return the samples of this rank's trees, by the tree's number."""
         numbers = range(self.ranks.index, len(trees), self.ranks.count)
         return {number: trees[number].samples() for number in numbers}
 
-    def _rows_for(
-        self, trees: Sequence[ActionTree], mine: Mapping[int, list[Sample]]
-    ) -> list[MicroBatch]:
-        def rows_of(groups: Iterable[list[Sample]]) -> list[MicroBatch]:
-            if can_pack(self.model.config):
-                return pack_whole(groups, self.row_tokens)
-            return [MicroBatch.of([sample]) for samples in groups for sample in samples]
+    def _rows_for(self, mine: Mapping[int, list[Sample]]) -> list[MicroBatch]:
+        if can_pack(self.model.config):
+            return pack_whole(mine.values(), self.row_tokens)
+        return [MicroBatch.of([sample]) for samples in mine.values() for sample in samples]
 
-        rows = rows_of(mine.values())
-        if self.ranks.sharded:
-            count = self.ranks.count
-            shares = ([tree.samples() for tree in trees[rank::count]] for rank in range(count))
-            rows += [MicroBatch.of([_IDLE])] * (
-                max(len(rows_of(share)) for share in shares) - len(rows)
-            )
-        return rows
+    def _run(
+        self,
+        pieces: Sequence[MicroBatch | SharedPrefix],
+        visit: Callable[[MicroBatch, Tensor, Tensor], None],
+    ) -> None:
+        forward_backward(self.model, pieces, visit, before=self._lockstep.wait_for)
 
     @torch.no_grad()
     def _logprobs(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:
         """Return each sample's log-probabilities, by its `id`."""
         found: dict[int, Tensor] = {}
-        forward_backward(
-            self.model, pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N))
-        )
+        self._run(pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N)))
         return found
 
     def _own_pieces(self, samples: Sequence[Sample]) -> Sequence[MicroBatch | SharedPrefix]:
-        shares = share_out(samples, self.ranks.count)
-        packs = can_pack(self.model.config)
-        if packs and not self.ranks.sharded:
-            return pack_on_prefixes(shares[self.ranks.index], self.row_tokens)
-        rows = [
-            pack(share, self.row_tokens) if packs else [MicroBatch.of([one]) for one in share]
-            for share in shares
-        ]
-        own = rows[self.ranks.index]
-        idle = max(map(len, rows)) - len(own) if self.ranks.sharded else 0
-        return own + [MicroBatch.of([_IDLE])] * idle
+        share = share_out(samples, self.ranks.count)[self.ranks.index]
+        if can_pack(self.model.config):
+            return pack_on_prefixes(share, self.row_tokens)
+        return [MicroBatch.of([sample]) for sample in share]
 
     def _loss(
         self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], sums: StepStats
     ) -> Tensor:
-        if sample is not _IDLE:
-            sums.tokens += len(sample.inputs)
-            if sample.advantage > 0:
-                sums.good += logprob_N.sum().item()
-                sums.good_tokens += len(logprob_N)
-            else:
-                sums.bad += logprob_N.sum().item()
-                sums.bad_tokens += len(logprob_N)
+        sums.tokens += len(sample.inputs)
+        if sample.advantage > 0:
+            sums.good += logprob_N.sum().item()
+            sums.good_tokens += len(logprob_N)
+        else:
+            sums.bad += logprob_N.sum().item()
+            sums.bad_tokens += len(logprob_N)
         if not sample.fresh:
             return tapered_loss(logprob_N, sample.advantage, sum(sample.logprobs))
         sampled_N = logprob_N.new_tensor(sample.logprobs)

@@ -42,7 +42,7 @@ def run_job(job: Job, folder: Path) -> dict[str, Any]:
             except errors.OutOfMemoryError:
                 row_tokens = job.settings.training.row_tokens // 2
                 # Ranks that are not sharded have already lowered it as far as it goes.
-                if settings.hardware.strategy != "fsdp" or row_tokens < _SMALLEST_SHARDED_ROW:
+                if settings.hardware.strategy != "fsdp" or row_tokens < _smallest_useful_row(job):
                     raise
                 logger.warning("Out of memory. Starting again with rows of %d tokens.", row_tokens)
                 training = settings.training.model_copy(update={"row_tokens": row_tokens})
@@ -91,6 +91,16 @@ def join(settings: JobSettings, node: int, say: Callable[[str], None], *, once: 
             say(problem)
         if once:
             return
+
+
+def _smallest_useful_row(job: Job) -> int:
+    """Return the least size of a row that is worth loading the model again for.
+
+    Exact GRPO never divides a prompt and its replies, so short rows would not help it.
+    """
+    if job.action_lists:
+        return job.settings.training.max_sample_tokens // 2
+    return _SMALLEST_SHARDED_ROW
 
 
 def _torchrun(hardware: HardwareSettings, node: int) -> list[str]:

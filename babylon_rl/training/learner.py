@@ -2,23 +2,26 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from babylon_rl.game.views import PromptView
 from babylon_rl.models.chat import ChatFormat
-from babylon_rl.models.loading import load_adapter, load_base
+from babylon_rl.models.loading import load_adapter, load_base, load_chat_format
 from babylon_rl.models.view_file import save_view
-from babylon_rl.settings import JobSettings, TrainingSettings
+from babylon_rl.settings import HardwareSettings, JobSettings, TrainingSettings
 from babylon_rl.training.ranks import Ranks
+from babylon_rl.training.sharding import model_without_weights, shard
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 @dataclass(frozen=True)
 class Learner:
+    """A model with the adapter that is being trained, and the way that it is prompted."""
+
     model: PreTrainedModel
     adapter: PeftModel
     chat: ChatFormat
@@ -26,21 +29,24 @@ class Learner:
 
     @property
     def is_base(self) -> bool:
-        """A new adapter changes nothing until its first step."""
-        return not any(one.any() for name, one in self.model.named_parameters() if "lora_B" in name)
+        """Tell whether the adapter changes nothing yet, as before a new one's first step."""
+        weights = self.model.named_parameters()
+        return not any(weight.any() for name, weight in weights if "lora_B" in name)
 
     def save(self, folder: Path) -> None:
-        """Only the adapter is touched, so one rank can do it while the base is sharded."""
-        own = {name: one for name, one in self.adapter.named_parameters() if one.requires_grad}
+        """Save the adapter and its prompt view. One rank can do so while the base is sharded."""
+        weights = self.adapter.named_parameters()
+        trained = {name: weight for name, weight in weights if weight.requires_grad}
         self.adapter.save_pretrained(
-            str(folder), safe_serialization=True, save_embedding_layers=False, state_dict=own
+            str(folder), safe_serialization=True, save_embedding_layers=False, state_dict=trained
         )
         save_view(self.view, folder)
 
 
 def load_learner(settings: JobSettings, parent: Path | None, ranks: Ranks) -> Learner:
+    """Load the base model onto this rank's device, under the parent's adapter or a new one."""
     training, hardware = settings.training, settings.hardware
-    model, chat = load_base(training.base_model, hardware, ranks.device)
+    model, chat = _load_base(training.base_model, hardware, ranks)
     adapter = load_adapter(model, parent, trainable=True) if parent else add_lora(model, training)
     adapter.eval()  # No dropout: it would make the ratios and the taper noisy.
     if hardware.gradient_checkpointing:
@@ -48,12 +54,28 @@ def load_learner(settings: JobSettings, parent: Path | None, ranks: Ranks) -> Le
         model.disable_input_require_grads()
         for module in model.modules():  # transformers checkpoints only what says that it trains.
             module.training = isinstance(module, GradientCheckpointingLayer)
-    ranks.place(model)
+    if ranks.sharded:
+        shard(model, ranks)
+    if not getattr(model, "is_quantized", False):  # That was put in place as it loaded.
+        cast(Any, model).to(ranks.device)
     return Learner(model, adapter, chat)
 
 
+def _load_base(
+    name: str, hardware: HardwareSettings, ranks: Ranks
+) -> tuple[PreTrainedModel, ChatFormat]:
+    """Load the base model. Of sharded ranks, only the first reads its weights."""
+    if ranks.sharded and not ranks.leads:
+        config = ranks.from_leader(cast(Any, None))
+        return model_without_weights(config), load_chat_format(name)
+    model, chat = load_base(name, hardware, ranks.device)
+    if ranks.sharded:
+        ranks.from_leader(model.config)
+    return model, chat
+
+
 def add_lora(model: PreTrainedModel, settings: TrainingSettings) -> PeftModel:
-    """Adapt every linear layer, or attention alone where there are experts, which servers skip."""
+    """Adapt every linear layer, or only attention in a mixture of experts."""
     has_experts = any(".experts" in name for name, _ in model.named_parameters())
     config = LoraConfig(
         task_type="CAUSAL_LM",

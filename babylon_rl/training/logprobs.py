@@ -6,6 +6,7 @@ C a chunk of it.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
 
 import torch
 from torch import Tensor
@@ -18,28 +19,42 @@ _LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 _BELOW_EVERY_LOGIT = -1e30
 
 
+class Pass(IntEnum):
+    """A direction through the layers. Where sharded ranks want both, the higher goes first."""
+
+    BACKWARD = 1
+    FORWARD = 2
+
+
 def forward_backward(
     model: PreTrainedModel,
     pieces: Iterable[MicroBatch | SharedPrefix],
     visit: Callable[[MicroBatch, Tensor, Tensor], None],
+    before: Callable[[Pass], None] = lambda _: None,
     past: Sequence[Cache] = (),
 ) -> None:
     """Give `visit` each row's log-probabilities and entropies, and let it call `backward`.
 
     The gradient that reaches a shared prefix waits at its keys and values, and goes through the
-    prefix only once.
+    prefix only once. `before` is called ahead of every pass through the layers.
     """
     for piece in pieces:
+        before(Pass.FORWARD)
         if isinstance(piece, SharedPrefix):
             _, cache = decode(model, piece.tree, None, past)
             held = [tensor.detach().requires_grad_() for tensor in cache]
-            forward_backward(model, piece.branches, visit, [*past, held])
+            forward_backward(model, piece.branches, visit, before, [*past, held])
             if torch.is_grad_enabled():
+                before(Pass.BACKWARD)
                 torch.autograd.backward(cache, [tensor.grad for tensor in held])
-        elif can_pack(model.config):
-            visit(piece, *packed_logprobs(model, piece, past))
+            continue
+        if can_pack(model.config):
+            results = packed_logprobs(model, piece, past)
         else:
-            visit(piece, *unpacked_logprobs(model, piece))
+            results = unpacked_logprobs(model, piece)
+        if torch.is_grad_enabled():
+            before(Pass.BACKWARD)
+        visit(piece, *results)
 
 
 def packed_logprobs(

@@ -1,9 +1,11 @@
 """How a step's samples are divided into forward passes.
 
-A tree too large for one pass is walked depth first: a stem that several rows share is computed
-once, and kept while they hang from it. So the size of a row changes memory, and hardly the work.
+A tree too large for one pass is walked depth first: a prefix that several micro-batches share is
+computed once, and kept while they use it. So `training.row_tokens`, the size of a micro-batch,
+changes the memory needed and hardly the work.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
@@ -11,7 +13,7 @@ from itertools import groupby, pairwise
 from babylon_rl.models.prefix_tree.tree import Tree, shared_length
 from babylon_rl.training.samples import Sample
 
-_SHORTEST_STEM = 32
+_SHORTEST_PREFIX = 32
 """A pass of its own reads every weight, which costs more than repeating fewer tokens than this."""
 
 
@@ -26,6 +28,7 @@ class MicroBatch:
 
     @classmethod
     def of(cls, samples: Iterable[Sample], start: int = 0) -> "MicroBatch":
+        """Lay samples out as one tree, leaving out the `start` tokens that they all begin with."""
         row = cls(Tree(start), in_order(samples))
         for sample in row.samples:
             row.predictors += row.tree.add(sample.inputs)[len(sample.prompt) - 1 - start :]
@@ -41,25 +44,24 @@ class SharedPrefix:
 
 
 def in_order(samples: Iterable[Sample]) -> list[Sample]:
+    """Sort samples by their tokens, which puts those that share a prefix side by side."""
     return sorted(samples, key=lambda sample: sample.inputs)
 
 
 def distinct_tokens(ordered: Sequence[Sample]) -> int:
-    repeats = sum(shared_length(one.inputs, other.inputs) for one, other in pairwise(ordered))
+    """Return the number of nodes in the prefix tree of these sorted samples."""
+    repeats = sum(shared_length(left.inputs, right.inputs) for left, right in pairwise(ordered))
     return sum(len(sample.inputs) for sample in ordered) - repeats
 
 
 def computed_tokens(pieces: Iterable[MicroBatch | SharedPrefix]) -> int:
-    return sum(
-        len(one.tree.tokens)
-        + (computed_tokens(one.branches) if isinstance(one, SharedPrefix) else 0)
-        for one in pieces
-    )
-
-
-def pack(samples: Iterable[Sample], row_tokens: int) -> list[MicroBatch]:
-    """Rows of at most `row_tokens` nodes that stand alone. A longer sample gets one to itself."""
-    return [MicroBatch.of(run) for run in _fill([[one] for one in in_order(samples)], row_tokens)]
+    """Return the number of tokens that go through the model for these pieces."""
+    total = 0
+    for piece in pieces:
+        total += len(piece.tree.tokens)
+        if isinstance(piece, SharedPrefix):
+            total += computed_tokens(piece.branches)
+    return total
 
 
 def pack_whole(groups: Iterable[Sequence[Sample]], row_tokens: int) -> list[MicroBatch]:
@@ -71,29 +73,43 @@ def pack_whole(groups: Iterable[Sequence[Sample]], row_tokens: int) -> list[Micr
 def pack_on_prefixes(
     samples: Iterable[Sample], row_tokens: int, start: int = 0
 ) -> list[MicroBatch | SharedPrefix]:
+    """Pack samples into micro-batches of `row_tokens`, under the prefixes that those share."""
     parts = list(_divide(in_order(samples), row_tokens, start))
     runs = _fill([part for part in parts if isinstance(part, list)], start + row_tokens)
     return [
         *(part for part in parts if isinstance(part, SharedPrefix)),
-        *(MicroBatch.of(r, start) for r in runs),
+        *(MicroBatch.of(run, start) for run in runs),
     ]
 
 
 def share_out(samples: Iterable[Sample], ranks: int) -> list[list[Sample]]:
-    """Neighbours stay together, and the rank with the most distinct tokens has as few as can be."""
-    singles = [[one] for one in in_order(samples)]
-    low, high = 0, sum(len(one.inputs) for (one,) in singles)
-    while ranks > 1 and low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(_fill(singles, middle)) <= ranks else (middle + 1, high)
-    shares = _fill(singles, high)
+    """Give each rank a run of the sorted samples, so that the most tokens any has are fewest."""
+    ordered = in_order(samples)
+    if ranks == 1 or not ordered:
+        return [ordered] + [[] for _ in range(ranks - 1)]
+    inputs = [sample.inputs for sample in ordered]
+    shared = [0, *(shared_length(left, right) for left, right in pairwise(inputs))]
+
+    def split(limit: int) -> list[list[Sample]]:
+        shares: list[list[Sample]] = []
+        size = 0
+        for sample, tokens, repeated in zip(ordered, inputs, shared, strict=True):
+            size += len(tokens) - repeated
+            if not shares or size > limit:
+                shares.append([])
+                size = len(tokens)
+            shares[-1].append(sample)
+        return shares
+
+    limits = range(sum(map(len, inputs)) + 1)
+    shares = split(bisect_left(limits, True, key=lambda limit: len(split(limit)) <= ranks))
     return shares + [[] for _ in range(ranks - len(shares))]
 
 
 def _divide(
     ordered: list[Sample], row_tokens: int, start: int
 ) -> Iterator[list[Sample] | SharedPrefix]:
-    """Into runs that fit a row, and stems."""
+    """Divide sorted samples into runs that fit a micro-batch, and shared prefixes."""
     if not ordered:
         return
     first, last = ordered[0].inputs, ordered[-1].inputs
@@ -102,8 +118,9 @@ def _divide(
         return
     fork = shared_length(first, last)
     end = min(fork, *(len(sample.prompt) - 1 for sample in ordered))
-    if end - start >= _SHORTEST_STEM:
-        (tree := Tree(start)).add(first[:end])
+    if end - start >= _SHORTEST_PREFIX:
+        tree = Tree(start)
+        tree.add(first[:end])
         yield SharedPrefix(tree, pack_on_prefixes(ordered, row_tokens, end))
         return
     for _, branch in groupby(ordered, lambda sample: sample.inputs[fork : fork + 1]):
@@ -115,12 +132,12 @@ def _fill(runs: Iterable[list[Sample]], limit: int) -> list[list[Sample]]:
     filled: list[list[Sample]] = []
     size = 0
     for run in runs:
-        own = distinct_tokens(run)
-        new = own - shared_length(filled[-1][-1].inputs, run[0].inputs) if filled else own
+        whole = distinct_tokens(run)
+        new = whole - shared_length(filled[-1][-1].inputs, run[0].inputs) if filled else whole
         if filled and size + new <= limit:
             filled[-1] += run
             size += new
         else:
             filled.append(list(run))
-            size = own
+            size = whole
     return filled

@@ -1,24 +1,26 @@
-"""One process's place among those that train together.
+"""One process's place among the ranks that train together.
 
 Every rank holds the whole adapter, and their gradients are summed once a step. That is DDP. Under
-FSDP the frozen layers, which are nearly all the weights, are sharded as well. The optimizer and the
-checkpoints are therefore the same for any number of ranks.
+FSDP the frozen layers, which are nearly all the weights, are sharded as well (see `sharding`). The
+optimizer and the checkpoints are therefore the same for any number of ranks.
 """
 
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
-from torch import Tensor
-from transformers import PreTrainedModel
-
-from babylon_rl.models.prefix_tree.decoder import can_pack, tree_layers
+from torch import Tensor, distributed
 
 T = TypeVar("T")
 
+_LONGEST_WAIT = timedelta(days=1)
+
 
 class Ranks:
+    """Tells this process which rank it is, and exchanges values with the others."""
+
     def __init__(self, *, fsdp: bool = False) -> None:
         state = PartialState(cpu=not torch.cuda.is_available())
         self.count: int = state.num_processes
@@ -30,33 +32,42 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
+        """Tell whether this is the first rank, which rolls out, saves and reports."""
         return self.index == 0
-
-    def place(self, model: PreTrainedModel) -> None:
-        """Move the model to this rank's device. A sharded one goes a layer at a time."""
-        if self.sharded:
-            from torch.distributed.device_mesh import init_device_mesh
-            from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-
-            mesh = init_device_mesh(self.device.type, (self.count,))
-            for layer in tree_layers(model):
-                adapter = {weight for weight in layer.parameters() if weight.requires_grad}
-                fully_shard(layer, mesh=mesh, ignored_params=adapter, reshard_after_forward=True)
-                if can_pack(model.config):
-                    register_fsdp_forward_method(layer, "tree_forward")
-        if not getattr(model, "is_quantized", False):  # That was put in place as it loaded.
-            cast(Any, model).to(self.device)
 
     def all_reduce(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the ranks, in one exchange."""
-        if self.count > 1:
-            torch.distributed.all_reduce(flat := torch.cat([one.flatten() for one in tensors]))
-            for one, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-                one.copy_(part.view_as(one))
+        if self.count == 1:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        distributed.all_reduce(flat)
+        sums = flat.split([tensor.numel() for tensor in tensors])
+        for tensor, total in zip(tensors, sums, strict=True):
+            tensor.copy_(total.view_as(tensor))
 
     def from_leader(self, value: T) -> T:
-        return cast(T, broadcast_object_list([value])[0]) if self.count > 1 else value
+        """Return the first rank's value, however long that rank takes to come up with it."""
+        values = [value]
+        if self.count > 1:
+            distributed.broadcast_object_list(values, src=0, group=_control_group())
+        return cast(T, values[0])
+
+    def highest(self, number: int) -> int:
+        """Return the highest of the ranks' numbers."""
+        result = torch.tensor(number)
+        if self.count > 1:
+            distributed.all_reduce(result, distributed.ReduceOp.MAX, group=_control_group())
+        return int(result)
 
     def any(self, flag: bool) -> bool:
-        self.all_reduce([count := torch.tensor([float(flag)], device=self.device)])
-        return bool(count)
+        """Tell whether any rank's flag is set."""
+        return bool(self.highest(int(flag)))
+
+
+@cache
+def _control_group() -> Any:
+    """Return a group in which ranks wait on the CPU, while the first downloads or rolls out.
+
+    Waiting in NCCL would keep the cards busy, and would end the job after ten minutes.
+    """
+    return distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)

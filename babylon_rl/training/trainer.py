@@ -117,7 +117,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         learner.save(work.folder / "adapter")
     checks = {}
     if work.check_packing:
-        checks["packing"] = packed_against_unpacked(learner, sharded=ranks.sharded)
+        checks["packing"] = packed_against_unpacked(learner)
     trained = [it for step in steps[: optimizer.taken] if step for it in step.examples]
     planned = {example.origin for step in logged for example in step.examples}
     return checks | {

@@ -30,7 +30,7 @@ from tests import tiny, trl_oracle
 def _small_pieces(monkeypatch):
     """So that short samples meet several blocks, stems and chunks of the head."""
     monkeypatch.setitem(attention._BLOCK, "cpu", 5)
-    monkeypatch.setattr(packing, "_SHORTEST_STEM", 2)
+    monkeypatch.setattr(packing, "_SHORTEST_PREFIX", 2)
     monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 1000)
 
 
@@ -210,6 +210,18 @@ def test_running_out_of_memory_lowers_the_token_budget_and_goes_on(monkeypatch):
     room[0] = 1
     with pytest.raises(OutOfMemoryError, match="max_sample_tokens"):
         gradient.compute(samples())
+
+
+@pytest.mark.parametrize(
+    "message", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"]
+)
+def test_a_librarys_own_words_for_running_out_of_memory_are_understood(message, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    monkeypatch.setattr(logprobs, "decode", fail)
+    with pytest.raises(OutOfMemoryError):
+        compute(tiny.adapted()[0], samples())
 
 
 def test_ranks_get_like_numbers_of_tokens_not_of_samples():

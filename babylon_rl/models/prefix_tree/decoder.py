@@ -6,7 +6,7 @@ those, D a head's features.
 
 from collections.abc import Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -43,6 +43,14 @@ def why_not_packed(config: PreTrainedConfig) -> str | None:
     return None
 
 
+def tree_decoder(model: PreTrainedModel) -> Any:
+    """Return the decoder, with a `tree_forward` that FSDP can hook as the root of its layers."""
+    decoder: Any = model.get_decoder()
+    if not hasattr(decoder, "tree_forward"):
+        decoder.tree_forward = MethodType(_decode, decoder)
+    return decoder
+
+
 def tree_layers(model: PreTrainedModel) -> Sequence[Any]:
     """Return the layers, each with a `tree_forward` that FSDP can hook as it does `forward`."""
     layers: Any = model.get_decoder().layers
@@ -70,6 +78,12 @@ def decode(
 
     `past` holds the tokens before the tree's start. The last layer skips the unwanted nodes.
     """
+    return cast(tuple[Tensor, Cache], tree_decoder(model).tree_forward(tree, wanted_N, past))
+
+
+def _decode(
+    model: Any, tree: Tree, wanted_N: Tensor | None, past: Sequence[Cache]
+) -> tuple[Tensor, Cache]:
     hidden_TH, cos_T1D, sin_T1D = embed(model, tree.tokens, tree.positions)
     attention = blockwise_attention(tree, hidden_TH)
     layers = tree_layers(model)
@@ -83,8 +97,7 @@ def decode(
             hidden_TH, cos_T1D, sin_T1D, attention, keys, values, kept
         )
         cache += [key, value]
-    decoder: Any = model.get_decoder()
-    return decoder.norm(hidden_TH), cache
+    return model.norm(hidden_TH), cache
 
 
 def _checkpointed(layer: Any, *inputs: Any) -> Any:

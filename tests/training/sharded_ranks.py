@@ -1,0 +1,109 @@
+"""What each of two ranks does for test_sharding.py. The first saves the findings."""
+
+import json
+import os
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Event, Thread
+
+import psutil
+import torch
+
+from babylon_rl.game.chat import Prompt
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.training.action_lists import ActionList, ListedAction
+from babylon_rl.training.action_trees import encode_trees
+from babylon_rl.training.gradient import Gradient
+from babylon_rl.training.learner import load_learner
+from babylon_rl.training.ranks import Ranks
+from babylon_rl.training.samples import Sample, SampleEncoder
+from tests import lessons, tiny
+
+ROW_TOKENS = 20
+
+
+def replies_to(prompt, count):
+    return [Sample(prompt, (7 + n,) * 12, (-1) ** n) for n in range(count)]
+
+
+def on_prefixes():
+    """Prompts far longer than a row. One rank gets a prefix within a prefix, and the other one."""
+    shared = (1,) * 40
+    nested = [*replies_to(shared + (2,) * 40, 2), *replies_to(shared + (3,) * 40, 2)]
+    return nested + replies_to((4,) * 120, 4)
+
+
+def action_trees():
+    """Three prompts, so that one rank has a pass fewer than the other."""
+    actions = [
+        ListedAction("no", 0.6, 0.0, None, 1),
+        ListedAction("go up.", 0.2, 1.0, "m", 1),
+        ListedAction("go down.", 0.2, -1.0, "m", 1),
+    ]
+    prompts = [lessons.UP, lessons.DOWN, Prompt("s", "flat")]
+    encoder = SampleEncoder(ChatFormat(tiny.tokenizer()), 100)
+    return encode_trees([ActionList(prompt, actions) for prompt in prompts], encoder)
+
+
+STEPS = {
+    "one rank idle": lambda gradient: gradient.compute(on_prefixes()[:1]),
+    "shared prefixes": lambda gradient: gradient.compute(on_prefixes()),
+    "exact": lambda gradient: gradient.compute_exact(action_trees(), 0.2, 0.1),
+}
+
+
+def load(folder, ranks):
+    settings = lessons.settings(str(folder), {"hardware.gradient_checkpointing": True}).for_job()
+    parent = folder / "parent"
+    model = load_learner(settings, parent if parent.exists() else None, ranks).model
+    return Gradient(model, ROW_TOKENS, settings.online, ranks)
+
+
+def findings(folder, ranks):
+    gradient, found = load(folder, ranks), {}
+    for name, step in STEPS.items():
+        tokens = step(gradient).computed_tokens
+        flat = torch.cat([weight.grad.flatten() for weight in gradient.weights])
+        found[name] = {"computed_tokens": tokens, "gradient": flat.tolist()}
+    return found | {"validation": gradient.expected_rewards(action_trees())}
+
+
+@contextmanager
+def peak_memory():
+    """Follow the private memory of both ranks together, beyond what they held at the start."""
+    both = psutil.Process(os.getppid()).children()
+    ended, totals = Event(), []
+
+    def measure():
+        infos = [process.memory_info() for process in both]
+        totals.append(sum(info.rss - info.shared for info in infos))
+
+    def follow():
+        while not ended.is_set():
+            measure()
+            time.sleep(0.005)
+
+    measure()
+    (follower := Thread(target=follow)).start()
+    yield lambda: max(totals) - totals[0]
+    ended.set()
+    follower.join()
+
+
+def main(folder):
+    ranks = Ranks(fsdp=True)
+    found = {name: findings(folder / name, ranks) for name in ("experts", "unpacked")}
+    ranks.any(False)
+    with peak_memory() as peak:
+        ranks.any(False)
+        load(folder / "large", ranks).compute(on_prefixes()[:1])
+    if ranks.leads:
+        (folder / "found.json").write_text(json.dumps(found | {"peak_bytes": peak()}))
+    ranks.any(False)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
