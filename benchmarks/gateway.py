@@ -22,9 +22,10 @@ from aiohttp import web
 from sqlalchemy import insert
 
 from babylon_rl import deploy, load_settings, open_store, rollback
+from babylon_rl.pipeline.lifecycle import record_verdict
 from babylon_rl.processes import free_port, supervised_process
 from babylon_rl.store.tables import batches
-from babylon_rl.store.versions import list_versions, register, update_version
+from babylon_rl.store.versions import Verdict, list_versions, register
 
 BASE = load_settings(ambient=False).training.base_model
 BODY = {
@@ -99,11 +100,8 @@ async def measure(store, direct: str, gateway: str, args) -> dict:
             batch_id = (await db.execute(insert(batches).returning(batches.c.id))).scalar_one()
         (adapter := store.home / f"models/.{number}/adapter").mkdir(parents=True)
         (adapter / "adapter_model.safetensors").touch()
-        await update_version(
-            store,
-            await register(store, store.opened_with.public(), batch_id, adapter, {}),
-            verdict="promoted",
-        )
+        version = await register(store, store.opened_with.public(), batch_id, adapter, {})
+        await record_verdict(store, version, Verdict.PROMOTED, "The benchmark says so.")
     names = {one.version: one.served_name for one in await list_versions(store)}
 
     async with aiohttp.ClientSession() as session:

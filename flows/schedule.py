@@ -57,7 +57,7 @@ async def backfill(
     settings = await resolve_settings(overrides, profile)
     await data.ingest(settings, sources or [])
     await data.score(settings)
-    while await check_readiness(settings, may_wait=False):
+    while await check_readiness(settings):
         await run_training(settings, sources, overrides)
 
 

@@ -6,13 +6,14 @@ from prefect import flow
 
 from babylon_rl.errors import BabylonError
 from babylon_rl.flows.parameters import Overrides, Source
+from babylon_rl.pipeline.next_action import ActionKind
+from babylon_rl.settings import Settings
 from babylon_rl.store.runs import RunResult
-from babylon_rl.store.versions import Verdict
-from babylon_rl.tasks.data import ingest, score, select_batch
+from babylon_rl.tasks.data import ingest, score
 from babylon_rl.tasks.machine import check_machine, prune
-from babylon_rl.tasks.models import benchmark, deploy, fit, gate
+from babylon_rl.tasks.models import benchmark, deploy, fit, gate, select_batch
 from babylon_rl.tasks.release import archive
-from babylon_rl.tasks.runs import recorded_run
+from babylon_rl.tasks.runs import Run, recorded_run
 from babylon_rl.tasks.secrets import resolve_settings
 
 
@@ -36,16 +37,20 @@ async def train(
             await prune(settings)
         await ingest(settings, sources or [])
         await score(settings)
+        for archetype in settings.training.archetypes_in_turn:
+            with run.deferring_failure():  # One archetype's failure does not hold up the others.
+                await improve(run, settings.for_archetype(archetype))
+        return await run.finish()
 
-        version = await run.unfinished_version() or await run.version_with_new_evidence()
-        if version is None:
-            batch_id, reason = await select_batch(settings)
-            if batch_id is None:
-                return await run.not_ready(reason)
-            version = await fit(settings, batch_id)
 
+async def improve(run: Run, settings: Settings) -> None:
+    """Finish an archetype's earlier versions, and then train, judge and deploy a new one."""
+    async for action in run.actions(settings):
+        version = action.version or await fit(settings, await select_batch(settings, action))
         await archive(settings, version)
-        await benchmark(settings, version)
-        if await gate(settings, version) is Verdict.PROMOTED and not settings.gate.judge_only:
+        if action.kind is not ActionKind.DEPLOY:
+            await benchmark(settings, version)
+            await gate(settings, version)
+        if await run.has_passed(version):
             await deploy(settings, version)
-        return await run.judged(version)
+        await run.report(version)

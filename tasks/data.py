@@ -1,12 +1,10 @@
 """The stages that turn logs into a batch."""
 
 from babylon_rl.ingestion import ingest as intake
-from babylon_rl.pipeline.candidate import interrupted_batch
-from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.rewards import scoring
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
-from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
+from babylon_rl.tasks.policy import HOUR, publish, stage
 
 
 @stage(2 * HOUR)
@@ -36,17 +34,3 @@ async def score(settings: Settings) -> None:
     totals = {"groups_kept": sum(window.groups_kept for window in report.windows)}
     judge = {f"judge_{name}": n for name, n in vars(report.judge).items()} if report.judge else {}
     await publish("score", f"Scored {len(report.windows)} windows.", [totals | judge])
-
-
-@stage(10 * MINUTE)
-async def select_batch(settings: Settings) -> tuple[int | None, str]:
-    """The batch to train on, if there is enough that is new, and why."""
-    async with open_store(settings) as store:
-        if batch_id := await interrupted_batch(store, settings):
-            await publish("select-batch", reason := "Training resumes.", [{"batch": batch_id}])
-            return batch_id, reason
-        plan = await plan_training(store, settings)
-        batch_id = await save_batch(store, plan) if plan.ready else None
-    row = {"ready": plan.ready, "trajectories": len(plan.keys), **vars(plan.start)}
-    await publish("select-batch", plan.reason, [row])
-    return batch_id, plan.reason

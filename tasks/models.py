@@ -1,12 +1,28 @@
-"""The stages that turn a batch into a live model."""
+"""The stages that turn scored logs into a live model."""
 
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.next_action import NextAction
+from babylon_rl.pipeline.readiness import save_batch
 from babylon_rl.release.deployments import promote
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
 from babylon_rl.store.versions import Verdict, get_version
 from babylon_rl.tasks.policy import HOUR, MINUTE, progress_artifact, publish, stage
+
+
+@stage(10 * MINUTE)
+async def select_batch(settings: Settings, action: NextAction) -> int:
+    """Return the batch to train on: the one that was interrupted, or else a new one."""
+    if action.batch_id:
+        await publish("select-batch", action.reason, [{"batch": action.batch_id}])
+        return action.batch_id
+    assert action.plan
+    async with open_store(settings) as store:
+        batch_id = await save_batch(store, action.plan)
+    row = {"batch": batch_id, "trajectories": len(action.plan.keys), **vars(action.plan.start)}
+    await publish("select-batch", action.plan.reason, [row])
+    return batch_id
 
 
 @stage(24 * HOUR)
@@ -28,7 +44,11 @@ async def benchmark(settings: Settings, version: str) -> None:
     async with open_store(settings) as store:
         result = await trial.benchmark(store, settings, version)
     rows = [{"player": player, **figures} for player, figures in result["summary"].items()]
-    await publish("benchmark", f"{version}, on {result['evidence']}.", rows)
+    await publish(
+        "benchmark",
+        f"{version}, on {result['evidence']}. {result.get('evidence_reason', '')}",
+        rows,
+    )
 
 
 @stage(5 * MINUTE)
@@ -42,12 +62,12 @@ async def gate(settings: Settings, version: str) -> Verdict:
 
 @stage(30 * MINUTE)
 async def deploy(settings: Settings, version: str) -> None:
-    """Make the version live, or a canary, by `deploy.strategy`."""
+    """Make the version live, or a canary, by `deploy.strategy`, unless a canary is running."""
     async with open_store(settings) as store:
         deployment = await promote(store, settings, version)
-    news = "was not deployed, as a canary is running or the live model has changed"
-    if deployment:
+    if deployment is None:
+        news = "was not deployed, as a canary is running or the live model has changed"
+    else:
         news = "is a canary" if deployment.canary else "is live"
-    await publish(
-        "deploy", f"{version} {news}.", [{"version": version, "deployed": bool(deployment)}]
-    )
+    row = {"version": version, "deployed": bool(deployment)}
+    await publish("deploy", f"{version} {news}.", [row])

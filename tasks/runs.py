@@ -1,67 +1,112 @@
-"""A run's record in our own store."""
+"""A run of the loop: what it has to do, what it has done, and its record in our own store."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from prefect.runtime import flow_run
 
-from babylon_rl.errors import BabylonError
+from babylon_rl.errors import BabylonError, LeaseError, StoppedError
 from babylon_rl.evaluation.report import write_run_report
-from babylon_rl.pipeline.results import result_for
-from babylon_rl.pipeline.trial import version_with_new_evidence
-from babylon_rl.release.deployments import sync_game_tables, unfinished_version
+from babylon_rl.pipeline.lifecycle import record_lost_adapters
+from babylon_rl.pipeline.next_action import NextAction, next_action
+from babylon_rl.pipeline.results import result_for, result_when_waiting
+from babylon_rl.release.deployments import sync_game_tables
 from babylon_rl.settings import Settings
 from babylon_rl.store import runs
 from babylon_rl.store.database import Store, open_store
-from babylon_rl.store.deployments import live_version
 from babylon_rl.store.leases import TRAINING, lease
 from babylon_rl.store.runs import RunResult
-from babylon_rl.tasks.policy import publish
+from babylon_rl.store.states import VersionState
+from babylon_rl.store.versions import get_version
+from babylon_rl.tasks.policy import MINUTE, publish, stage
 
 
-@dataclass(frozen=True)
+@stage(10 * MINUTE)
+async def find_work(settings: Settings, archetype: str, done: list[str]) -> NextAction:
+    """Ask what is outstanding for an archetype, apart from the versions that are `done`."""
+    async with open_store(settings) as store:
+        action = await next_action(store, settings, archetype, done)
+    row = {"archetype": archetype, "action": action.kind.value, "version": action.version}
+    await publish("find-work", action.reason, [row])
+    return action
+
+
+@dataclass
 class Run:
+    """One run of the flow `train`, which holds the training lease."""
+
     store: Store
     settings: Settings
     id: str
+    results: list[RunResult] = field(default_factory=list)
+    failures: list[BabylonError] = field(default_factory=list)
 
-    async def unfinished_version(self) -> str | None:
-        return await unfinished_version(self.store, self.settings.training.archetype)
+    async def actions(self, settings: Settings) -> AsyncIterator[NextAction]:
+        """Yield an archetype's actions, until one has trained a version or nothing is left."""
+        done: list[str] = []
+        while True:
+            action = await find_work(settings, settings.training.archetype, done)
+            if not action.is_due:
+                break
+            yield action
+            if action.version is None:
+                return
+            done.append(action.version)
+        if not done:
+            await self._keep(await result_when_waiting(self.store, settings, action.reason))
 
-    async def version_with_new_evidence(self) -> str | None:
-        return await version_with_new_evidence(self.store, self.settings)
+    async def has_passed(self, version: str) -> bool:
+        """Tell whether a version has passed the gate and is the loop's to deploy."""
+        return (await get_version(self.store, version)).state is VersionState.PASSED
 
-    async def not_ready(self, reason: str) -> RunResult:
-        result = RunResult(
-            outcome=runs.NOT_READY,
-            reason=reason,
-            base_model=self.settings.training.base_model,
-            live_version=await live_version(self.store, self.settings.training.archetype),
-        )
-        return await self._end(result)
+    async def report(self, version: str) -> None:
+        """Write the report on a version that this run has judged or deployed."""
+        await self._keep(await result_for(self.store, version))
 
-    async def judged(self, version: str) -> RunResult:
-        return await self._end(await result_for(self.store, version))
+    @contextmanager
+    def deferring_failure(self) -> Iterator[None]:
+        """Keep an error for `finish` to raise, unless it means that the whole run must stop."""
+        try:
+            yield
+        except (LeaseError, StoppedError):
+            raise
+        except BabylonError as error:
+            self.failures.append(error)
 
-    async def _end(self, result: RunResult) -> RunResult:
+    async def finish(self) -> RunResult:
+        """End the run, and return its last verdict with its other results attached."""
+        if self.failures:
+            raise self.failures[0]
         await sync_game_tables(self.store, self.settings)
+        judged = [result for result in self.results if result.version]
+        last = judged[-1] if judged else self.results[0]
+        last.others = [result for result in self.results if result is not last]
+        await runs.end_run(self.store, self.id, last.outcome, last.reason)
+        return last
+
+    async def _keep(self, result: RunResult) -> None:
         name = f"{datetime.now(UTC):%Y-%m-%dT%H%M}-{self.id[:8]}"
+        if self.results:
+            name += f"-{len(self.results) + 1}"
         counts = await write_run_report(self.store, result, name)
-        rows = [{"stage": stage, "count": count} for stage, count in counts.items()]
+        rows = [{"stage": step, "count": count} for step, count in counts.items()]
         await publish("report", f"{result.reason} The report is at {result.report_path}.", rows)
-        await runs.end_run(self.store, self.id, result.outcome, result.reason)
-        return result
+        self.results.append(result)
 
 
 @asynccontextmanager
 async def recorded_run(settings: Settings) -> AsyncIterator[Run]:
-    """Runs that share a store take turns, so the second of two at once finds nothing left to do."""
+    """Take the training lease and record a run, with its failure if it fails.
+
+    Runs that share a store take turns, so the second of two at once finds nothing left to do.
+    """
     async with open_store(settings) as store, lease(store, TRAINING):
         run = Run(store, settings, str(flow_run.id))
         await runs.start_run(store, settings.public(), run.id)
         try:
+            await record_lost_adapters(store)
             yield run
         except BaseException as error:
             with suppress(BabylonError):  # The store itself may be what failed.

@@ -11,12 +11,11 @@ from prefect.deployments import arun_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import task_run
 
-from babylon_rl.errors import RegistryError, SettingsError, TrainingError
+from babylon_rl.errors import SettingsError, TrainingError
 from babylon_rl.operations.plan import training_deployment
-from babylon_rl.pipeline.outstanding import outstanding_work
-from babylon_rl.release.deployments import unfinished_version
+from babylon_rl.pipeline.next_action import NextAction, next_action
 from babylon_rl.settings import Settings
-from babylon_rl.store.database import open_store
+from babylon_rl.store.database import Store, open_store
 from babylon_rl.store.leases import TRAINING, lease_holder
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
@@ -26,21 +25,24 @@ _LONGEST_WAIT = timedelta(minutes=90)
 
 
 @stage(10 * MINUTE)
-async def check_readiness(settings: Settings, *, may_wait: bool = True) -> bool:
-    """Without `may_wait`, work that is held up by a canary is an error."""
+async def check_readiness(settings: Settings) -> bool:
+    """Tell whether a run of `train` would have anything to do, for any archetype."""
     async with open_store(settings) as store:
-        ready, reason = await outstanding_work(store, settings)
-        if not (ready or may_wait) and await unfinished_version(store, settings.training.archetype):
-            raise RegistryError(f"{reason} Start the backfill again after that.")
-    await publish("readiness", reason, [{"ready": ready}])
-    return ready
+        actions = await _next_actions(store, settings)
+    rows = [
+        {"archetype": action.archetype, "ready": action.is_due, "reason": action.reason}
+        for action in actions
+    ]
+    due = [action for action in actions if action.is_due]
+    await publish("readiness", (due or actions)[0].reason, rows)
+    return bool(due)
 
 
 @stage(5 * MINUTE)
 async def start_training(
     settings: Settings, sources: list[str] | None, overrides: dict[str, Any] | None
 ) -> None:
-    """Not while a run is at work or waiting: the next hour finds whatever that one leaves."""
+    """Start a run of `train`, unless one is at work or waiting for a worker."""
     async with open_store(settings) as store:
         busy = await lease_holder(store, TRAINING) or await _waiting_run(settings)
     run = None if busy else await _trigger(settings, sources, overrides, wait=False)
@@ -52,19 +54,25 @@ async def start_training(
 async def run_training(
     settings: Settings, sources: list[str] | None, overrides: dict[str, Any] | None
 ) -> None:
+    """Start a run of `train`, wait for it, and check that it did some of the work."""
     async with open_store(settings) as store:
-        before = await outstanding_work(store, settings)
+        before = await _next_actions(store, settings)
         run = await _trigger(settings, sources, overrides, wait=True)
         if not (run.state and run.state.is_completed()):
             raise TrainingError(
                 f"The run {run.name} did not complete: {run.state and run.state.message} "
                 "Mend that and start the backfill again. It goes on from here."
             )
-        if await outstanding_work(store, settings) == before:
+        if await _next_actions(store, settings) == before:
             raise SettingsError(
                 f"The run {run.name} left all the work undone. Check that the workers of both "
                 "pools have the same store, home and settings."
             )
+
+
+async def _next_actions(store: Store, settings: Settings) -> list[NextAction]:
+    archetypes = settings.training.archetypes_in_turn
+    return [await next_action(store, settings, archetype) for archetype in archetypes]
 
 
 async def _waiting_run(settings: Settings) -> str | None:

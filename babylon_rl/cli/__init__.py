@@ -14,6 +14,7 @@ from babylon_rl.cli import (  # noqa: F401  They add their commands.
     operations,
     rewards,
     serving,
+    status,
     storage,
     training,
 )

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
 from babylon_rl.ingestion import catalogue
-from babylon_rl.store.database import open_store
+from babylon_rl.store.database import open_store, read_only_store
 
 if TYPE_CHECKING:
     from babylon_rl.ingestion.writer import IngestReport
@@ -77,14 +77,14 @@ async def merge(
 @command(WINDOW_FLAGS)
 async def trajectories(call: Invocation) -> None:
     """List the accepted trajectories."""
-    async with open_store(settings := call.settings()) as store:
+    async with read_only_store(settings := call.settings()) as store:
         call.out.listing(await catalogue.list_trajectories(store, settings), _NOTHING_YET)
 
 
 @command()
 async def rejects(call: Invocation) -> None:
     """List what was set aside, and why."""
-    async with open_store(call.settings()) as store:
+    async with read_only_store(call.settings()) as store:
         call.out.listing(await catalogue.list_rejects(store), "Nothing was set aside.")
 
 
@@ -96,7 +96,7 @@ async def export(
     ] = False,
 ) -> None:
     """Print the original records as JSON Lines."""
-    async with open_store(call.settings()) as store:
+    async with read_only_store(call.settings()) as store:
         originals = catalogue.read_originals(store, rejected=rejected)
         if call.out.as_json:
             call.out.result([record.decode(errors="replace") async for record in originals])
@@ -109,7 +109,7 @@ async def export(
 @command(WINDOW_FLAGS)
 async def windows(call: Invocation) -> None:
     """Show each window's agents, trajectories, actions and range of P&L."""
-    async with open_store(settings := call.settings()) as store:
+    async with read_only_store(settings := call.settings()) as store:
         found = await catalogue.window_statistics(store, settings)
     call.out.listing([window.model_dump(by_alias=False) for window in found], _NOTHING_YET)
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import Flags, Invocation, command
 from babylon_rl.cli.output import Output, progress_bars
-from babylon_rl.store.database import open_store
+from babylon_rl.store.database import open_store, read_only_store
 from babylon_rl.store.leases import TRAINING, lease
 
 if TYPE_CHECKING:
@@ -62,15 +62,20 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
     """Judge a version again, on fresh evidence, and deploy it if it passes."""
     from babylon_rl.evaluation.report import write_run_report
     from babylon_rl.pipeline import trial
+    from babylon_rl.pipeline.next_action import ActionKind, unfinished_action
     from babylon_rl.pipeline.results import result_for
     from babylon_rl.release.deployments import promote
+    from babylon_rl.store.versions import get_version
 
     settings = call.settings()
     async with open_store(settings) as store, lease(store, TRAINING):
         with progress_bars():
             stored = await trial.benchmark(store, settings, version, afresh=True)
         await trial.gate(store, settings, version)
-        await promote(store, settings, version)
+        archetype = (await get_version(store, version)).archetype
+        action = await unfinished_action(store, settings, archetype, only=version)
+        if action and action.kind is ActionKind.DEPLOY:
+            await promote(store, settings, version)
         result = await result_for(store, version)
         await write_run_report(store, result, f"gate-{stored['evaluation']}")
     show_run(result, call.out)
@@ -81,7 +86,7 @@ async def evaluations(call: Invocation) -> None:
     """List past benchmarks, A/B tests and trials, with the error budget that each spent."""
     from babylon_rl.evaluation.history import list_evaluations
 
-    async with open_store(call.settings()) as store:
+    async with read_only_store(call.settings()) as store:
         rows = await list_evaluations(store)
     call.out.result(rows)
     if not call.out.as_json:
@@ -96,6 +101,12 @@ def show_run(result: "RunResult", out: Output) -> None:
         names = player_names(result.evidence, result.version, result.incumbent_version)
         _show_players(result.benchmark, names, result.evidence, out)
     out.say(f"{result.outcome.replace('_', ' ').capitalize()}. {result.reason}")
+    if result.state_reason not in (None, result.reason) and result.state != "live":
+        out.say(f"{result.version} ({result.state}): {result.state_reason}")
+    elif result.state == "passed":
+        out.say(f"{result.version} is deployed once the canary has ended.")
+    for other in result.others:
+        out.say(f"{other.version or other.archetype}: {other.outcome}. {other.reason}")
     out.say(f"{result.live_version or 'The base model'} is live. Report: {result.report_path}")
     out.result(result)
 

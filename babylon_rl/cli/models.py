@@ -6,8 +6,9 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
 from babylon_rl.release import deployments
-from babylon_rl.store.database import open_store
-from babylon_rl.store.deployments import Deployment, deployment_history, live_version
+from babylon_rl.store.database import open_store, read_only_store
+from babylon_rl.store.deployments import deployment_history, live_version
+from babylon_rl.store.states import VersionState, transition_history
 from babylon_rl.store.versions import list_versions
 
 MODELS = group("models", "List the model versions and their deployments, or work on them.")
@@ -22,49 +23,49 @@ Reason = Annotated[str | None, Option(help="Why, for the history.")]
 
 @command(under=MODELS, name="")
 async def models(call: Invocation) -> None:
-    """List the model versions, and the history of deployments."""
-    async with open_store(call.settings()) as store:
+    """List the model versions with their states, and the history of deployments."""
+    async with read_only_store(call.settings()) as store:
         versions = await list_versions(store)
         history = await deployment_history(store)
-    live = {event.archetype: event.version for event in history}.values()
+        transitions = await transition_history(store)
     if call.out.as_json:
         call.out.result(
             [
-                one.model_dump()
+                model.model_dump()
                 | {
-                    "live": one.version in live,
-                    "deployments": [
-                        event for event in history if one.version in (event.version, event.canary)
-                    ],
+                    "live": model.state is VersionState.LIVE,
+                    "deployments": [event for event in history if model.version in event.serving],
+                    "transitions": [step for step in transitions if step.version == model.version],
                 }
-                for one in versions
+                for model in versions
             ]
         )
         return
     rows = (
         {
-            "version": one.version,
-            "live": one.version in live,
-            "archetype": one.archetype,
-            "verdict": one.verdict,
-            "parent": one.parent or "base",
-            "trajectories": one.trajectories,
-            "P&L": one.benchmark and one.benchmark["summary"]["candidate"]["pnl"],
-            "trained": one.created_at,
+            "version": model.version,
+            "state": model.state,
+            "archetype": model.archetype,
+            "verdict": model.verdict,
+            "parent": model.parent or "base",
+            "trajectories": model.trajectories,
+            "P&L": model.benchmark and model.benchmark["summary"]["candidate"]["pnl"],
+            "trained": model.created_at,
+            "why": model.state_reason,
         }
-        for one in versions
+        for model in versions
     )
-    call.out.table(rows, "No model yet. `babylon-rl run SOURCE` trains one.")
+    call.out.table(rows, "No model yet. `babylon-rl run SOURCE` trains event.")
     call.out.table(
         {
-            "when": one.created_at,
-            "archetype": one.archetype,
-            "action": one.action,
-            "live": one.version or "base",
-            "canary": one.canary and f"{one.canary} for {_audience(one)}",
-            "reason": one.reason,
+            "when": event.created_at,
+            "archetype": event.archetype,
+            "action": event.action,
+            "live": event.version or "base",
+            "canary": event.canary and f"{event.canary} for {event.audience}",
+            "reason": event.reason,
         }
-        for one in history
+        for event in history
     )
 
 
@@ -73,7 +74,7 @@ async def usage(call: Invocation) -> int:
     """Show which agents used which version in the last day. Exits 1 if that is not as deployed."""
     from babylon_rl.release import usage as used
 
-    async with open_store(settings := call.settings()) as store:
+    async with read_only_store(settings := call.settings()) as store:
         rows = await used.usage(store, settings.serve, settings.database_url)
     call.out.listing(rows, "No call was made in the last day.")
     return int(any(row["not_as_deployed"] for row in rows))
@@ -95,7 +96,7 @@ async def deploy(
         done = await deployments.deploy(
             store, settings, version, force=force, reason=reason, percent=percent, agents=agents
         )
-    call.out.say(f"{version} is live{f' for {_audience(done)}' if done.canary else ''}.")
+    call.out.say(f"{version} is live{f' for {done.audience}' if done.canary else ''}.")
     call.out.result(done)
 
 
@@ -113,10 +114,6 @@ async def rollback(
         live = await live_version(store, deployment.archetype)
     call.out.say(f"Rolled back. {live or 'The base model'} is live.")
     call.out.result(deployment)
-
-
-def _audience(route: Deployment) -> str:
-    return ", ".join([f"{route.percent}% of agents"] * bool(route.percent) + route.agents)
 
 
 @command()

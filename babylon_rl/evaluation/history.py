@@ -5,18 +5,25 @@ from typing import Any
 
 from sqlalchemy import func, insert, select, update
 
-from babylon_rl.settings import GateSettings
+from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import evaluations
+from babylon_rl.store.tables import evaluations, versions
 
 
 async def open_evaluation(
-    store: Store, kind: str, models: list[str], gate: GateSettings | None = None
+    store: Store,
+    kind: str,
+    models: list[str],
+    gate: GateSettings | None = None,
+    archetype: str = DEFAULT_ARCHETYPE,
 ) -> tuple[int, float]:
-    """Its id, and the level that it may test at. That comes off the UTC day's budget now."""
+    """Its id, and the level that it may test at. That comes off its archetype's budget now."""
     midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     today = select(func.sum(evaluations.c.level)).where(evaluations.c.created_at >= midnight)
-    today = today.where(evaluations.c.kind == kind)
+    is_candidate = versions.c.version == evaluations.c.models[0].as_string()
+    spender = select(versions.c.archetype).where(is_candidate).scalar_subquery()
+    spender_is_ours = func.coalesce(spender, DEFAULT_ARCHETYPE) == archetype
+    today = today.where(evaluations.c.kind == kind, spender_is_ours)
     async with store.write() as db:
         level = 0.0
         if gate:

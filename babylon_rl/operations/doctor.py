@@ -25,7 +25,7 @@ from babylon_rl.operations.log_sample import sample_logs
 from babylon_rl.operations.trial_step import take_trial_step
 from babylon_rl.settings import Settings, bearer
 from babylon_rl.store.blobs import open_blobs
-from babylon_rl.store.database import open_store
+from babylon_rl.store.database import Store, has_store
 from babylon_rl.training.job import jobs_folder
 from babylon_rl.training.memory import check_hardware, visible_cards
 from babylon_rl.training.tracker import tracking_mode
@@ -91,8 +91,21 @@ async def _logs(settings: Settings, sources: Sequence[str]) -> list[CheckResult]
 
 
 async def _store(settings: Settings) -> str:
-    async with open_store(settings) as store, store.write():
-        return f"{'PostgreSQL' if settings.store_url else 'SQLite'} can be written."
+    """Take the write lock and let it go, which changes nothing. No store is made or migrated."""
+    if not has_store(settings):
+        if not os.access(_nearest_existing(settings.home), os.W_OK):
+            raise SettingsError(f"Cannot write to {settings.home}. Choose another --home.")
+        return f"There is no store yet, and one can be made in {settings.home}."
+    store = Store(settings.home, settings.store_url, settings.lease_seconds)
+    try:
+        async with store.write():
+            return f"{'PostgreSQL' if settings.store_url else 'SQLite'} can be written."
+    finally:
+        await store.close()
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 
 async def _game_database(settings: Settings) -> str | None:
@@ -197,7 +210,7 @@ async def _gpus(settings: Settings) -> str | None:
 async def _disk(settings: Settings) -> str:
     free = {}
     for folder in (settings.home, jobs_folder(settings.for_job())):
-        nearest = next(filter(os.path.exists, [folder, *folder.parents]))
+        nearest = _nearest_existing(folder)
         free[nearest] = shutil.disk_usage(nearest).free / 1e9
     if free[fullest := min(free, key=free.__getitem__)] < _LEAST_FREE_GB:
         raise SettingsError(

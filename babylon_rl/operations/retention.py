@@ -6,14 +6,11 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sqlalchemy import exists, func, or_, select
-
 from babylon_rl.release.stored_models import forget_model
 from babylon_rl.settings import Settings
-from babylon_rl.store.database import Store, pages
+from babylon_rl.store.database import Store
 from babylon_rl.store.runs import delete_ended_runs
-from babylon_rl.store.tables import deployments, versions
-from babylon_rl.store.versions import Verdict, get_version
+from babylon_rl.store.versions import failed_versions, get_version
 from babylon_rl.training.job import job_folders
 
 _SCRATCH_DAYS = 1
@@ -38,22 +35,9 @@ async def prune(store: Store, settings: Settings) -> dict[str, int]:
 
 
 async def _prune_adapters(store: Store, settings: Settings) -> int:
-    """Those that did not pass and were never deployed, but not the newest: it may be retried.
-
-    This machine's copy goes last, so that a pruning that was cut short is taken up again.
-    """
-    newest = select(func.max(versions.c.batch_id)).group_by(versions.c.archetype).correlate(None)
-    named = or_(*(one == versions.c.version for one in deployments.c["version", "canary"]))
-    failed = select(versions.c.version).where(
-        versions.c.verdict != Verdict.PROMOTED.value,
-        versions.c.created_at < _ago(settings.retention.adapter_days),
-        versions.c.batch_id.not_in(newest),
-        ~exists().where(named),
-    )
-    found: list[str] = []
-    async with store.read() as db:
-        for here in pages([f"models/{path.name}" for path in store.home.glob("models/*")]):
-            found += await db.scalars(failed.where(versions.c.folder.in_(here)))
+    """This machine's copy goes last, so that a pruning that was cut short is taken up again."""
+    here = [f"models/{path.name}" for path in store.home.glob("models/*")]
+    found = await failed_versions(store, _ago(settings.retention.adapter_days), here)
     for version in found:
         await forget_model(settings, await get_version(store, version))
     return len(found)

@@ -3,18 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import Any
-
-from sqlalchemy import Row, select
 
 from babylon_rl.game.chat import Prompt
 from babylon_rl.ingestion.calls import digest_of, served_tokens
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.schema import LLMCall
 from babylon_rl.settings import Settings
+from babylon_rl.store.batches import BatchMember, read_members
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import batch_members, trajectories
 from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, ServedTokens
 
 _ENOUGH_TO_TELL = 20
@@ -24,33 +23,36 @@ _MOST_SPREAD = 10
 """No group's advantages count for more than this many times those of the upper quartile's."""
 
 
+@dataclass
+class _Weighted:
+    """A decision that has an advantage."""
+
+    place: tuple[int, int]
+    stake: float
+    advantage: float
+
+
 async def load_batch(
     store: Store, settings: Settings, batch_id: int
 ) -> list[list[LoggedTrajectory]]:
-    """Groups of one hour and scenario share prompts, so small ones are bundled for one step."""
-    where = trajectories.c["hour", "scenario_id"]
-    query = (
-        select(batch_members, *where)
-        .join_from(batch_members, trajectories)
-        .where(batch_members.c.batch_id == batch_id)
-        .order_by(batch_members.c.group_id, batch_members.c.key)
-    )
+    """Return a batch's logged replies with their advantages, in groups.
+
+    Groups of one hour and scenario share prompts, so small ones are bundled for one step.
+    """
     async with store.read() as db:
-        rows = (await db.execute(query)).all()
+        rows = sorted(await read_members(db, batch_id), key=lambda row: (row.group_id, row.key))
         loaded = await load_trajectories(db, [row.key for row in rows])
         served = await served_tokens(db, list(loaded))
     trained = _with_outliers_tamed(rows)
-    scales = _scales(
-        [one for own in trained.values() for one in own], settings.training.even_stakes
-    )
+    scales = _scales(list(chain.from_iterable(trained.values())), settings.training.even_stakes)
 
     def episode(key: str) -> LoggedTrajectory:
         exchanges = []
         for decision in trained[key]:
-            step, index = decision["place"]
+            step, index = decision.place
             call = loaded[key].steps[step].llm_calls[index]
             call = call.model_copy(update=served.get((key, digest_of(call))))
-            advantage = decision["advantage"] / scales[_size(decision)]
+            advantage = decision.advantage / scales[_size(decision)]
             prompt = Prompt(call.system_prompt, call.user_prompt)
             exchanges.append(LoggedReply(prompt, call.response, advantage, key, _logged(call)))
         return exchanges
@@ -58,28 +60,35 @@ async def load_batch(
     bundles = defaultdict[tuple[Any, ...], list[list[LoggedTrajectory]]](lambda: [[]])
     for _, members in groupby(rows, lambda row: row.group_id):
         group = list(members)
-        own = bundles[group[0].hour, group[0].scenario_id]
-        if own[-1] and len(own[-1]) + len(group) > settings.rewards.max_group_size:
-            own.append([])
-        own[-1] += (episode(row.key) for row in group)
-    return [bundle for own in bundles.values() for bundle in own]
+        of_hour = bundles[group[0].hour, group[0].scenario_id]
+        if of_hour[-1] and len(of_hour[-1]) + len(group) > settings.rewards.max_group_size:
+            of_hour.append([])
+        of_hour[-1] += (episode(row.key) for row in group)
+    return [bundle for of_hour in bundles.values() for bundle in of_hour]
 
 
-def _with_outliers_tamed(rows: Sequence[Row[*tuple[Any, ...]]]) -> dict[str, list[dict[str, Any]]]:
+def _with_outliers_tamed(rows: Sequence[BatchMember]) -> dict[str, list[_Weighted]]:
     """Return each trajectory's decisions that have an advantage, with wild groups scaled down.
 
     One scale divides the whole batch, so a single reward of a billion would silence the rest.
     """
-    trained = {row.key: [it for it in row.decisions if it["advantage"] is not None] for row in rows}
-    by_group = defaultdict[str, list[dict[str, Any]]](list)
+    trained = {
+        row.key: [
+            _Weighted(decision.place, decision.stake, decision.advantage)
+            for decision in row.decisions
+            if decision.advantage is not None
+        ]
+        for row in rows
+    }
+    by_group = defaultdict[str, list[_Weighted]](list)
     for row in rows:
         by_group[row.group_id] += trained[row.key]
     groups = [decisions for decisions in by_group.values() if decisions]
-    spreads = [_spread([it["advantage"] for it in decisions]) for decisions in groups]
+    spreads = [_spread([decision.advantage for decision in decisions]) for decisions in groups]
     usual = sorted(spreads)[3 * (len(spreads) - 1) // 4] if spreads else 1
     for decisions, spread in zip(groups, spreads, strict=True):
         for decision in decisions:
-            decision["advantage"] *= min(1, _MOST_SPREAD * usual / spread)
+            decision.advantage *= min(1, _MOST_SPREAD * usual / spread)
     return trained
 
 
@@ -88,13 +97,15 @@ def _logged(call: LLMCall) -> ServedTokens:
         return tuple(values) if isinstance(values, list) and all(map(is_valid, values)) else ()
 
     return ServedTokens(
-        well_formed(call.prompt_token_ids, lambda one: type(one) is int),
-        well_formed(call.token_ids, lambda one: type(one) is int),
-        well_formed(call.logprobs, lambda one: type(one) in (int, float) and -1000 < one <= 0),
+        well_formed(call.prompt_token_ids, lambda value: type(value) is int),
+        well_formed(call.token_ids, lambda value: type(value) is int),
+        well_formed(
+            call.logprobs, lambda value: type(value) in (int, float) and -1000 < value <= 0
+        ),
     )
 
 
-def _scales(decisions: Sequence[dict[str, Any]], even_stakes: bool) -> dict[int | None, float]:
+def _scales(decisions: Sequence[_Weighted], even_stakes: bool) -> dict[int | None, float]:
     """The divisor for each size of stake. A group's own spread would turn luck into confidence.
 
     The loss learns mostly from winners, and a larger stake has larger winners even with no edge.
@@ -102,10 +113,12 @@ def _scales(decisions: Sequence[dict[str, Any]], even_stakes: bool) -> dict[int 
     """
     by_size = defaultdict[int | None, list[float]](list)
     for decision in decisions:
-        by_size[_size(decision)].append(decision["advantage"])
-    scales = dict.fromkeys(by_size, _spread([one["advantage"] for one in decisions]))
+        by_size[_size(decision)].append(decision.advantage)
+    scales = dict.fromkeys(by_size, _spread([decision.advantage for decision in decisions]))
     common = [
-        size for size, own in by_size.items() if size is not None and len(own) >= _ENOUGH_TO_TELL
+        size
+        for size, advantages in by_size.items()
+        if size is not None and len(advantages) >= _ENOUGH_TO_TELL
     ]
     if even_stakes and len(common) > 1:
         for size in common:
@@ -113,9 +126,9 @@ def _scales(decisions: Sequence[dict[str, Any]], even_stakes: bool) -> dict[int 
     return scales
 
 
-def _size(decision: dict[str, Any]) -> int | None:
+def _size(decision: _Weighted) -> int | None:
     """Stakes within a factor of two are one size."""
-    return round(math.log2(decision["stake"])) if 0 < decision["stake"] < math.inf else None
+    return round(math.log2(decision.stake)) if 0 < decision.stake < math.inf else None
 
 
 def _spread(advantages: Sequence[float]) -> float:

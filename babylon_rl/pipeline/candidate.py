@@ -4,14 +4,13 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sqlalchemy import select
-
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.progress import in_thread
 from babylon_rl.settings import Settings
+from babylon_rl.store.batches import get_batch, untrained_batches
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import batches, versions
+from babylon_rl.store.states import DISTRUSTED
 from babylon_rl.store.versions import get_version, register
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.job import Job, job_folder
@@ -21,12 +20,10 @@ from babylon_rl.training.memory import check_hardware, visible_cards
 
 async def train_candidate(store: Store, settings: Settings, batch_id: int) -> str:
     """Train on a batch and return the new version. A batch is never trained twice."""
-    async with store.read() as db:
-        if done := await db.scalar(
-            select(versions.c.version).where(versions.c.batch_id == batch_id)
-        ):
-            return str(done)
-        parent = await db.scalar(select(batches.c.parent).where(batches.c.id == batch_id))
+    batch = await get_batch(store, batch_id)
+    if batch.version:
+        return batch.version
+    parent = batch.parent
     await in_thread(lambda: check_hardware(settings.for_job(), visible_cards(settings.hardware)))
     folder = job_folder(settings.for_job(), batch_id)
     job = Job(
@@ -66,11 +63,10 @@ async def _fixed_data(
 
 
 async def interrupted_batch(store: Store, settings: Settings) -> int | None:
-    """The newest batch, if its training under these settings left something to go on from."""
-    registered = select(versions.c.batch_id)
-    async with store.read() as db:
-        newest = await db.scalar(select(batches.c.id).order_by(batches.c.id.desc()).limit(1))
-        if newest is None or await db.scalar(registered.where(versions.c.batch_id == newest)):
-            return None
-    folder = job_folder(settings.for_job(), newest)
-    return newest if any(folder.glob("step-*")) or (folder / "result.json").exists() else None
+    """Return the newest batch whose training, under these settings, can be resumed."""
+    for batch in await untrained_batches(store, settings.training.archetype):
+        folder = job_folder(settings.for_job(), batch.id)
+        if any(folder.glob("step-*")) or (folder / "result.json").exists():
+            parent = await get_version(store, batch.parent) if batch.parent else None
+            return None if parent and parent.state in DISTRUSTED else batch.id
+    return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from babylon_rl.evaluation.episodes import EvalSet, scenario_evidence, snapshot_evidence
 from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.game.chat import PromptForm
-from babylon_rl.pipeline.holdout import evidence_kind
+from babylon_rl.pipeline.holdout import choose_evidence
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.versions import ModelVersion
@@ -17,7 +17,7 @@ async def gather_evidence(
     store: Store, settings: Settings, tried: Sequence[ModelVersion], seed: str
 ) -> EvalSet:
     """`tried` are the registry's versions among the players, the one on trial first."""
-    kind = await evidence_kind(store, settings)
+    kind = (await choose_evidence(store, settings, tried)).kind
     archetype = tried[0].archetype if tried else DEFAULT_ARCHETYPE
     persona = None if archetype == DEFAULT_ARCHETYPE else archetype
     if kind == "replay":

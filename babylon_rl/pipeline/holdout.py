@@ -1,41 +1,58 @@
-"""What is kept from training, so that the gate has something real to judge by."""
+"""Which kind of evidence the gate judges by, and what is kept from training to supply it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
-
-from sqlalchemy import func, select
 
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import scores, trajectories
+from babylon_rl.store.training_pool import has_real_logs, settled_hours
+from babylon_rl.store.versions import ModelVersion
 
 
-async def evidence_kind(store: Store, settings: Settings) -> str:
-    """By default the simulator speaks only for its own logs, and replay for any others."""
-    if settings.benchmark.evidence != "auto":
-        return settings.benchmark.evidence
-    if settings.benchmark.snapshots:
-        return "snapshots"
-    if settings.benchmark.archetypes:
-        return "scenarios"
+@dataclass(frozen=True)
+class EvidenceChoice:
+    """A kind of evidence, which is `replay`, `scenarios` or `snapshots`, and why it was chosen."""
+
+    kind: str
+    reason: str
+
+
+async def choose_evidence(
+    store: Store, settings: Settings, tried: Sequence[ModelVersion] = ()
+) -> EvidenceChoice:
+    """Return the evidence that `benchmark.evidence` names or, for `auto`, that suits the models.
+
+    The simulator speaks only for models that have learnt from nothing else. `tried` are the
+    versions to be measured; without any, the choice is for the one that these settings would train.
+    """
+    benchmark = settings.benchmark
+    if benchmark.evidence != "auto":
+        return EvidenceChoice(benchmark.evidence, "benchmark.evidence names it.")
+    if benchmark.snapshots:
+        return EvidenceChoice("snapshots", "benchmark.snapshots is set.")
+    if benchmark.archetypes:
+        return EvidenceChoice("scenarios", "benchmark.archetypes is set.")
+    for trained_under in [model.settings for model in tried] or [settings.public()]:
+        if trained_under["training"]["mode"] != "offline" and trained_under["online"]["bridge_url"]:
+            return EvidenceChoice("replay", "The model learns from the game's bridge.")
     async with store.read() as db:
-        real = await db.scalar(select(trajectories.c.key).where(~trajectories.c.simulated).limit(1))
-    return "replay" if real else "scenarios"
+        if await has_real_logs(db):
+            return EvidenceChoice(
+                "replay", "The store holds logs that the simulator did not write."
+            )
+    return EvidenceChoice("scenarios", "The store holds no logs but the simulator's.")
 
 
 async def held_out_from(store: Store, settings: Settings) -> datetime | None:
-    """The first of the newest hours with settled trades. Those are freed as newer ones settle."""
-    if await evidence_kind(store, settings) != "replay":
+    """Return the first hour that is kept from training for replay, if any is.
+
+    The newest hours with settled trades are held out, and are freed as newer ones settle.
+    """
+    if (await choose_evidence(store, settings)).kind != "replay":
         return None
-    settled = (
-        select(trajectories.c.hour)
-        .join_from(scores, trajectories)
-        .group_by(trajectories.c.hour)
-        .having(func.sum(scores.c.settled) > 0)
-        .order_by(trajectories.c.hour.desc())
-    )
     async with store.read() as db:
-        hours: list[datetime] = list(await db.scalars(settled))
-    count = min(
-        settings.benchmark.holdout_hours, int(settings.benchmark.holdout_share * len(hours))
-    )
+        hours = await settled_hours(db)
+    benchmark = settings.benchmark
+    count = min(benchmark.holdout_hours, int(benchmark.holdout_share * len(hours)))
     return hours[count - 1] if count else None

@@ -3,9 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
-
-from sqlalchemy import Row, bindparam, select, update
 
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.ingestion.catalogue import load_trajectories
@@ -13,26 +10,19 @@ from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.batch import load_batch
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.store.batches import BatchMember, read_members, replace_decisions
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import batch_members, scores, trajectories
 from babylon_rl.training.action_lists import ActionList, ActionLister, LoggedPrompt
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.objectives import Objective, choose_objective
 from babylon_rl.training.samples import LoggedReply
 from babylon_rl.training.validation import limit_repeats, split_by_market
 
-_Member = Row[*tuple[Any, ...]]
-
 
 async def load_training_data(store: Store, settings: Settings, batch_id: int) -> TrainingData:
-    query = (
-        select(*batch_members.c["key", "decisions"], trajectories.c.hour, scores.c.opinions)
-        .select_from(batch_members.join(trajectories).outerjoin(scores))
-        .where(batch_members.c.batch_id == batch_id)
-        .order_by(trajectories.c.hour, trajectories.c.start_time, batch_members.c.key)
-    )
+    """Read a batch, choose its objective, and return the data in the form that it needs."""
     async with store.read() as db:
-        members = (await db.execute(query)).all()
+        members = await read_members(db, batch_id)
     decisions = [decision for member in members for decision in member.decisions]
     objective = choose_objective(settings.training.objective, decisions)
     if objective is Objective.TAPERED:
@@ -46,12 +36,12 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
 
 
 async def _logged_prompts(
-    store: Store, settings: Settings, members: Sequence[_Member]
+    store: Store, settings: Settings, members: Sequence[BatchMember]
 ) -> list[LoggedPrompt]:
     loader, prompts = ReplayLoader(settings.rewards, settings.rules, settings.ingest), []
     async with store.read() as db:
         for hour, rows in groupby(members, lambda member: member.hour):
-            bonuses = {row.key: (row.opinions or {}).get("bonus") or 0.0 for row in rows}
+            bonuses = {row.key: row.opinions.bonus if row.opinions else 0.0 for row in rows}
             loaded = await load_trajectories(db, list(bonuses))
             window = Window.containing(hour, settings.windows.hours) if hour else None
             envs = await loader.load(db, loaded, window)
@@ -95,21 +85,16 @@ def _action_lists(prompts: Sequence[LoggedPrompt], settings: Settings) -> Traini
 
 
 async def _record_markets(
-    store: Store, batch_id: int, members: Sequence[_Member], lists: Sequence[ActionList]
+    store: Store, batch_id: int, members: Sequence[BatchMember], lists: Sequence[ActionList]
 ) -> None:
     """Note every market whose result training sees, so that the gate never judges by one."""
     seen: dict[str, set[str]] = {}
     for listed in lists:
         seen.setdefault(listed.origin, set()).update(listed.markets)
-    changes = []
+    changes = {}
     for member in members:
         if markets := seen.get(member.key):
             first, *rest = member.decisions
-            noted = first | {"listed_markets": sorted(markets)}
-            changes.append({"member": member.key, "decisions": [noted, *rest]})
-    is_member = (batch_members.c.batch_id == batch_id) & (
-        batch_members.c.key == bindparam("member")
-    )
-    if changes:
-        async with store.write() as db:
-            await db.execute(update(batch_members).where(is_member), changes)
+            noted = first.model_copy(update={"listed_markets": sorted(markets)})
+            changes[member.key] = [noted, *rest]
+    await replace_decisions(store, batch_id, changes)

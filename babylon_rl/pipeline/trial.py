@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from babylon_rl.errors import BabylonError, ModelError, RegistryError
+from babylon_rl.errors import ModelError, RegistryError
 from babylon_rl.evaluation import history
 from babylon_rl.evaluation.causes import unreadable_layout
 from babylon_rl.evaluation.episodes import EvalSet
@@ -16,20 +16,20 @@ from babylon_rl.evaluation.players import Model, open_model_pool
 from babylon_rl.evaluation.runner import Player, yardstick
 from babylon_rl.game.decision import Decision
 from babylon_rl.pipeline.evidence import gather_evidence
+from babylon_rl.pipeline.holdout import choose_evidence
+from babylon_rl.pipeline.lifecycle import record_trial, record_trial_failure, record_verdict
 from babylon_rl.progress import in_thread
-from babylon_rl.release.deployments import unfinished_version
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
 from babylon_rl.store.adapters import fetch_adapter
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import live_version
+from babylon_rl.store.states import VersionState
 from babylon_rl.store.versions import (
-    ModelVersion,
     Verdict,
     get_version,
-    newest_version,
-    update_version,
+    list_versions,
 )
 
 _KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking", "warnings")
@@ -44,10 +44,8 @@ async def benchmark(
     stored = candidate.benchmark
     if live == version:
         raise RegistryError(f"{version} is live already. `babylon-rl benchmark` measures it.")
-    is_half_done = not afresh and version == await unfinished_version(store, candidate.archetype)
+    is_half_done = not afresh and candidate.state is VersionState.MEASURED
     if is_half_done and stored and stored["incumbent_version"] == live:
-        stored["judge_only"] |= settings.gate.judge_only
-        await update_version(store, version, benchmark=stored)
         return stored
     tried = [candidate, *([await get_version(store, live)] if live else [])]
     models = {"candidate": Model.of(candidate)}
@@ -59,7 +57,9 @@ async def benchmark(
         judged_by = partial(reward, archetype=own, settings=settings.rewards)
 
     names = [version, live or "base"]
-    number, level = await history.open_evaluation(store, "gate", names, settings.gate)
+    number, level = await history.open_evaluation(
+        store, "gate", names, settings.gate, candidate.archetype
+    )
     try:
         for model in tried:
             await in_thread(fetch_adapter, model, settings)
@@ -74,7 +74,7 @@ async def benchmark(
     except BaseException as error:  # Nobody saw a result, so the budget is given back.
         await history.close_evaluation(store, number, level=0, outcome="failed")
         if isinstance(error, ModelError | RegistryError):  # Or it would hold up every later run.
-            await _note_failure(store, candidate, error)
+            await record_trial_failure(store, version, error)
         raise
     await history.close_evaluation(
         store, number, result=result, level=0 if result["lacking"] else level
@@ -82,23 +82,12 @@ async def benchmark(
     stored = {key: result[key] for key in _KEPT_WITH_THE_VERSION}
     stored |= {
         "evaluation": number,
+        "evidence_reason": (await choose_evidence(store, settings, tried)).reason,
         "incumbent_version": live,
         "judge_only": settings.gate.judge_only,
     }
-    await update_version(store, version, benchmark=stored, verdict=None, reason=None)
+    await record_trial(store, version, stored)
     return stored
-
-
-async def _note_failure(store: Store, candidate: ModelVersion, error: BabylonError) -> None:
-    """The next run tries once more. After that it goes on to train."""
-    if candidate.verdict is None:
-        verdict = Verdict.INCONCLUSIVE.value if candidate.reason else None
-        reason = f"Its trial failed. {error} Then run `babylon-rl gate {candidate.version}`."
-        await update_version(store, candidate.version, verdict=verdict, reason=reason)
-    elif candidate.benchmark:  # It no longer waits for more evidence.
-        await update_version(
-            store, candidate.version, benchmark=candidate.benchmark | {"lacking": 0}
-        )
 
 
 async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict, str]:
@@ -119,23 +108,34 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
     ):
         reason = f"{cause} {reason}"
     await history.close_evaluation(store, stored["evaluation"], outcome=verdict.value)
-    await update_version(store, version, verdict=verdict.value, reason=reason)
+    await record_verdict(
+        store,
+        version,
+        verdict,
+        reason,
+        judge_only=stored["judge_only"] or settings.gate.judge_only,
+        awaits_evidence=bool(stored["lacking"]) and stored["evidence"] == "replay",
+    )
     return verdict, reason
 
 
 async def version_with_new_evidence(store: Store, settings: Settings) -> str | None:
-    """The newest version, if replay had too little to judge it by, and now may have enough."""
-    model = await newest_version(store, settings.training.archetype)
-    if not (model and model.verdict is Verdict.INCONCLUSIVE and model.benchmark):
-        return None
-    if not (lacking := model.benchmark["lacking"]) or model.benchmark["evidence"] != "replay":
-        return None
-    live = await live_version(store, model.archetype)
-    if live == model.version or model.base_model != settings.training.base_model:
-        return None
-    tried = [model, *([await get_version(store, live)] if live else [])]
-    evidence = await gather_evidence(store, settings, tried, model.version)
-    return model.version if evidence.available >= model.benchmark["available"] + lacking else None
+    """Return a version that is collecting evidence, and may now have enough for a verdict."""
+    training = settings.training
+    live = await live_version(store, training.archetype)
+    for model in await list_versions(
+        store,
+        archetype=training.archetype,
+        base_model=training.base_model,
+        states={VersionState.COLLECTING},
+    ):
+        assert model.benchmark
+        tried = [model, *([await get_version(store, live)] if live else [])]
+        evidence = await gather_evidence(store, settings, tried, model.version)
+        needed = model.benchmark["available"] + model.benchmark["lacking"]
+        if model.has_adapter and evidence.available >= needed:
+            return model.version
+    return None
 
 
 def try_players(

@@ -1,10 +1,11 @@
-"""Which version is live. Each change is one new row, added in one transaction."""
+"""Deploying and rolling back. Each change is one new deployment, added in one transaction."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from babylon_rl.errors import BabylonError, RegistryError, SettingsError
+from babylon_rl.release.lifecycle import descendants_to_taint, follow_deployment
 from babylon_rl.release.replicas import make_ready
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.adapters import is_available
@@ -13,32 +14,12 @@ from babylon_rl.store.deployments import (
     Deployment,
     append_deployment,
     deployment_history,
-    live_in,
     read_history,
     read_routes,
-    was_deployed,
 )
 from babylon_rl.store.leases import DEPLOYING, lease
-from babylon_rl.store.versions import (
-    ModelVersion,
-    Verdict,
-    get_version,
-    list_versions,
-    newest_version,
-)
-
-
-async def rolled_back(store: Store) -> set[str | None]:
-    """The versions that a rollback took down, and that nobody has deployed since."""
-    routes = dict[str, Deployment]()
-    withdrawn = set[str | None]()
-    for event in await deployment_history(store):
-        if event.action in ("rollback", "withdraw"):
-            before = routes[event.archetype]
-            withdrawn |= {before.version, before.canary}
-        withdrawn -= {event.version, event.canary}
-        routes[event.archetype] = event
-    return withdrawn
+from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, read_standings
+from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_versions
 
 
 async def deploy(
@@ -51,9 +32,9 @@ async def deploy(
     percent: int | None = None,
     agents: Sequence[str] = (),
 ) -> Deployment:
-    """Make a version live, or with `percent` or `agents` a canary for some.
+    """Make a version live or, given `percent` or `agents`, a canary, as an operator asks.
 
-    One that did not pass the gate takes `force` and a reason. Deploys take turns.
+    A version that did not pass the gate needs `force` and a reason. Deploys take turns.
     """
     model = await get_version(store, version)
     forced = model.verdict is not Verdict.PROMOTED
@@ -67,33 +48,39 @@ async def deploy(
     async with lease(store, DEPLOYING):
         await make_ready(model, settings)
         async with store.write() as db:
-            deployment = await _go_live(db, model, forced, reason, percent, agents)
-        return await _announced(store, settings, deployment)
+            deployment = await _go_live(db, model, reason, percent, agents, forced=forced)
+        return await _mirrored(store, settings, deployment)
 
 
 async def promote(store: Store, settings: Settings, version: str) -> Deployment | None:
-    """Deploy what the gate passed, by `deploy.strategy`, unless the live model has since changed.
-
-    While a canary runs, the next candidate waits.
-    """
-    model = await get_version(store, version)
+    """Deploy a version by `deploy.strategy` if it may go now, and otherwise return None."""
     async with store.read() as db:
-        if not await _may_go_now(db, model):
+        if not await may_promote(db, version):
             return None
+    model = await get_version(store, version)
     async with lease(store, DEPLOYING):
         await make_ready(model, settings)
         async with store.write() as db:
-            if not await _may_go_now(db, model):
+            if not await may_promote(db, version):  # A rollback waits for no lease.
                 return None
-            audience = settings.deploy.audience
-            deployment = await _go_live(db, model, False, model.reason, *audience)
-        return await _announced(store, settings, deployment)
+            deployment = await _go_live(db, model, model.reason, *settings.deploy.audience)
+        return await _mirrored(store, settings, deployment)
+
+
+async def may_promote(db: Connection, version: str) -> bool:
+    """Tell whether the loop may deploy a version now: it has passed, and no canary is running."""
+    standing = await read_standing(db, version)
+    route = (await read_routes(db)).get(standing.archetype)
+    return standing.state is VersionState.PASSED and not (route and route.canary)
 
 
 async def move_canary(
     store: Store, settings: Settings, seen: Deployment, percent: int, reason: str
 ) -> Deployment | None:
-    """To a percentage, where 0 withdraws it. Not if the route is no longer as `seen`."""
+    """Move a canary to a percentage of the agents, where 0 withdraws it.
+
+    If the deployment `seen` is no longer in force, change nothing and return None.
+    """
     model = await get_version(store, seen.canary or "")
     if percent:
         await make_ready(model, settings)
@@ -101,10 +88,10 @@ async def move_canary(
         if (await read_routes(db))[seen.archetype].id != seen.id:
             return None
         if percent:
-            deployment = await _go_live(db, model, False, reason, percent, seen.agents)
+            deployment = await _go_live(db, model, reason, percent, seen.agents)
         else:
             deployment = await _withdraw(db, seen, reason)
-    return await _announced(store, settings, deployment)
+    return await _mirrored(store, settings, deployment)
 
 
 async def rollback(
@@ -114,18 +101,18 @@ async def rollback(
     archetype: str = DEFAULT_ARCHETYPE,
     version: str | None = None,
 ) -> Deployment:
-    """Withdraw the canary, else undo the last deploy; or go back to a `version` that was live.
+    """Withdraw the canary, or else undo the last deploy, or return to a `version` that was live.
 
     Doing it again goes further back, and in the end to the base model. It waits for no server.
     """
-    was_live = {event.version for event in await deployment_history(store)}
-    was_live -= set() if version else await rolled_back(store)
-    models = await list_versions(store, names=[name for name in was_live if name])
-    usable = await asyncio.to_thread(_usable, models, settings)
-    archetype = (await get_version(store, version)).archetype if version else archetype
+    was_live = {event.version for event in await deployment_history(store) if event.version}
+    models = await list_versions(store, names=was_live)
+    available = await asyncio.to_thread(_available, models, settings)
+    if version:
+        archetype = (await get_version(store, version)).archetype
     async with store.write() as db:
         current = (await read_routes(db)).get(archetype)
-        if current is None or not (current.version or current.canary):
+        if current is None or not current.serving:
             raise RegistryError(
                 f"No {archetype} adapter is live, so there is nothing to roll back. "
                 "`babylon-rl models` shows the history."
@@ -133,94 +120,115 @@ async def rollback(
         if current.canary and version in (None, current.version):
             deployment = await _withdraw(db, current, reason)
         else:
-            history = {row.id: row for row in await read_history(db)}
-            wanted = usable & {version} if version else usable | {None}
-            earlier = history.get(current.fallback_id)
-            while earlier and earlier.version not in wanted:
-                earlier = history.get(earlier.fallback_id)
-            if version and not earlier:
-                raise RegistryError(
-                    f"{version} was not live before {current.version}, or its adapter is gone. "
-                    f"Use `babylon-rl deploy {version}`."
-                )
-            back = (
-                {"version": earlier.version, "fallback_id": earlier.fallback_id} if earlier else {}
-            )
-            deployment = await append_deployment(db, archetype, "rollback", reason, **back)
-    return await _announced(store, settings, deployment)
-
-
-async def unfinished_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
-    """The newest version, if a run ended before judging it, or before deploying it once passed."""
-    if (model := await newest_version(store, archetype)) is None:
-        return None
-    async with store.read() as db:
-        unjudged = model.verdict is None and not await was_deployed(db, model.version)
-        return model.version if unjudged or await _awaits_promotion(db, model) else None
+            deployment = await _go_back(db, current, reason, version, available)
+    return await _mirrored(store, settings, deployment)
 
 
 async def sync_game_tables(store: Store, settings: Settings) -> None:
+    """Mirror the registry into the game's tables, if `game.write` is on."""
     if settings.game.write:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
 
         await mirror(store, settings.game, settings.database_url)
 
 
-def _usable(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
+def _available(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
     """A rollback goes ahead, with what is on this machine, even when storage is away."""
-    usable = {one.version for one in models if one.has_adapter}
+    available = {model.version for model in models if model.has_adapter}
     with suppress(BabylonError):
-        usable |= {one.version for one in models if is_available(one, settings)}
-    return usable
-
-
-async def _may_go_now(db: Connection, model: ModelVersion) -> bool:
-    route = (await read_routes(db)).get(model.archetype)
-    return not (route and route.canary) and await _awaits_promotion(db, model)
-
-
-async def _awaits_promotion(db: Connection, model: ModelVersion) -> bool:
-    if model.verdict is not Verdict.PROMOTED or model.benchmark is None:
-        return False
-    if model.benchmark.get("judge_only"):  # No later run may deploy it unasked.
-        return False
-    live = live_in(await read_routes(db), model.archetype)
-    return model.benchmark["incumbent_version"] == live and not await was_deployed(
-        db, model.version
-    )
+        available |= {model.version for model in models if is_available(model, settings)}
+    return available
 
 
 async def _go_live(
     db: Connection,
     model: ModelVersion,
-    forced: bool,
     reason: str | None,
     percent: int | None,
     agents: Sequence[str],
+    *,
+    forced: bool = False,
 ) -> Deployment:
     current = (await read_routes(db)).get(model.archetype)
     if current and current.version == model.version:
         return await _withdraw(db, current, reason) if current.canary else current
     if percent == 100 or not (percent or agents):
-        action = "force" if forced else "deploy"
-        fallback = current and current.id
-        return await append_deployment(
-            db, model.archetype, action, reason, version=model.version, fallback_id=fallback
+        deployment = await append_deployment(
+            db,
+            model.archetype,
+            "force" if forced else "deploy",
+            reason,
+            version=model.version,
+            fallback_id=current.id if current else None,
         )
-    stable = {"version": current.version, "fallback_id": current.fallback_id} if current else {}
-    action = (
-        "force" if forced else "widen" if current and current.canary == model.version else "canary"
-    )
-    audience = {"canary": model.version, "percent": percent or 0, "agents": list(agents)}
-    return await append_deployment(db, model.archetype, action, reason, **stable, **audience)
+    else:
+        action = "widen" if current and current.canary == model.version else "canary"
+        deployment = await append_deployment(
+            db,
+            model.archetype,
+            "force" if forced else action,
+            reason,
+            version=current.version if current else None,
+            fallback_id=current.fallback_id if current else None,
+            canary=model.version,
+            percent=percent or 0,
+            agents=agents,
+        )
+    await follow_deployment(db, current, deployment)
+    return deployment
 
 
 async def _withdraw(db: Connection, current: Deployment, reason: str | None) -> Deployment:
-    stable = {"version": current.version, "fallback_id": current.fallback_id}
-    return await append_deployment(db, current.archetype, "withdraw", reason, **stable)
+    deployment = await append_deployment(
+        db,
+        current.archetype,
+        "withdraw",
+        reason,
+        version=current.version,
+        fallback_id=current.fallback_id,
+    )
+    await follow_deployment(db, current, deployment)
+    return deployment
 
 
-async def _announced(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
+async def _go_back(
+    db: Connection,
+    current: Deployment,
+    reason: str | None,
+    version: str | None,
+    available: set[str],
+) -> Deployment:
+    """Return to the `version` named, or else to the latest that is still to be trusted."""
+    wanted: Collection[str | None]
+    if version:
+        wanted = available & {version}
+    else:
+        standings = await read_standings(db, current.archetype)
+        distrusted = {standing.version for standing in standings if standing.state in DISTRUSTED}
+        distrusted |= current.serving | descendants_to_taint(standings, current.serving).keys()
+        wanted = {*(available - distrusted), None}
+    history = {event.id: event for event in await read_history(db)}
+    earlier = history.get(current.fallback_id or 0)
+    while earlier and earlier.version not in wanted:
+        earlier = history.get(earlier.fallback_id or 0)
+    if version and not earlier:
+        raise RegistryError(
+            f"{version} was not live before {current.version}, or its adapter is gone. "
+            f"Use `babylon-rl deploy {version}`."
+        )
+    deployment = await append_deployment(
+        db,
+        current.archetype,
+        "rollback",
+        reason,
+        version=earlier.version if earlier else None,
+        fallback_id=earlier.fallback_id if earlier else None,
+    )
+    await follow_deployment(db, current, deployment)
+    return deployment
+
+
+async def _mirrored(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
     try:
         await sync_game_tables(store, settings)
     except BabylonError as error:

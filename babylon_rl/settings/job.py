@@ -44,7 +44,7 @@ class JobSettings(BaseModel):
 
     def learning_digest(self) -> str:
         """Return a hash of what decides the trained weights, leaving out memory and time limits."""
-        learning = self.training.model_dump_json(exclude={"row_tokens", "minutes"})
+        learning = self.training.model_dump_json(exclude={"row_tokens", "minutes", "archetypes"})
         return sha256(f"{learning}{self.online.model_dump_json()}".encode()).hexdigest()[:16]
 
     def secret_variables(self) -> dict[str, str]:

@@ -20,6 +20,7 @@ from babylon_rl.settings.fields import (
     Shares,
     Url,
     Urls,
+    archetype_name,
     comma_separated,
 )
 
@@ -35,6 +36,9 @@ class TrainingSettings(Section):
     archetype: ArchetypeName = DEFAULT_ARCHETYPE
     """The archetype whose adapter is trained. The adapter of `default` learns from every
     archetype."""
+    archetypes: str | None = None
+    """[Several archetypes](versions.md#several-archetypes) for each run to train in turn, with
+    commas between them. It is ignored when `training.archetype` names one other than `default`."""
     mode: Literal["offline", "online", "hybrid"] = "offline"
     """Training learns from logs (`offline`), from [fresh rollouts](learning.md#online-and-hybrid)
     (`online`), or from both (`hybrid`)."""
@@ -94,6 +98,12 @@ class TrainingSettings(Section):
     result."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The seed of the adapter, the order of the data, the rollouts and the benchmark's worlds."""
+
+    @property
+    def archetypes_in_turn(self) -> list[str]:
+        """Return the archetypes that a run works on, in order."""
+        listed = dict.fromkeys(map(archetype_name, comma_separated(self.archetypes)))
+        return list(listed) if listed and self.archetype == DEFAULT_ARCHETYPE else [self.archetype]
 
     @property
     def stake_shares(self) -> list[float]:

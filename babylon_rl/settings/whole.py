@@ -114,6 +114,11 @@ class Settings(BaseSettings):
         # load_settings puts the environment between the config file and the flags.
         return (sources["init_settings"],)
 
+    def for_archetype(self, archetype: str) -> "Settings":
+        """Return these settings as they apply to one archetype alone."""
+        training = self.training.model_copy(update={"archetype": archetype, "archetypes": None})
+        return self.model_copy(update={"training": training})
+
     def public(self) -> dict[str, Any]:
         """Return the settings without their secrets, fit to store and to show."""
         return self.model_dump(mode="json", exclude=set(SECRETS))

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from pydantic import SecretStr
@@ -96,14 +97,43 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
 
 
 @asynccontextmanager
+async def read_only_store(settings: Settings) -> AsyncIterator[Store]:
+    """Open the store for a command that only looks, so that any write is an error.
+
+    A home with no store is shown as empty, and is not created. An older store is still migrated.
+    """
+    with TemporaryDirectory() as scratch:
+        home = settings.home if has_store(settings) else Path(scratch)
+        async with connected(Store(home, settings.store_url, settings.lease_seconds)) as store:
+            with guarded_by(_refuse_write):
+                yield store
+
+
+def has_store(settings: Settings) -> bool:
+    """Tell whether the settings name a server, or a home in which a store has been made."""
+    try:
+        return bool(settings.store_url or (settings.home / "store.db").stat())
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise _unusable(settings.home, error) from error
+
+
+async def _refuse_write(_: Connection) -> None:
+    raise StoreError("This command only reads, but it tried to write. Please report that.")
+
+
+def _unusable(home: Path, error: OSError) -> StoreError:
+    return StoreError(f"Cannot use {home} as the home: {error.strerror}. Choose another --home.")
+
+
+@asynccontextmanager
 async def connected(store: S) -> AsyncIterator[S]:
     """Make the store's home and migrate its schema, and close the store when the block ends."""
     try:
         store.home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise StoreError(
-            f"Cannot use {store.home} as the home: {error.strerror}. Choose another --home."
-        ) from error
+        raise _unusable(store.home, error) from error
     try:
         async with store.read() as connection:
             revision = await connection.run_sync(_revision, store.schema)
@@ -117,7 +147,7 @@ async def connected(store: S) -> AsyncIterator[S]:
 
 @contextmanager
 def guarded_by(guard: Guard) -> Iterator[None]:
-    """Each write from this context begins with `guard`, which raises to forbid it."""
+    """Begin each write from this context with `guard`, which raises to forbid it."""
     token = _guards.set((*_guards.get(), guard))
     try:
         yield
@@ -126,7 +156,7 @@ def guarded_by(guard: Guard) -> Iterator[None]:
 
 
 def pages(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:
-    """A statement takes at most 32,767 parameters, so long lists go a page at a time."""
+    """Split a long list into pages, since a statement takes at most 32,767 parameters."""
     return (items[start : start + size] for start in range(0, len(items), size))
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from hashlib import sha256
 
 from pydantic.dataclasses import dataclass
-from sqlalchemy import func, insert, or_, select
+from sqlalchemy import func, insert, select
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Connection, Store
@@ -30,6 +30,17 @@ class Deployment:
     """The deployment that a rollback from this one returns to."""
     reason: str | None
     created_at: datetime
+
+    @property
+    def serving(self) -> set[str]:
+        """Return the live version and the canary, where there are any."""
+        return {version for version in (self.version, self.canary) if version}
+
+    @property
+    def audience(self) -> str:
+        """Say in words which agents get the canary."""
+        share = [f"{self.percent}% of agents"] if self.percent else []
+        return ", ".join([*share, *self.agents])
 
     def picks(self, agent: str) -> bool:
         """Tell whether an agent gets the canary.
@@ -80,12 +91,6 @@ async def read_history(db: Connection) -> list[Deployment]:
     """Return every deployment, oldest first, within a transaction."""
     rows = await db.execute(select(deployments).order_by(deployments.c.id))
     return [Deployment(**row._asdict()) for row in rows]
-
-
-async def was_deployed(db: Connection, version: str) -> bool:
-    """Tell whether a version has ever been live or a canary."""
-    named = or_(deployments.c.version == version, deployments.c.canary == version)
-    return bool(await db.scalar(select(deployments.c.id).where(named)))
 
 
 async def append_deployment(

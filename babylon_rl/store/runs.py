@@ -7,7 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 from sqlalchemy import delete, insert, select, update
 
+from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Store
+from babylon_rl.store.states import VersionState
 from babylon_rl.store.tables import runs
 
 NOT_READY = "not_ready"
@@ -21,15 +23,21 @@ class RunResult(BaseModel):
     """A verdict, or `not_ready`."""
     reason: str
     base_model: str
+    archetype: str = DEFAULT_ARCHETYPE
     version: str | None = None
+    state: VersionState | None = None
+    state_reason: str | None = None
     adapter_path: str | None = None
     incumbent_version: str | None = None
     live_version: str | None = None
     pnl: dict[str, float | None] = dict.fromkeys(PLAYERS)
     """Mean P&L per episode, or in replay per market."""
     evidence: str | None = None
+    evidence_reason: str | None = None
     benchmark: dict[str, Any] | None = None
     report_path: str | None = None
+    others: list["RunResult"] = []
+    """The run's results for other versions and archetypes."""
 
 
 class RunRecord(BaseModel):

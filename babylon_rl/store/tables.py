@@ -22,7 +22,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -316,6 +316,20 @@ versions = Table(
     Column("benchmark", JSON(none_as_null=True)),
     Column("verdict", Text),
     Column("reason", Text),
+    _created(),
+    Column("state", Text, nullable=False, server_default=""),
+    Column("state_reason", Text, nullable=False, server_default=""),
+    Column("incumbent", Text),
+)
+
+# Each entry of a version into a state. Only ever added to.
+transitions = Table(
+    "transitions",
+    metadata,
+    _serial(),
+    _required("version", Text, ForeignKey("versions.version")),
+    _required("state", Text),
+    _required("reason", Text),
     _created(),
 )
 

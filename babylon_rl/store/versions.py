@@ -1,18 +1,19 @@
 """The registry: each model version, with its parent, data, settings, metrics and verdict."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-from sqlalchemy import Row, delete, func, insert, select, update
+from sqlalchemy import Row, delete, exists, func, insert, or_, select, update
 
 from babylon_rl.errors import RegistryError
 from babylon_rl.game.causes import fit_warning
 from babylon_rl.store.database import Connection, Store, pages
-from babylon_rl.store.tables import batch_members, batches, versions
+from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, record_transition
+from babylon_rl.store.tables import batch_members, batches, deployments, versions
 
 
 class Verdict(StrEnum):
@@ -43,6 +44,9 @@ class ModelVersion(BaseModel):
     verdict: Verdict | None
     reason: str | None
     """Why the gate gave that verdict."""
+    state: VersionState
+    state_reason: str
+    """Why it is in that state."""
     created_at: datetime
 
     @property
@@ -105,11 +109,18 @@ async def register(
         version = f"v1.0.{await db.scalar(select(func.count()).select_from(versions))}"
         # The scratch folder's name keeps this one apart from any that a crash left behind.
         folder = Path("models", f"{version}-{adapter.parent.name.lstrip('.')}")
+        parent = await db.scalar(select(batches.c.parent).where(batches.c.id == batch_id))
+        state, reason = VersionState.TRAINED, "It waits for its trial."
+        if parent and (await read_standing(db, parent)).state in DISTRUSTED:
+            state = VersionState.TAINTED
+            reason = f"Its parent {parent} was rolled back or tainted while it was training."
         await db.execute(
             insert(versions).values(
                 version=version,
                 batch_id=batch_id,
-                parent=select(batches.c.parent).where(batches.c.id == batch_id).scalar_subquery(),
+                parent=parent,
+                state=state.value,
+                state_reason=reason,
                 archetype=settings["training"]["archetype"],
                 base_model=settings["training"]["base_model"],
                 folder=folder.as_posix(),
@@ -117,6 +128,7 @@ async def register(
                 metrics={name: value for name, value in metrics.items() if name != "unreached"},
             )
         )
+        await record_transition(db, version, state, reason)
         adapter.rename(store.home / folder)
     return version
 
@@ -127,6 +139,7 @@ async def list_versions(
     archetype: str | None = None,
     base_model: str | None = None,
     verdict: Verdict | None = None,
+    states: Collection[VersionState] | None = None,
     names: Collection[str] | None = None,
     up_to: datetime | None = None,
     last: int | None = None,
@@ -142,6 +155,8 @@ async def list_versions(
         chosen = chosen.where(versions.c.base_model == base_model)
     if verdict is not None:
         chosen = chosen.where(versions.c.verdict == verdict.value)
+    if states is not None:
+        chosen = chosen.where(versions.c.state.in_([state.value for state in states]))
     if names is not None:
         chosen = chosen.where(versions.c.version.in_(names))
     if up_to is not None:
@@ -178,10 +193,38 @@ async def ancestry(db: Connection, version: str | None) -> list[int]:
     return batch_ids
 
 
-async def update_version(store: Store, version: str, **fields: Any) -> None:
-    """Change a version's `benchmark`, `verdict` or `reason`."""
-    async with store.write() as db:
-        await db.execute(update(versions).where(versions.c.version == version).values(fields))
+async def save_benchmark(db: Connection, version: str, benchmark: Mapping[str, Any]) -> None:
+    """Store the summary of a version's latest trial. `pipeline.lifecycle` moves its state too."""
+    chosen = update(versions).where(versions.c.version == version)
+    await db.execute(chosen.values(benchmark=benchmark, incumbent=benchmark["incumbent_version"]))
+
+
+async def save_verdict(
+    db: Connection, version: str, verdict: Verdict | None, reason: str | None
+) -> None:
+    """Store a version's verdict. `pipeline.lifecycle` moves its state too."""
+    chosen = update(versions).where(versions.c.version == version)
+    await db.execute(chosen.values(verdict=verdict.value if verdict else None, reason=reason))
+
+
+async def failed_versions(store: Store, before: datetime, folders: Sequence[str]) -> list[str]:
+    """Return the versions in these folders that are older than a time and of no further use.
+
+    They did not pass and were never deployed. An archetype's newest is spared, for another trial.
+    """
+    newest = select(func.max(versions.c.batch_id)).group_by(versions.c.archetype).correlate(None)
+    named = or_(*(column == versions.c.version for column in deployments.c["version", "canary"]))
+    failed = select(versions.c.version).where(
+        versions.c.verdict != Verdict.PROMOTED.value,
+        versions.c.created_at < before,
+        versions.c.batch_id.not_in(newest),
+        ~exists().where(named),
+    )
+    found: list[str] = []
+    async with store.read() as db:
+        for page in pages(folders):
+            found += await db.scalars(failed.where(versions.c.folder.in_(page)))
+    return found
 
 
 def _from_row(store: Store, row: Row[Any]) -> ModelVersion:

@@ -22,6 +22,7 @@ from babylon_rl.errors import (
     TrainingError,
     UnavailableError,
 )
+from babylon_rl.evaluation.history import list_evaluations
 from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.runner import yardstick
 from babylon_rl.flows.evaluate import ab_test, benchmark
@@ -42,8 +43,8 @@ from babylon_rl.store.leases import TRAINING, lease, lease_holder
 from babylon_rl.store.postgres import Postgres
 from babylon_rl.store.runs import last_run
 from babylon_rl.store.tables import batch_members, trajectories
-from babylon_rl.store.versions import list_versions, update_version
-from babylon_rl.tasks import data, evaluations, machine, models, release, triggers
+from babylon_rl.store.versions import list_versions
+from babylon_rl.tasks import data, evaluations, machine, models, release, runs, triggers
 from tests import game_database, tiny
 from tests.versions import add_version
 
@@ -52,7 +53,8 @@ STAGES = [
     machine.prune,
     data.ingest,
     data.score,
-    data.select_batch,
+    runs.find_work,
+    models.select_batch,
     models.fit,
     release.archive,
     models.benchmark,
@@ -164,6 +166,7 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         "prune",
         "ingest",
         "score",
+        "find-work",
         "archive",
         "benchmark",
         "gate",
@@ -240,12 +243,38 @@ async def test_an_hour_mends_the_games_tables(postgres, store, settings, monkeyp
         assert await game.fetchval("SELECT status FROM trained_models") == "deployed"
 
 
-async def test_a_backfill_says_when_a_canary_holds_it_up(store, settings):
-    canary, waiting = [(await add_version(store)).version for _ in range(2)]
-    await update_version(store, waiting, benchmark={"incumbent_version": None})
-    await deployments.deploy(store, store.opened_with, canary, percent=10)
-    with pytest.raises(RegistryError, match=f"waits for the canary {canary}"):
-        await backfill(*["2025-01-01T00:00"] * 2, overrides={"home": str(settings.home)})
+async def test_while_a_canary_runs_the_loop_trains_and_the_winner_waits(run, store, monkeypatch):
+    monkeypatch.setattr(ModelPool, "player", oracle_for_adapters)
+    await deployments.deploy(
+        store, store.opened_with, (await add_version(store)).version, percent=9
+    )
+    await add_version(store)
+    result = await run({"readiness.force": True})
+    assert (result.version, result.state, result.live_version) == ("v1.0.2", "passed", None)
+
+
+async def test_one_run_trains_each_archetype_on_a_budget_of_its_own(run, store, monkeypatch):
+    monkeypatch.setattr(ModelPool, "player", oracle_for_adapters)
+    listed = {"training.archetypes": "Trader,nobody,default", "readiness.force": True}
+    last = await run(listed | {"gate.tests_per_day": 1, "training.max_steps": 2})
+    outcomes = {result.archetype: result.outcome for result in (*last.others, last)}
+    assert (outcomes["nobody"], outcomes["default"]) == ("not_ready", "promoted")
+    assert [trial["level"] for trial in await list_evaluations(store)] == [0.05, 0.05]
+    assert last.evidence_reason == "The store holds no logs but the simulator's."
+
+
+async def test_one_archetypes_failure_does_not_hold_up_the_next(run, store, monkeypatch):
+    async def train_candidate(store, settings, batch_id):
+        if settings.training.archetype == "trader":
+            raise TrainingError("It diverged.")
+        return await real(store, settings, batch_id)
+
+    real = models.train_candidate
+    monkeypatch.setattr(models, "train_candidate", train_candidate)
+    listed = {"training.archetypes": "trader,default", "readiness.force": True}
+    with pytest.raises(TrainingError, match="diverged"):
+        await run(listed | {"training.max_steps": 1})
+    assert [model.archetype for model in await list_versions(store)] == ["default"]
 
 
 async def test_with_no_source_it_is_not_ready():
@@ -280,11 +309,11 @@ async def triggered():
         flow_id = await client.create_flow(train)
         deployment = await client.create_deployment(flow_id, "cpu")
 
-        async def runs():
+        async def listed():
             return [one for one in await client.read_flow_runs() if one.deployment_id == deployment]
 
-        runs.start = partial(client.create_flow_run_from_deployment, deployment)
-        yield runs
+        listed.start = partial(client.create_flow_run_from_deployment, deployment)
+        yield listed
         await client.delete_deployment(deployment)
 
 

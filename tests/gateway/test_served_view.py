@@ -15,12 +15,13 @@ from babylon_rl.models.chat import ChatFormat
 from babylon_rl.models.view_file import VIEW_FILE, load_view
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.store.tables import batches
-from babylon_rl.store.versions import get_version, register, update_version
+from babylon_rl.store.versions import get_version, register
 from babylon_rl.training.samples import LoggedReply, SampleEncoder
 from babylon_rl.training.trainer import Work, fit
 from tests import lessons, tiny
 from tests.gateway.test_gateway import noted
 from tests.long_prompts import REPLY, long_prompt
+from tests.versions import judge
 
 EPISODES = [[LoggedReply(long_prompt(number), REPLY, 1)] for number in range(10, 32)]
 PROMPT = EPISODES[0][0].prompt
@@ -58,7 +59,7 @@ async def version(store, trained):
         batch_id = (await db.execute(insert(batches).returning(batches.c.id))).scalar_one()
     adapter = shutil.copytree(trained[0], store.home / "models/.new/adapter")
     name = await register(store, store.opened_with.public(), batch_id, adapter, dict(trained[1]))
-    await update_version(store, name, verdict="promoted")
+    await judge(store, name)
     await deploy(store, name)
     return await get_version(store, name)
 

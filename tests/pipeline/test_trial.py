@@ -16,9 +16,9 @@ from babylon_rl.evaluation.runner import play, yardstick
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.next_action import next_action
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.results import result_for
-from babylon_rl.release.deployments import unfinished_version
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import GateSettings
 from babylon_rl.sim.recorder import Recording, generate
@@ -72,6 +72,7 @@ async def test_replay_waits_for_evidence_then_promotes_and_reports(
     first = await trial.benchmark(store, settings, version)
     verdict, reason = await trial.gate(store, settings, version)
     assert (first["evidence"], verdict) == ("replay", "inconclusive")
+    assert first["evidence_reason"] == "The store holds logs that the simulator did not write."
     assert 0 < first["available"] <= 4
     assert f"At least {first['lacking']} more" in reason
     assert await trial.version_with_new_evidence(store, settings) is None
@@ -183,7 +184,7 @@ async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
     for holds_up_the_loop in (version, None):
         with pytest.raises(ModelError, match="did not take effect"):
             await trial.benchmark(store, remote, version)
-        assert await unfinished_version(store) == holds_up_the_loop
+        assert (await next_action(store, settings, "default")).version == holds_up_the_loop
     vllm.ignores_adapters, vllm.is_down = False, True
     with pytest.raises(UnavailableError):
         await trial.benchmark(store, remote, version)

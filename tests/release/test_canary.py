@@ -12,12 +12,12 @@ from babylon_rl import deploy, open_store, rollback
 from babylon_rl.gateway.routing import version_for
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.ingest import ingest
-from babylon_rl.release import deployments
 from babylon_rl.release.canary import Agent, level_at, look_due, rule, watch
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import CanarySettings
 from babylon_rl.store.deployments import current_routes, live_version
 from babylon_rl.store.tables import calls
+from babylon_rl.store.versions import get_version
 from tests import records
 from tests.services import web_app
 from tests.versions import add_version
@@ -96,10 +96,7 @@ async def test_a_harmful_canary_is_rolled_back_for_good(store, logs, canary, har
         canary,
     )
     assert await traffic(store, logs, canary) == set()
-    assert (await deployments.rolled_back(store), await deployments.unfinished_version(store)) == (
-        {canary},
-        None,
-    )
+    assert (await get_version(store, canary)).state == "rolled_back"
 
 
 def test_one_test_agent_whose_calls_all_fail_is_enough():

@@ -12,12 +12,14 @@ from babylon_rl.errors import RegistryError, TrainingError
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.batch import load_batch
 from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.next_action import next_action
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.release import deployments
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store.deployments import deployment_history, live_version
-from babylon_rl.store.versions import get_version, list_versions, update_version
+from babylon_rl.store.versions import get_version, list_versions
 from tests.records import START, lines, put, row
+from tests.versions import judge
 
 
 @pytest.fixture
@@ -57,11 +59,7 @@ class Loop:
     async def train(self, verdict="promoted"):
         batch_id = await save_batch(self.store, await self.plan())
         version = await train_candidate(self.store, self.settings, batch_id)
-        against = {
-            "incumbent_version": await live_version(self.store, self.settings.training.archetype)
-        }
-        await update_version(self.store, version, verdict=verdict, benchmark=against)
-        return version
+        return await judge(self.store, version, verdict)
 
     async def new_version(self, verdict="promoted"):
         await self.log_hours()
@@ -129,7 +127,7 @@ async def test_rollback_goes_back_one_deploy_at_a_time(loop, store):
     for version in (first, second, second):
         await deploy(store, version)
     assert (await rollback(store)).version == first == await live_version(store)
-    assert await deployments.unfinished_version(store) is None
+    assert (await next_action(store, loop.settings, "default")).version is None
     assert await deployments.promote(store, store.opened_with, second) is None
     assert (await rollback(store)).version is None
     with pytest.raises(RegistryError, match="nothing to roll back"):
@@ -150,7 +148,6 @@ async def test_a_version_that_did_not_pass_takes_force_and_a_reason(loop, store)
 
 async def test_of_two_that_beat_the_same_incumbent_only_one_goes_live(loop, store):
     rivals = await loop.new_version(), await loop.new_version()
-    assert await deployments.unfinished_version(store) == rivals[1]
     await asyncio.gather(
         *(deployments.promote(store, store.opened_with, version) for version in rivals)
     )
@@ -163,7 +160,7 @@ async def test_deploys_from_any_caller_take_turns(loop, store, monkeypatch):
         await asyncio.sleep(0.3)
         seen.append(model.version)
 
-    seen, (passed, chosen) = [], [await loop.new_version() for _ in range(2)]
+    seen, (chosen, passed) = [], [await loop.new_version() for _ in range(2)]
     monkeypatch.setattr(deployments, "make_ready", load)
     await asyncio.gather(
         deployments.promote(store, store.opened_with, passed), deploy(store, chosen)
@@ -177,7 +174,7 @@ async def test_a_version_whose_adapter_is_gone_cannot_go_live(loop, store):
     with pytest.raises(RegistryError, match="missing"):
         await deploy(store, version)
     assert await live_version(store) is None
-    assert await deployments.unfinished_version(store) is None
+    assert (await next_action(store, loop.settings, "default")).version is None
 
 
 async def test_rollback_passes_over_a_version_whose_adapter_is_gone(loop, store):

@@ -104,4 +104,5 @@ def test_an_archive_holds_the_original_records(home, restored):
 
 
 def test_an_archive_holds_the_outcomes_that_settle_its_trades(restored):
+    restored.cli("score")
     assert restored.cli("status")["trades"]["settled"] > 0

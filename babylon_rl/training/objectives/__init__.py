@@ -1,8 +1,9 @@
 """The objectives, each a pure function that gives a loss, and which one suits a source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any
+
+from babylon_rl.store.scores import DecisionScore
 
 
 class Objective(StrEnum):
@@ -11,12 +12,12 @@ class Objective(StrEnum):
     IMITATION = "imitation"
 
 
-def choose_objective(setting: str, decisions: Sequence[Mapping[str, Any]]) -> Objective:
+def choose_objective(setting: str, decisions: Sequence[DecisionScore]) -> Objective:
     """Return the objective that is set or, for `auto`, the one that most decisions allow."""
     if setting != "auto":
         return Objective(setting)
-    if 2 * sum(bool(decision.get("lists_actions")) for decision in decisions) > len(decisions):
+    if 2 * sum(decision.lists_actions for decision in decisions) > len(decisions):
         return Objective.EXACT
-    if 2 * sum(bool(decision.get("demonstration")) for decision in decisions) > len(decisions):
+    if 2 * sum(decision.demonstration for decision in decisions) > len(decisions):
         return Objective.IMITATION
     return Objective.TAPERED
