@@ -9,8 +9,9 @@ import json
 
 import numpy as np
 
-from babylon_rl.release.canary import Agent, look_due, rule
+from babylon_rl.release.canary import analysis_due, decide
 from babylon_rl.settings import CanarySettings
+from babylon_rl.store.canaries import AgentRecord
 
 SETTINGS, CALLS_AN_HOUR = CanarySettings(), 10
 
@@ -25,13 +26,20 @@ def is_rolled_back(rng: np.random.Generator, agents: int, loss: float, failures:
         pnl = skill + rng.standard_t(3, agents) / 3**0.5 - loss * picked
         totals = totals + np.vstack([failed / CALLS_AN_HOUR, pnl])
         every = [
-            Agent(hours * CALLS_AN_HOUR, *own, hours * 2) for own in (totals / hours).T.tolist()
+            AgentRecord(
+                calls=round(hours * CALLS_AN_HOUR),
+                errors=errors,
+                unreadable=unreadable,
+                pnl=pnl,
+                settled=round(hours * 2),
+            )
+            for errors, unreadable, pnl in (totals / hours).T.tolist()
         ]
         sides = (
             [one for one, side in zip(every, picked, strict=True) if side == s] for s in (1, 0)
         )
-        look = look_due(hours, last, SETTINGS)
-        action, last = rule(*sides, look, hours, SETTINGS).action, last if look is None else look
+        look = analysis_due(hours, last, SETTINGS)
+        action, last = decide(*sides, look, hours, SETTINGS).action, last if look is None else look
         if action == "widen":
             percent, hours, totals, last = 3 * percent, 0, 0, -1
         if action == "roll back" or percent >= 100:

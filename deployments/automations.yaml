@@ -51,6 +51,7 @@
   actions:
     - type: call-webhook
       payload: >-
-        {"flow": {{ flow.name | tojson }}, "run": {{ flow_run.name | tojson }},
+        {"event": "failure", "flow": {{ flow.name | tojson }}, "run": {{ flow_run.name | tojson }},
         "state": {{ flow_run.state.name | tojson }},
-        "text": {{ (flow.name ~ " " ~ flow_run.name ~ ": " ~ flow_run.state.message) | tojson }}}
+        "text": {{ (flow.name ~ " " ~ flow_run.name ~ ": " ~ flow_run.state.message)
+        | replace("&", "&amp;") | replace("<", "&lt;") | replace(">", "&gt;") | tojson }}}

@@ -10,7 +10,7 @@ from babylon_rl.tasks.secrets import resolve_settings
 
 
 @flow(name="benchmark", persist_result=False)
-async def benchmark(model: str | None = None, overrides: Overrides | None = None) -> dict[str, Any]:
+async def benchmark(model: str | None = None, overrides: Overrides = None) -> dict[str, Any]:
     """Measure one model beside doing nothing and trading at random.
 
     Args:
@@ -21,7 +21,7 @@ async def benchmark(model: str | None = None, overrides: Overrides | None = None
 
 
 @flow(name="ab-test", persist_result=False)
-async def ab_test(model_a: str, model_b: str, overrides: Overrides | None = None) -> dict[str, Any]:
+async def ab_test(model_a: str, model_b: str, overrides: Overrides = None) -> dict[str, Any]:
     """Play two models through the same evidence.
 
     Args:

@@ -19,7 +19,7 @@ async def deploy(
     agents: list[str] | None = None,
     force: bool = False,
     reason: str | None = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
 ) -> Deployment:
     """Make a version live, or a canary for some agents.
 
@@ -41,7 +41,7 @@ async def rollback(
     version: str | None = None,
     archetype: str | None = None,
     reason: str | None = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
 ) -> Deployment:
     """Withdraw the canary, or go back to what was live before.
 
@@ -51,13 +51,13 @@ async def rollback(
         reason: Why, for the history.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
-    own = {"training.archetype": archetype} if archetype else {}
-    return await roll_back(await resolve_settings((overrides or {}) | own), version, reason)
+    chosen = {"training.archetype": archetype} if archetype else {}
+    return await roll_back(await resolve_settings((overrides or {}) | chosen), version, reason)
 
 
 @flow(name="watch", persist_result=False)
 async def watch(
-    sources: list[Source] | None = None, overrides: Overrides | None = None
+    sources: list[Source] | None = None, overrides: Overrides = None
 ) -> list[dict[str, object]]:
     """Compare each canary's agents with the others, and widen it, wait, or roll it back.
 

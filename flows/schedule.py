@@ -1,20 +1,21 @@
 """Flows for the CPU pool, which ask for a GPU only once there is something to train."""
 
-from prefect import flow
+from prefect import State, flow
+from prefect.states import Completed
 
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.tasks import data
 from babylon_rl.tasks.release import mirror
 from babylon_rl.tasks.secrets import resolve_settings
-from babylon_rl.tasks.triggers import check_readiness, run_training, start_training
+from babylon_rl.tasks.triggers import check_freshness, check_readiness, run_training, start_training
 
 
 @flow(name="hourly", persist_result=False)
 async def hourly(
     sources: list[Source] | None = None,
     profile: str | None = None,
-    overrides: Overrides | None = None,
-) -> None:
+    overrides: Overrides = None,
+) -> State[None]:
     """Take in what is new, and start `train/<profile>` if that would have work to do.
 
     Args:
@@ -25,10 +26,14 @@ async def hourly(
     settings = await resolve_settings(overrides, profile)
     await data.ingest(settings, sources or [])
     await data.score(settings)
+    if settings.webhook_url:
+        await check_freshness(settings)
+    ending = "Idle"
     if await check_readiness(settings):
-        await start_training(settings, sources, overrides)
+        ending = "Started" if await start_training(settings, sources, overrides) else "Busy"
     if settings.game.write:
         await mirror(settings)
+    return Completed(name=ending)
 
 
 @flow(name="backfill", persist_result=False)
@@ -37,7 +42,7 @@ async def backfill(
     last_window: str,
     sources: list[Source] | None = None,
     profile: str | None = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
 ) -> None:
     """Train on a range of windows, however old, in as many runs of `train/<profile>` as it takes.
 
@@ -62,7 +67,7 @@ async def backfill(
 
 
 @flow(name="ingest", persist_result=False)
-async def ingest(sources: list[Source] | None = None, overrides: Overrides | None = None) -> None:
+async def ingest(sources: list[Source] | None = None, overrides: Overrides = None) -> None:
     """Read, dedupe and validate logs, and nothing more.
 
     Args:

@@ -5,23 +5,25 @@ from contextlib import suppress
 from prefect import flow
 
 from babylon_rl.errors import BabylonError
-from babylon_rl.flows.parameters import Overrides, Source
+from babylon_rl.flows.parameters import NO_OPTIONS, Options, Overrides, Source
 from babylon_rl.pipeline.next_action import ActionKind
 from babylon_rl.settings import Settings
 from babylon_rl.store.runs import RunResult
 from babylon_rl.tasks.data import ingest, score
 from babylon_rl.tasks.machine import check_machine, prune
 from babylon_rl.tasks.models import benchmark, deploy, fit, gate, select_batch
+from babylon_rl.tasks.naming import name_after_result, run_name
 from babylon_rl.tasks.release import archive
 from babylon_rl.tasks.runs import Run, recorded_run
 from babylon_rl.tasks.secrets import resolve_settings
 
 
-@flow(name="train", persist_result=False)
+@flow(name="train", persist_result=False, flow_run_name=run_name, on_completion=[name_after_result])
 async def train(
     sources: list[Source] | None = None,
     profile: str | None = None,
-    overrides: Overrides | None = None,
+    overrides: Overrides = None,
+    options: Options = NO_OPTIONS,
 ) -> RunResult:
     """Do whatever is outstanding, so that a missed, late or repeated run is harmless.
 
@@ -29,8 +31,9 @@ async def train(
         sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
         profile: The profile of settings to start from.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
+        options: The usual overrides, as fields of their own.
     """
-    settings = await resolve_settings(overrides, profile)
+    settings = await resolve_settings(options.over(overrides), profile)
     await check_machine(settings)
     async with recorded_run(settings) as run:
         with suppress(BabylonError, OSError):  # Its failure shows, and stops nothing.

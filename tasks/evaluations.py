@@ -13,12 +13,14 @@ from babylon_rl.tasks.policy import HOUR, publish, stage
 
 @stage(6 * HOUR)
 async def measure(settings: Settings, model: str | None) -> dict[str, Any]:
+    """Benchmark one model, and publish its figures."""
     async with _store_and_cards(settings) as store:
         return await _published("model-benchmark", await benchmark_model(store, settings, model))
 
 
 @stage(6 * HOUR)
 async def compare(settings: Settings, model_a: str, model_b: str) -> dict[str, Any]:
+    """Run an A/B test of two models, and publish their figures."""
     async with _store_and_cards(settings) as store:
         return await _published("ab-test", await ab_test(store, settings, model_a, model_b))
 

@@ -10,7 +10,7 @@ from babylon_rl.training.memory import check_hardware, visible_cards
 
 @stage(10 * MINUTE)
 async def check_machine(settings: Settings) -> None:
-    """First of all, so that a run on the wrong machine says just that."""
+    """Check that the profile fits this machine, before anything else can fail."""
     check_hardware(settings.for_job(), cards := await in_thread(visible_cards, settings.hardware))
     row = {"profile": settings.profile, "gpus": len(cards)}
     await publish("check-machine", "The profile can run here.", [row])
@@ -18,6 +18,7 @@ async def check_machine(settings: Settings) -> None:
 
 @stage(30 * MINUTE, retry_after=[2])
 async def prune(settings: Settings) -> None:
+    """Remove the checkpoints, adapters and logs that are past their retention."""
     async with open_store(settings) as store:
         pruned = await retention.prune(store, settings)
     await publish("prune", f"Removed {sum(pruned.values())} old things.", [pruned])

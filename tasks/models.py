@@ -8,7 +8,7 @@ from babylon_rl.release.deployments import promote
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
 from babylon_rl.store.versions import Verdict, get_version
-from babylon_rl.tasks.policy import HOUR, MINUTE, progress_artifact, publish, stage
+from babylon_rl.tasks.policy import HOUR, MINUTE, logged_progress, progress_artifact, publish, stage
 
 
 @stage(10 * MINUTE)
@@ -29,7 +29,9 @@ async def select_batch(settings: Settings, action: NextAction) -> int:
 async def fit(settings: Settings, batch_id: int) -> str:
     """Train an adapter and register it."""
     async with open_store(settings) as store, progress_artifact("fit-progress", "Training"):
-        model = await get_version(store, await train_candidate(store, settings, batch_id))
+        with logged_progress():
+            version = await train_candidate(store, settings, batch_id)
+        model = await get_version(store, version)
     row = {name: model.metrics[name] for name in ("steps", "tokens", "computed_tokens", "seconds")}
     description = f"Trained {model.version} on {model.trajectories} trajectories."
     await publish("fit", description, [row | model.metrics["samples"]])
@@ -42,7 +44,8 @@ async def fit(settings: Settings, batch_id: int) -> str:
 async def benchmark(settings: Settings, version: str) -> None:
     """Play the candidate and the live model through the same fresh evidence."""
     async with open_store(settings) as store:
-        result = await trial.benchmark(store, settings, version)
+        with logged_progress():
+            result = await trial.benchmark(store, settings, version)
     rows = [{"player": player, **figures} for player, figures in result["summary"].items()]
     await publish(
         "benchmark",

@@ -6,8 +6,8 @@ about, so a cached result would be stale. Each asks the store instead what is le
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -80,8 +80,27 @@ async def progress_artifact(key: str, label: str) -> AsyncIterator[None]:
     await show()
 
 
+@contextmanager
+def logged_progress() -> Iterator[None]:
+    """Write a line to the run's log whenever a long loop has done another tenth of its work."""
+    logger = get_run_logger()
+    tenths: dict[str, int] = {}
+
+    def log(label: str, done: int, total: int) -> None:
+        tenth = 10 * done // max(total, 1)
+        if tenths.get(label) != tenth:
+            tenths[label] = tenth
+            logger.info("%s: %d of %d.", label, done, total)
+
+    with reporting_to(log):
+        yield
+
+
 async def publish(key: str, description: str, rows: Iterable[Mapping[str, Any]]) -> None:
-    """The work is in our own store, so it is not done again just because Prefect is away."""
+    """Log a stage's result, and show it in Prefect as a table.
+
+    The work is in our own store, so it is not done again just because Prefect is away.
+    """
     get_run_logger().info("%s", description)
     with suppress(httpx.HTTPError):
         await acreate_table_artifact([dict(row) for row in rows], key=key, description=description)

@@ -31,6 +31,7 @@ async def deploy_version(
     force: bool,
     reason: str | None,
 ) -> Deployment:
+    """Make a version live, or a canary, as an operator has asked."""
     async with open_store(settings) as store:
         done = await deployments.deploy(
             store, settings, version, force=force, reason=reason, percent=percent, agents=agents
@@ -42,7 +43,10 @@ async def deploy_version(
 
 @stage(10 * MINUTE, retry_after=[])
 async def roll_back(settings: Settings, version: str | None, reason: str | None) -> Deployment:
-    """It waits for no lease, as it is urgent. It is not retried, as a second would go further."""
+    """Withdraw the canary, or undo the last deploy.
+
+    It is urgent, so it waits for no lease. It is not retried, since a second would go further.
+    """
     async with open_store(settings) as store:
         done = await deployments.rollback(
             store, settings, reason, settings.training.archetype, version
@@ -52,19 +56,21 @@ async def roll_back(settings: Settings, version: str | None, reason: str | None)
 
 @stage(30 * MINUTE)
 async def mirror(settings: Settings) -> None:
-    """Mends the game's tables, should they have missed a deploy or a rollback."""
+    """Bring the game's tables up to date, in case they missed a deploy or a rollback."""
     async with open_store(settings) as store:
         await deployments.sync_game_tables(store, settings)
 
 
 @stage(5 * MINUTE)
 async def has_canaries(settings: Settings) -> bool:
+    """Tell whether any archetype has a canary."""
     async with open_store(settings) as store:
         return any(route.canary for route in (await current_routes(store)).values())
 
 
 @stage(10 * MINUTE)
 async def look_at_canaries(settings: Settings) -> list[dict[str, object]]:
+    """Widen, roll back or leave each canary, and publish what was decided."""
     async with open_store(settings) as store:
         news = await watch(store, settings)
     await publish("canaries", f"{len(news)} canaries were looked at.", news)

@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 
 from babylon_rl.errors import BabylonError, LeaseError, StoppedError
 from babylon_rl.evaluation.report import write_run_report
+from babylon_rl.operations.alerts import alert_on_rejections
 from babylon_rl.pipeline.lifecycle import record_lost_adapters
 from babylon_rl.pipeline.next_action import NextAction, next_action
 from babylon_rl.pipeline.results import result_for, result_when_waiting
@@ -62,8 +63,9 @@ class Run:
         return (await get_version(self.store, version)).state is VersionState.PASSED
 
     async def report(self, version: str) -> None:
-        """Write the report on a version that this run has judged or deployed."""
+        """Write the report on a version that this run has judged, and any alert about it."""
         await self._keep(await result_for(self.store, version))
+        await alert_on_rejections(self.store, self.settings, await get_version(self.store, version))
 
     @contextmanager
     def deferring_failure(self) -> Iterator[None]:

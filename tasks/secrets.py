@@ -17,7 +17,10 @@ _OF_LIBRARIES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "WAND
 async def resolve_settings(
     overrides: Mapping[str, Any] | None, profile: str | None = None
 ) -> Settings:
-    """Only a deployment's run reads blocks, so that a trial or a demo cannot reach production."""
+    """Return a run's settings, with any missing secrets taken from Prefect's blocks.
+
+    Only a deployment's run reads blocks, so that a trial or a demo cannot reach production.
+    """
     chosen = {**(overrides or {}), **({"profile": profile} if profile else {})}
     if deployment.id:
         known = load_settings(chosen)

@@ -12,6 +12,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import task_run
 
 from babylon_rl.errors import SettingsError, TrainingError
+from babylon_rl.operations.alerts import alert_on_stale_data
 from babylon_rl.operations.plan import training_deployment
 from babylon_rl.pipeline.next_action import NextAction, next_action
 from babylon_rl.settings import Settings
@@ -22,6 +23,13 @@ from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 _STARTING = timedelta(minutes=30)
 """A run that has been pending for longer is taken for dead."""
 _LONGEST_WAIT = timedelta(minutes=90)
+
+
+@stage(5 * MINUTE)
+async def check_freshness(settings: Settings) -> None:
+    """Send an alert if the logs have stopped coming."""
+    async with open_store(settings) as store:
+        await alert_on_stale_data(store, settings)
 
 
 @stage(10 * MINUTE)
@@ -41,13 +49,14 @@ async def check_readiness(settings: Settings) -> bool:
 @stage(5 * MINUTE)
 async def start_training(
     settings: Settings, sources: list[str] | None, overrides: dict[str, Any] | None
-) -> None:
-    """Start a run of `train`, unless one is at work or waiting for a worker."""
+) -> bool:
+    """Start a run of `train` unless one is at work or waiting, and tell whether it did."""
     async with open_store(settings) as store:
         busy = await lease_holder(store, TRAINING) or await _waiting_run(settings)
     run = None if busy else await _trigger(settings, sources, overrides, wait=False)
     news = f"Started the run {run.name}." if run else f"Started nothing, as {busy} is not done."
     await publish("start-training", news, [{"started": bool(run)}])
+    return bool(run)
 
 
 @stage(48 * HOUR)

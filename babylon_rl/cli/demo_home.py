@@ -28,7 +28,7 @@ _OWN = {
 
 
 async def claim_demo_home(call: Invocation) -> Path:
-    """Take `--home`, else BABYLON_RL_HOME if the demo may have it, else a folder of its own."""
+    """Empty a home for the demo and return it: `--home`, BABYLON_RL_HOME or the default."""
     asked = call.overrides.get("home")
     choices = [asked] if asked else filter(None, [os.getenv(f"{ENV_PREFIX}HOME"), DEFAULT])
     for choice in choices:

@@ -16,6 +16,7 @@ from babylon_rl.cli.models import STRATEGY_FLAGS
 from babylon_rl.cli.output import progress_bars
 from babylon_rl.cli.training import TRAINER_FLAGS, list_profiles
 from babylon_rl.errors import SettingsError, SourceError
+from babylon_rl.operations import plan
 from babylon_rl.progress import report
 from babylon_rl.settings import SECRETS, Settings, load_settings
 from babylon_rl.sim.recorder import Recording, generate
@@ -32,10 +33,10 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
 
     if call.config:
         raise SettingsError("The demo reads no config file. Change its settings with --set.")
-    own = {"training.seed": seed, "gate.stop_early": False} | call.overrides
-    load_settings(own, ambient=False)  # A mistake must not cost the last demo's results.
+    overrides = {"training.seed": seed, "gate.stop_early": False} | call.overrides
+    load_settings(overrides, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
-    settings = load_settings(own | {"home": home}, ambient=False)
+    settings = load_settings(overrides | {"home": home}, ambient=False)
     count = generate(home / "logs", Recording(seed=seed))
     call.out.say(f"Scripted agents played {count:,} episodes in a simulated market.")
     show_run(await _run_flow(settings, [str(home / "logs")]), call.out)
@@ -81,7 +82,10 @@ async def run(
 
 
 def storable_sources(call: Invocation, sources: list[str] | None) -> list[str]:
-    """Prefect stores a flow's parameters, so a database's URL moves into the call's settings."""
+    """Return the sources in a form that Prefect may store as parameters.
+
+    A database's URL may hold a password, so it moves into the call's settings.
+    """
     from babylon_rl.ingestion.listing import GAME_DATABASE, is_database, resolve_source
 
     resolved = [resolve_source(source) for source in sources or []]
@@ -98,17 +102,20 @@ async def _run_flow(settings: Settings, sources: list[str]) -> "RunResult":
     async with open_store(settings):
         pass  # A store that cannot be opened should say so before Prefect takes time to start.
     overrides = settings.dotted() | {name: None for name in SECRETS if not getattr(settings, name)}
-    os.environ.update(settings.secret_variables())
+    os.environ.update(settings.secret_variables() | plan.HEARTBEAT)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     with redirect_stdout(sys.stderr), progress_bars():
         report("Starting Prefect", 0, 1)
         async with prefect_server(settings.home):
+            from prefect import tags
+
             from babylon_rl.flows.train import train
 
             _hush_prefect()
             report("Starting Prefect", 1, 1)
-            return await train(sources, overrides=overrides)
+            with tags(plan.TAG):
+                return await train(sources, overrides=overrides)
 
 
 def _hush_prefect() -> None:

@@ -109,5 +109,5 @@ async def doctor(
     from babylon_rl.operations.doctor import examine
 
     findings = await examine(call.settings(), sources or (), train=train)
-    call.out.listing([asdict(one) for one in findings], "")
-    return int(any(one.status == "failed" for one in findings))
+    call.out.listing([asdict(finding) for finding in findings], "")
+    return int(any(finding.status == "failed" for finding in findings))

@@ -43,7 +43,8 @@ async def stored(call: Invocation) -> None:
     found = await stored_models.stored_models(call.settings())
     shown = ("version", "archetype", "base_model", "created_at")
     call.out.listing(
-        [{name: one.get(name) for name in shown} for one in found], "No version is in storage."
+        [{name: metadata.get(name) for name in shown} for metadata in found],
+        "No version is in storage.",
     )
 
 

@@ -28,7 +28,7 @@ from babylon_rl.settings import Settings
 async def apply(
     settings: Settings, sources: Sequence[str], kind: plan.PoolKind | None
 ) -> dict[str, str]:
-    """Returns each pool's type."""
+    """Create or update the pools, deployments and automations, and return each pool's type."""
     async with _client() as client:
         types = await _apply_pools(client, kind)
         await _apply_deployments(settings, sources)
@@ -37,7 +37,7 @@ async def apply(
 
 
 async def check_applied(settings: Settings) -> str:
-    """Raises unless the next hour would be run, and trained on."""
+    """Check that the next hour would be run and trained on, and describe the schedule."""
     training = plan.training_deployment(settings.profile)
     async with _client() as client:
         try:
@@ -48,10 +48,13 @@ async def check_applied(settings: Settings) -> str:
             raise SettingsError(
                 f"hourly/default or {training} is not deployed. Run `babylon-rl up`."
             ) from None
-        if hourly.paused or not any(one.active for one in hourly.schedules):
+        if hourly.paused or not any(schedule.active for schedule in hourly.schedules):
             raise SettingsError("The schedule of hourly/default is off. Resume it in the UI.")
-        for pool in sorted({str(one.work_pool_name) for one in (hourly, train)}):
-            if all(one.status != "ONLINE" for one in await client.read_workers_for_work_pool(pool)):
+        for pool in sorted({str(deployment.work_pool_name) for deployment in (hourly, train)}):
+            if all(
+                worker.status != "ONLINE"
+                for worker in await client.read_workers_for_work_pool(pool)
+            ):
                 raise SettingsError(
                     f"The pool {pool} has no worker. Run `babylon-rl up --worker {pool}`, or for "
                     f"containers `prefect worker start --pool {pool}`."
@@ -68,9 +71,9 @@ async def _check_recent_runs(client: PrefectClient, deployment_id: UUID) -> None
             recent | {"deployment_id": {"any_": [deployment_id]}}
         )
     )
-    states = [one.state for one in runs if one.state and one.state.is_final()]
-    if states and not any(one.is_completed() for one in states):
-        last = max(states, key=lambda one: one.timestamp)
+    states = [run.state for run in runs if run.state and run.state.is_final()]
+    if states and not any(state.is_completed() for state in states):
+        last = max(states, key=lambda state: state.timestamp)
         raise SettingsError(
             f"No hourly run has lately completed. The last was {last.name}: {last.message} "
             "Read its log in the UI."
@@ -124,8 +127,8 @@ async def _apply_automations(client: PrefectClient, settings: Settings) -> None:
         known = await client.read_automations_by_name(wanted["name"])
         if (action := wanted["actions"][0])["type"] == "call-webhook":
             if not settings.webhook_url:
-                for one in known:
-                    await client.delete_automation(one.id)
+                for outdated in known:
+                    await client.delete_automation(outdated.id)
                 continue
             headers = SecretDict({"Content-Type": "application/json"})
             block = Webhook(url=settings.webhook_url, headers=headers)

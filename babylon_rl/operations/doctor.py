@@ -35,6 +35,8 @@ _LEAST_FREE_GB = 5
 
 @dataclass(frozen=True)
 class CheckResult:
+    """What one check found, or why it failed or was skipped."""
+
     check: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -43,6 +45,7 @@ class CheckResult:
 async def examine(
     settings: Settings, sources: Sequence[str] = (), *, train: bool = False
 ) -> list[CheckResult]:
+    """Check each service and a sample of the logs and, with `train`, one step of training."""
     checks: list[tuple[str, Callable[[Settings], Awaitable[str | None]], str]] = [
         ("store", _store, ""),
         ("game database", _game_database, "DATABASE_URL is not set."),
@@ -176,7 +179,7 @@ async def _bridge(settings: Settings) -> str | None:
     remedy = "Start it, or check online.bridge_url and SIMULATION_BRIDGE_TOKEN."
     health = f"{url.rstrip('/')}/health"
     key = bearer(settings.bridge_token)
-    forks = await _ask(health, remedy, lambda it: it.get("canFork"), headers=key)
+    forks = await _ask(health, remedy, lambda reply: reply.get("canFork"), headers=key)
     return f"It answers, and {'can' if forks else 'cannot'} fork."
 
 
@@ -195,7 +198,7 @@ async def _wandb(settings: Settings) -> str | None:
     user = await _ask(
         f"{os.getenv('WANDB_BASE_URL', 'https://api.wandb.ai').rstrip('/')}/graphql",
         "Check WANDB_API_KEY, or set wandb.mode to offline.",
-        lambda it: it["data"]["viewer"]["username"],
+        lambda reply: reply["data"]["viewer"]["username"],
         auth=("api", key) if key else httpx.NetRCAuth(),
         json={"query": "{ viewer { username } }"},
     )

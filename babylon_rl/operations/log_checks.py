@@ -28,6 +28,7 @@ _NOVEMBER = (
 
 
 def check_accepted(sample: LogSample) -> str | None:
+    """Say what share of the records ingest would accept, and why it would refuse the rest."""
     if not (found := sample.accepted + sample.rejected.total()):
         return None
     lines = [f"{sample.accepted / found:.0%} of {found:,} records would be accepted."]
@@ -57,6 +58,7 @@ def check_readable(sample: LogSample) -> str | None:
 
 
 def check_settled(sample: LogSample) -> str | None:
+    """Say what share of the trades would settle, and why the rest would not."""
     trades = [env for env in sample.decisions if env.logged.trade]
     if not trades:
         return None
@@ -74,7 +76,11 @@ def check_settled(sample: LogSample) -> str | None:
         rewarded = sum(map(_brings_a_reward, sample.trajectories))
         return _unless_failed(lines, failed=2 * rewarded < len(sample.trajectories))
     for state, label in ((TradeState.WAITING, "Waiting"), (TradeState.UNSETTLED, "Never settled")):
-        causes = Counter[str](it.unknown for it in settlements if it.state is state and it.unknown)
+        causes = Counter[str](
+            settlement.unknown
+            for settlement in settlements
+            if settlement.state is state and settlement.unknown
+        )
         if causes:
             lines.append(f"{label}: {describe(causes)}.")
     if states[TradeState.UNSETTLED]:

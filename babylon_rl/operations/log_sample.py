@@ -25,6 +25,8 @@ _TRAJECTORIES = 100
 
 @dataclass(frozen=True)
 class LogSample:
+    """What ingest and replay made of a sample of the logs."""
+
     accepted: int
     rejected: Counter[str]
     """By code."""

@@ -10,6 +10,10 @@ from typing import Any, Literal
 from babylon_rl.settings import ENV_PREFIX, Settings
 
 CPU_POOL, GPU_POOL = POOLS = ("babylon-cpu", "babylon-gpu")
+TAG = "babylon-rl"
+"""The automations watch the runs that carry it."""
+HEARTBEAT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": "30"}
+"""A run with the tag needs this in its environment, or it is taken for dead."""
 PoolKind = Literal["process", "docker", "kubernetes"]
 
 _READ_LOGS = {"train", "hourly", "backfill", "ingest", "watch"}
@@ -17,31 +21,34 @@ _RUN_MODELS = {"train", "benchmark", "ab_test"}
 
 
 def training_deployment(profile: str) -> str:
+    """Return the name of the deployment that trains with a profile."""
     return f"train/{Path(profile).name}"
 
 
 def pools(kind: PoolKind) -> list[dict[str, Any]]:
+    """Return the definitions of the two work pools, of one type."""
     return list(_read(f"deployments/pools/{kind}.yaml"))
 
 
 def automations() -> list[dict[str, Any]]:
+    """Return the definitions of the automations."""
     return list(_read("deployments/automations.yaml"))
 
 
 def project(settings: Settings, sources: Sequence[str]) -> dict[str, Any]:
-    """prefect.yaml, with these sources, and with this profile wherever a deployment names none."""
+    """Return prefect.yaml with these sources, and this profile where a deployment names none."""
     document: dict[str, Any] = _read("prefect.yaml")
     entries = document["deployments"]
-    own = Path(settings.profile).name
-    if all(entry["name"] != own for entry in entries):
-        entries.append(_read("prefect.yaml")["definitions"]["train"] | {"name": own})
+    profile = Path(settings.profile).name
+    if all(entry["name"] != profile for entry in entries):
+        entries.append(_read("prefect.yaml")["definitions"]["train"] | {"name": profile})
     for entry in entries:
         flow = entry["entrypoint"].rpartition(".")[2]
         pool = entry["work_pool"]
         parameters = entry.setdefault("parameters", {})
         if sources and flow in _READ_LOGS:
             parameters["sources"] = list(sources)
-        if flow == "train" and entry["name"] != own:
+        if flow == "train" and entry["name"] != profile:
             continue
         pool["job_variables"]["env"][f"{ENV_PREFIX}PROFILE"] = settings.profile
         if flow in ("train", "hourly", "backfill"):
@@ -55,7 +62,7 @@ def project(settings: Settings, sources: Sequence[str]) -> dict[str, Any]:
 
 
 def hourly_minute(settings: Settings) -> int:
-    """Just after a window closes."""
+    """Return the minute at which the hourly run starts, just after a window closes."""
     return (math.ceil(settings.windows.grace_minutes) + 1) % 60
 
 

@@ -18,11 +18,14 @@ _SCRATCH_DAYS = 1
 
 
 async def prune(store: Store, settings: Settings) -> dict[str, int]:
-    """Returns how many of each kind went. Hold the training lease, or a job may lose its folder."""
+    """Remove what is past its retention, and return how many of each kind went.
+
+    Hold the training lease, or a job may lose its folder.
+    """
     keep = settings.retention
     home = store.home
     jobs = job_folders(settings.for_job())
-    heavy = [one for job in jobs for one in (*job.glob("step-*"), *job.glob(".partial"))]
+    heavy = [path for job in jobs for path in (*job.glob("step-*"), *job.glob(".partial"))]
     logs = [*jobs, *home.glob("reports/*"), *home.glob("wandb/run-*")]
     pruned = {
         "checkpoints": await asyncio.to_thread(_remove_older, heavy, keep.checkpoint_days),

@@ -30,7 +30,7 @@ _LEASES_ON_DISK = "prefect.server.concurrency.lease_storage.filesystem"
 
 
 def server_url(home: Path) -> str | None:
-    """PREFECT_API_URL, else the server that `up` is running in this home."""
+    """Return PREFECT_API_URL, or else the URL of the server that `up` runs in this home."""
     return os.getenv("PREFECT_API_URL") or _address_of_up(home)
 
 
@@ -49,7 +49,10 @@ def _address_of_up(home: Path) -> str | None:
 async def prefect_server(
     home: Path, port: int | None = None, keep_days: float = 0
 ) -> AsyncIterator[str]:
-    """Yields the API's URL. One started on a given port has a UI, and other commands use it."""
+    """Find a Prefect server or start one, and yield the URL of its API.
+
+    A server that is started on a given port has a UI, and other commands use it.
+    """
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     ours = [f"http://{host}:{port}/api" for host in ("127.0.0.1", "localhost")]
@@ -68,8 +71,8 @@ async def prefect_server(
             await asyncio.sleep(0.25)
             continue
         try:
-            async with _own_server(folder, port, keep_days) as own:
-                yield own
+            async with _own_server(folder, port, keep_days) as started:
+                yield started
             return
         finally:
             lock.release()
@@ -86,12 +89,14 @@ async def prefect_server(
 
 
 def point_at(url: str) -> None:
+    """Make this process and its children use the Prefect server at a URL."""
     os.environ["PREFECT_API_URL"] = url
     for name in ("NO_PROXY", "no_proxy"):
         os.environ[name] = ",".join(filter(None, [os.getenv(name), "127.0.0.1"]))
 
 
 async def answers(url: str) -> bool:
+    """Tell whether a Prefect server answers at a URL."""
     try:
         async with httpx.AsyncClient(verify=url.startswith("https")) as client:
             return (await client.get(f"{url.rstrip('/')}/health")).status_code < 500

@@ -25,7 +25,10 @@ _GAP_IN_FULL, _GAP_WHEN_ROUNDED = 0.01, 0.2
 
 
 async def take_trial_step(settings: Settings) -> str:
-    """Nothing is registered. It holds the training lease, since a run would need the same cards."""
+    """Take one step of training, register nothing, and describe how it went.
+
+    It holds the training lease, since a run would need the same cards.
+    """
     check_hardware(settings.for_job(), visible_cards(settings.hardware))
     once = load_settings(settings.dotted() | _ONE_STEP, ambient=False)
     hardware = settings.hardware
@@ -47,7 +50,9 @@ async def take_trial_step(settings: Settings) -> str:
         f"{gaps['gradient_gap']:.1g} of the gradient."
     )
     in_full = (hardware.dtype, hardware.quantisation) == ("float32", "none")
-    if not all(one <= (_GAP_IN_FULL if in_full else _GAP_WHEN_ROUNDED) for one in gaps.values()):
+    if not all(
+        value <= (_GAP_IN_FULL if in_full else _GAP_WHEN_ROUNDED) for value in gaps.values()
+    ):
         raise TrainingError(
             f"{gap} That is too much, so do not train with this profile here. Try another version "
             "of torch, or hardware.dtype=float32, and report the card and the model."

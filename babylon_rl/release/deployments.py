@@ -7,13 +7,17 @@ from contextlib import suppress
 from babylon_rl.errors import BabylonError, RegistryError, SettingsError
 from babylon_rl.release.lifecycle import descendants_to_taint, follow_deployment
 from babylon_rl.release.replicas import make_ready
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.release.settings import ReleaseSettings
+from babylon_rl.release.webhook import send_alert
+from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.adapters import is_available
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.deployments import (
     Deployment,
+    Routes,
     append_deployment,
     deployment_history,
+    live_in,
     read_history,
     read_routes,
 )
@@ -24,7 +28,7 @@ from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_v
 
 async def deploy(
     store: Store,
-    settings: Settings,
+    settings: ReleaseSettings,
     version: str,
     *,
     force: bool = False,
@@ -48,11 +52,13 @@ async def deploy(
     async with lease(store, DEPLOYING):
         await make_ready(model, settings)
         async with store.write() as db:
+            before = await read_routes(db)
             deployment = await _go_live(db, model, reason, percent, agents, forced=forced)
+        await _alert(settings, before, deployment)
         return await _mirrored(store, settings, deployment)
 
 
-async def promote(store: Store, settings: Settings, version: str) -> Deployment | None:
+async def promote(store: Store, settings: ReleaseSettings, version: str) -> Deployment | None:
     """Deploy a version by `deploy.strategy` if it may go now, and otherwise return None."""
     async with store.read() as db:
         if not await may_promote(db, version):
@@ -63,7 +69,9 @@ async def promote(store: Store, settings: Settings, version: str) -> Deployment 
         async with store.write() as db:
             if not await may_promote(db, version):  # A rollback waits for no lease.
                 return None
+            before = await read_routes(db)
             deployment = await _go_live(db, model, model.reason, *settings.deploy.audience)
+        await _alert(settings, before, deployment)
         return await _mirrored(store, settings, deployment)
 
 
@@ -75,7 +83,7 @@ async def may_promote(db: Connection, version: str) -> bool:
 
 
 async def move_canary(
-    store: Store, settings: Settings, seen: Deployment, percent: int, reason: str
+    store: Store, settings: ReleaseSettings, seen: Deployment, percent: int, reason: str
 ) -> Deployment | None:
     """Move a canary to a percentage of the agents, where 0 withdraws it.
 
@@ -96,7 +104,7 @@ async def move_canary(
 
 async def rollback(
     store: Store,
-    settings: Settings,
+    settings: ReleaseSettings,
     reason: str | None = None,
     archetype: str = DEFAULT_ARCHETYPE,
     version: str | None = None,
@@ -111,7 +119,8 @@ async def rollback(
     if version:
         archetype = (await get_version(store, version)).archetype
     async with store.write() as db:
-        current = (await read_routes(db)).get(archetype)
+        before = await read_routes(db)
+        current = before.get(archetype)
         if current is None or not current.serving:
             raise RegistryError(
                 f"No {archetype} adapter is live, so there is nothing to roll back. "
@@ -121,10 +130,11 @@ async def rollback(
             deployment = await _withdraw(db, current, reason)
         else:
             deployment = await _go_back(db, current, reason, version, available)
+    await _alert(settings, before, deployment)
     return await _mirrored(store, settings, deployment)
 
 
-async def sync_game_tables(store: Store, settings: Settings) -> None:
+async def sync_game_tables(store: Store, settings: ReleaseSettings) -> None:
     """Mirror the registry into the game's tables, if `game.write` is on."""
     if settings.game.write:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
@@ -132,7 +142,7 @@ async def sync_game_tables(store: Store, settings: Settings) -> None:
         await mirror(store, settings.game, settings.database_url)
 
 
-def _available(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
+def _available(models: Sequence[ModelVersion], settings: ReleaseSettings) -> set[str]:
     """A rollback goes ahead, with what is on this machine, even when storage is away."""
     available = {model.version for model in models if model.has_adapter}
     with suppress(BabylonError):
@@ -228,7 +238,34 @@ async def _go_back(
     return deployment
 
 
-async def _mirrored(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
+async def _alert(settings: ReleaseSettings, before: Routes, after: Deployment) -> None:
+    archetype = after.archetype
+    previous = before.get(archetype)
+    if previous == after:
+        return
+    if previous and after.is_rollback:
+        event, version = "rollback", ", ".join(sorted(previous.serving - after.serving))
+        live = live_in({**before, archetype: after}, archetype) or "the base model"
+        text = f"{version} was rolled back, and {live} is live for {archetype}."
+    elif after.canary:
+        event, version = "promotion", after.canary
+        text = f"{version} is a canary for {archetype}, and serves {after.audience}."
+    else:
+        event, version = "promotion", after.version or ""
+        text = f"{version} is live for {archetype}."
+    await send_alert(
+        settings.webhook_url,
+        event,
+        f"{text} {after.reason or ''}".strip(),
+        version=version,
+        archetype=archetype,
+        action=after.action,
+        reason=after.reason,
+        percent=after.percent,
+    )
+
+
+async def _mirrored(store: Store, settings: ReleaseSettings, deployment: Deployment) -> Deployment:
     try:
         await sync_game_tables(store, settings)
     except BabylonError as error:

@@ -7,7 +7,6 @@ ever `ready`, and only the default archetype's live version is `deployed`.
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from pydantic import SecretStr
@@ -16,19 +15,19 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.settings.release import GameSettings
+from babylon_rl.store.batches import read_members
 from babylon_rl.store.database import Store, pages
+from babylon_rl.store.deployments import live_version
 from babylon_rl.store.locks import turn
 from babylon_rl.store.postgres import Postgres
-from babylon_rl.store.tables import batch_members, deployments, scores, trajectories, versions
-from babylon_rl.store.versions import ModelVersion, get_version, served_name
+from babylon_rl.store.versions import ModelVersion, get_version, served_name, version_summaries
 
 _NEEDED = ("trained_models", "training_batches", "trajectories")
 
 
 async def mirror(store: Store, settings: GameSettings, database_url: SecretStr | None) -> None:
-    """Bring the tables up to date, in one transaction. Doing it again changes nothing."""
+    """Bring the game's tables up to date, in one transaction. Doing it again changes nothing."""
     if database_url is None:
         raise SettingsError("game.write is on, but DATABASE_URL is not set. Set it.")
     server = Postgres(database_url.get_secret_value(), "DATABASE_URL")
@@ -62,34 +61,32 @@ def _reflect(connection: Connection, schema: str | None) -> dict[str, Table]:
 async def _write(
     store: Store, game: AsyncConnection, tables: dict[str, Table], prefix: str
 ) -> str | None:
-    """Returns the id of the live version's row."""
-    own = select(deployments).where(deployments.c.archetype == DEFAULT_ARCHETYPE)
-    async with store.read() as db:
-        live = await db.scalar(
-            own.with_only_columns(deployments.c.version).order_by(deployments.c.id.desc())
-        )
-        summaries = select(
-            *versions.c["version", "folder", "verdict", "reason", "benchmark"],
-            versions.c.metrics["prompt_view"].as_string().label("view_note"),
-        )
-        registered = (await db.execute(summaries.order_by(versions.c.created_at))).all()
-    names = {one.version: served_name(Path(one.folder)) for one in registered}
+    """Write the rows that have changed, and return the id of the live version's row."""
+    live = await live_version(store)
+    registered = await version_summaries(store)
+    names = {summary.version: served_name(summary.folder) for summary in registered}
     models = tables["trained_models"]
     now = _naive(datetime.now(UTC))
     written = {
         row.id: row
         for row in await game.execute(select(*models.c["id", "modelId", "status", "evalMetrics"]))
     }
-    for ours in registered:
-        status = "deployed" if ours.version == live else "archived" if ours.verdict else "training"
-        metrics = {"verdict": ours.verdict, "reason": ours.reason, "benchmark": ours.benchmark}
-        metrics |= {"promptView": ours.view_note} if ours.view_note else {}
-        row = written.get(names[ours.version])
+    for summary in registered:
+        status = "archived" if summary.verdict else "training"
+        if summary.version == live:
+            status = "deployed"
+        metrics = {
+            "verdict": summary.verdict,
+            "reason": summary.reason,
+            "benchmark": summary.benchmark,
+        }
+        metrics |= {"promptView": summary.view_note} if summary.view_note else {}
+        row = written.get(names[summary.version])
         if row and (row.status, row.evalMetrics) == (status, metrics):
             continue
-        model = await get_version(store, ours.version)
+        model = await get_version(store, summary.version)
         model_id = f"{prefix}-{model.version}"
-        if any(one.modelId == model_id and one is not row for one in written.values()):
+        if any(other.modelId == model_id and other is not row for other in written.values()):
             model_id += model.served_name.partition(model.version)[2]  # Another pipeline's.
         figures = (model.benchmark or {}).get("summary", {}).get("candidate", {})
         stamp: dict[str, dict[str, Any]] = {
@@ -118,7 +115,7 @@ async def _write(
             await _write_batch(store, game, tables, model, now)
         if figures and "benchmark_results" in tables:
             await _write_benchmark(game, tables["benchmark_results"], model, model_id)
-    return names.get(live)
+    return names[live] if live else None
 
 
 async def _write_batch(
@@ -128,15 +125,8 @@ async def _write_batch(
     model: ModelVersion,
     now: datetime,
 ) -> None:
-    query = (
-        select(
-            *trajectories.c["trajectory_id", "agent_id"], batch_members.c.reward, scores.c.opinions
-        )
-        .select_from(batch_members.join(trajectories).outerjoin(scores))
-        .where(batch_members.c.batch_id == model.batch_id)
-    )
     async with store.read() as db:
-        members = (await db.execute(query)).all()
+        members = await read_members(db, model.batch_id)
     await _upsert(
         game,
         tables["training_batches"],
@@ -144,8 +134,8 @@ async def _write_batch(
         batchId=model.served_name,
         baseModel=model.base_model,
         modelVersion=model.version,
-        trajectoryIds=json.dumps([one.trajectory_id for one in members]),
-        rewardsJson=json.dumps([one.reward for one in members]),
+        trajectoryIds=json.dumps([member.trajectory_id for member in members]),
+        rewardsJson=json.dumps([member.reward for member in members]),
         trainingLoss=model.metrics["curve"][-1]["loss"],
         status="completed",
         completedAt=_naive(model.created_at),
@@ -156,20 +146,20 @@ async def _write_batch(
     )
     for page in pages(members):
         await game.execute(
-            used.where(theirs.c.trajectoryId.in_([one.trajectory_id for one in page]))
+            used.where(theirs.c.trajectoryId.in_([member.trajectory_id for member in page]))
         )
-    marks: Sequence[dict[str, Any]] = [
+    judged: Sequence[dict[str, Any]] = [
         {
-            "which": one.trajectory_id,
-            "aiJudgeReward": said["judge"],
-            "aiJudgeReasoning": said["explanation"].replace("\0", ""),
+            "which": member.trajectory_id,
+            "aiJudgeReward": member.opinions.judge,
+            "aiJudgeReasoning": member.opinions.explanation.replace("\0", ""),
         }
-        for one in members
-        if (said := one.opinions or {}).get("explanation") is not None
+        for member in members
+        if member.opinions and member.opinions.explanation is not None
     ]
-    if marks:  # The game's own scores are never overwritten.
+    if judged:  # The game's own scores are never overwritten.
         unjudged = theirs.c.trajectoryId == bindparam("which"), theirs.c.aiJudgeReward.is_(None)
-        await game.execute(update(theirs).where(*unjudged).values(judgedAt=now), marks)
+        await game.execute(update(theirs).where(*unjudged).values(judgedAt=now), judged)
 
 
 async def _write_benchmark(

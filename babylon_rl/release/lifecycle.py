@@ -23,9 +23,8 @@ async def follow_deployment(db: Connection, before: Deployment | None, after: De
     """Move every version that a new deployment affects."""
     why = f" {after.reason}" if after.reason else ""
     ended = before.serving - after.serving if before else set()
-    is_rollback = after.action in ("rollback", "withdraw")
     for version in sorted(ended):
-        if is_rollback:
+        if after.is_rollback:
             await move(db, version, VersionState.ROLLED_BACK, f"It was rolled back.{why}")
         else:
             successor = after.canary or after.version
@@ -33,10 +32,10 @@ async def follow_deployment(db: Connection, before: Deployment | None, after: De
     if after.canary:
         await move(db, after.canary, VersionState.CANARY, f"It serves {after.audience}.{why}")
     if after.version and after.version != (before and before.version):
-        reason = "A rollback returned to it." if is_rollback else f"It was deployed.{why}"
+        reason = "A rollback returned to it." if after.is_rollback else f"It was deployed.{why}"
         await move(db, after.version, VersionState.LIVE, reason)
         await supersede_older(db, after.version)
-    if is_rollback:
+    if after.is_rollback:
         standings = await read_standings(db, after.archetype)
         for version, ancestor in descendants_to_taint(standings, ended).items():
             reason = f"It descends from {ancestor}, which was rolled back."

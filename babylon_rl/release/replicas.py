@@ -7,13 +7,16 @@ from babylon_rl.errors import RegistryError
 from babylon_rl.models.backend import prove_effect
 from babylon_rl.models.replica import load_on
 from babylon_rl.models.vllm import Vllm
-from babylon_rl.settings import Settings
+from babylon_rl.release.settings import ReleaseSettings
 from babylon_rl.store.adapters import fetch_adapter
 from babylon_rl.store.versions import ModelVersion
 
 
-async def make_ready(model: ModelVersion, settings: Settings) -> None:
-    """Raises if any replica refuses. A loaded adapter gets no traffic until the store says so."""
+async def make_ready(model: ModelVersion, settings: ReleaseSettings) -> None:
+    """Load a version on every replica and prove that it takes effect, or raise.
+
+    A loaded adapter gets no traffic until a deployment says so.
+    """
 
     def load(url: str) -> None:
         with closing(Vllm(url, settings)) as replica:
@@ -30,7 +33,7 @@ async def make_ready(model: ModelVersion, settings: Settings) -> None:
     await asyncio.gather(*(asyncio.to_thread(load, url) for url in settings.vllm.urls))
 
 
-def _prove_here(model: ModelVersion, settings: Settings) -> None:
+def _prove_here(model: ModelVersion, settings: ReleaseSettings) -> None:
     from babylon_rl.models.local import LocalModel
 
     local = LocalModel(model.base_model, settings.hardware)

@@ -13,11 +13,11 @@ from babylon_rl.gateway.routing import archetype_asked_for, version_for
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
 from babylon_rl.settings.release import ServeSettings
-from babylon_rl.store.database import Store, pages
+from babylon_rl.store.call_history import answered_digests, calls_since
+from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, Routes, deployment_history
 from babylon_rl.store.postgres import Postgres
-from babylon_rl.store.tables import calls
-from babylon_rl.store.versions import list_versions
+from babylon_rl.store.versions import served_name, version_summaries
 
 _GRACE = timedelta(seconds=2)
 _TEXTS = ("systemPrompt", "userPrompt", "response")
@@ -28,7 +28,7 @@ _PROVIDERS = ("huggingface", "phala")
 async def usage(
     store: Store, serve: ServeSettings, database_url: SecretStr | None
 ) -> list[dict[str, Any]]:
-    """For the last day: each agent's calls to each model, and how many were not as deployed."""
+    """Count each agent's calls to each model in the last day, and those not as deployed."""
     since = datetime.now(UTC) - timedelta(days=1)
     history = await deployment_history(store)
     states: list[dict[str, Deployment]] = [{}]
@@ -43,16 +43,15 @@ async def usage(
 
     total = Counter[tuple[str, str, str]]()
     wrong = Counter[tuple[str, str, str]]()
-    served = select(*calls.c["agent", "archetype", "version", "created_at"])
     async with store.read() as db:
-        async for agent, archetype, version, time in await db.stream(
-            served.where(calls.c.created_at >= since)
-        ):
+        async for agent, archetype, version, time in calls_since(db, since):
             wanted = {version_for(routes, archetype, agent) or "base" for routes in around(time)}
             total["gateway", agent, version] += 1
             wrong["gateway", agent, version] += version not in wanted
 
-    versions = {one.served_name: one.version for one in await list_versions(store)}
+    versions = {
+        served_name(known.folder): known.version for known in await version_summaries(store)
+    }
     logged, through_gateway = await _game_calls(store, serve, database_url, since)
     for agent, model, time in logged:
         # The log names no archetype, so any that this agent could have asked for will do.
@@ -102,16 +101,14 @@ async def _game_calls(
         .order_by(agents.c.agentId, logs.c.model, logs.c.timestamp.desc())
     )
     async with server.transaction() as game:
-        if not await game.run_sync(lambda it: inspect(it).has_table(logs.name, server.schema)):
+        if not await game.run_sync(
+            lambda connection: inspect(connection).has_table(logs.name, server.schema)
+        ):
             return [], set()
         logged = list(await game.execute(query))
         uses_alias = any(model in aliases for _, model, _ in logged)
         samples = list(await game.execute(newest)) if uses_alias else []
     digests = {(agent, model): call_digest(*texts) for agent, model, _, *texts in samples}
-    answered: set[str] = set()
     async with store.read() as db:
-        for page in pages(list(digests.values())):
-            answered.update(
-                await db.scalars(select(calls.c.digest).where(calls.c.digest.in_(page)))
-            )
+        answered = await answered_digests(db, list(digests.values()))
     return logged, {caller for caller, digest in digests.items() if digest in answered}

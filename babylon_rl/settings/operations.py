@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from babylon_rl.settings.fields import Section
 
@@ -18,3 +18,12 @@ class RetentionSettings(Section):
     """How long an adapter is kept if it did not pass and was never deployed."""
     log_days: Days = 30
     """How long training logs, reports and the records of runs are kept."""
+
+
+class AlertSettings(Section):
+    """These say when [alerts](operating.md#alerts) are posted to `webhook_url`."""
+
+    rejections: PositiveInt = 3
+    """An alert is sent each time that the gate has rejected this many more versions in a row."""
+    stale_hours: PositiveFloat = 3
+    """An alert is sent when the newest trajectory is older than this."""

@@ -15,7 +15,7 @@ from babylon_rl.settings.data import (
 )
 from babylon_rl.settings.fields import ENV_PREFIX, AbsolutePath, Places, Secret, secret_text
 from babylon_rl.settings.job import JobSettings
-from babylon_rl.settings.operations import RetentionSettings
+from babylon_rl.settings.operations import AlertSettings, RetentionSettings
 from babylon_rl.settings.release import (
     BenchmarkSettings,
     CanarySettings,
@@ -86,8 +86,7 @@ class Settings(BaseSettings):
     fallback_api_key: Secret = None
     """The key for `serve.fallback_url`."""
     webhook_url: Secret = None
-    """Each change that [the canary's watch](serving.md#canaries) makes is posted to this URL as
-    JSON."""
+    """[Alerts](operating.md#alerts) are posted to this URL as JSON that Slack accepts."""
     ingest: IngestSettings = IngestSettings()
     windows: WindowSettings = WindowSettings()
     rules: GameRules = GameRules()
@@ -108,6 +107,7 @@ class Settings(BaseSettings):
     storage: StorageSettings = StorageSettings()
     game: GameSettings = GameSettings()
     retention: RetentionSettings = RetentionSettings()
+    alerts: AlertSettings = AlertSettings()
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:

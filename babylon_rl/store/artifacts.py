@@ -18,18 +18,21 @@ METADATA = "metadata.json"
 
 @dataclass(frozen=True)
 class ArtifactStore:
+    """Named folders under one prefix of blob storage."""
+
     blobs: Blobs
     prefix: str
 
     def upload(self, name: str, folder: Path, metadata: dict[str, Any]) -> None:
+        """Store a folder's files and its metadata under a name, in place of any before."""
         with TemporaryDirectory() as scratch:
             (note := Path(scratch, METADATA)).write_text(
                 json.dumps(metadata, indent=2, default=str)
             )
             files = {
-                one.relative_to(folder).as_posix(): one
-                for one in folder.rglob("[!.]*")
-                if one.is_file()
+                path.relative_to(folder).as_posix(): path
+                for path in folder.rglob("[!.]*")
+                if path.is_file()
             }
             files = {checked(part): path for part, path in files.items() if part != MANIFEST} | {
                 METADATA: note
@@ -46,7 +49,7 @@ class ArtifactStore:
                 self.blobs.delete(stale)
 
     def download(self, name: str, target: Path) -> None:
-        """The target appears only once every file has been checked."""
+        """Copy a stored folder to a target, which appears once every file has been checked."""
         root = self._root(name)
         stored = self.blobs.names(root)
         if f"{root}/{MANIFEST}" not in stored:
@@ -63,14 +66,16 @@ class ArtifactStore:
                     raise StoreError(f"{root}/{part} is missing or was altered. Upload it again.")
 
     def names(self) -> list[str]:
-        """Of those that are whole."""
+        """Return the names of the folders that are whole."""
         paths = (name.split("/") for name in self.blobs.names(self.prefix))
         return [parts[1] for parts in paths if parts[2:] == [MANIFEST]]
 
     def holds(self, name: str) -> bool:
+        """Tell whether a whole folder is stored under a name."""
         return f"{self._root(name)}/{MANIFEST}" in self.blobs.names(self._root(name))
 
     def metadata(self, name: str) -> dict[str, Any]:
+        """Return the metadata that a folder was stored with."""
         with TemporaryDirectory() as scratch:
             self.blobs.get(f"{self._root(name)}/{METADATA}", path := Path(scratch, METADATA))
             try:
@@ -79,10 +84,11 @@ class ArtifactStore:
                 raise StoreError(f"{name}'s {METADATA} was altered. Upload it again.") from error
 
     def delete(self, name: str) -> None:
+        """Delete a stored folder, beginning with its manifest."""
         if not (stored := self.blobs.names(root := self._root(name))):
             raise StoreError(f"{root} is not in storage. Check the name and storage.url.")
-        for one in [f"{root}/{MANIFEST}", *stored]:
-            self.blobs.delete(one)
+        for blob in [f"{root}/{MANIFEST}", *stored]:
+            self.blobs.delete(blob)
 
     def _root(self, name: str) -> str:
         return f"{self.prefix}/{checked(name.replace('/', ' '))}"

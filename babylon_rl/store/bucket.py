@@ -21,9 +21,9 @@ def list_objects(url: str) -> Iterator[tuple[str, str, int]]:
     with _explained(url):
         paginator = _client(os.getpid()).get_paginator("list_objects_v2")
         for page in paginator.paginate(Bucket=bucket, Prefix=key):
-            for one in page.get("Contents", []):
-                if one["Key"] == key or one["Key"].startswith(folder):
-                    yield f"s3://{bucket}/{one['Key']}", one["ETag"], one["Size"]
+            for item in page.get("Contents", []):
+                if item["Key"] == key or item["Key"].startswith(folder):
+                    yield f"s3://{bucket}/{item['Key']}", item["ETag"], item["Size"]
 
 
 def open_object(url: str) -> BinaryIO:

@@ -37,6 +37,11 @@ class Deployment:
         return {version for version in (self.version, self.canary) if version}
 
     @property
+    def is_rollback(self) -> bool:
+        """Tell whether it took a live version or a canary down."""
+        return self.action in ("rollback", "withdraw")
+
+    @property
     def audience(self) -> str:
         """Say in words which agents get the canary."""
         share = [f"{self.percent}% of agents"] if self.percent else []

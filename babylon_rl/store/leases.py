@@ -30,27 +30,28 @@ DEPLOYING = "deploying"
 
 @asynccontextmanager
 async def lease(store: Store, name: str) -> AsyncIterator[None]:
-    """Wait for it, and hold it until the block ends."""
-    own = _Lease(name, store)
-    if holder := await own.take():
+    """Wait for the lease of this name, and hold it until the block ends."""
+    held = _Lease(name, store)
+    if holder := await held.take():
         logger.warning("Waiting for the %s lease, which %s holds.", name, holder)
         # Reading first, since a write would hold up the holder's own.
-        while await lease_holder(store, name) or await own.take():
+        while await lease_holder(store, name) or await held.take():
             await asyncio.sleep(0.5)
     # In a thread, with its own connection: the work may block this loop for longer than the term.
-    (keeper := Thread(target=asyncio.run, args=[own.keep()], daemon=True)).start()
+    (keeper := Thread(target=asyncio.run, args=[held.keep()], daemon=True)).start()
     try:
-        with guarded_by(own.check), reporting_to(own.stop_if_lost):
+        with guarded_by(held.check), reporting_to(held.stop_if_lost):
             yield
     finally:
-        own.ended.set()
+        held.ended.set()
         await asyncio.to_thread(keeper.join)
         with suppress(BabylonError):  # With the store away, it expires.
             async with store.write() as db:
-                await db.execute(delete(leases).where(own.row))
+                await db.execute(delete(leases).where(held.row))
 
 
 async def lease_holder(store: Store, name: str) -> str | None:
+    """Return who holds a lease, or None if nobody does."""
     async with store.read() as db:
         return await _holder(db, name)
 

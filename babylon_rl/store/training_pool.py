@@ -119,6 +119,14 @@ async def settled_hours(db: Connection) -> list[datetime]:
     return list(await db.scalars(query))
 
 
+async def newest_start(db: Connection) -> datetime | None:
+    """Return when the newest trajectory began, or None if none has a time."""
+    newest_hour = select(func.max(trajectories.c.hour)).correlate(None).scalar_subquery()
+    query = select(func.max(trajectories.c.start_time)).where(trajectories.c.hour == newest_hour)
+    newest: datetime | None = await db.scalar(query)
+    return newest
+
+
 async def has_real_logs(db: Connection) -> bool:
     """Tell whether any trajectory came from elsewhere than this package's simulator.
 

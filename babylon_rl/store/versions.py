@@ -78,6 +78,18 @@ class ModelVersion(BaseModel):
         return (self.adapter_path / "adapter_model.safetensors").is_file()
 
 
+class VersionSummary(BaseModel):
+    """A version's verdict and trial, without its settings and its training curve."""
+
+    version: str
+    folder: Path
+    """Where its adapter is, within the home."""
+    verdict: Verdict | None
+    reason: str | None
+    benchmark: dict[str, Any] | None
+    view_note: str | None
+
+
 def served_name(folder: Path) -> str:
     """Return the name for the adapter in a folder.
 
@@ -165,6 +177,31 @@ async def list_versions(
     async with store.read() as db:
         rows = await db.execute(query.order_by(versions.c.created_at))
     return [_from_row(store, row) for row in rows]
+
+
+async def version_summaries(store: Store) -> list[VersionSummary]:
+    """Return a summary of every version, oldest first."""
+    query = select(
+        *versions.c["version", "folder", "verdict", "reason", "benchmark"],
+        versions.c.metrics["prompt_view"].as_string().label("view_note"),
+    )
+    async with store.read() as db:
+        rows = await db.execute(query.order_by(versions.c.created_at))
+    return [VersionSummary(**row._asdict()) for row in rows]
+
+
+async def rejections_in_a_row(store: Store, archetype: str) -> int:
+    """Count the archetype's versions that were rejected since the last one that passed."""
+    of_archetype = versions.c.archetype == archetype
+    last_passed = select(func.coalesce(func.max(versions.c.batch_id), 0)).where(
+        of_archetype, versions.c.verdict == Verdict.PROMOTED.value
+    )
+    rejected = select(func.count()).where(
+        of_archetype, versions.c.verdict == Verdict.REJECTED.value
+    )
+    async with store.read() as db:
+        since = await db.scalar(last_passed)
+        return await db.scalar(rejected.where(versions.c.batch_id > since)) or 0
 
 
 async def get_version(store: Store, version: str) -> ModelVersion:

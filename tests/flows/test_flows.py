@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -275,6 +276,36 @@ async def test_one_archetypes_failure_does_not_hold_up_the_next(run, store, monk
     with pytest.raises(TrainingError, match="diverged"):
         await run(listed | {"training.max_steps": 1})
     assert [model.archetype for model in await list_versions(store)] == ["default"]
+
+
+async def test_prefect_shows_a_runs_profile_version_verdict_and_progress(small, logs, caplog):
+    options = {"max_steps": 2, "judge_only": True}
+    state = await train([str(logs)], "cpu", small, options, return_state=True)
+    async with get_client() as client:
+        shown = await client.read_flow_run(state.state_details.flow_run_id)
+    assert re.fullmatch(r"cpu \d\d-\d\d \d\d:\d\d v1.0.0 rejected", shown.name)
+    assert (shown.state.name, shown.state.is_completed()) == ("Rejected", True)
+    assert "The report is at" in shown.state.message
+    assert "Training: 2 of 2." in caplog.text
+
+
+async def test_an_hour_with_nothing_to_do_ends_as_idle():
+    assert (await hourly(return_state=True)).name == "Idle"
+    assert await hourly() is None
+
+
+async def test_the_form_has_the_usual_overrides_and_a_wrong_key_is_named():
+    schema = train.parameters.model_dump_for_openapi()
+    assert "learning_rate" in schema["definitions"]["Options"]["properties"]
+    async with get_client() as client:
+        deployment = await client.create_deployment(
+            await client.create_flow(train), "form", parameter_openapi_schema=schema
+        )
+        start = partial(client.create_flow_run_from_deployment, deployment)
+        await start(parameters={"overrides": None, "options": {"max_steps": 4}})
+        with pytest.raises(Exception, match=r"'training\.lr' is not one of"):
+            await start(parameters={"overrides": {"training.seed": 1, "training.lr": 1}})
+        await client.delete_deployment(deployment)
 
 
 async def test_with_no_source_it_is_not_ready():

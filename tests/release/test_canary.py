@@ -12,9 +12,10 @@ from babylon_rl import deploy, open_store, rollback
 from babylon_rl.gateway.routing import version_for
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.ingest import ingest
-from babylon_rl.release.canary import Agent, level_at, look_due, rule, watch
+from babylon_rl.release.canary import alpha_at, analysis_due, decide, watch
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import CanarySettings
+from babylon_rl.store.canaries import AgentRecord
 from babylon_rl.store.deployments import current_routes, live_version
 from babylon_rl.store.tables import calls
 from babylon_rl.store.versions import get_version
@@ -26,6 +27,10 @@ from tests.versions import add_version
 @pytest.fixture
 def settings(configure):
     return configure({"canary.stage_hours": 0, "canary.min_calls": 5, "canary.min_settled": 5})
+
+
+def agent_record(*figures):
+    return AgentRecord(**dict(zip(AgentRecord.model_fields, figures, strict=False)))
 
 
 async def traffic(store, logs, canary, loss=0, errors=0):
@@ -100,24 +105,27 @@ async def test_a_harmful_canary_is_rolled_back_for_good(store, logs, canary, har
 
 
 def test_one_test_agent_whose_calls_all_fail_is_enough():
-    others = [Agent(300, 0, 0.02)] * 9
-    assert rule([Agent(300, 0, 1)], others, 1, 0, CanarySettings()).action == "roll back"
-    assert rule([Agent(300, 0, 0.03)], others, 1, 0, CanarySettings()).action == "wait"
+    others = [agent_record(300, 0, 0.02)] * 9
+    assert decide([agent_record(300, 0, 1)], others, 1, 0, CanarySettings()).action == "roll back"
+    assert decide([agent_record(300, 0, 0.03)], others, 1, 0, CanarySettings()).action == "wait"
 
 
 def test_endless_looks_spend_no_more_than_the_error_rate():
-    assert 0.049 < 5 * sum(level_at(look, CanarySettings()) for look in range(10_000)) < 0.05
+    assert 0.049 < 5 * sum(alpha_at(look, CanarySettings()) for look in range(10_000)) < 0.05
 
 
 def test_looking_often_spends_nothing():
     last, tested = -1, []
     for minutes in range(24 * 60 + 1):
-        if (look := look_due(minutes / 60, last, CanarySettings())) is not None:
+        if (look := analysis_due(minutes / 60, last, CanarySettings())) is not None:
             last, tested = look, [*tested, minutes]
     assert tested == [45, 90, 180, 360, 720, 1440]
 
 
 def test_widening_waits_for_settled_pnl_but_not_for_agents_who_were_never_picked():
-    others = [Agent(300, 0, 0)] * 9
-    assert "min_settled" in rule([Agent(300, 0, 0, 1.0, 29)], others, 3, 6, CanarySettings()).reason
-    assert rule([], others, 3, 6, CanarySettings()).action == "widen"
+    others = [agent_record(300, 0, 0)] * 9
+    assert (
+        "min_settled"
+        in decide([agent_record(300, 0, 0, 1.0, 29)], others, 3, 6, CanarySettings()).reason
+    )
+    assert decide([], others, 3, 6, CanarySettings()).action == "widen"
