@@ -3,6 +3,7 @@
 from safetensors.torch import load_file
 
 from babylon_rl.game.chat import Prompt
+from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.settings import load_settings
 from babylon_rl.training.samples import LoggedReply
 
@@ -18,6 +19,10 @@ def groups(count, advantage=1.0):
         ]
         for number in range(count)
     ]
+
+
+def paid(reply, profit):
+    return Decision(UP, reply, 1000, None, settlement=Settlement(TradeState.SETTLED, profit))
 
 
 def settings(model, changes=None):

@@ -40,6 +40,12 @@ class RolloutSource(Protocol):
         ...
 
 
+def sample_groups(envs: Sequence[Env], size: int, policy: Policy) -> list[list[Decision]]:
+    """Ask the policy for `size` replies to each prompt, in one batch, and pay them."""
+    replies = iter(policy([env.prompt for env in envs for _ in range(size)]))
+    return [[env.pay(next(replies)) for _ in range(size)] for env in envs]
+
+
 def read_decision(
     prompt: Prompt, reply: Reply, board: Board, rules: GameRules, bankroll: float
 ) -> Decision:

@@ -14,19 +14,28 @@ from babylon_rl.settings.plugins import Plugin
 from babylon_rl.store.database import Connection
 
 
+def replay_options(rewards: RewardSettings) -> ReplayOptions:
+    """Return the options by which recorded prompts are paid now."""
+    horizon = timedelta(hours=rewards.horizon_hours)
+    return ReplayOptions(
+        horizon, rewards.default_bankroll, datetime.now(UTC), _quote_parser(rewards)
+    )
+
+
+def _quote_parser(rewards: RewardSettings) -> Plugin | None:
+    if rewards.quote_parser == RewardSettings().quote_parser:
+        return None
+    return Plugin("rewards.quote_parser", rewards.quote_parser)
+
+
 class ReplayLoader:
     """Turns trajectories into replay environments, with the market history that the store has."""
 
     def __init__(self, rewards: RewardSettings, rules: GameRules, ingest: IngestSettings) -> None:
         self.rules = rules
         self.min_call_chars = ingest.min_call_chars
-        self.quote_parser = None
-        if rewards.quote_parser != RewardSettings().quote_parser:
-            self.quote_parser = Plugin("rewards.quote_parser", rewards.quote_parser)
-        horizon = timedelta(hours=rewards.horizon_hours)
-        self.options = ReplayOptions(
-            horizon, rewards.default_bankroll, datetime.now(UTC), self.quote_parser
-        )
+        self.options = replay_options(rewards)
+        self.quote_parser = _quote_parser(rewards)
 
     async def load(
         self, db: Connection, trajectories: Mapping[str, Trajectory], window: Window | None

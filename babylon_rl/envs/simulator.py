@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from babylon_rl.envs.env import Policy, listed_actions, read_decision
+from babylon_rl.envs.env import Policy, listed_actions, read_decision, sample_groups
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Board, Holding, read_board
 from babylon_rl.game.chat import Prompt, PromptForm, Reply
@@ -62,9 +62,7 @@ class SimulatorRollouts:
 
     def play(self, seed: str, policy: Policy) -> list[list[Decision]]:
         """Return a group of `online.group_size` paid replies for each environment."""
-        envs, size = self.envs(seed), self.online.group_size
-        replies = iter(policy([env.prompt for env in envs for _ in range(size)]))
-        return [[env.pay(next(replies)) for _ in range(size)] for env in envs]
+        return sample_groups(self.envs(seed), self.online.group_size, policy)
 
     def _state(self, seed: str) -> Simulation:
         """Go some way into an episode, with the positions that a scripted agent would hold."""

@@ -41,6 +41,11 @@ class ChatFormat:
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         return self.encode_chat([("system", prompt.system), ("user", prompt.user)])
 
+    def messages(self, prompt: Prompt) -> list[dict[str, str]]:
+        """Return a prompt as chat messages, for a library that applies the template itself."""
+        turns = {"system": prompt.system, "user": prompt.user}
+        return [{"role": role, "content": self._as_text(text)} for role, text in turns.items()]
+
     def encode_chat(self, turns: Sequence[tuple[str, str]]) -> list[int]:
         messages = [{"role": role, "content": self._as_text(text)} for role, text in turns]
         rendered = self.tokenizer.apply_chat_template(

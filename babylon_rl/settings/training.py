@@ -42,8 +42,13 @@ class TrainingSettings(Section):
     mode: Literal["offline", "online", "hybrid"] = "offline"
     """Training learns from logs (`offline`), from [fresh rollouts](learning.md#online-and-hybrid)
     (`online`), or from both (`hybrid`)."""
-    objective: Literal["auto", "exact", "tapered", "imitation"] = "auto"
+    objective: Literal["auto", "exact", "sampled", "tapered", "imitation"] = "auto"
     """[The objective](learning.md#objectives) for logs. With `auto`, it is chosen to suit them."""
+    engine: Literal["native", "trl"] = "native"
+    """With `trl`, [TRL's `GRPOTrainer`](learning.md#the-trl-engine) does the training. That needs
+    the objective `sampled`."""
+    trl_loss: str = "dr_grpo"
+    """The `loss_type` of TRL's `GRPOTrainer`, such as `dapo`, `cispo` or `sapo`."""
     stakes: Shares = "0.01,0.02,0.05"
     """The stakes that [exact GRPO](learning.md#exact-grpo) tries on each market, as shares of the
     balance."""
@@ -109,6 +114,14 @@ class TrainingSettings(Section):
     def stake_shares(self) -> list[float]:
         """Return `stakes` as numbers."""
         return [float(share) for share in comma_separated(self.stakes)]
+
+    @model_validator(mode="after")
+    def _engine_suits_the_objective(self) -> Self:
+        if self.engine == "trl" and (self.objective, self.mode) != ("sampled", "offline"):
+            raise ValueError(
+                "the engine `trl` needs the objective `sampled` and the mode `offline`"
+            )
+        return self
 
 
 class OnlineSettings(Section):

@@ -8,7 +8,7 @@ from babylon_rl.models.chat import ChatFormat
 from babylon_rl.models.prefix_tree.tree import shared_length
 from babylon_rl.training.action_lists import ActionList
 from babylon_rl.training.objectives.reply_tree import Branch, ReplyTree, Tokens
-from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, Sample, SampleEncoder
+from babylon_rl.training.samples import LoggedReply, Sample, SampleEncoder
 
 _IMITATED_TOKENS = 12
 """A longer ending weighs no more than this many tokens, or posts would drown out the trades."""
@@ -16,12 +16,15 @@ _IMITATED_TOKENS = 12
 
 @dataclass(frozen=True)
 class ActionTree:
+    """A prompt, and the replies of its listed actions that branch from it."""
+
     prompt: Tokens
     branches: tuple[Branch, ...]
     origin: str = ""
 
     @property
     def replies(self) -> ReplyTree:
+        """Return the branches as the loss takes them."""
         return ReplyTree(self.branches)
 
     def samples(self) -> list[Sample]:
@@ -29,21 +32,19 @@ class ActionTree:
         return [Sample(self.prompt, branch.reply, branch.reward or 0) for branch in self.branches]
 
 
-def encode_trees(lists: Sequence[ActionList], sampler: SampleEncoder) -> list[ActionTree]:
-    """Tokenise each prompt and its actions. The sampler counts a prompt that does not fit."""
+def encode_trees(lists: Sequence[ActionList], encoder: SampleEncoder) -> list[ActionTree]:
+    """Tokenise each prompt and its actions. The encoder counts a prompt that does not fit."""
     trees = []
     for listed in lists:
-        branches = encode_branches(listed, sampler.chat)
-        if prompt := sampler.fit(listed.prompt, max(len(branch.reply) for branch in branches)):
+        branches = encode_branches(listed, encoder.chat)
+        if prompt := encoder.fit(listed.prompt, max(len(branch.reply) for branch in branches)):
             trees.append(ActionTree(prompt, branches, listed.origin))
     return trees
 
 
-def as_episode(listed: ActionList) -> LoggedTrajectory:
+def longest_reply(listed: ActionList) -> LoggedReply:
     """Return the prompt with its longest reply, which is what its view must leave room for."""
-    return [
-        LoggedReply(listed.prompt, max((action.reply for action in listed.actions), key=len), 0)
-    ]
+    return LoggedReply(listed.prompt, max((action.reply for action in listed.actions), key=len), 0)
 
 
 def encode_branches(listed: ActionList, chat: ChatFormat) -> tuple[Branch, ...]:
@@ -73,7 +74,7 @@ def encode_branches(listed: ActionList, chat: ChatFormat) -> tuple[Branch, ...]:
 
 
 def _tokens_to_tell_apart(replies: Sequence[Tokens]) -> dict[Tokens, int]:
-    """In sorted order, a reply shares most with its neighbours."""
+    """Count the tokens that tell each reply from its neighbours in order, and so from all."""
     needed = dict.fromkeys(replies, 1)
     for first, second in pairwise(sorted(needed)):
         for reply in (first, second):

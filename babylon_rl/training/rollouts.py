@@ -11,7 +11,7 @@ from statistics import fmean
 from uuid import uuid4
 
 from babylon_rl.envs.bridge import Bridge
-from babylon_rl.envs.env import RolloutSource
+from babylon_rl.envs.env import Env, RolloutSource, sample_groups
 from babylon_rl.envs.simulator import SimulatorRollouts
 from babylon_rl.errors import ModelError, TrainingError
 from babylon_rl.game.chat import Prompt, Reply
@@ -30,6 +30,8 @@ _MOST_FLAT_STEPS = 5
 
 
 class Rollouts:
+    """Samples replies from the policy, in this process or on vLLM, and gives them advantages."""
+
     def __init__(self, settings: JobSettings, folder: Path, vllm_url: str | None) -> None:
         self.settings = settings
         self.folder = folder
@@ -43,8 +45,9 @@ class Rollouts:
         self.vllm = Vllm(vllm_url, settings) if vllm_url else None
         self.archetype = load_archetype(archetype, settings.rewards.archetypes_file)
 
-    def __call__(self, learner: Learner, step: int) -> list[Sample]:
-        """The folder's name keeps one run's worlds apart from the next's."""
+    def __call__(self, learner: Learner, step: int, envs: Sequence[Env] = ()) -> list[Sample]:
+        """Return a step's samples: at these environments or, with none, at the source's own."""
+        # The folder's name keeps one run's worlds apart from the next's.
         seed = f"online/{self.settings.training.seed}/{self.folder.name}/{step}"
         rng, online = random.Random(seed), self.settings.online
 
@@ -56,6 +59,8 @@ class Rollouts:
             return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)
 
         with self._on_vllm(learner) as served:
+            if envs:
+                return self.samples(sample_groups(envs, online.group_size, ask))
             groups = self.source.play(seed, ask)
         # Replies may still differ in their format, but that is not what the game is asked to teach.
         profits = ([decision.profit or 0 for decision in group] for group in groups)
@@ -71,11 +76,13 @@ class Rollouts:
 
     @contextmanager
     def _on_vllm(self, learner: Learner) -> Iterator[str | None]:
-        """Each adapter gets a name and a path never used before, or vLLM's cache would be stale."""
+        """Load the adapter on vLLM, under a new name and path so that no cache of it is stale."""
         if not self.vllm or learner.is_base:
             yield None
             return
-        learner.save(folder := self.folder / (name := f"rollout-{uuid4().hex}"))
+        name = f"rollout-{uuid4().hex}"
+        folder = self.folder / name
+        learner.save(folder)
         try:
             self.vllm.load(name, folder)
             prove_effect(self.vllm, name)
@@ -88,17 +95,20 @@ class Rollouts:
         """Centre the rewards within each group, and divide by one scale for the whole step.
 
         A tied group is where the policy has stopped exploring, so the KL term must see it.
+        A reply whose trade cannot be settled yet is left out.
         """
         samples = []
         for group in groups:
-            rewards = [reward(made, self.archetype, self.settings.rewards) for made in group]
-            found = advantages([[earned] for earned in rewards])
+            paid = [(made, reward(made, self.archetype, self.settings.rewards)) for made in group]
+            known = [(made.reply, earned) for made, earned in paid if earned.is_known]
+            found = advantages([[earned] for _, earned in known])
             if found or self.settings.online.kl_weight:
                 samples += [
-                    _sample(decision.reply, earned.total, found[number][0] if found else 0.0)
-                    for number, (decision, earned) in enumerate(zip(group, rewards, strict=True))
+                    _sample(reply, earned.total, found[number][0] if found else 0.0)
+                    for number, (reply, earned) in enumerate(known)
                 ]
-        scale = math.sqrt(fmean([one.advantage**2 for one in samples if one.advantage] or [1]))
+        squares = [sample.advantage**2 for sample in samples if sample.advantage]
+        scale = math.sqrt(fmean(squares or [1]))
         return [replace(sample, advantage=sample.advantage / scale) for sample in samples]
 
 

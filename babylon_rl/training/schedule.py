@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from babylon_rl.settings import JobSettings, TrainingSettings
 from babylon_rl.training.action_trees import ActionTree
@@ -13,20 +14,31 @@ SampleGroup = Sequence[Sequence[Sample]]
 """The samples of each of a group's trajectories."""
 
 
+class SampledPrompt(NamedTuple):
+    """A recorded prompt at which fresh replies will be sampled."""
+
+    number: int
+    """Its position among the job's recorded prompts."""
+    prompt: tuple[int, ...]
+    origin: str
+
+
 @dataclass(frozen=True)
 class StepBatch:
-    """What one update learns from: replies with their advantages, or prompts with every action."""
+    """What one update learns from: logged replies, action trees, or prompts to sample at."""
 
     samples: Sequence[Sample] = ()
     trees: Sequence[ActionTree] = ()
+    sampled: Sequence[SampledPrompt] = ()
 
     @property
-    def examples(self) -> list[Sample | ActionTree]:
-        return [*self.samples, *self.trees]
+    def examples(self) -> list[Sample | ActionTree | SampledPrompt]:
+        """Return all that it holds, of whichever kind."""
+        return [*self.samples, *self.trees, *self.sampled]
 
 
 def plan_steps(groups: Sequence[SampleGroup], settings: TrainingSettings) -> list[list[Sample]]:
-    """One pass over the data, and more while they are cheap: a small batch gives too few steps."""
+    """Divide logged replies into steps. A small batch gives too few, so it is passed over again."""
     rng = random.Random(settings.seed)
     steps = list(_one_pass(groups, settings.trajectories_per_step, rng))
     cost = sum(distinct_tokens(in_order(step)) for step in steps)
@@ -36,7 +48,7 @@ def plan_steps(groups: Sequence[SampleGroup], settings: TrainingSettings) -> lis
 
 
 def plan_exact_steps(trees: Sequence[ActionTree], settings: TrainingSettings) -> list[StepBatch]:
-    """Shuffle the prompts, so that those of one market are spread over the steps."""
+    """Divide action trees into steps, shuffled so that one market's prompts are spread out."""
     rng, size = random.Random(settings.seed), settings.prompts_per_step
     cost = sum(distinct_tokens(in_order(tree.samples())) for tree in trees)
     steps: list[StepBatch] = []
@@ -46,12 +58,19 @@ def plan_exact_steps(trees: Sequence[ActionTree], settings: TrainingSettings) ->
     return steps
 
 
+def plan_sampled_steps(prompts: Sequence[SampledPrompt], settings: JobSettings) -> list[StepBatch]:
+    """Divide recorded prompts into the steps of one shuffled pass."""
+    shuffled = random.Random(settings.training.seed).sample(prompts, len(prompts))
+    size = settings.online.states
+    return [StepBatch(sampled=shuffled[at : at + size]) for at in range(0, len(prompts), size)]
+
+
 def _passes(tokens: int, settings: TrainingSettings) -> int:
     return max(1, min(settings.max_passes, settings.repeat_budget_tokens // max(tokens, 1)))
 
 
 def with_rollouts(logged: Sequence[StepBatch], settings: JobSettings) -> list[StepBatch | None]:
-    """The steps to take, up to the cap. None is a step on fresh rollouts, and those are spread."""
+    """Return the steps up to the cap, with online steps, each a None, spread among them."""
     mode = settings.training.mode
     cap = settings.training.max_steps
     if mode == "online":
@@ -67,7 +86,7 @@ def with_rollouts(logged: Sequence[StepBatch], settings: JobSettings) -> list[St
 def _one_pass(
     groups: Sequence[SampleGroup], size: int, rng: random.Random
 ) -> Iterator[list[Sample]]:
-    """Groups are shuffled but kept whole, since their members share prompts."""
+    """Yield each step's samples. Groups are kept whole, since their members share prompts."""
     step: list[Sample] = []
     trajectories = 0
     for group in rng.sample(groups, len(groups)):

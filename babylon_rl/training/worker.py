@@ -5,12 +5,16 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 from pydantic import SecretStr
 
-from babylon_rl.errors import BabylonError
+from babylon_rl.envs.bundles import unbundle
+from babylon_rl.envs.loading import replay_options
+from babylon_rl.errors import BabylonError, SettingsError
 from babylon_rl.processes import exit_with_supervisor
 from babylon_rl.settings import JOB_SECRETS
 from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile
@@ -19,7 +23,8 @@ from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile
 def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
     """Do this rank's part of the job in the folder. The first rank writes the result."""
     from babylon_rl.training.rollouts import Rollouts
-    from babylon_rl.training.trainer import Work, fit
+    from babylon_rl.training.trainer import fit
+    from babylon_rl.training.work import Work
 
     job = Job.read(folder)
     secrets = {
@@ -38,10 +43,20 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
         check_packing=job.check_packing,
         action_lists=job.action_lists,
         validation=job.validation,
+        recorded=unbundle(job.replays, replay_options(settings.rewards)),
     )
-    metrics = fit(work, settings) | {"objective": job.objective, "skipped": job.skipped}
+    engine = _trl_engine() if settings.training.engine == "trl" else fit
+    metrics = engine(work, settings) | {"objective": job.objective, "skipped": job.skipped}
     if os.getenv("RANK", "0") == "0":
         (folder / "result.json").write_text(json.dumps(metrics))
+
+
+def _trl_engine() -> Callable[..., dict[str, Any]]:
+    if not find_spec("trl"):
+        raise SettingsError("The engine `trl` needs TRL. Install babylon-rl's extra `trl`.")
+    from babylon_rl.training.trl_engine import fit_with_trl
+
+    return fit_with_trl
 
 
 def main() -> None:

@@ -17,7 +17,8 @@ from babylon_rl.release.stored_models import upload_model
 from babylon_rl.store.tables import batches
 from babylon_rl.store.versions import get_version, register
 from babylon_rl.training.samples import LoggedReply, SampleEncoder
-from babylon_rl.training.trainer import Work, fit
+from babylon_rl.training.trainer import fit
+from babylon_rl.training.work import Work
 from tests import lessons, tiny
 from tests.gateway.test_gateway import noted
 from tests.long_prompts import REPLY, long_prompt

@@ -10,7 +10,8 @@ from babylon_rl.training.action_lists import ActionList, ListedAction
 from babylon_rl.training.action_trees import encode_trees
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import SampleEncoder
-from babylon_rl.training.trainer import Work, fit
+from babylon_rl.training.trainer import fit
+from babylon_rl.training.work import Work
 from tests import lessons, tiny
 from tests.lessons import DOWN, UP
 

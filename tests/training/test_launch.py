@@ -15,7 +15,8 @@ from babylon_rl.processes import free_port
 from babylon_rl.progress import in_thread, reporting_to
 from babylon_rl.training import launch
 from babylon_rl.training.job import Job, MetricsFile
-from babylon_rl.training.trainer import Work, fit
+from babylon_rl.training.trainer import fit
+from babylon_rl.training.work import Work
 from tests import lessons
 from tests.services import command_of, until
 

@@ -2,19 +2,14 @@ import pytest
 
 from babylon_rl.errors import TrainingError
 from babylon_rl.game.chat import Reply
-from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.settings import load_settings
 from babylon_rl.training.rollouts import Rollouts
-from babylon_rl.training.trainer import Work, fit
+from babylon_rl.training.trainer import fit
+from babylon_rl.training.work import Work
 from tests import lessons, tiny
 from tests.game_bridge import game_server
+from tests.lessons import paid
 from tests.services import web_app
-
-
-def paid(reply, profit):
-    return Decision(
-        lessons.UP, reply, 1000, None, settlement=Settlement(TradeState.SETTLED, profit)
-    )
 
 
 class LowTokensPay:

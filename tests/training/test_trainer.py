@@ -11,7 +11,8 @@ from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.training.learner import load_learner
 from babylon_rl.training.ranks import Ranks
-from babylon_rl.training.trainer import Work, fit
+from babylon_rl.training.trainer import fit
+from babylon_rl.training.work import Work
 from tests import lessons, tiny
 from tests.lessons import DOWN, UP, groups
 

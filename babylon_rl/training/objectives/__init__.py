@@ -7,7 +7,10 @@ from babylon_rl.store.scores import DecisionScore
 
 
 class Objective(StrEnum):
+    """What training learns from. docs/learning.md compares them."""
+
     EXACT = "exact"
+    SAMPLED = "sampled"
     TAPERED = "tapered"
     IMITATION = "imitation"
 

@@ -1,0 +1,81 @@
+"""Sampled GRPO on recorded prompts, on both engines."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle, unbundle
+from babylon_rl.errors import SettingsError
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Reply
+from babylon_rl.game.replies import write_reply
+from babylon_rl.models.chat import ChatFormat
+from babylon_rl.training.rollouts import Rollouts
+from babylon_rl.training.trainer import fit
+from babylon_rl.training.trl_engine import fit_with_trl
+from babylon_rl.training.work import Work
+from tests import lessons, tiny
+from tests.lessons import paid
+from tests.replays import HOUR, done, market, replay
+
+SAMPLED = {
+    "training.objective": "sampled",
+    "online.states": 2,
+    "online.group_size": 8,
+    "online.max_reply_tokens": 2,
+    "online.kl_weight": 0.01,
+}
+
+
+@dataclass
+class LowTokensPay:
+    """A tiny model cannot write a trade, so this environment pays for the first token."""
+
+    is_open: bool = False
+    prompt = lessons.UP
+    call = replay({}).call
+
+    def pay(self, reply):
+        return paid(reply, None if self.is_open else 10 * (reply.tokens[0] < 128))
+
+
+def chance_of_a_low_token(base_model, adapter):
+    """Ask the adapter in plain PEFT."""
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base_model), adapter)
+    prompt = ChatFormat(tiny.tokenizer()).encode_prompt(lessons.UP)
+    return model(torch.tensor([prompt])).logits[0, -1].softmax(-1)[:128].sum().item()
+
+
+def test_a_prompt_pays_alike_after_a_trip_through_json():
+    logged = Reply(write_reply(Trade("31", Side.BUY_YES, 50)))
+    history = {"markets": {"31": market()}, "window_outcomes": {("ACME", False): {HOUR: 110.0}}}
+    env = replay(history, logged, done(logged, shares=190))
+    (saved,) = bundle([RecordedPrompt(env, "a"), RecordedPrompt(env, "b")])
+    loaded = unbundle([ReplayBundle.model_validate_json(saved.model_dump_json())], env.options)
+    assert [prompt.origin for prompt in loaded] == ["a", "b"]
+    replies = [logged, *(Reply(write_reply(trade)) for trade in env.actions([20]))]
+    assert len({env.pay(reply).profit for reply in replies}) > 4
+    assert list(map(loaded[0].env.pay, replies)) == list(map(env.pay, replies))
+
+
+@pytest.mark.parametrize("engine", [fit, fit_with_trl])
+def test_an_engine_learns_from_fresh_replies_and_saves_a_plain_adapter(
+    engine, tiny_model, tmp_path
+):
+    settings = lessons.settings(tiny_model, SAMPLED | {"training.max_steps": 12}).for_job()
+    recorded = [RecordedPrompt(LowTokensPay(number % 9 == 0), str(number)) for number in range(26)]
+    parent = tiny.save_adapter(tmp_path / "parent")
+    work = Work([], tmp_path, parent, Rollouts(settings, tmp_path, None), recorded=recorded)
+    metrics = json.loads(json.dumps(engine(work, settings)))
+    assert len(metrics["unreached"]) == 2
+    before, after = (chance_of_a_low_token(tiny_model, it) for it in (parent, tmp_path / "adapter"))
+    assert after > before + 0.02
+
+
+def test_trl_is_refused_for_an_objective_that_it_lacks(tiny_model):
+    with pytest.raises(SettingsError, match="needs the objective `sampled`"):
+        lessons.settings(tiny_model, {"training.engine": "trl"})
