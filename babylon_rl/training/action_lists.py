@@ -30,6 +30,8 @@ _LEAST_SHARE = 0.01
 
 
 class ListedAction(NamedTuple):
+    """One possible action: the reply that asks for it, and what that would have earned."""
+
     reply: str
     prior: float
     reward: float | None
@@ -42,6 +44,8 @@ class ListedAction(NamedTuple):
 
 
 class ActionList(NamedTuple):
+    """A recorded prompt, and the actions that were possible at it."""
+
     prompt: Prompt
     actions: Sequence[ListedAction]
     origin: str = ""
@@ -49,6 +53,7 @@ class ActionList(NamedTuple):
 
     @property
     def markets(self) -> set[str]:
+        """Return the markets whose results pay its actions."""
         return {action.market for action in self.actions if action.market}
 
     def without(self, markets: Iterable[str]) -> "ActionList":
@@ -65,6 +70,8 @@ class ActionList(NamedTuple):
 
 @dataclass(frozen=True)
 class LoggedPrompt:
+    """A recorded prompt, with what its trajectory adds to it."""
+
     env: ReplayEnv
     origin: str = ""
     ends_tick: bool = False
@@ -95,8 +102,10 @@ class ActionLister:
         self._mix = {kind: count / counts.total() for kind, count in counts.items()}
 
     def list_actions(self, logged: LoggedPrompt) -> ActionList:
+        """List and pay waiting, every trade, and the social actions at one prompt."""
         trading = max(self._mix.get(TRADE.name, 0) + self._mix.get(WAIT.name, 0), _LEAST_TRADING)
-        waiting = logged.env.pay(Reply(wait := write_compact(WAIT.name, {})))
+        wait = write_compact(WAIT.name, {})
+        waiting = logged.env.pay(Reply(wait))
         bonus = logged.bonus if _kind(logged.env.logged) == WAIT.name else 0
         actions = [
             ListedAction(
@@ -128,14 +137,15 @@ class ActionLister:
                 thought=self._thought(logged) if is_logged else "",
                 ends_tick=logged.ends_tick,
             )
-            earned = self._reward(decision, logged.bonus * is_logged, _held_profit(trade, paid))
+            bonus = logged.bonus if is_logged else 0.0
+            earned = self._reward(decision, bonus, _held_profit(trade, paid))
             cluster, bet = decision.settlement.cluster, decision.settlement.bet
             imitation = 1.0 if trade == shown_whole else 0.0
             actions.append(ListedAction(reply, prior / len(paid), earned, cluster, imitation, bet))
         return actions
 
     def _social_actions(self, logged: LoggedPrompt) -> list[ListedAction]:
-        """Only the logged one has words of its own here. The others are listed by name alone."""
+        """List the social actions. Only the logged one has words; the rest have just a name."""
         actions, taken = [], logged.env.logged
         for kind, share in self._mix.items():
             if kind in (TRADE.name, WAIT.name):
@@ -199,5 +209,5 @@ def _held_profit(trade: Trade, paid: Mapping[Trade, Decision]) -> float:
 
     A trade is judged on top of that, so the policy does not pile into one market step after step.
     """
-    exits = (it for it in paid if it.market == trade.market and not it.side.opens)
+    exits = (other for other in paid if other.market == trade.market and not other.side.opens)
     return -sum(paid[leaving].profit or 0 for leaving in exits)

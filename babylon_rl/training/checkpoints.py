@@ -19,25 +19,29 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """Saves and loads one job's checkpoints, and keeps only the newest few."""
+
     folder: Path
     keep: int
     digest: str
     """Of the data and the settings. A checkpoint made under another is refused."""
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-        (scratch := self.folder / ".partial").mkdir(parents=True, exist_ok=True)
+        """Write a checkpoint to disk, and delete the oldest."""
+        scratch, final = self.folder / ".partial", self.folder / f"step-{step:08}"
+        scratch.mkdir(parents=True, exist_ok=True)
         save_file(tensors, scratch / "state.safetensors")
         (scratch / "state.json").write_text(json.dumps(state | {"digest": self.digest}))
         for path in scratch.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        shutil.rmtree(final := self.folder / f"step-{step:08}", ignore_errors=True)
+        shutil.rmtree(final, ignore_errors=True)
         scratch.rename(final)
         for old in self._saved()[self.keep :]:
             shutil.rmtree(old)
 
     def load(self, named: Path | None = None) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        """The newest that can be read, else the one named, if any."""
+        """Return the newest checkpoint that can be read, else the one named, else None."""
         for path in [*self._saved(), *filter(None, [named])]:
             try:
                 state = json.loads((path / "state.json").read_text())

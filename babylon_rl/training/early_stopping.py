@@ -16,7 +16,7 @@ _MOST_MEASUREMENTS = 12
 
 
 class Validator:
-    """With no held-out prompts it does nothing."""
+    """Measures the policy on held-out prompts, if there are any, and keeps its best weights."""
 
     def __init__(self, trees: Sequence[ActionTree], gradient: Gradient, patience: int) -> None:
         self.trees, self.gradient, self.patience = trees, gradient, patience
@@ -27,6 +27,7 @@ class Validator:
 
     @property
     def has_stalled(self) -> bool:
+        """Tell whether too many measurements have passed without a new best."""
         return self.since_best >= self.patience
 
     def measure_if_due(self, step: int, steps: int) -> float | None:
@@ -72,6 +73,7 @@ class Validator:
         return tensors | best, state | {"validation": progress}
 
     def restore(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        """Load the validator's part of a checkpoint."""
         self.best, self.best_step, self.last_step, self.since_best = state["validation"]
         if self.best:
             count = len(self.gradient.weights)

@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
 
 @dataclass
 class StepStats:
-    """Over a step's samples. `good` and `bad` are log-probabilities, by the advantage's sign."""
+    """Sums over a step. `good` and `bad` sum log-probabilities, by the sign of the advantage."""
 
     loss: float = 0
     tokens: float = 0
@@ -57,7 +57,7 @@ class StepStats:
 
 
 class Gradient:
-    """Sets the gradient of the mean loss per trajectory. How it is divided makes no difference."""
+    """Computes a step's gradient, which is the same however the work is divided."""
 
     def __init__(
         self, model: PreTrainedModel, row_tokens: int, online: OnlineSettings, ranks: Ranks
@@ -67,16 +67,20 @@ class Gradient:
         self.online = online
         self.ranks = ranks
         self._lockstep = Lockstep(model, ranks)
-        self.weights: list[Tensor] = [one for one in model.parameters() if one.requires_grad]
+        self.weights: list[Tensor] = [
+            weight for weight in model.parameters() if weight.requires_grad
+        ]
         self.start = [weight.detach().clone() for weight in self.weights]
         """The adapter as training found it, which is what KL and drift are measured from."""
 
     def compute(self, samples: Sequence[Sample]) -> StepStats:
+        """Set the gradient of the mean loss per trajectory, for logged or fresh replies."""
         return self._accumulate(lambda: self._sampled_pass(samples))
 
     def compute_exact(
         self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
     ) -> StepStats:
+        """Set the gradient of exact GRPO's mean loss per prompt."""
         return self._accumulate(lambda: self._exact_pass(trees, kl_weight, anchor))
 
     @torch.no_grad()
@@ -93,7 +97,8 @@ class Gradient:
         return list(reward_P.tolist())
 
     def _accumulate(self, run: Callable[[], StepStats]) -> StepStats:
-        while (sums := self._try(run)) is None:
+        """Run a pass, in smaller micro-batches if memory runs out, and sum it over the ranks."""
+        while (stats := self._try(run)) is None:
             # Sharded ranks wait for each other in every layer, so one cannot go back alone.
             if self.ranks.sharded or self.row_tokens <= SMALLEST_ROW:
                 raise OutOfMemoryError(
@@ -105,14 +110,16 @@ class Gradient:
             logger.warning("Out of memory. Going on with rows of %d tokens.", self.row_tokens)
             torch.cuda.empty_cache()
         self._lockstep.finish()
+        gradients = []
         for weight in self.weights:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        totals = torch.tensor(astuple(sums), dtype=torch.float32, device=self.ranks.device)
-        self.ranks.all_reduce([totals, *(one.grad for one in self.weights if one.grad is not None)])
+            gradients.append(weight.grad)
+        totals = torch.tensor(astuple(stats), dtype=torch.float32, device=self.ranks.device)
+        self.ranks.all_reduce([totals, *gradients])
         return StepStats(*totals.tolist())
 
     def _try(self, run: Callable[[], StepStats]) -> StepStats | None:
-        """Return None if memory ran out."""
+        """Run a pass from a zero gradient, and return None if memory ran out."""
         self.model.zero_grad()
         try:
             return run()
@@ -125,22 +132,22 @@ class Gradient:
 
     def _sampled_pass(self, samples: Sequence[Sample]) -> StepStats:
         pieces = self._own_pieces(samples)
-        trajectories = sum(one.weight for one in samples)
-        sums = StepStats(computed_tokens=computed_tokens(pieces))
+        trajectories = sum(sample.weight for sample in samples)
+        stats = StepStats(computed_tokens=computed_tokens(pieces))
 
         def visit(row: MicroBatch, logprob_N: Tensor, entropy_N: Tensor) -> None:
             losses = [
-                self._loss(sample, own_N, reference, sums) * (sample.weight / trajectories)
-                for sample, own_N in zip(row.samples, _by_sample(row, logprob_N), strict=True)
+                self._loss(sample, reply_N, reference, stats) * (sample.weight / trajectories)
+                for sample, reply_N in zip(row.samples, _by_sample(row, logprob_N), strict=True)
             ]
             (loss := torch.stack(losses).sum()).backward()
-            sums.loss += loss.item()
-            sums.entropy += entropy_N.sum().item()
+            stats.loss += loss.item()
+            stats.entropy += entropy_N.sum().item()
 
         wanted = self.online.kl_weight and any(sample.fresh for sample in samples)
         reference = self._at_start(pieces) if wanted else {}
         self._run(pieces, visit)
-        return sums
+        return stats
 
     def _exact_pass(
         self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
@@ -148,7 +155,7 @@ class Gradient:
         mine = self._own_trees(trees)
         rows = self._rows_for(mine)
         tokens = sum(len(sample.inputs) for samples in mine.values() for sample in samples)
-        sums = StepStats(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
+        stats = StepStats(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
 
         def loss_of(logprobs: Mapping[int, Tensor]) -> Tensor:
             """Sum the losses of the prompts whose samples are here."""
@@ -158,17 +165,17 @@ class Gradient:
                     found = [logprobs[id(sample)] for sample in samples]
                     loss, metrics = exact_loss(found, trees[number].replies, kl_weight, anchor)
                     total = total + loss / len(trees)
-                    sums.loss += loss.item() / len(trees)
-                    sums.expected_reward += metrics.expected_reward
-                    sums.prior_kl += metrics.kl
-                    sums.format_loss += metrics.format_loss
+                    stats.loss += loss.item() / len(trees)
+                    stats.expected_reward += metrics.expected_reward
+                    stats.prior_kl += metrics.kl
+                    stats.format_loss += metrics.format_loss
             return total
 
         if can_pack(self.model.config):
             self._run(rows, lambda row, logprob_N, _: loss_of(_by_id(row, logprob_N)).backward())
         elif rows:
             self._in_two_passes(rows, loss_of)
-        return sums
+        return stats
 
     def _in_two_passes(
         self, rows: Sequence[MicroBatch], loss_of: Callable[[Mapping[int, Tensor]], Tensor]
@@ -214,27 +221,27 @@ class Gradient:
         return [MicroBatch.of([sample]) for sample in share]
 
     def _loss(
-        self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], sums: StepStats
+        self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], stats: StepStats
     ) -> Tensor:
-        sums.tokens += len(sample.inputs)
+        stats.tokens += len(sample.inputs)
         if sample.advantage > 0:
-            sums.good += logprob_N.sum().item()
-            sums.good_tokens += len(logprob_N)
+            stats.good += logprob_N.sum().item()
+            stats.good_tokens += len(logprob_N)
         else:
-            sums.bad += logprob_N.sum().item()
-            sums.bad_tokens += len(logprob_N)
+            stats.bad += logprob_N.sum().item()
+            stats.bad_tokens += len(logprob_N)
         if not sample.fresh:
             return tapered_loss(logprob_N, sample.advantage, sum(sample.logprobs))
         sampled_N = logprob_N.new_tensor(sample.logprobs)
         start_N = reference.get(id(sample))
-        sums.fresh_tokens += len(logprob_N)
-        sums.ratio += (logprob_N - sampled_N).exp().sum().item()
-        sums.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()
+        stats.fresh_tokens += len(logprob_N)
+        stats.ratio += (logprob_N - sampled_N).exp().sum().item()
+        stats.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()
         clip, kl_weight = self.online.clip, self.online.kl_weight
         return clipped_loss(logprob_N, sample.advantage, sampled_N, clip, kl_weight, start_N)
 
     def _at_start(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:
-        """A continued adapter is held near its parent, and not pulled back to the base model."""
+        """Return the log-probabilities under the adapter as it began, which KL is measured from."""
         now = [weight.data for weight in self.weights]
         try:
             self._use(self.start)

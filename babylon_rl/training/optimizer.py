@@ -28,6 +28,8 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 class Optimizer:
+    """Applies gradients on a learning-rate schedule of `steps` steps, which may be shortened."""
+
     def __init__(self, weights: Sequence[Tensor], steps: int, settings: TrainingSettings) -> None:
         self.weights = weights
         self.steps = steps
@@ -41,7 +43,7 @@ class Optimizer:
 
     @property
     def learning_rate(self) -> float:
-        """Warm up, and then follow the schedule from the peak to the floor."""
+        """Return the next step's rate. It warms up, and then falls from the peak to the floor."""
         peak = self.settings.learning_rate
         warmup = self.settings.warmup_steps
         floor = min(self.settings.min_learning_rate, peak)
@@ -67,25 +69,25 @@ class Optimizer:
 
     @torch.no_grad()
     def finish(self) -> None:
+        """Replace the weights with their mean over the last steps."""
         if self._averaged:
             for mean, weight in zip(self._means, self.weights, strict=True):
                 weight.copy_(mean)
 
-    def state(self, place: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """All that a resumed run needs, with the caller's `place` in its data."""
+    def state(self, train_state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return all that a resumed run needs, including the caller's own `train_state`."""
         tensors = {"history": self._history_KP, "random": torch.get_rng_state()}
         for number, (weight, mean) in enumerate(zip(self.weights, self._means, strict=True)):
-            own = {"weight": weight.detach(), "mean": mean, **self._adam.state.get(weight, {})}
-            tensors |= {f"{number}.{name}": tensor for name, tensor in own.items()}
+            saved = {"weight": weight.detach(), "mean": mean, **self._adam.state.get(weight, {})}
+            tensors |= {f"{number}.{name}": tensor for name, tensor in saved.items()}
         counts = {"taken": self.taken, "steps": self.steps, "averaged": self._averaged}
-        return tensors, counts | {"place": place}
+        return tensors, counts | {"place": train_state}
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor], counts: dict[str, Any]) -> Any:
-        """Returns the place."""
-        self.taken, self.steps, self._averaged = map(
-            counts.__getitem__, ("taken", "steps", "averaged")
-        )
+        """Load what `state` saved, and return the caller's own part of it."""
+        self.taken, self.steps = counts["taken"], counts["steps"]
+        self._averaged = counts["averaged"]
         self._history_KP.copy_(tensors["history"])
         torch.set_rng_state(tensors["random"])
         for number, (weight, mean) in enumerate(zip(self.weights, self._means, strict=True)):

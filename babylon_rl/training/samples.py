@@ -25,6 +25,8 @@ class ServedTokens(NamedTuple):
 
 
 class LoggedReply(NamedTuple):
+    """A recorded prompt and reply as text, and how much better the reply did than its peers."""
+
     prompt: Prompt
     reply: str
     advantage: float
@@ -39,6 +41,8 @@ LoggedTrajectory = Sequence[LoggedReply]
 
 @dataclass(frozen=True)
 class Sample:
+    """A tokenised prompt and reply, with what the loss needs to know of them."""
+
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     """Only these tokens are trained. The last is the closing token."""
@@ -54,12 +58,12 @@ class Sample:
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """What the model reads. The last token is only ever predicted."""
+        """Return the tokens that the model reads. The reply's last is only ever predicted."""
         return self.prompt + self.reply[:-1]
 
 
 class SampleEncoder:
-    """Tokenises episodes as a version's view shows them, and counts what did not fit.
+    """Tokenises trajectories as a version's view shows them, and counts what did not fit.
 
     `counts` has the samples `kept`, `shortened` and `dropped`, and `causes` says why.
     """
@@ -75,18 +79,19 @@ class SampleEncoder:
     @classmethod
     def for_logs(
         cls,
-        episodes: Iterable[LoggedTrajectory],
+        trajectories: Iterable[LoggedTrajectory],
         chat: ChatFormat,
         max_tokens: int,
         parent: Path | None,
     ) -> "SampleEncoder":
-        """Return a sampler with the view that suits these episodes and the parent adapter."""
-        exchanges = ((it.prompt, it.reply) for episode in episodes for it in episode)
+        """Return an encoder with the view that suits these trajectories and the parent adapter."""
+        exchanges = ((call.prompt, call.reply) for logged in trajectories for call in logged)
         return cls(chat, max_tokens, choose_view(exchanges, chat, max_tokens, load_view(parent)))
 
-    def samples(self, episode: LoggedTrajectory) -> list[Sample]:
+    def samples(self, trajectory: LoggedTrajectory) -> list[Sample]:
+        """Tokenise a trajectory's replies, which share its weight between them."""
         fitted = []
-        for prompt, text, advantage, origin, logged in episode:
+        for prompt, text, advantage, origin, logged in trajectory:
             is_ours = self._spell(logged.reply, text)
             reply = logged.reply if is_ours else tuple(self.chat.encode_reply(text))
             if tokens := self.fit(prompt, len(reply), logged.prompt if is_ours else ()):
@@ -115,14 +120,14 @@ class SampleEncoder:
         return tuple(tokens) if tokens else None
 
     def _spell(self, tokens: tuple[int, ...], text: str) -> bool:
-        """Logged ids may be another tokenizer's. The reply's probability holds in any case."""
+        """Tell whether logged ids spell this text. They may come from another tokenizer."""
         return self._known(tokens) and self.chat.read(tokens, ()).text == text
 
     def _known(self, tokens: tuple[int, ...]) -> bool:
         return bool(tokens) and min(tokens) >= 0 and max(tokens) < len(self.chat.tokenizer)
 
     def _through_the_view(self, prompt: Prompt, room: int) -> tuple[list[int] | None, str | None]:
-        """Nothing more is cut than the view cuts, since the gate and the gateway would not."""
+        """Apply the view and cut nothing more, since the gate and the gateway would not."""
         shown, is_shortened = self.view.show(prompt)
         if len(tokens := self._encode(shown)) <= room:
             return tokens, "sections_shortened" if is_shortened else None

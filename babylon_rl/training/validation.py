@@ -29,8 +29,10 @@ def split_by_market(
     held_out = [listed for listed in lists[cut:] if listed.markets - trained_markets]
     if len(held_out) < _FEWEST_PROMPTS:
         return list(lists), []
-    trained = [*lists[:cut], *(it for it in lists[cut:] if it.markets <= trained_markets)]
-    return trained, [listed.without(trained_markets & listed.markets) for listed in held_out]
+    nothing_new = [listed for listed in lists[cut:] if listed.markets <= trained_markets]
+    return [*lists[:cut], *nothing_new], [
+        listed.without(trained_markets & listed.markets) for listed in held_out
+    ]
 
 
 def limit_repeats(lists: Sequence[ActionList], seed: int) -> list[ActionList]:

@@ -15,7 +15,10 @@ _LARGEST_LOG_RATIO = 20
 
 
 def tapered_loss(logprob_N: Tensor, advantage: float, logged: float = 0.0) -> Tensor:
-    """A bad reply counts min(1, π/μ). Where logs do not give `logged`, log μ, μ is taken as 1."""
+    """Return the loss of a logged reply. A bad one is weighted by min(1, π/μ).
+
+    `logged` is log μ, the log-probability with which it was written, or 0 if the logs do not say.
+    """
     logprob = logprob_N.sum()
     taper = (logprob.detach() - logged).clamp(max=0).exp() if advantage < 0 else 1.0
     return -taper * advantage * logprob / REPLY_TOKENS
@@ -29,7 +32,7 @@ def clipped_loss(
     kl_weight: float = 0.0,
     reference_N: Tensor | None = None,
 ) -> Tensor:
-    """Token by token, against the log-probabilities with which the reply was sampled."""
+    """Return GRPO's loss for a fresh reply, whose importance ratio is clipped token by token."""
     ratio_N = _ratio(logprob_N - sampled_N)
     loss_N = -torch.minimum(ratio_N * advantage, ratio_N.clamp(1 - clip, 1 + clip) * advantage)
     if reference_N is not None:
@@ -38,7 +41,7 @@ def clipped_loss(
 
 
 def divergence(logprob_N: Tensor, reference_N: Tensor) -> Tensor:
-    """An estimate of the KL divergence at each token that is never negative."""
+    """Return an estimate of the KL divergence at each token that is never negative."""
     gap_N = (reference_N - logprob_N).clamp(max=_LARGEST_LOG_RATIO)
     return gap_N.exp() - gap_N - 1
 

@@ -1,0 +1,120 @@
+"""Which objective learns most from the same logs in the same time?
+
+Each trains the model on simulated logs in the live game's shape, with short prompts, and then
+answers prompts from another world. The figure is its share of the oracle's expected profit there.
+All start from one adapter, which imitated the logs for a few steps, since sampling needs a model
+that can write an action. The TRL engine gets five times the others' minutes.
+"""
+
+import argparse
+import asyncio
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from babylon_rl import ingest, load_settings, open_store
+from babylon_rl.models.chat import Sampling
+from babylon_rl.models.local import LocalModel
+from babylon_rl.pipeline.readiness import plan_training, save_batch
+from babylon_rl.pipeline.training_data import load_training_data
+from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play
+from babylon_rl.sim.live.truth import share_of_oracle
+from babylon_rl.training.job import Job
+from babylon_rl.training.worker import work
+
+WORLDS = {
+    "plain": {},
+    "idle-headline": {"second_headline": True},
+    "fair-prices": {"idle_share": 1},
+    "long-shots-lose": {"long_shot_bias": 0.5},
+    "popular-market": {"popular_share": 0.1},
+}
+METHODS = {
+    "exact": {"training.objective": "exact"},
+    "sampled": {"training.objective": "sampled"},
+    "tapered": {"training.objective": "tapered"},
+    "imitation": {"training.objective": "imitation"},
+    "trl": {"training.objective": "sampled", "training.engine": "trl"},
+}
+FIRST_STEPS = {"training.objective": "imitation", "training.max_steps": 15}
+TRL_TIME = 5
+LONG_SHOT = 0.25
+UNSEEN_SEEDS_FROM = 10_000
+
+
+async def training_data(settings, logs):
+    async with open_store(settings) as store:
+        await ingest(store, settings, [logs])
+        await score(store, settings)
+        batch = await save_batch(store, await plan_training(store, settings))
+        return await load_training_data(store, settings, batch)
+
+
+def train(folder, name, overrides, parent=None):
+    """Train in this process, and return the adapter's folder and the CPU seconds that it took."""
+    settings = load_settings(overrides | {"home": folder / "home"}, ambient=False)
+    data = asyncio.run(training_data(settings, folder / "logs"))
+    (folder / name).mkdir()
+    Job(**vars(data), settings=settings.for_job(), parent=parent).write(folder / name)
+    started = time.process_time()
+    work(folder / name)
+    return folder / name / "adapter", time.process_time() - started
+
+
+def measure(truths, replies):
+    trades = [truth.trade_in(reply) for truth, reply in zip(truths, replies, strict=True)]
+    prices = []
+    for truth, trade in zip(truths, trades, strict=True):
+        if trade:
+            chance = truth.board.quote(trade.market, True).price
+            prices.append(chance if trade.side.is_yes else 1 - chance)
+    return {
+        "share_of_oracle": share_of_oracle(truths, trades),
+        "trades": len(prices) / len(truths),
+        "long_shots": sum(price < LONG_SHOT for price in prices) / len(truths),
+    }
+
+
+def compare(folder, world, seed, args):
+    write_folder(
+        play(LiveOptions(seed=seed, decisions=args.prompts, **WORLDS[world])), folder / "logs"
+    )
+    unseen = LiveOptions(seed=UNSEEN_SEEDS_FROM + seed, decisions=args.unseen, **WORLDS[world])
+    truths = play(unseen).truths
+    yield {"method": "logged agents", **measure(truths, [truth.reply for truth in truths])}
+
+    common = {"training.seed": seed, "benchmark.holdout_hours": 0, "readiness.force": True}
+    common |= dict(setting.split("=", 1) for setting in args.set)
+    start, _ = train(folder, "start", common | FIRST_STEPS)
+    for method in args.method or METHODS:
+        minutes = args.minutes * (TRL_TIME if method == "trl" else 1)
+        overrides = common | METHODS[method] | {"training.minutes": minutes}
+        adapter, seconds = train(folder, method, overrides, start)
+        model = LocalModel(load_settings(common, ambient=False).training.base_model)
+        model.load(method, adapter)
+        replies = model.answer(method, [truth.prompt for truth in truths], Sampling(48))
+        figures = measure(truths, [reply.text for reply in replies])
+        yield {"method": method, "cpu_seconds": round(seconds), **figures}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--method", action="append", choices=METHODS, help="default: all")
+    parser.add_argument("--world", action="append", choices=WORLDS, help="default: the first two")
+    parser.add_argument("--seed", action="append", type=int, help="default: 11, 12 and 13")
+    parser.add_argument("--prompts", type=int, default=700, help="to train on")
+    parser.add_argument("--unseen", type=int, default=200, help="prompts to measure on")
+    parser.add_argument("--minutes", type=float, default=20, help="the most for each method")
+    parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
+    args = parser.parse_args()
+    for world in args.world or list(WORLDS)[:2]:
+        for seed in args.seed or (11, 12, 13):
+            with tempfile.TemporaryDirectory() as scratch:
+                for row in compare(Path(scratch), world, seed, args):
+                    print(json.dumps({"world": world, "seed": seed, **row}), flush=True)
