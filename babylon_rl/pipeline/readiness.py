@@ -29,13 +29,17 @@ _RECENT_TRAJECTORIES = 2000
 _SIGNALS = {
     Objective.TAPERED: Signal.ADVANTAGE,
     Objective.EXACT: Signal.OUTCOME,
+    Objective.SAMPLED: Signal.OUTCOME,
     Objective.IMITATION: Signal.REPLY,
 }
+_RESOLVED_GROUP = (
+    "A group is one or more trajectories of one closed window whose markets have results."
+)
 _WHAT_COUNTS = {
     Objective.TAPERED: "A group is two or more trajectories of one closed window, scenario and "
     "archetype whose rewards differ.",
-    Objective.EXACT: "A group is one or more trajectories of one closed window whose markets "
-    "have results.",
+    Objective.EXACT: _RESOLVED_GROUP,
+    Objective.SAMPLED: _RESOLVED_GROUP,
     Objective.IMITATION: "For imitation, each trajectory is a group.",
 }
 
@@ -126,14 +130,18 @@ def _fill_batch(
     Training shuffles its batch and stops at `training.max_steps`. In a batch that is too large
     for that, groups that were tried before would crowd the new ones out.
     """
-    training, is_exact = settings.training, objective is Objective.EXACT
+    training = settings.training
+    prompts_per_step = {
+        Objective.EXACT: training.prompts_per_step,
+        Objective.SAMPLED: settings.online.states,
+    }.get(objective)
     steps = training.max_steps
     if training.mode == "hybrid":
         steps = int(steps * (1 - settings.online.hybrid_ratio))
-    room = steps * (training.prompts_per_step if is_exact else training.trajectories_per_step)
+    room = steps * (prompts_per_step or training.trajectories_per_step)
     keys: list[str] = []
     for group in groups:
-        room -= group.decisions if is_exact else len(group.keys)
+        room -= group.decisions if prompts_per_step else len(group.keys)
         is_full = len(keys) + len(group.keys) > most or (room < 0 and not group.is_new)
         if keys and is_full:
             break

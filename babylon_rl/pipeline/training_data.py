@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
+from babylon_rl.envs.bundles import RecordedPrompt, bundle
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
@@ -30,8 +31,17 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     prompts = await _logged_prompts(store, settings, members)
     if objective is Objective.IMITATION:
         return _demonstrations(prompts)
-    data = _action_lists(prompts, settings)
-    await _record_markets(store, batch_id, members, [*data.action_lists, *data.validation])
+    readable = [prompt for prompt in prompts if prompt.env.call.board.quotes]
+    lists = _action_lists(readable, settings)
+    await _record_markets(store, batch_id, members, lists)
+    data = TrainingData(
+        objective=objective, skipped=+Counter(unreadable_prompt=len(prompts) - len(readable))
+    )
+    if objective is Objective.SAMPLED:
+        data.replays = bundle(RecordedPrompt(prompt.env, prompt.origin) for prompt in readable)
+    else:
+        trained, data.validation = split_by_market(lists, settings.training.validation_share)
+        data.action_lists = limit_repeats(trained, settings.training.seed)
     return data
 
 
@@ -53,7 +63,7 @@ async def _logged_prompts(
 
 
 def _demonstrations(prompts: Sequence[LoggedPrompt]) -> TrainingData:
-    """Imitation is the tapered loss with an advantage of 1. It skips what the game would refuse."""
+    """Give each reply that the game carried out an advantage of 1, which makes it imitated."""
     refusals = Counter[str]()
     groups = []
     for origin, logged in groupby(prompts, lambda prompt: prompt.origin):
@@ -67,21 +77,13 @@ def _demonstrations(prompts: Sequence[LoggedPrompt]) -> TrainingData:
     return TrainingData(objective=Objective.IMITATION, groups=groups, skipped=refusals)
 
 
-def _action_lists(prompts: Sequence[LoggedPrompt], settings: Settings) -> TrainingData:
+def _action_lists(prompts: Sequence[LoggedPrompt], settings: Settings) -> list[ActionList]:
     training, rewards = settings.training, settings.rewards
     archetype = None
     if training.archetype != DEFAULT_ARCHETYPE:
         archetype = load_archetype(training.archetype, rewards.archetypes_file)
-    readable = [prompt for prompt in prompts if prompt.env.call.board.quotes]
-    lister = ActionLister(readable, training, rewards, archetype)
-    lists = [lister.list_actions(prompt) for prompt in readable]
-    trained, validation = split_by_market(lists, training.validation_share)
-    return TrainingData(
-        objective=Objective.EXACT,
-        action_lists=limit_repeats(trained, training.seed),
-        validation=validation,
-        skipped=+Counter(unreadable_prompt=len(prompts) - len(readable)),
-    )
+    lister = ActionLister(prompts, training, rewards, archetype)
+    return [lister.list_actions(prompt) for prompt in prompts]
 
 
 async def _record_markets(

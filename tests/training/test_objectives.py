@@ -2,10 +2,13 @@
 
 import pytest
 
+from babylon_rl.envs.bundles import unbundle
+from babylon_rl.envs.loading import replay_options
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.rewards.scoring import score
+from babylon_rl.settings import RewardSettings
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
@@ -19,8 +22,8 @@ WAITS = '{"action":"WAIT"}'
 
 @pytest.fixture
 def training_data(store, configure, logs):
-    async def load():
-        settings = configure({"readiness.force": True})
+    async def load(objective="auto"):
+        settings = configure({"readiness.force": True, "training.objective": objective})
         await ingest(store, settings, [logs])
         await score(store, settings)
         plan = await plan_training(store, settings)
@@ -46,6 +49,13 @@ async def test_live_logs_have_every_action_paid(training_data, logs):
     bets = [action.bet for action in data.action_lists[0].actions if action.bet]
     assert len(bets) == 3 * 2 * 3
     assert sum(bet.won for bet in bets) == len(bets) / 2
+
+
+async def test_sampling_gets_the_prompts_with_what_pays_them(training_data, logs):
+    write_folder(play(LiveOptions(hours=12, decisions=30, agents=1)), logs)
+    replays = (await training_data("sampled")).replays
+    prompts = unbundle(replays, replay_options(RewardSettings()))
+    assert len({prompt.env.logged.profit for prompt in prompts}) > 10
 
 
 async def test_plain_messages_are_imitated_but_for_what_the_game_would_refuse(training_data, logs):
