@@ -39,16 +39,16 @@ def imported(*folders):
 
 
 def test_the_package_declares_what_it_imports():
-    assert imported("babylon_rl", "flows", "tasks") - declared("gpu", "wandb") == set()
+    assert imported("babylon_rl", "flows", "tasks") - declared("gpu", "trl", "wandb") == set()
 
 
 def test_the_package_imports_what_it_declares():
     used = imported("babylon_rl", "flows", "tasks") | LOADED_BY_A_LIBRARY
-    assert declared("gpu", "wandb") - used == set()
+    assert declared("gpu", "trl", "wandb") - used == set()
 
 
 def test_the_tests_and_the_benchmarks_declare_what_they_import():
-    assert imported("tests", "benchmarks") - declared("gpu", "wandb", "dev") == set()
+    assert imported("tests", "benchmarks") - declared("gpu", "trl", "wandb", "dev") == set()
 
 
 def test_the_command_gives_the_declared_version(cli):
