@@ -8,6 +8,7 @@ from babylon_rl.ingestion.catalogue import read_trajectories as read_trajectorie
 from babylon_rl.ingestion.formats import parse_trajectory as parse_trajectory
 from babylon_rl.ingestion.ingest import ingest as ingest
 from babylon_rl.ingestion.refusals import RecordError as RecordError
+from babylon_rl.ingestion.reports import IngestReport as IngestReport
 from babylon_rl.ingestion.schema import Action as Action
 from babylon_rl.ingestion.schema import EnvironmentState as EnvironmentState
 from babylon_rl.ingestion.schema import LLMCall as LLMCall
@@ -17,7 +18,6 @@ from babylon_rl.ingestion.schema import Step as Step
 from babylon_rl.ingestion.schema import Trajectory as Trajectory
 from babylon_rl.ingestion.schema import WindowStatistics as WindowStatistics
 from babylon_rl.ingestion.windows import Window as Window
-from babylon_rl.ingestion.writer import IngestReport as IngestReport
 from babylon_rl.release import deployments
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.settings import Settings as Settings

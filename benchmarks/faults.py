@@ -31,7 +31,10 @@ from babylon_rl.store.versions import list_versions
 CASES = [
     ("SIGKILL", "check_machine:artifact:1"),
     ("SIGKILL", "prune:commit:1"),
-    ("SIGKILL", "ingest:commit:1"),
+    ("SIGKILL", "ingest:commit:2"),
+    ("SIGKILL", "merge_and_dedupe:commit:1"),
+    ("SIGKILL", "validate_llm_calls:commit:1"),
+    ("SIGKILL", "group_windows:commit:1"),
     ("SIGKILL", "score:commit:2"),
     ("SIGKILL", "select_batch:commit:1"),
     ("SIGKILL", "select_batch:artifact:1"),

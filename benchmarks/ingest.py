@@ -1,5 +1,8 @@
 """Time the whole `babylon-rl ingest` command beside a plain standard-library pass, in one run.
 
+The command runs all four stages, from reading to grouping by window, and each run is checked to
+have left every trajectory in a window.
+
 The plain pass only parses each file, hashes a sorted dump and copies the file, on one core. The
 files are written first, so both sides read from the page cache. Memory is the peak of the sum of
 the command's and its workers' proportional set sizes.
@@ -12,11 +15,12 @@ import json
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -25,6 +29,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests import game_database, records, services
 
 STEPS = 3
+_GROUPED_AND_STORED = "SELECT sum(trajectories), (SELECT count(*) FROM trajectories) FROM windows"
 
 
 class Prose:
@@ -74,7 +79,7 @@ def plain_pass(source: Path, out: Path) -> float:
 
 
 def ingest(source: object, home: Path, accepted: int) -> tuple[float, float]:
-    """Seconds, and peak memory in MB."""
+    """Run the command, and return its time in seconds and its peak memory in MB."""
     command = [sys.executable, "-m", "babylon_rl", "ingest", str(source), "--home", home, "--json"]
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -85,10 +90,14 @@ def ingest(source: object, home: Path, accepted: int) -> tuple[float, float]:
         except subprocess.TimeoutExpired:
             with suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(one.memory_full_info().pss for one in tree))
+                peak = max(peak, sum(member.memory_full_info().pss for member in tree))
     seconds = time.perf_counter() - started
     if json.loads(output).get("accepted") != accepted:
         raise SystemExit(f"Expected {accepted} to be accepted: {output[:300]}")
+    with closing(sqlite3.connect(home / "store.db")) as db:
+        grouped, stored = db.execute(_GROUPED_AND_STORED).fetchone()
+    if grouped != stored:
+        raise SystemExit(f"Only {grouped} of {stored} trajectories are in a window.")
     return seconds, peak / 1e6
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.store.deployments import Deployment
-from babylon_rl.tasks.data import ingest, score
+from babylon_rl.tasks.data import ingest_through_windows, score
 from babylon_rl.tasks.release import deploy_version, has_canaries, look_at_canaries, roll_back
 from babylon_rl.tasks.secrets import resolve_settings
 
@@ -68,6 +68,6 @@ async def watch(
     settings = await resolve_settings(overrides)
     if not await has_canaries(settings):
         return []
-    await ingest(settings, sources or [])
+    await ingest_through_windows(settings, sources or [])
     await score(settings)
     return await look_at_canaries(settings)

@@ -24,7 +24,7 @@ async def hourly(
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
     settings = await resolve_settings(overrides, profile)
-    await data.ingest(settings, sources or [])
+    await data.ingest_through_windows(settings, sources or [])
     await data.score(settings)
     if settings.webhook_url:
         await check_freshness(settings)
@@ -60,7 +60,7 @@ async def backfill(
         "training.mode": "offline",
     }
     settings = await resolve_settings(overrides, profile)
-    await data.ingest(settings, sources or [])
+    await data.ingest_through_windows(settings, sources or [])
     await data.score(settings)
     while await check_readiness(settings):
         await run_training(settings, sources, overrides)
@@ -68,10 +68,10 @@ async def backfill(
 
 @flow(name="ingest", persist_result=False)
 async def ingest(sources: list[Source] | None = None, overrides: Overrides = None) -> None:
-    """Read, dedupe and validate logs, and nothing more.
+    """Read, dedupe and validate logs, group them by window, and do nothing more.
 
     Args:
         sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
-    await data.ingest(await resolve_settings(overrides), sources or [])
+    await data.ingest_through_windows(await resolve_settings(overrides), sources or [])

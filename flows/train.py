@@ -9,7 +9,7 @@ from babylon_rl.flows.parameters import NO_OPTIONS, Options, Overrides, Source
 from babylon_rl.pipeline.next_action import ActionKind
 from babylon_rl.settings import Settings
 from babylon_rl.store.runs import RunResult
-from babylon_rl.tasks.data import ingest, score
+from babylon_rl.tasks.data import group_windows, ingest, merge_and_dedupe, score, validate_llm_calls
 from babylon_rl.tasks.machine import check_machine, prune
 from babylon_rl.tasks.models import benchmark, deploy, fit, gate, select_batch
 from babylon_rl.tasks.naming import name_after_result, run_name
@@ -39,6 +39,9 @@ async def train(
         with suppress(BabylonError, OSError):  # Its failure shows, and stops nothing.
             await prune(settings)
         await ingest(settings, sources or [])
+        await merge_and_dedupe(settings)
+        await validate_llm_calls(settings)
+        await group_windows(settings)
         await score(settings)
         for archetype in settings.training.archetypes_in_turn:
             with run.deferring_failure():  # One archetype's failure does not hold up the others.

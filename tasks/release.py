@@ -1,10 +1,11 @@
 """The stages that keep what was trained, and change or watch what is deployed."""
 
-from babylon_rl.ingestion.archive import archive_batch
+from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.release import deployments
 from babylon_rl.release.canary import watch
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.settings import Settings
+from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import open_store
 from babylon_rl.store.deployments import Deployment, current_routes
 from babylon_rl.store.versions import get_version
@@ -15,7 +16,8 @@ from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 async def archive(settings: Settings, version: str) -> None:
     """Store the windows that a version was trained on and, given a `storage.url`, its adapter."""
     async with open_store(settings) as store:
-        windows = await archive_batch(store, settings, (await get_version(store, version)).batch_id)
+        archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+        windows = await archiver.archive_batch((await get_version(store, version)).batch_id)
         if settings.storage.url:
             await upload_model(store, settings, version)
     row = {"windows": len(windows), "adapter_uploaded": bool(settings.storage.url)}

@@ -9,10 +9,11 @@ from typer import Argument, Option
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
 from babylon_rl.ingestion import catalogue
+from babylon_rl.ingestion.stages.group import window_statistics
 from babylon_rl.store.database import open_store, read_only_store
 
 if TYPE_CHECKING:
-    from babylon_rl.ingestion.writer import IngestReport
+    from babylon_rl.ingestion.reports import IngestReport
 
 Sources = Annotated[
     list[str] | None,
@@ -78,7 +79,7 @@ async def merge(
 async def trajectories(call: Invocation) -> None:
     """List the accepted trajectories."""
     async with read_only_store(settings := call.settings()) as store:
-        call.out.listing(await catalogue.list_trajectories(store, settings), _NOTHING_YET)
+        call.out.listing(await catalogue.list_trajectories(store, settings.windows), _NOTHING_YET)
 
 
 @command()
@@ -110,7 +111,7 @@ async def export(
 async def windows(call: Invocation) -> None:
     """Show each window's agents, trajectories, actions and range of P&L."""
     async with read_only_store(settings := call.settings()) as store:
-        found = await catalogue.window_statistics(store, settings)
+        found = await window_statistics(store, settings.windows)
     call.out.listing([window.model_dump(by_alias=False) for window in found], _NOTHING_YET)
 
 

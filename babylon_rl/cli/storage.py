@@ -9,10 +9,11 @@ from typer import Argument
 from babylon_rl.cli.app import Invocation, command, group
 from babylon_rl.cli.models import MODELS, Version
 from babylon_rl.errors import RegistryError
-from babylon_rl.ingestion.archive import archive_window, window_shelf
+from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.models.view_file import load_view
 from babylon_rl.release import stored_models
 from babylon_rl.store.adapters import adapter_storage
+from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import open_store
 from babylon_rl.store.versions import get_version
 
@@ -70,28 +71,29 @@ async def delete_model(call: Invocation, version: Version) -> None:
 async def save(call: Invocation, window: WindowId) -> None:
     """Archive a window: its records, groups, scores and market outcomes."""
     async with open_store(settings := call.settings()) as store:
-        await archive_window(store, settings, window)
+        archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+        await archiver.archive_window(window)
     _done(call, "archived", window)
 
 
 @command(under=ARCHIVE)
 async def fetch(call: Invocation, window: WindowId, folder: Target) -> None:
     """Copy an archive into a folder that `ingest` can read."""
-    await asyncio.to_thread(window_shelf(call.settings()).download, window, folder)
+    await asyncio.to_thread(archive_storage(call.settings()).download, window, folder)
     _done(call, "fetched", window)
 
 
 @command(under=ARCHIVE, name="list")
 async def list_archives(call: Invocation) -> None:
     """List the archived windows."""
-    names = await asyncio.to_thread(window_shelf(call.settings()).names)
+    names = await asyncio.to_thread(archive_storage(call.settings()).names)
     call.out.listing([{"window_id": name} for name in names], "No window is archived.")
 
 
 @command(under=ARCHIVE, name="delete")
 async def delete_archive(call: Invocation, window: WindowId) -> None:
     """Delete an archive. The store keeps its own copy of the records."""
-    await asyncio.to_thread(window_shelf(call.settings()).delete, window)
+    await asyncio.to_thread(archive_storage(call.settings()).delete, window)
     _done(call, "deleted", window)
 
 

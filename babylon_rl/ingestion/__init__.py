@@ -1,1 +1,1 @@
-"""From the game's files and tables to validated, deduplicated trajectories."""
+"""Taking logs and market tables in. `ingest.py` runs the four stages that are in `stages/`."""

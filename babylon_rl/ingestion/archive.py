@@ -1,136 +1,152 @@
-"""Windows in blob storage, under `training-data/<window>/` as `@elizaos/training` laid them out."""
+"""Archiving windows in blob storage, in the layout of `@elizaos/training`."""
 
 import asyncio
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sqlalchemy import Row, select
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from babylon_rl.errors import SettingsError, StoreError
-from babylon_rl.ingestion.examine import as_filed, original, restore
+from babylon_rl.ingestion.catalogue import as_filed
+from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
 from babylon_rl.ingestion.markets.lookup import window_rows
 from babylon_rl.ingestion.scopes import World, worlds_of
 from babylon_rl.ingestion.windows import Window, window_id_of
-from babylon_rl.settings import Settings
+from babylon_rl.settings import RewardSettings, WindowSettings
 from babylon_rl.store.artifacts import ArtifactStore
-from babylon_rl.store.blobs import open_blobs
-from babylon_rl.store.database import Store
-from babylon_rl.store.tables import batch_members, records, scores, trajectories
+from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.records import records_of
+from babylon_rl.store.scores import get_scores
+from babylon_rl.store.trajectories import TrajectorySummary, hours_of_batch, summaries_in
 
 UNDATED = "undated"
-_Record = Row[*tuple[Any, ...]]
+"""The name of the archive of the trajectories that have no time."""
 
 
-def window_shelf(settings: Settings) -> ArtifactStore:
-    return ArtifactStore(open_blobs(settings), "training-data")
+@dataclass(frozen=True)
+class Archiver:
+    """Copies windows from the store to blob storage."""
 
+    store: Store
+    storage: ArtifactStore
+    windows: WindowSettings
+    rewards: RewardSettings
 
-async def archive_batch(store: Store, settings: Settings, batch_id: int) -> list[str]:
-    hours = (
-        select(trajectories.c.hour).join(batch_members).where(batch_members.c.batch_id == batch_id)
-    )
-    async with store.read() as db:
-        found = await db.scalars(hours.distinct())
-    names = sorted({window_id_of(hour, settings.windows.hours) or UNDATED for hour in found})
-    for name in names:
-        await archive_window(store, settings, name)
-    return names
+    async def archive_batch(self, batch_id: int) -> list[str]:
+        """Archive every window that a batch draws on, and return their names."""
+        async with self.store.read() as db:
+            hours = await hours_of_batch(db, batch_id)
+        names = sorted({window_id_of(hour, self.windows.hours) or UNDATED for hour in hours})
+        for name in names:
+            await self.archive_window(name)
+        return names
 
+    async def archive_window(self, window_id: str) -> None:
+        """Archive a window's original records, their groups, and the market rows they need."""
+        window = None if window_id == UNDATED else Window.from_id(window_id, self.windows.hours)
+        with TemporaryDirectory() as scratch:
+            async with self.store.read() as db:
+                summaries = await summaries_in(db, window.span if window else None)
+                if not summaries:
+                    raise SettingsError(
+                        f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
+                    )
+                # Market rows apply to the logs beside them, so each world gets its own folder.
+                by_world = await _by_world(db, summaries)
+                for number, (world, members) in enumerate(by_world.items()):
+                    folder = Path(scratch, f"source-{number}" if len(by_world) > 1 else "")
+                    folder.mkdir(exist_ok=True)
+                    markets = await _write_records(db, folder, members)
+                    await _write_groups(db, folder, members)
+                    if world and window:
+                        await self._write_markets(db, folder, world, markets, window)
+            keys = {summary.key for summary in summaries}
+            name = window.id if window else UNDATED
+            await asyncio.to_thread(self._upload, name, Path(scratch), keys)
 
-async def archive_window(store: Store, settings: Settings, window_id: str) -> None:
-    """The original records, their groups, and the market rows that settle them."""
-    window = None if window_id == UNDATED else Window.from_id(window_id, settings.windows.hours)
-    hour = trajectories.c.hour
-    query = (
-        select(*records.c["key", "payload", "scenario_hint"])
-        .add_columns(*trajectories.c["trajectory_id", "scenario_id"])
-        .add_columns(*scores.c["group_id", "reward", "advantage", "opinions"])
-        .select_from(records.join(trajectories).outerjoin(scores))
-        .where((hour >= window.start) & (hour < window.end) if window else hour.is_(None))
-        .order_by(records.c.id)
-    )
-    with TemporaryDirectory() as scratch:
-        async with store.read() as db:
-            if not (rows := (await db.execute(query)).all()):
-                raise SettingsError(
-                    f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
-                )
-            # Market rows apply to the logs beside them, so each world's get a folder of their own.
-            parts = await _by_world(db, rows)
-            for number, (world, members) in enumerate(parts.items()):
-                folder = Path(scratch, f"source-{number}" if len(parts) > 1 else "")
-                folder.mkdir(exist_ok=True)
-                _write_records(folder, members)
-                if world and window:
-                    horizon = timedelta(hours=settings.rewards.horizon_hours)
-                    found = await window_rows(db, world, _markets_in(members), window, horizon)
-                    for table, dumped in as_dumps(found).items():
-                        _write_lines(folder / f"{table}.jsonl", dumped)
-        name = window.id if window else UNDATED
-        keys = {row.key for row in rows}
-        await asyncio.to_thread(_upload, window_shelf(settings), name, Path(scratch), keys)
+    async def _write_markets(
+        self,
+        db: Connection,
+        folder: Path,
+        world: World,
+        markets: set[tuple[str, bool]],
+        window: Window,
+    ) -> None:
+        horizon = timedelta(hours=self.rewards.horizon_hours)
+        rows = await window_rows(db, world, markets, window, horizon)
+        for table, dumped in as_dumps(rows).items():
+            _write_lines(folder / f"{table}.jsonl", dumped)
 
-
-def _upload(shelf: ArtifactStore, name: str, folder: Path, keys: set[str]) -> None:
-    """An archive is replaced as late records come, but never by one that holds less."""
-    if shelf.holds(name) and not keys.issuperset(shelf.metadata(name).get("fingerprints", [])):
-        raise StoreError(
-            f"The archive of {name} holds trajectories that this store does not. Fetch and ingest "
-            "it, or give each home a storage.url of its own."
-        )
-    counts = {"windowId": name, "trajectoryCount": len(keys), "archivedAt": datetime.now(UTC)}
-    shelf.upload(name, folder, counts | {"fingerprints": sorted(keys)})
+    def _upload(self, name: str, folder: Path, keys: set[str]) -> None:
+        """Upload an archive. It is replaced as late records come, but never by one with less."""
+        held = self.storage.metadata(name) if self.storage.holds(name) else {}
+        if not keys.issuperset(held.get("fingerprints", [])):
+            raise StoreError(
+                f"The archive of {name} holds trajectories that this store does not. Fetch and "
+                "ingest it, or give each home a storage.url of its own."
+            )
+        metadata = {
+            "windowId": name,
+            "trajectoryCount": len(keys),
+            "archivedAt": datetime.now(UTC),
+            "fingerprints": sorted(keys),
+        }
+        self.storage.upload(name, folder, metadata)
 
 
 async def _by_world(
-    db: AsyncConnection, rows: Sequence[_Record]
-) -> dict[World | None, list[_Record]]:
-    world_of = await worlds_of(db, [row.key for row in rows])
-    parts = defaultdict[World | None, list[_Record]](list)
-    for row in rows:
-        parts[world_of.get(row.key)].append(row)
-    return parts
+    db: Connection, summaries: Sequence[TrajectorySummary]
+) -> dict[World | None, list[TrajectorySummary]]:
+    world_of = await worlds_of(db, [summary.key for summary in summaries])
+    by_world = defaultdict[World | None, list[TrajectorySummary]](list)
+    for summary in summaries:
+        by_world[world_of.get(summary.key)].append(summary)
+    return by_world
 
 
-def _markets_in(rows: Sequence[_Record]) -> set[tuple[str, bool]]:
-    restored = (restore(row.payload, row.scenario_hint) for row in rows)
-    return {market for trajectory in restored for market in markets_named(trajectory)}
+async def _write_records(
+    db: Connection, folder: Path, members: Sequence[TrajectorySummary]
+) -> set[tuple[str, bool]]:
+    """Write the trajectories' records, and return the markets that they name."""
+    markets: set[tuple[str, bool]] = set()
+    with (folder / "trajectories.jsonl").open("w") as file:
+        async for record in records_of(db, [member.key for member in members]):
+            filed = as_filed(record.original, record.scenario_hint)
+            file.write(json.dumps(json.loads(filed)) + "\n")
+            markets.update(markets_named(restore(record.original, record.scenario_hint)))
+    return markets
 
 
-def _write_records(folder: Path, rows: Sequence[_Record]) -> None:
-    groups = defaultdict[str, list[_Record]](list)
-    latest = {row.key: row for row in rows}
-    for row in filter(lambda row: row.group_id, rows):
-        groups[row.group_id].append(row)
-    originals = (json.loads(as_filed(row.payload, row.scenario_hint)) for row in rows)
-    _write_lines(folder / "trajectories.jsonl", originals)
-    _write_lines(
-        folder / "groups.jsonl",
-        (
-            {
-                "groupId": group_id,
-                "scenarioId": members[0].scenario_id,
-                "trajectories": [json.loads(original(one.payload)) for one in members],
-            }
-            for group_id, members in groups.items()
-        ),
-    )
-    marks = [
-        {"trajectoryId": row.trajectory_id, "reward": row.reward, "advantage": row.advantage}
-        | row.opinions
-        for row in latest.values()
-        if row.group_id
-    ]
-    (folder / "ruler_scores.json").write_text(json.dumps(marks))
+async def _write_groups(db: Connection, folder: Path, members: Sequence[TrajectorySummary]) -> None:
+    """Write the groups that the trajectories were scored in, and their scores."""
+    scores = await get_scores(db, [member.key for member in members])
+    groups = defaultdict[str, list[TrajectorySummary]](list)
+    score_rows = []
+    for member in members:
+        if score := scores.get(member.key):
+            groups[score.group_id].append(member)
+            row = {"trajectoryId": member.trajectory_id}
+            row |= score.model_dump(include={"reward", "advantage"})
+            score_rows.append(row | score.opinions.model_dump())
+    (folder / "ruler_scores.json").write_text(json.dumps(score_rows))
+    for group_id, group in groups.items():
+        records = records_of(db, [member.key for member in group])
+        line = {
+            "groupId": group_id,
+            "scenarioId": group[0].scenario_id,
+            "trajectories": [json.loads(record.original) async for record in records],
+        }
+        _write_lines(folder / "groups.jsonl", [line])
 
 
 def _write_lines(path: Path, values: Iterable[Any]) -> None:
-    if text := "".join(json.dumps(value, default=datetime.isoformat) + "\n" for value in values):
-        path.write_text(text)
+    """Append JSON Lines to a file, which is made only if there are any."""
+    lines = [json.dumps(value, default=datetime.isoformat) + "\n" for value in values]
+    if lines:
+        with path.open("a") as file:
+            file.writelines(lines)

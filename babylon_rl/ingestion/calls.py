@@ -1,65 +1,72 @@
-"""The calls that the gateway served, joined to trajectories by their prompt and reply."""
+"""Linking the calls that the gateway served to trajectories, by their prompts and replies."""
 
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
-
-from sqlalchemy import bindparam, func, select, update
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.ingestion.catalogue import load_trajectories
-from babylon_rl.ingestion.schema import LLMCall
+from babylon_rl.ingestion.schema import LLMCall, Trajectory
 from babylon_rl.ingestion.values import storable
+from babylon_rl.store.call_links import has_served_calls, link_calls, linked_keys
 from babylon_rl.store.cursors import move_cursor, read_cursor
-from babylon_rl.store.database import Store, pages
-from babylon_rl.store.tables import calls, records
+from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.records import keys_after, newest_record_id
+from babylon_rl.store.staging import TrajectoryFacts
 
-_JOINED = "calls joined"
+_CURSOR = "calls joined"
+"""It holds the id of the last record whose calls have been linked."""
+_RECORDS_AT_ONCE = 200
 
 
 def call_digest(system: str, user: str, reply: str) -> str:
+    """Return the digest by which a served call is recognised in a log."""
     texts = [storable(text).strip() for text in (system, user, reply)]
     return sha256(ascii(texts).encode()).hexdigest()[:32]
 
 
 def digest_of(call: LLMCall) -> str:
+    """Return the digest of a logged call."""
     return call_digest(call.system_prompt, call.user_prompt, call.response)
 
 
-async def join_calls(store: Store) -> None:
-    """Note, for each call in the trajectories that are new, which trajectory it belongs to."""
-    async with store.read() as db:
-        if not await db.scalar(select(calls.c.id).limit(1)):
-            return
-        seen = (await read_cursor(db, _JOINED)).get("id", 0)
-        new = select(records.c.key, func.max(records.c.id)).where(records.c.id > seen)
-        rows = (
-            await db.execute(new.group_by(records.c.key).order_by(func.max(records.c.id)))
-        ).all()
-    # Two agents can make the very same call. Each trajectory takes one that is still free.
-    free = select(func.min(calls.c.id)).where(
-        calls.c.digest == bindparam("wanted"), calls.c.key.is_(None)
-    )
-    for page in pages(rows, 200):
-        async with store.write() as db:
-            loaded = await load_trajectories(db, [key for key, _ in page])
-            done = set(await db.scalars(select(calls.c.key).where(calls.c.key.in_(loaded))))
-            links = [
-                {"wanted": digest_of(call), "key": key}
-                for key in loaded.keys() - done
-                for step in loaded[key].steps
-                for call in step.llm_calls
-            ]
-            if links:
-                await db.execute(update(calls).where(calls.c.id == free.scalar_subquery()), links)
-            await move_cursor(db, _JOINED, {"id": page[-1][1]})
+def digests_of(trajectory: Trajectory) -> list[str]:
+    """Return the digest of each of a trajectory's calls."""
+    return [digest_of(call) for step in trajectory.steps for call in step.llm_calls]
 
 
-async def served_tokens(db: AsyncConnection, keys: Sequence[str]) -> dict[tuple[str, str], Any]:
-    """What the gateway noted, by trajectory and call digest, under `LLMCall`'s field names."""
-    query = select(*calls.c["key", "digest", "tokens"]).where(calls.c.tokens.is_not(None))
-    return {
-        (key, digest): tokens
-        for page in pages(keys)
-        for key, digest, tokens in await db.execute(query.where(calls.c.key.in_(page)))
+async def link_accepted(
+    db: Connection, accepted: Sequence[TrajectoryFacts], last_record_id: int
+) -> None:
+    """Link the calls of trajectories that were just stored, by the digests made as they were read.
+
+    `last_record_id` is the newest record's id from before they were stored. Trajectories that were
+    read without digests are left to `link_outstanding`.
+    """
+    digests = {
+        facts.summary.key: facts.call_digests
+        for facts in accepted
+        if facts.call_digests is not None
     }
+    await link_calls(db, digests)
+    if digests and len(digests) == len(accepted) and await _linked_until(db) == last_record_id:
+        await move_cursor(db, _CURSOR, {"id": await newest_record_id(db)})
+
+
+async def link_outstanding(store: Store) -> None:
+    """Link the calls of the records that `link_accepted` has not covered, by parsing them."""
+    async with store.read() as db:
+        if not await has_served_calls(db) or await _linked_until(db) >= await newest_record_id(db):
+            return
+    while True:
+        async with store.write() as db:
+            keys = await keys_after(db, await _linked_until(db), _RECORDS_AT_ONCE)
+            if not keys:
+                return
+            linked = await linked_keys(db, list(keys.values()))
+            unlinked = [key for key in dict.fromkeys(keys.values()) if key not in linked]
+            loaded = await load_trajectories(db, unlinked)
+            await link_calls(db, {key: digests_of(loaded[key]) for key in unlinked})
+            await move_cursor(db, _CURSOR, {"id": max(keys)})
+
+
+async def _linked_until(db: Connection) -> int:
+    return int((await read_cursor(db, _CURSOR)).get("id", 0))

@@ -1,41 +1,37 @@
-"""Looking up what ingest has stored."""
+"""Reading back what ingest has stored."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from itertools import groupby
-from statistics import fmean
+from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import func, select
-from sqlalchemy.ext.asyncio import AsyncConnection
+from pydantic_core import to_json
 
-from babylon_rl.ingestion.examine import as_filed, restore
+from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.identity import combine
 from babylon_rl.ingestion.markets.results import describe_conflicts
-from babylon_rl.ingestion.schema import Trajectory, WindowStatistics
-from babylon_rl.ingestion.windows import Window, window_id_of
-from babylon_rl.settings import Settings
-from babylon_rl.store import tables
-from babylon_rl.store.database import Store, pages
+from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.windows import window_id_of
+from babylon_rl.settings import WindowSettings
+from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.records import records_of, stream_records
+from babylon_rl.store.rejects import all_rejects, stream_rejected_originals
+from babylon_rl.store.trajectories import all_keys, count_totals, stream_summaries
 
-_summary = tables.trajectories.c
-_IN_ORDER = (_summary.hour.nulls_last(), _summary.start_time, _summary.trajectory_id, _summary.key)
 
-
-async def load_trajectories(db: AsyncConnection, keys: Sequence[str]) -> dict[str, Trajectory]:
-    records = tables.records.c
+async def load_trajectories(db: Connection, keys: Sequence[str]) -> dict[str, Trajectory]:
+    """Parse stored trajectories from their records, and return them by key."""
     copies = defaultdict[str, list[Trajectory]](list)
-    for page in pages(keys):
-        query = select(tables.records).where(records.key.in_(page)).order_by(records.id)
-        for row in await db.execute(query):
-            copies[row.key].append(restore(row.payload, row.scenario_hint))
+    async for record in records_of(db, keys):
+        copies[record.key].append(restore(record.original, record.scenario_hint))
     return {key: combine(copies[key]) for key in keys}
 
 
 async def read_trajectories(store: Store) -> AsyncIterator[Trajectory]:
-    """Every accepted trajectory, oldest first, with its latest scores."""
+    """Yield every accepted trajectory, oldest first, with its latest scores."""
     async with store.read() as db:
-        keys = (await db.scalars(select(_summary.key).order_by(*_IN_ORDER))).all()
+        keys = await all_keys(db)
     for page in pages(keys, 200):
         async with store.read() as db:
             loaded = await load_trajectories(db, page)
@@ -44,92 +40,48 @@ async def read_trajectories(store: Store) -> AsyncIterator[Trajectory]:
 
 
 async def read_originals(store: Store, *, rejected: bool = False) -> AsyncIterator[bytes]:
-    """Each stored record as it came, in UTF-8: every scoring of the accepted, or the rejected."""
-    table = tables.rejects if rejected else tables.records
-    query = select(*table.c["payload", "scenario_hint"]).where(table.c.payload.is_not(None))
+    """Yield every record of the accepted trajectories as it came, or else the rejected records."""
     async with store.read() as db:
-        async for row in await db.stream(query.order_by(*table.primary_key)):
-            yield as_filed(*row)
+        records = stream_rejected_originals(db) if rejected else stream_records(db)
+        async for record in records:
+            yield as_filed(record.original, record.scenario_hint)
 
 
-async def list_trajectories(store: Store, settings: Settings) -> list[dict[str, Any]]:
+def as_filed(original: bytes, scenario_hint: str | None) -> bytes:
+    """Return an original, inside a group if only the collection around it named its scenario."""
+    with suppress(RecordError):
+        if scenario_hint and restore(original, None).scenario_id is None:
+            return b'{"scenarioId": %b, "trajectories": [%b]}' % (to_json(scenario_hint), original)
+    return original
+
+
+async def list_trajectories(store: Store, windows: WindowSettings) -> list[dict[str, Any]]:
+    """Return the rows that `babylon-rl trajectories` prints, oldest first."""
     async with store.read() as db:
-        rows = await db.execute(select(tables.trajectories).order_by(*_IN_ORDER))
-    return [
-        {
-            "trajectory_id": row.trajectory_id,
-            "agent_id": row.agent_id,
-            "window_id": window_id_of(row.hour, settings.windows.hours),
-            "scenario_id": row.scenario_id,
-            "archetype": row.archetype,
-            "pnl": row.pnl,
-            "llm_calls": row.llm_calls,
-            "judge_score": row.judge_score,
-            "is_evaluation": row.is_evaluation,
-        }
-        for row in rows
-    ]
+        return [
+            {
+                "trajectory_id": summary.trajectory_id,
+                "agent_id": summary.agent_id,
+                "window_id": window_id_of(summary.hour, windows.hours),
+                "scenario_id": summary.scenario_id,
+                "archetype": summary.archetype,
+                "pnl": summary.pnl,
+                "llm_calls": summary.llm_calls,
+                "judge_score": summary.judge_score,
+                "is_evaluation": summary.is_evaluation,
+            }
+            async for summary in stream_summaries(db)
+        ]
 
 
 async def list_rejects(store: Store) -> list[dict[str, Any]]:
-    shown = tables.rejects.c["source", "position", "trajectory_id", "code", "reason", "setting"]
-    query = select(*shown).order_by(shown.source, func.length(shown.position), shown.position)
+    """Return the rows that `babylon-rl rejects` prints."""
     async with store.read() as db:
-        return [dict(row) for row in (await db.execute(query)).mappings()]
-
-
-async def window_statistics(store: Store, settings: Settings) -> list[WindowStatistics]:
-    hours = settings.windows.hours
-    grace = settings.windows.grace_minutes
-    query = select(*_summary["hour", "agent_id", "actions", "pnl"]).order_by(_IN_ORDER[0])
-    async with store.read() as db:
-        rows = await db.execute(query)
-    windows = []
-    for window, members in groupby(
-        rows, lambda row: row.hour and Window.containing(row.hour, hours)
-    ):
-        _, agents, actions, pnls = zip(*members, strict=True)
-        known = [pnl for pnl in pnls if pnl is not None]
-        statistics = WindowStatistics(
-            window_id=window and window.id,
-            complete=window is None or window.is_complete(grace),
-            agents=len(set(agents)),
-            trajectories=len(agents),
-            actions=sum(actions),
-            min_pnl=min(known, default=None),
-            mean_pnl=fmean(known) if known else None,
-            max_pnl=max(known, default=None),
-        )
-        windows.append(statistics)
-    return windows
-
-
-async def archetype_counts(store: Store) -> Counter[str]:
-    query = select(_summary.archetype, func.count()).group_by(_summary.archetype)
-    async with store.read() as db:
-        return Counter(dict((await db.execute(query)).all()))
+        return [reject.model_dump() for reject in await all_rejects(db)]
 
 
 async def totals(store: Store) -> dict[str, Any]:
-    score = _summary.judge_score
-    counts = select(
-        func.count().label("trajectories"),
-        func.count(_summary.agent_id.distinct()).label("agents"),
-        func.coalesce(func.sum(_summary.llm_calls), 0).label("llm_calls"),
-        func.count().filter(_summary.is_evaluation).label("for_evaluation"),
-        select(func.count()).select_from(tables.rejects).label("rejected"),
-        select(func.count(tables.market_outcomes.c.digest.distinct())).label("market_outcomes"),
-        select(func.count(tables.markets.c.market.distinct())).label("markets"),
-    )
-    judge = select(
-        func.count(score).label("scored"),
-        func.min(score).label("min"),
-        func.avg(score).label("mean"),
-        func.max(score).label("max"),
-    )
+    """Return ingest's part of what `babylon-rl status` prints."""
     async with store.read() as db:
-        return {
-            **(await db.execute(counts)).mappings().one(),
-            "judge_scores": dict((await db.execute(judge)).mappings().one()),
-            "conflicts": await describe_conflicts(db),
-        }
+        counted = await count_totals(db)
+        return counted.model_dump() | {"conflicts": await describe_conflicts(db)}

@@ -24,6 +24,7 @@ _MAX_PROMPT_CHARS = 64 << 20
 
 
 def is_chat_row(record: Any) -> bool:
+    """Tell whether a record is a list of chat turns, and has no steps of its own."""
     keys = folded(record).keys()
     return not keys.isdisjoint(TURN_KEYS) and keys.isdisjoint({"steps", "stepsjson", "trajectory"})
 
@@ -78,7 +79,8 @@ def _histories(fields: dict[str, Any]) -> Iterator[list[Turn]]:
     others = fields.get("additionalhistories")
     for history in (fields, *map(folded, others if isinstance(others, list) else ())):
         listed = next((history[key] for key in TURN_KEYS if history.get(key) is not None), None)
-        if isinstance(messages := unpacked(listed), list):
+        messages = unpacked(listed)
+        if isinstance(messages, list):
             yield [read_turn(message) for message in messages]
         elif history is fields:
             raise RecordError(Code.INVALID_FIELD, "messages: it must be a list of chat turns.")
@@ -97,7 +99,9 @@ def _calls(turns: list[Turn], is_exported: bool) -> Iterator[dict[str, Any]]:
     exchanges: list[list[Turn]] = [[]]
     for turn in turns:
         if turn.role == "system":
-            instructions = [turn.text] if are_separate or is_huge else [*instructions, turn.text]
+            if are_separate or is_huge:
+                instructions.clear()
+            instructions.append(turn.text)
             continue
         if turn.role == "assistant":
             yield _call(instructions, exchanges, turn)

@@ -15,6 +15,8 @@ _MEDIA_PARTS = {"image", "imageurl", "inputimage", "inputaudio", "file", "inputf
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a chat."""
+
     role: str
     text: str
     calls_tools: bool = False
@@ -44,7 +46,9 @@ def read_turn(message: Any) -> Turn:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _kind(part: Any) -> str:

@@ -6,21 +6,20 @@ stored under, to which its scores, batches and archives refer.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
-
-from sqlalchemy import select, update
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.chat_rows import is_chat_row
-from babylon_rl.ingestion.examine import ExaminedRecord, original, restore
+from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.identity import earlier_fingerprint, fingerprint
-from babylon_rl.ingestion.refusals import Code, RecordError
-from babylon_rl.ingestion.values import parse_json
-from babylon_rl.store import tables
+from babylon_rl.ingestion.raw_records import read_record
+from babylon_rl.ingestion.refusals import Code
 from babylon_rl.store.cursors import move_cursor, read_cursor
-from babylon_rl.store.database import Store, pages
+from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.inputs import mark_for_reading
+from babylon_rl.store.records import stream_records_without_actions
+from babylon_rl.store.rejects import Place, mark_for_retry, stream_rejected_originals
+from babylon_rl.store.staging import StagedRecord, set_keys
+from babylon_rl.store.trajectories import stored_keys
 
 _DONE = "chat rows read whole"
 _REFUSED_FOR_LOST_TURNS = (
@@ -34,59 +33,46 @@ _REFUSED_FOR_LOST_TURNS = (
 )
 
 
-async def keep_stored_keys(db: AsyncConnection, findings: Sequence[ExaminedRecord]) -> set[str]:
-    """Give a row that is stored under its earlier key that key again, and return those keys.
+async def keep_stored_keys(
+    db: Connection, records: Sequence[StagedRecord]
+) -> tuple[list[StagedRecord], set[str]]:
+    """Give each staged row that is stored under its earlier key that key again.
 
-    Rows that differ only in turns that were left out shared a key. The first of them keeps it.
+    Return the records with their keys put right, and the earlier keys that were found. Rows that
+    differ only in turns that were left out shared a key, and the first of them keeps it.
     """
-    keys = tables.trajectories.c.key
-    moved: dict[str, str] = {}
-    for page in pages([finding.earlier_key for finding in findings if finding.earlier_key]):
-        stored = (await db.scalars(select(keys).where(keys.in_(page)))).all()
-        for key, trajectory in (await load_trajectories(db, stored)).items():
-            moved[fingerprint(trajectory)] = key
-    for finding in findings:
-        if finding.summary:
-            finding.summary["key"] = moved.get(finding.summary["key"], finding.summary["key"])
-    return set(moved.values())
+    found = await stored_keys(db, [record.earlier_key for record in records if record.earlier_key])
+    stored_under: dict[str, str] = {}
+    for page in pages(sorted(found), 200):
+        for key, trajectory in (await load_trajectories(db, page)).items():
+            stored_under[fingerprint(trajectory)] = key
+    moved = {
+        record.id: stored_under[record.key] for record in records if record.key in stored_under
+    }
+    await set_keys(db, moved)
+    corrected = [
+        record._replace(key=moved[record.id]) if record.id in moved else record
+        for record in records
+    ]
+    return corrected, found
 
 
 async def reopen_chat_rows(store: Store) -> None:
-    """Once for each store, have ingest look again at the chat rows that it refused or cut."""
+    """Have ingest look again at the chat rows that it refused or cut. It is done once a store."""
     async with store.read() as db:
         if await read_cursor(db, _DONE):
             return
-        refused = await _refused_rows(db)
-        sources = {source for source, _ in refused} | await _sources_of_cut_rows(db)
-    rejects, inputs = tables.rejects, tables.inputs
+        refused = [
+            Place(source=reject.source, position=reject.position)
+            async for reject in stream_rejected_originals(db, _REFUSED_FOR_LOST_TURNS)
+            if is_chat_row(read_record("", reject.original).value)
+        ]
+        sources_of_cut_rows = {
+            record.source
+            async for record in stream_records_without_actions(db)
+            if earlier_fingerprint(restore(record.original, record.scenario_hint))
+        }
     async with store.write() as db:
-        for source, position in refused:
-            place = (rejects.c.source == source) & (rejects.c.position == position)
-            await db.execute(update(rejects).where(place).values(rules=""))
-        for page in pages(sorted(sources)):
-            await db.execute(update(inputs).where(inputs.c.name.in_(page)).values(stamp=""))
+        await mark_for_retry(db, refused)
+        await mark_for_reading(db, sorted(sources_of_cut_rows))
         await move_cursor(db, _DONE, {"done": True})
-
-
-async def _refused_rows(db: AsyncConnection) -> list[tuple[str, str]]:
-    rejects = tables.rejects.c
-    query = select(*rejects["source", "position", "payload"]).where(
-        rejects.code.in_(_REFUSED_FOR_LOST_TURNS), rejects.payload.is_not(None)
-    )
-    rows = await db.stream(query)
-    return [(row.source, row.position) async for row in rows if is_chat_row(_decoded(row.payload))]
-
-
-async def _sources_of_cut_rows(db: AsyncConnection) -> set[str]:
-    query = select(tables.records).join(tables.trajectories)
-    rows = await db.stream(query.where(tables.trajectories.c.actions == 0))  # As in any chat row.
-    return {
-        row.source
-        async for row in rows
-        if earlier_fingerprint(restore(row.payload, row.scenario_hint))
-    }
-
-
-def _decoded(payload: bytes) -> Any:
-    with suppress(RecordError):
-        return parse_json(original(payload))

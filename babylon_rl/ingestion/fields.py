@@ -1,7 +1,6 @@
 """The base class and the field types of the schema."""
 
 import json
-import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, ClassVar
@@ -18,24 +17,26 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema
 from pydantic_core import core_schema as schemas
 
-from babylon_rl.ingestion.refusals import Code, RecordError
+from babylon_rl.ingestion import spreadsheets
 from babylon_rl.ingestion.values import (
     fold,
     is_missing,
     parse_json,
-    refuse_if_rounded,
     storable,
     to_number,
     to_time,
 )
 
 MAX_NAME_CHARS = 500
-_WHOLE_NUMBER = re.compile(r"(\d+)(?:\.0+|,00?)")
-_OTHER_NUMBER = re.compile(r"\d+([., ]\d+)+([Ee]\+\d+)?")
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "on"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "off"), False),
+    **spreadsheets.TRANSLATED_FLAGS,
+}
 
 
 class Record(BaseModel):
-    """Reads its fields' names in any letter case or style, and keeps those it does not know."""
+    """A model that reads its fields' names in any letter case or style, and keeps unknown ones."""
 
     model_config = ConfigDict(
         extra="allow",
@@ -78,31 +79,27 @@ def _to_name(value: Any) -> str | None:
         return None
     if type(value) not in (str, int):
         raise ValueError("it must be text or a whole number")
-    if len(name := str(value).strip()) > MAX_NAME_CHARS:
+    name = str(value).strip()
+    if len(name) > MAX_NAME_CHARS:
         raise ValueError(f"it is longer than {MAX_NAME_CHARS} characters")
     return storable(name)
 
 
 def _to_id(value: Any) -> str:
-    if not (name := _to_name(value)):
+    name = _to_name(value)
+    if not name:
         raise ValueError("it is empty")
-    refuse_if_rounded(name)
+    if "+" in name:
+        spreadsheets.refuse_if_rounded(name)
     return name
 
 
 def to_market_id(value: Any) -> str | None:
-    """Read an id that must match a prompt's. Data frames and spreadsheets write 7 as 7.0."""
-    if not (name := _to_name(value)):
+    """Read an id that must match the one in a prompt."""
+    name = _to_name(value)
+    if not name:
         return None
-    if whole := _WHOLE_NUMBER.fullmatch(name):
-        name = whole[1]
-        if int(name) < 2**53:  # Above that, a float has lost digits.
-            return name
-    elif not _OTHER_NUMBER.fullmatch(name):
-        return name
-    raise RecordError(
-        Code.AMBIGUOUS, f"{value} is an id that was written as a number. Export the column as text"
-    )
+    return name if name.isalnum() else spreadsheets.restore_id(name)
 
 
 def _to_text(value: Any) -> str:
@@ -112,24 +109,24 @@ def _to_text(value: Any) -> str:
 
 
 def to_flag(value: Any) -> bool | None:
+    """Read true or false in any usual spelling, or return None if it is missing."""
     if value is True or value is False:
         return value
     if is_missing(value):
         return None
     word = str(value).strip().lower()
-    if word in ("true", "t", "yes", "y", "1", "1.0", "on", "wahr", "vrai"):
-        return True
-    if word in ("false", "f", "no", "n", "0", "0.0", "off", "falsch", "faux"):
-        return False
-    raise ValueError("it must be true or false")
+    if word not in _FLAGS:
+        raise ValueError("it must be true or false")
+    return _FLAGS[word]
 
 
 def _to_count(value: Any) -> int | None:
-    return None if (number := to_number(value)) is None else int(number)
+    number = to_number(value)
+    return None if number is None else int(number)
 
 
 def unpacked(value: Any) -> Any:
-    """The game's `*Json` columns hold JSON as text, and some writers encode it twice."""
+    """Parse a value that is JSON as text, as in the game's `*Json` columns, even twice over."""
     for _ in range(2):
         if not isinstance(value, str):
             break
@@ -143,26 +140,29 @@ def folded(value: Any) -> dict[str, Any]:
 
 
 def _to_list(value: Any) -> Any:
-    return [] if (value := unpacked(value)) is None else value
+    value = unpacked(value)
+    return [] if value is None else value
 
 
 def _to_mapping(value: Any) -> dict[str, Any]:
     try:
-        return value if isinstance(value := unpacked(value), dict) else {}
+        value = unpacked(value)
     except ValueError:
         return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _objects_only(value: Any) -> list[Any]:
     try:
-        items = value if isinstance(value := unpacked(value), list) else [value]
+        value = unpacked(value)
     except ValueError:
         return []
+    items = value if isinstance(value, list) else [value]
     return [item for item in items if isinstance(item, _OBJECT)]
 
 
 def _lax(usual: CoreSchema, read: Callable[[Any], Any]) -> GetPydanticSchema:
-    """A field whose bad value must not cost the trajectory. The usual value never leaves Rust."""
+    """Make a field whose bad value is read as missing. The usual value never leaves Rust."""
 
     def attempt(value: Any) -> Any:
         try:

@@ -10,11 +10,12 @@ from pydantic import ValidationError
 from babylon_rl.ingestion.chat_rows import TURN_KEYS, from_chat_row, group_name, is_chat_row
 from babylon_rl.ingestion.fields import Record, folded
 from babylon_rl.ingestion.markets.recognise import table_of_row
-from babylon_rl.ingestion.markets.rows import TABLES, StoreRow
+from babylon_rl.ingestion.markets.rows import TABLES
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.schema import MarketOutcome, Trajectory
-from babylon_rl.ingestion.values import EPOCH, fold, is_missing, storable
+from babylon_rl.ingestion.values import EPOCH, fold, is_missing, parse_json, storable
 from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name
+from babylon_rl.store.market_rows import MarketRow
 
 R = TypeVar("R", bound=Record)
 
@@ -29,19 +30,22 @@ _ELSEWHERE = {
 
 
 def is_trajectory(value: Any) -> bool:
+    """Tell whether a value has a field that only a trajectory has."""
     return isinstance(value, dict) and not _TRAJECTORY_KEYS.isdisjoint(map(fold, value))
 
 
 def is_outcome(value: Any) -> bool:
+    """Tell whether a value has a field that only a row of `market_outcomes` has."""
     return isinstance(value, dict) and not _OUTCOME_KEYS.isdisjoint(map(fold, value))
 
 
 def is_record(value: Any) -> bool:
+    """Tell whether a value is a trajectory, or a row of another of the game's tables."""
     return is_trajectory(value) or is_outcome(value) or table_of_row(value) is not None
 
 
 def is_collection(value: Any) -> bool:
-    """An array, a group, or a map from scenario to trajectories."""
+    """Tell whether a value is an array, a group, or a map from scenario to trajectories."""
     if not isinstance(value, dict):
         return isinstance(value, list)
     if is_record(value):
@@ -52,14 +56,17 @@ def is_collection(value: Any) -> bool:
 
 
 def members(value: Any, scenario: str | None = None) -> Iterator[tuple[Any, str | None]]:
-    """Each record in a collection, with the scenario that the collection files it under."""
+    """Yield each record in a collection, with the scenario that it is filed under."""
     if not is_collection(value):
         yield value, scenario
     elif isinstance(value, list):
         for member in value:
-            is_junk = isinstance(member, list) and not _holds_records(member)
-            yield from [(member, scenario)] if is_junk else members(member, scenario)
-    elif isinstance((group := folded(value)).get("trajectories"), list):
+            if isinstance(member, list) and not _holds_records(member):
+                yield member, scenario
+            else:
+                yield from members(member, scenario)
+    elif isinstance(folded(value).get("trajectories"), list):
+        group = folded(value)
         name = group.get("scenarioid") or scenario or group_name(group["trajectories"])
         yield from members(group["trajectories"], name and storable(str(name)))
     else:
@@ -87,21 +94,9 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
         body = from_chat_row(record)
     trajectory = _validate(Trajectory, body)
 
-    found = {
-        name: value
-        for holder, names in _ELSEWHERE.items()
-        if (inner := folded(getattr(trajectory, holder)))
-        for name in names
-        if getattr(trajectory, name) is None and not is_missing(value := inner.get(fold(name)))
-    }
+    found = _fields_kept_elsewhere(trajectory) | _judgment(trajectory, outer)
     if scenario and trajectory.scenario_id is None:
         found.setdefault("scenario_id", scenario)
-    judgment = folded(outer.get("rewardjudgment"))
-    judged = judgment.get("overallscore", judgment.get("score"))
-    if judged is not None and (trajectory.ai_judge_reward is None or not trajectory.judged_at):
-        found["ai_judge_reward"] = judged
-        found["ai_judge_reasoning"] = judgment.get("reasoning")
-        found["judged_at"] = judgment.get("judgedat")
     if found:
         checked = _validate(Trajectory, {"trajectoryId": "?", "agentId": "?", **found})
         for name in found:
@@ -111,6 +106,11 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
     trajectory.archetype = _archetype(trajectory)
     trajectory.original_record = record
     return trajectory
+
+
+def restore(original: bytes, scenario_hint: str | None) -> Trajectory:
+    """Parse a stored original, with the scenario that its collection was filed under."""
+    return parse_trajectory(parse_json(original), scenario_hint)
 
 
 def parse_outcome(record: Any) -> MarketOutcome:
@@ -131,13 +131,13 @@ def parse_outcome(record: Any) -> MarketOutcome:
     raise RecordError(Code.INVALID_FIELD, fault)
 
 
-def parse_market_row(record: Any, table: str) -> list[StoreRow]:
+def parse_market_row(record: Any, table: str) -> list[MarketRow]:
     """Read a row of one of the game's market tables, as the rows that the store keeps for it."""
     return _validate(TABLES[table], record).store_rows()
 
 
 def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
-    """The trajectory as the game's recorder would have written it."""
+    """Return the trajectory as the game's recorder would have written it."""
     row = trajectory.model_dump(mode="json", exclude_unset=True)
     steps = row.setdefault("steps", [])
     for written, step in zip(steps, trajectory.steps, strict=True):
@@ -149,10 +149,37 @@ def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
     return {"trajectory": row, "llmCalls": calls}
 
 
+def _fields_kept_elsewhere(trajectory: Trajectory) -> dict[str, Any]:
+    """Return the missing fields that the trajectory's `metrics` or `metadata` has."""
+    found = {}
+    for holder, names in _ELSEWHERE.items():
+        inner = folded(getattr(trajectory, holder))
+        if not inner:
+            continue
+        for name in names:
+            value = inner.get(fold(name))
+            if getattr(trajectory, name) is None and not is_missing(value):
+                found[name] = value
+    return found
+
+
+def _judgment(trajectory: Trajectory, outer: dict[str, Any]) -> dict[str, Any]:
+    """Return the judge's fields from the wrapper, unless the trajectory has a dated judgment."""
+    judgment = folded(outer.get("rewardjudgment"))
+    score = judgment.get("overallscore", judgment.get("score"))
+    if score is None or (trajectory.ai_judge_reward is not None and trajectory.judged_at):
+        return {}
+    return {
+        "ai_judge_reward": score,
+        "ai_judge_reasoning": judgment.get("reasoning"),
+        "judged_at": judgment.get("judgedat"),
+    }
+
+
 def _archetype(trajectory: Trajectory) -> str:
     spellings = [
         trajectory.archetype,
-        *(one.parameters.get("archetype") for one in trajectory.actions),
+        *(action.parameters.get("archetype") for action in trajectory.actions),
     ]
     names = (archetype_name(storable(spelt)) for spelt in spellings if isinstance(spelt, str))
     return next((name for name in names if name not in ("", DEFAULT_ARCHETYPE)), DEFAULT_ARCHETYPE)

@@ -4,19 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Set
 from datetime import datetime, timedelta
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
+from babylon_rl.game.history import MarketHistory, MarketRecord
 from babylon_rl.game.markets import PoolPosition, Reserves
 from babylon_rl.ingestion.markets.changes import PRICE_REACH
 from babylon_rl.ingestion.markets.lookup import WindowRows, window_rows
-from babylon_rl.ingestion.markets.results import Row
 from babylon_rl.ingestion.scopes import World, worlds_of
 from babylon_rl.ingestion.windows import Window
+from babylon_rl.store.database import Connection
+from babylon_rl.store.market_rows import StoredMarket
 
 
 async def load_histories(
-    db: AsyncConnection,
+    db: Connection,
     markets: Mapping[str, Set[tuple[str, bool]]],
     window: Window,
     horizon: timedelta,
@@ -39,11 +38,12 @@ async def load_histories(
 
 def _as_history(rows: WindowRows, world: World, window: Window) -> MarketHistory:
     outcomes = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
-    for row in rows.outcomes:
-        outcomes[row["market"], row["is_prediction"]][row["hour"]] = row["price"]
+    for outcome in rows.outcomes:
+        if outcome.hour:
+            outcomes[outcome.market, outcome.is_prediction][outcome.hour] = outcome.price
     prices = defaultdict[str, list[tuple[datetime, float]]](list)
-    for row in rows.prices:
-        prices[row["organization"]].append((row["time"], row["price"]))
+    for price in rows.prices:
+        prices[price.organization].append((price.time, price.price))
     newest = rows.newest_price
     return MarketHistory(
         source=world.scopes[-1],
@@ -54,30 +54,32 @@ def _as_history(rows: WindowRows, world: World, window: Window) -> MarketHistory
             if organization in prices
         },
         # Later prices were not fetched, so none that was may pass for the last.
-        priced_until=min(newest["time"], window.end + PRICE_REACH) if newest else None,
+        priced_until=min(newest.time, window.end + PRICE_REACH) if newest else None,
         window_outcomes=dict(outcomes),
     )
 
 
 def _market_records(rows: WindowRows) -> dict[str, MarketRecord]:
     trades = defaultdict[str, list[tuple[datetime, Reserves]]](list)
-    for row in rows.trades:
-        trades[row["market"]].append((row["time"], _reserves(row)))
+    for trade in rows.trades:
+        trades[trade.market].append((trade.time, Reserves(trade.yes_reserve, trade.no_reserve)))
     positions = defaultdict[str, list[PoolPosition]](list)
-    for row in rows.positions:
-        held = PoolPosition(row["user"], row["yes"], row["shares"], row["average_price"])
-        positions[row["market"]].append(held)
+    for held in rows.positions:
+        position = PoolPosition(held.user, held.yes, held.shares, held.average_price)
+        positions[held.market].append(position)
     return {
-        row["market"]: MarketRecord(
-            resolution=Resolution(row["resolution"]),
-            ends_at=row["ends_at"],
-            last_reserves=_reserves(row) if row["yes_reserve"] else None,
-            trades=trades[row["market"]],
-            positions=positions[row["market"]] if rows.has_pools else None,
+        market.market: MarketRecord(
+            resolution=market.resolution,
+            ends_at=market.ends_at,
+            last_reserves=_last_reserves(market),
+            trades=trades[market.market],
+            positions=positions[market.market] if rows.has_pools else None,
         )
-        for row in rows.markets
+        for market in rows.markets
     }
 
 
-def _reserves(row: Row) -> Reserves:
-    return Reserves(row["yes_reserve"], row["no_reserve"])
+def _last_reserves(market: StoredMarket) -> Reserves | None:
+    if market.yes_reserve and market.no_reserve:
+        return Reserves(market.yes_reserve, market.no_reserve)
+    return None

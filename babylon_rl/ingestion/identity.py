@@ -9,8 +9,8 @@ from pydantic_core import to_json
 
 from babylon_rl.ingestion.chat_rows import has_ids, is_chat_row
 from babylon_rl.ingestion.fields import folded, unpacked
-from babylon_rl.ingestion.schema import Step, Trajectory
-from babylon_rl.ingestion.validation import CallCheck, distinct_calls
+from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
+from babylon_rl.ingestion.validation import distinct_calls
 from babylon_rl.ingestion.values import EPOCH, fold
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 
@@ -28,12 +28,18 @@ _LATEST_WINS = (
 )
 
 
-def fingerprint(trajectory: Trajectory, checked: CallCheck | None = None) -> str:
-    """Agent, start and LLM calls. Ids are no guide: two workers can give out the same one."""
+def fingerprint(
+    trajectory: Trajectory, calls_by_step: Sequence[Sequence[LLMCall]] | None = None
+) -> str:
+    """Return a trajectory's key: a digest of its agent, its start and its LLM calls.
+
+    Its id plays no part, since two workers can give out the same one. A caller that already has
+    the `distinct_calls` may pass them.
+    """
     start = trajectory.start_time
     when = (start - EPOCH) // timedelta(milliseconds=1) if start else trajectory.scenario_id
     digest = sha256(f"{trajectory.agent_id}\0{when}".encode())
-    for calls in checked.distinct if checked else distinct_calls(trajectory):
+    for calls in calls_by_step or distinct_calls(trajectory):
         for call in calls:
             for text in (call.system_prompt, call.user_prompt, call.response):
                 data = text.encode(errors="replace")
@@ -56,7 +62,8 @@ def earlier_fingerprint(trajectory: Trajectory) -> str | None:
         content = message.get("content")
         if isinstance(content, list):
             content = "".join(str(folded(part).get("text", "")) for part in content)
-        if (role := fold(str(message.get("role")))) != "assistant":
+        role = fold(str(message.get("role")))
+        if role != "assistant":
             last_said[role] = content or ""
             continue
         prompts = {"systemPrompt": last_said.get("system"), "userPrompt": last_said.pop("user", "")}
@@ -67,7 +74,7 @@ def earlier_fingerprint(trajectory: Trajectory) -> str | None:
 
 
 def revision(trajectory: Trajectory) -> str:
-    """Differs between two records of a trajectory when one of them has something to add."""
+    """Return a digest that differs between two records when one has something to add."""
     parts = [getattr(trajectory, name) for name in _LATEST_WINS]
     parts += [
         trajectory.pnl,
@@ -78,7 +85,10 @@ def revision(trajectory: Trajectory) -> str:
 
 
 def combine(copies: Sequence[Trajectory]) -> Trajectory:
-    """The first record, with the latest of each score. Any copy can keep it out of training."""
+    """Merge a trajectory's records into the first, with the latest of each score.
+
+    Any one of them can keep the trajectory out of training.
+    """
     if len(copies) == 1:
         return copies[0]
     merged = copies[0].model_copy(update={"steps": [step.model_copy() for step in copies[0].steps]})
@@ -100,7 +110,7 @@ def combine(copies: Sequence[Trajectory]) -> Trajectory:
 
 
 def _oldest_first(copies: Sequence[Trajectory]) -> list[Trajectory]:
-    """By date, then by arrival. An undated copy outranks all before it but a dated judgment."""
+    """Sort by date, then arrival. An undated copy beats all before it but a dated judgment."""
     dates, unjudged = [], EPOCH
     for copy in copies:
         dates.append(max(filter(None, [copy.judged_at, copy.updated_at]), default=unjudged))

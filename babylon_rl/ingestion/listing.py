@@ -2,11 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from pydantic import SecretStr
 
 from babylon_rl.errors import SourceError
 from babylon_rl.ingestion.inputs import Input, is_hidden, may_hold_records
+from babylon_rl.settings import comma_separated
 from babylon_rl.store import bucket
 
 GAME_DATABASE = "postgres:"
@@ -14,7 +17,29 @@ GAME_DATABASE = "postgres:"
 
 
 def is_database(source: str) -> bool:
+    """Tell whether a source is a PostgreSQL database."""
     return source.startswith((GAME_DATABASE, "postgresql:", "postgresql+"))
+
+
+def choose_sources(
+    given: Sequence[str | Path], configured: str | None, database_url: SecretStr | None
+) -> list[str]:
+    """Resolve the given sources, or else the configured ones, or else the game's database.
+
+    The result may hold the database's password, so it must never be shown.
+    """
+    named = [str(source) for source in given] or comma_separated(configured)
+    if not named and database_url:
+        named = [GAME_DATABASE]
+    chosen = []
+    for source in dict.fromkeys(map(resolve_source, named)):
+        if source != GAME_DATABASE:
+            chosen.append(source)
+        elif database_url:
+            chosen.append(database_url.get_secret_value())
+        else:
+            raise SourceError("DATABASE_URL is not set. Set it to the game's PostgreSQL URL.")
+    return chosen
 
 
 def resolve_source(source: str) -> str:
@@ -33,13 +58,14 @@ def resolve_source(source: str) -> str:
             f"A {source.partition('://')[0]}:// URL is not a source. "
             "Give a file, a folder, an s3:// URL or a postgres:// URL."
         )
-    if not os.path.exists(path := os.path.expanduser(source)):
+    path = os.path.expanduser(source)
+    if not os.path.exists(path):
         raise SourceError(f"There is no file or folder {source!r}. Check the path.")
     return os.path.realpath(path)
 
 
 def list_inputs(source: str, skip: frozenset[Path] = frozenset()) -> Iterator[Input]:
-    """A file named outright is always read. In a folder, only those named like logs are."""
+    """Yield a file that is named outright, or the files in a folder that are named like logs."""
     if bucket.is_url(source):
         for url, etag, size in bucket.list_objects(source):
             below = url.removeprefix(source).split("/")
@@ -52,7 +78,7 @@ def list_inputs(source: str, skip: frozenset[Path] = frozenset()) -> Iterator[In
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[Input]:
-    """In order of name, so that which copy of a trajectory comes first is not left to chance."""
+    """Walk in order of name, so that which copy of a trajectory comes first is not chance."""
     pending = [folder]
     while pending:
         folder, files, folders = pending.pop(), [], []
@@ -71,9 +97,8 @@ def _walk(folder: str, seen: set[str]) -> Iterator[Input]:
         except OSError:
             files.append(folder)  # Reading it will fail too, and it is set aside with the reason.
         yield from map(_stamped, sorted(files))
-        pending += sorted(
-            (one for one in folders if os.path.realpath(one) not in seen), reverse=True
-        )
+        unseen = [path for path in folders if os.path.realpath(path) not in seen]
+        pending += sorted(unseen, reverse=True)
 
 
 def _stamped(path: str) -> Input:

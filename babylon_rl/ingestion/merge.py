@@ -10,24 +10,27 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.ingestion.catalogue import archetype_counts, list_rejects, read_trajectories
+from babylon_rl.ingestion.catalogue import list_rejects, read_trajectories
 from babylon_rl.ingestion.formats import as_recorder, parse_trajectory
 from babylon_rl.ingestion.identity import combine, fingerprint, revision
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.ingestion.inputs import may_hold_records
 from babylon_rl.ingestion.listing import is_database, resolve_source
 from babylon_rl.ingestion.refusals import FILTERS, RecordError
+from babylon_rl.ingestion.reports import IngestReport
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import parse_json
-from babylon_rl.ingestion.writer import IngestReport
 from babylon_rl.settings import IngestSettings, Settings
 from babylon_rl.store.database import open_store
+from babylon_rl.store.trajectories import count_archetypes
 
 MAX_INVALID_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class MergeReport:
+    """What a merge found, and where it wrote."""
+
     output: Path
     ingested: IngestReport
     archetypes: Counter[str]
@@ -35,7 +38,7 @@ class MergeReport:
 
     @property
     def too_many_invalid(self) -> bool:
-        """What a filter left out is not invalid."""
+        """Whether too many records were invalid. What a filter left out does not count."""
         invalid = sum(count for code, count in self.ingested.reasons.items() if code not in FILTERS)
         return invalid > MAX_INVALID_SHARE * self.ingested.found
 
@@ -43,7 +46,7 @@ class MergeReport:
 async def merge(
     settings: Settings, source: Path, output: Path | None, *, validate: bool, dry_run: bool
 ) -> MergeReport:
-    """Write one file for each distinct trajectory. Unless validated or filtered, any will do."""
+    """Write one file for each distinct trajectory. Without `validate` or a filter, all are kept."""
     if is_database(str(source)) or not os.path.isdir(resolve_source(str(source))):
         raise SourceError("merge takes the folder of the workers' logs. `ingest` reads the rest.")
     folder = (output or source / "merged").resolve()
@@ -59,13 +62,13 @@ async def merge(
             if not dry_run:
                 async for trajectory in read_trajectories(store):
                     _write(trajectory, folder)
-            return MergeReport(
-                folder, ingested, await archetype_counts(store), await list_rejects(store)
-            )
+            async with store.read() as db:
+                archetypes = await count_archetypes(db)
+            return MergeReport(folder, ingested, archetypes, await list_rejects(store))
 
 
 def _write(trajectory: Trajectory, folder: Path) -> None:
-    """Nothing already there is lost: another episode's file stays, and a copy's is merged."""
+    """Write a trajectory's file. Another episode's file stays, and a copy's is merged."""
     key = fingerprint(trajectory)
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", trajectory.trajectory_id)[:100]
     path = folder / f"{stem}.json"
@@ -85,7 +88,7 @@ def _write(trajectory: Trajectory, folder: Path) -> None:
 
 
 def _record(trajectory: Trajectory) -> Any:
-    """A recorder's file is kept as it was, unless another copy has later scores."""
+    """Return a recorder's file as it was, unless another copy has later scores."""
     first = trajectory.original_record
     as_it_was = "trajectory" in first and revision(parse_trajectory(first)) == revision(trajectory)
     return first if as_it_was else as_recorder(trajectory)

@@ -6,11 +6,14 @@ from babylon_rl.errors import BabylonError
 
 
 class Code(StrEnum):
+    """The cause for which a record is set aside."""
+
     UNREADABLE_FILE = "unreadable_file"
     INVALID_JSON = "invalid_json"
     INVALID_CSV = "invalid_csv"
     TOO_LARGE = "too_large"
     TOO_DEEP = "too_deep"
+    READER_FAULT = "reader_fault"
     NOT_A_TRAJECTORY = "not_a_trajectory"
     MISSING_FIELD = "missing_field"
     INVALID_FIELD = "invalid_field"
@@ -43,10 +46,11 @@ FILTERS: dict[str, str] = {
     Code.TOO_OLD: "ingest.lookback_hours",
 }
 SETTING_BEHIND = _CHECKS | FILTERS
+"""For each code that a setting causes, the name of that setting."""
 
 
 class RecordError(BabylonError, ValueError):
-    """One record cannot be used. It is set aside, and its neighbours go on."""
+    """One record cannot be used. It is set aside, and the records around it are still read."""
 
     def __init__(self, code: Code, reason: str) -> None:
         super().__init__(code, reason)
@@ -55,3 +59,14 @@ class RecordError(BabylonError, ValueError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+def unforeseen(error: Exception) -> RecordError:
+    """Return the refusal of a record on which a reader failed in a way that it does not handle."""
+    if isinstance(error, MemoryError):
+        return RecordError(Code.TOO_LARGE, "There was not enough memory to read it. Split it.")
+    return RecordError(
+        Code.READER_FAULT,
+        f"babylon-rl failed to read it ({type(error).__name__}: {error}). Please report this, "
+        "with the record from `babylon-rl export --rejected`.",
+    )

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, FailFast, Field
 
 from babylon_rl.ingestion.fields import (
     AS_LIST,
@@ -33,12 +33,15 @@ from babylon_rl.ingestion.values import to_time
 @lru_cache(maxsize=1024)
 def _hour_of(when: str | datetime | None) -> datetime | None:
     try:
-        return (time := to_time(when)) and time.replace(minute=0, second=0, microsecond=0)
+        time = to_time(when)
     except ValueError:
         return None
+    return time.replace(minute=0, second=0, microsecond=0) if time else None
 
 
 class LLMCall(Record):
+    """One request to a language model, and its reply."""
+
     system_prompt: Text = ""
     user_prompt: Text = ""
     response: Text = ""
@@ -60,6 +63,8 @@ class LLMCall(Record):
 
 
 class Action(Record):
+    """What the game did at a step."""
+
     synonyms: ClassVar = {"type": "actionType"}
 
     action_type: LaxName = None
@@ -71,20 +76,26 @@ class Action(Record):
 
 
 class EnvironmentState(Record):
+    """The agent's account at the start of a step."""
+
     agent_balance: LaxNumber = None
     agent_pnl: Number = Field(None, alias="agentPnL")
-    """Over the account's lifetime."""
+    """The P&L over the account's whole life."""
     open_positions: LaxCount = None
     active_markets: LaxCount = None
 
 
 class ProviderAccess(Record):
+    """One look that the agent took at a source of data."""
+
     provider_name: LaxName = None
     data: Any = None
     purpose: Text = ""
 
 
 class Step(Record):
+    """One action of an episode, with the LLM calls that led to it."""
+
     step_number: LaxCount = None
     timestamp: LaxTime = None
     environment_state: Annotated[EnvironmentState | None, OBJECT_OR_NONE] = None
@@ -113,12 +124,12 @@ class Trajectory(Record):
     window_id: Name = None
     scenario_id: Name = None
     episode_id: LaxName = None
-    steps: Annotated[list[Step], AS_LIST] = Field(default_factory=list)
+    steps: Annotated[list[Step], FailFast(), AS_LIST] = Field(default_factory=list)
     episode_length: LaxCount = None
     final_status: LaxName = None
     final_balance: LaxNumber = None
     final_pnl: Number = Field(None, alias="finalPnL")
-    """Over the account's lifetime. The episode's is `pnl`."""
+    """The P&L over the account's whole life. The episode's own is `pnl`."""
     total_reward: Number = None
     reward_components: Mapping = Field(default_factory=dict)
     ai_judge_reward: Number = None
@@ -134,7 +145,7 @@ class Trajectory(Record):
 
     @property
     def pnl(self) -> float | None:
-        """What this episode made. A log with no running P&L has only the episode's to give."""
+        """The P&L of this episode alone. A log with no running P&L has only that to give."""
         states = [step.environment_state for step in self.steps]
         if not any(state and "agent_pnl" in state.model_fields_set for state in states):
             return self.final_pnl
@@ -151,6 +162,7 @@ class Trajectory(Record):
 
     @property
     def is_benchmark_run(self) -> bool:
+        """Whether the game played it as a benchmark."""
         return (self.window_id or "").lower().startswith("benchmark-")
 
     @property
@@ -160,6 +172,7 @@ class Trajectory(Record):
 
     @property
     def actions(self) -> list[Action]:
+        """The action of each step that has one."""
         return [step.action for step in self.steps if step.action and step.action.action_type]
 
 
@@ -190,17 +203,20 @@ class MarketOutcome(Record):
 
     @property
     def hour(self) -> datetime | None:
+        """The UTC hour that its window id names, if it names one."""
         return _hour_of(self.window_id)
 
     @property
     def final_price(self) -> float | None:
-        """A stock's at the window's end, or 1 for YES and 0 for NO. None while it is unresolved."""
+        """A stock's closing price, or 1 for YES and 0 for NO. It is None while unresolved."""
         if self.prediction_market_id:
             return {"YES": 1.0, "NO": 0.0}.get((self.outcome or "").upper())
         return self.end_price
 
 
 class WindowStatistics(Record):
+    """What the trajectories of one window add up to."""
+
     window_id: str | None
     """None gathers the trajectories that have no time."""
     complete: bool

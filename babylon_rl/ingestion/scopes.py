@@ -6,19 +6,12 @@ simulate different worlds under the same windows and ids, so a scope serves only
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cache
 
-from sqlalchemy import select, update
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from babylon_rl.store.database import pages
-from babylon_rl.store.tables import folders, records, scores, sightings, trajectories
-from babylon_rl.store.upsert import upsert
-
-LOGS, MARKETS = "logs", "markets"
-"""What a folder may hold."""
+from babylon_rl.store.database import Connection
+from babylon_rl.store.folders import Content, folders_holding, origins_of
 
 
 @dataclass(frozen=True)
@@ -37,39 +30,19 @@ def folder_of(source: str) -> str:
     return source.removesuffix(os.path.basename(source))
 
 
-async def note_folders(db: AsyncConnection, names: Set[str], holds: str) -> None:
-    await upsert(db, folders, ({"name": name, "holds": holds} for name in names))
-
-
-async def note_sightings(db: AsyncConnection, seen: Iterable[tuple[str, str]]) -> None:
-    """Note other folders that stored trajectories turned up in, whose market rows now apply."""
-    rows = ({"key": key, "folder": folder} for key, folder in seen)
-    new = await upsert(db, sightings, rows, key=("key", "folder"))
-    for page in pages([row.key for row in new]):
-        await db.execute(update(scores).where(scores.c.key.in_(page)).values(rules=""))
-
-
-async def worlds_of(db: AsyncConnection, keys: Sequence[str]) -> dict[str, World]:
+async def worlds_of(db: Connection, keys: Sequence[str]) -> dict[str, World]:
     """Return the world of each of these trajectories that has one."""
-    holding = defaultdict[str, set[str]](set)
-    for name, holds in await db.execute(select(folders)):
-        holding[holds].add(name)
-    if not holding[MARKETS]:
+    scopes = await folders_holding(db, Content.MARKETS)
+    if not scopes:
         return {}
-    places = defaultdict[str, list[str]](list)
-    simulated = set()
-    stored = select(records.c.key, records.c.source, trajectories.c.simulated).join(trajectories)
-    sighted = select(*sightings.c["key", "folder"]).order_by(sightings.c.id)
-    for page in pages(keys):
-        for row in await db.execute(stored.where(records.c.key.in_(page)).order_by(records.c.id)):
-            places[row.key].append(folder_of(row.source))
-            if row.simulated:
-                simulated.add(row.key)
-        for key, folder in await db.execute(sighted.where(sightings.c.key.in_(page))):
-            places[key].append(folder)
-    world_at = cache(_Layout(holding[LOGS], holding[MARKETS]).world_at)
-    worlds = {key: world_at(tuple(found), key in simulated) for key, found in places.items()}
-    return {key: world for key, world in worlds.items() if world.scopes}
+    world_at = cache(_Layout(await folders_holding(db, Content.LOGS), scopes).world_at)
+    worlds = {}
+    for key, origins in (await origins_of(db, keys)).items():
+        places = (*map(folder_of, origins.sources), *origins.other_folders)
+        world = world_at(places, origins.is_simulated)
+        if world.scopes:
+            worlds[key] = world
+    return worlds
 
 
 class _Layout:
@@ -87,7 +60,8 @@ class _Layout:
 
     def world_at(self, places: tuple[str, ...], is_simulated: bool) -> World:
         nearest = [self._nearest(place) for place in places]
-        scopes = sorted(dict.fromkeys(it for found in nearest for it in found), key=_is_database)
+        distinct = dict.fromkeys(scope for found in nearest for scope in found)
+        scopes = sorted(distinct, key=_is_database)
         if not scopes and len(self.databases) == 1 and not any(map(_is_database, places)):
             is_another_world = is_simulated and self.databases[0] in self.logs
             scopes = [] if is_another_world else self.databases
@@ -105,7 +79,8 @@ class _Layout:
         names = _names(scope, reach)
         if len(names) < 2 or names[-1] in _names(place, reach):
             return True
-        return not any(names[-1] in _names(it, reach) for it in self.logs if it.startswith(reach))
+        logs_in_reach = (folder for folder in self.logs if folder.startswith(reach))
+        return not any(names[-1] in _names(folder, reach) for folder in logs_in_reach)
 
 
 def _upwards(folder: str) -> list[str]:

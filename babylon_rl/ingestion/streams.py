@@ -1,6 +1,5 @@
-"""From a file's bytes to its text: gzip, and whatever encoding it was saved in."""
+"""Opening a file as text, and limiting how far a gzipped one may expand."""
 
-import codecs
 import gzip
 import io
 import json
@@ -15,13 +14,17 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 
 def open_text(stream: BinaryIO) -> TextIO:
-    """Line ends are left as they are, since a CSV cell may hold any."""
+    """Open a file, gzipped or not, in the encodings that `json.loads` takes: UTF-8, -16 or -32.
+
+    Line ends are left as they are, since a CSV cell may hold any. Bytes that cannot be decoded are
+    escaped, so that they cost only the record that has them.
+    """
     buffered: io.BufferedReader[Any] = io.BufferedReader(_Counted(stream), 1 << 16)
     if buffered.peek(2).startswith(GZIP_MAGIC):
         buffered = io.BufferedReader(_Inflated(buffered), 1 << 16)
-    encoding = json.detect_encoding(buffered.peek(4)[:4])
-    errors = "babylon_rl.windows_1252" if encoding.startswith("utf-8") else "surrogatepass"
-    return io.TextIOWrapper(buffered, encoding=encoding, errors=errors, newline="")
+    return io.TextIOWrapper(
+        buffered, json.detect_encoding(buffered.peek(4)[:4]), "surrogateescape", newline=""
+    )
 
 
 class _Counted(io.RawIOBase):
@@ -52,15 +55,3 @@ class _Inflated(_Counted):
                 f"It expands more than {MAX_EXPANSION} times. If it is sound, unzip it first.",
             )
         return super().readinto(buffer)
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8 are what Excel and Notepad write on Windows in the West."""
-    assert isinstance(error, UnicodeDecodeError)
-    data = error.object[error.start : error.start + 3]
-    if len(data) == 3 and data[0] == 0xED and data[1] >= 0xA0:  # Half an emoji, written raw.
-        return "\ufffd", error.start + 3
-    return data[:1].decode("cp1252", errors="replace"), error.start + 1
-
-
-codecs.register_error("babylon_rl.windows_1252", _as_windows_1252)

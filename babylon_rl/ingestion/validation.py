@@ -1,7 +1,6 @@
 """Which LLM calls can be learnt from, and which trajectories are admitted."""
 
 import re
-from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from babylon_rl.game.replies import is_decision
@@ -9,6 +8,8 @@ from babylon_rl.ingestion.chat_rows import NO_SYSTEM_TURN
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.settings import IngestSettings, archetype_name
+from babylon_rl.store.staging import CallFacts, TrajectoryFacts
+from babylon_rl.store.trajectories import TrajectorySummary
 
 _FILLER_REPLY = re.compile(r"I will [^\n]{1,100}\.(\s*$|\s+(Reasoning|Parameters):)")
 _PLACEHOLDER = re.compile(
@@ -18,32 +19,19 @@ _PLACEHOLDER = re.compile(
     r"[\W_]*|\{\{ ?\w+ ?\}\}"
 )
 _PLACEHOLDER_CHARS = 200
-_NPC_ENGINE = {"market-decision-engine", "market-decision-model"}
-
-
-@dataclass
-class CallCheck:
-    distinct: list[list[LLMCall]]
-    usable: list[list[LLMCall]] = field(default_factory=list)
-    """For each step that has any, its usable calls."""
-    faults: set[Code] = field(default_factory=set)
-
-    @property
-    def count(self) -> int:
-        return sum(map(len, self.usable))
 
 
 def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
-    """Each step's answered calls, with one that was logged twice counted once."""
+    """Return each step's answered calls, keeping one that was logged twice only once."""
     seen: set[tuple[object, ...]] = set()
 
     def is_new(call: LLMCall, index: int, step: Step) -> bool:
         place = index if step.step_number is None else (step.step_number, step.timestamp)
         text = (call.system_prompt, call.user_prompt, call.response)
         marks = {(place, text), (call.call_id or place, text)}
-        new = seen.isdisjoint(marks)
+        is_unseen = seen.isdisjoint(marks)
         seen.update(marks)
-        return new
+        return is_unseen
 
     return [
         [call for call in step.llm_calls if call.response.strip() and is_new(call, index, step)]
@@ -51,73 +39,90 @@ def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
     ]
 
 
-def check_calls(trajectory: Trajectory, min_chars: int) -> CallCheck:
-    """A bad call costs that call and no more."""
-    check = CallCheck(distinct_calls(trajectory))
-    for calls in check.distinct:
-        usable = []
-        for call in calls:
-            if fault := _fault(call, min_chars):
-                check.faults.add(fault)
-            else:
-                usable.append(call)
-        if usable:
-            check.usable.append(usable)
-    return check
-
-
-def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
-    """The usable calls that chose an action, whatever purpose the logger gave them."""
-    return [
-        call
-        for calls in check_calls(trajectory, min_chars).usable
-        for call in calls
-        if (call.purpose or "action").lower() == "action" or is_decision(call.response)
-    ]
-
-
-def admit(trajectory: Trajectory, calls: CallCheck, settings: IngestSettings) -> None:
-    """Raise `RecordError` unless the trajectory may be stored. Lasting faults are told first."""
-    _check_kind(trajectory)
-    _check_calls(calls, settings)
-    _check_filters(trajectory, settings)
-
-
-def is_unfinished(trajectory: Trajectory) -> bool:
-    if trajectory.final_status:
-        return trajectory.final_status.lower() == "active"
-    return any(str(action.action_type).lower() == "pending" for action in trajectory.actions[-1:])
-
-
-def _fault(call: LLMCall, min_chars: int) -> Code | None:
+def measure_call(step: int, call: LLMCall, short_reply_chars: int) -> CallFacts:
+    """Measure a call. A reply under `short_reply_chars` is let off if it reads as a decision."""
     system = call.system_prompt.strip()
     user = call.user_prompt.strip()
     reply = call.response.strip()
-    made_up = user.startswith("Current state:") and user.endswith("What action should you take?")
-    if made_up and _FILLER_REPLY.match(reply):
+    lengths = [len(user)]
+    if NO_SYSTEM_TURN not in (call.model_extra or {}):
+        lengths.append(len(system))
+    if len(reply) >= short_reply_chars or not is_decision(reply):
+        lengths.append(len(reply))
+    return CallFacts(step, _is_filler(system, user, reply), min(lengths))
+
+
+def call_fault(call: CallFacts, min_chars: int) -> Code | None:
+    """Say why a call cannot be learnt from, or return None if it is usable."""
+    if call.is_filler:
         return Code.FILLER
+    return Code.CALLS_TOO_SHORT if call.shortest_text < min_chars else None
+
+
+def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
+    """Return the usable calls that were asked to choose an action, readable or not.
+
+    A call is one if its purpose is `action`, or if its reply reads as an action. The live game logs
+    its decisions as `reasoning`, so such a call is one too, unless a call with another purpose made
+    the step's decision.
+    """
+    decisions = []
+    for step, calls in enumerate(distinct_calls(trajectory)):
+        usable = [
+            call
+            for call in calls
+            if call_fault(measure_call(step, call, min_chars), min_chars) is None
+        ]
+        others = [call for call in usable if _purpose(call) != "reasoning"]
+        if any(map(_is_plainly_a_decision, others)):
+            decisions += filter(_is_plainly_a_decision, usable)
+        else:
+            decisions += [call for call in usable if _purpose(call) == "reasoning"]
+    return decisions
+
+
+def admit(facts: TrajectoryFacts, settings: IngestSettings) -> None:
+    """Raise `RecordError` unless a trajectory may be stored. Lasting faults are told first."""
+    _check_kind(facts)
+    _check_calls(facts, settings)
+    _check_filters(facts.summary, settings)
+
+
+def is_unfinished(trajectory: Trajectory) -> bool:
+    """Tell whether the episode was still running when it was logged."""
+    if trajectory.final_status:
+        return trajectory.final_status.lower() == "active"
+    actions = trajectory.actions
+    return bool(actions) and str(actions[-1].action_type).lower() == "pending"
+
+
+def _purpose(call: LLMCall) -> str:
+    return (call.purpose or "action").lower()
+
+
+def _is_plainly_a_decision(call: LLMCall) -> bool:
+    return _purpose(call) == "action" or is_decision(call.response)
+
+
+def _is_filler(system: str, user: str, reply: str) -> bool:
+    """Tell whether a call is a placeholder, or the text that the elizaOS exporter makes up."""
+    is_made_up = user.startswith("Current state:") and user.endswith("What action should you take?")
+    if is_made_up and _FILLER_REPLY.match(reply):
+        return True
     for text in (system, user, reply):
         if 0 < len(text) < _PLACEHOLDER_CHARS and _PLACEHOLDER.fullmatch(text):
-            return Code.FILLER
-    prompts = [user] if NO_SYSTEM_TURN in (call.model_extra or {}) else [system, user]
-    if min(map(len, prompts)) < min_chars or (len(reply) < min_chars and not is_decision(reply)):
-        return Code.CALLS_TOO_SHORT
-    return None
+            return True
+    return False
 
 
-def _check_kind(trajectory: Trajectory) -> None:
-    if is_unfinished(trajectory):
-        raise RecordError(
-            Code.UNFINISHED, "The episode is still running. It is taken once it ends."
-        )
-    if trajectory.is_benchmark_run:
+def _check_kind(facts: TrajectoryFacts) -> None:
+    if facts.is_benchmark_run:
         raise RecordError(Code.BENCHMARK_RUN, "It is a benchmark run, which is not training data.")
-    if trajectory.is_training_data is False and not trajectory.is_evaluation:
+    if facts.is_excluded:
         raise RecordError(Code.NOT_TRAINING_DATA, "isTrainingData is false. Set it to use this.")
-    if not trajectory.steps:
+    if not facts.steps:
         raise RecordError(Code.NO_STEPS, "It has no steps. Check that the recorder saves them.")
-    models = {call.model for step in trajectory.steps for call in step.llm_calls}
-    if trajectory.agent_id in _NPC_ENGINE or (models and models <= _NPC_ENGINE):
+    if facts.is_from_npc_engine:
         raise RecordError(
             Code.NO_SIGNAL,
             "The NPC engine makes its prompts up afterwards and records no P&L, so it carries "
@@ -125,8 +130,9 @@ def _check_kind(trajectory: Trajectory) -> None:
         )
 
 
-def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
-    steps = len(calls.usable)
+def _check_calls(facts: TrajectoryFacts, settings: IngestSettings) -> None:
+    faults = [call_fault(call, settings.min_call_chars) for call in facts.calls]
+    steps = len({call.step for call, fault in zip(facts.calls, faults, strict=True) if not fault})
     if steps >= settings.min_llm_steps:
         return
     if steps:
@@ -135,13 +141,13 @@ def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
             f"{steps} of its steps have a usable LLM call, and ingest.min_llm_steps is "
             f"{settings.min_llm_steps}. Lower it to admit this.",
         )
-    if Code.CALLS_TOO_SHORT in calls.faults:
+    if Code.CALLS_TOO_SHORT in faults:
         raise RecordError(
             Code.CALLS_TOO_SHORT,
             f"Every call has a prompt or reply shorter than ingest.min_call_chars, "
             f"{settings.min_call_chars}. Lower it to admit this.",
         )
-    if calls.faults:
+    if faults:
         raise RecordError(
             Code.FILLER, "Its text is filler that no model wrote. Log the agents' real LLM calls."
         )
@@ -152,34 +158,32 @@ def _check_calls(calls: CallCheck, settings: IngestSettings) -> None:
     )
 
 
-def _check_filters(trajectory: Trajectory, settings: IngestSettings) -> None:
-    score = trajectory.ai_judge_reward
-    start = trajectory.start_time
-    if settings.archetype and trajectory.archetype != archetype_name(settings.archetype):
+def _check_filters(summary: TrajectorySummary, settings: IngestSettings) -> None:
+    score = summary.judge_score
+    if settings.archetype and summary.archetype != archetype_name(settings.archetype):
         raise RecordError(
             Code.OTHER_ARCHETYPE,
-            f"It is a {trajectory.archetype}, and ingest.archetype is {settings.archetype}.",
+            f"It is a {summary.archetype}, and ingest.archetype is {settings.archetype}.",
         )
-    if (actions := len(trajectory.actions)) < settings.min_actions:
+    if summary.actions < settings.min_actions:
         raise RecordError(
             Code.TOO_FEW_ACTIONS,
-            f"It has {actions} actions, and ingest.min_actions is {settings.min_actions}.",
+            f"It has {summary.actions} actions, and ingest.min_actions is {settings.min_actions}.",
         )
     if settings.scored_only and score is None:
         raise RecordError(Code.UNSCORED, "It has no judge score, and ingest.scored_only is on.")
-    if (floor := settings.min_judge_score) is not None and (score is None or score < floor):
+    floor = settings.min_judge_score
+    if floor is not None and (score is None or score < floor):
         raise RecordError(
             Code.LOW_JUDGE_SCORE,
             f"Its judge score is {'missing' if score is None else score}, "
             f"and ingest.min_judge_score is {floor:g}.",
         )
-    if (
-        (hours := settings.lookback_hours)
-        and start
-        and datetime.now(UTC) - start > timedelta(hours=hours)
-    ):
+    hours, start = settings.lookback_hours, summary.start_time
+    if hours and start and datetime.now(UTC) - start > timedelta(hours=hours):
         raise too_old(hours)
 
 
 def too_old(hours: float) -> RecordError:
+    """Return the refusal of a trajectory that began before the look-back."""
     return RecordError(Code.TOO_OLD, f"It began before ingest.lookback_hours, {hours:g} hours ago.")

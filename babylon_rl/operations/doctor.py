@@ -18,7 +18,7 @@ from uuid import uuid4
 import httpx
 
 from babylon_rl.errors import BabylonError, SettingsError, UnavailableError
-from babylon_rl.ingestion.game import check_database
+from babylon_rl.ingestion.game_database.source import check_database
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.operations import log_checks, server
 from babylon_rl.operations.log_sample import sample_logs
@@ -80,7 +80,7 @@ async def _logs(settings: Settings, sources: Sequence[str]) -> list[CheckResult]
     except BabylonError as error:
         return [CheckResult("logs", "failed", str(error))]
     checks = [("logs", log_checks.check_accepted, "There are none yet.")]
-    if sample.decisions or sample.undecided_steps:
+    if sample.decisions:
         check_fit = partial(log_checks.check_fit, settings=settings.training)
         checks += [
             ("logs readable", log_checks.check_readable, ""),

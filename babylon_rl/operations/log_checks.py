@@ -10,7 +10,6 @@ from babylon_rl.errors import SourceError
 from babylon_rl.evaluation.causes import UNREADABLE_PROMPT
 from babylon_rl.game.causes import describe, fit_warning
 from babylon_rl.game.decision import TradeState
-from babylon_rl.game.orders import Refusal
 from babylon_rl.ingestion.refusals import Code
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.operations.log_sample import LogSample
@@ -36,17 +35,16 @@ def check_accepted(sample: LogSample) -> str | None:
         lines.append(f"{count:,} {code}: {sample.reasons.get(code, '')}".strip())
     if sample.rejected[Code.NO_LLM_CALLS] > sample.accepted:
         lines.append(_NOVEMBER)
-    return _unless_failed(lines, failed=not (sample.decisions or sample.undecided_steps))
+    return _unless_failed(lines, failed=not sample.decisions)
 
 
 def check_readable(sample: LogSample) -> str | None:
     """Read replies and prompts. Only replies can fail it, since a log may bring its own rewards."""
     decisions = sample.decisions
-    replies = len(decisions) + sample.undecided_steps
+    replies = len(decisions)
     readable = sum(env.logged.is_readable for env in decisions)
     lines = [f"{readable / replies:.0%} of {replies:,} replies are readable."]
     refused = Counter[str](env.logged.refusal for env in decisions if env.logged.refusal)
-    refused[Refusal.UNREADABLE] += sample.undecided_steps
     if refused.total():
         lines.append(f"Not carried out: {describe(refused)}.")
     if unread := sum(not env.has_quotes for env in decisions):

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sqlalchemy import func, select
-
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.ingestion.listing import is_database
+from babylon_rl.ingestion.reports import IngestReport
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.ingestion.writer import IngestReport
 from babylon_rl.settings import Settings, comma_separated
 from babylon_rl.store.database import Store, open_store
-from babylon_rl.store.tables import rejects, trajectories
+from babylon_rl.store.rejects import example_reasons
+from babylon_rl.store.trajectories import sample_keys
 
 _TRAJECTORIES = 100
 
@@ -34,8 +33,6 @@ class LogSample:
     """For each code, the reason that one record was given, with its remedy."""
     trajectories: list[Trajectory]
     decisions: list[ReplayEnv]
-    undecided_steps: int
-    """Steps at which a model was asked, and none of its replies reads as a decision."""
 
 
 async def sample_logs(settings: Settings, sources: Sequence[str]) -> LogSample:
@@ -50,30 +47,17 @@ async def sample_logs(settings: Settings, sources: Sequence[str]) -> LogSample:
 
 
 async def _read_back(store: Store, settings: Settings, report: IngestReport) -> LogSample:
-    """Keys are digests, so the first few are an even choice of the trajectories."""
-    reasons = select(rejects.c.code, func.min(rejects.c.reason)).group_by(rejects.c.code)
-    chosen = select(trajectories.c.key).order_by(trajectories.c.key).limit(_TRAJECTORIES)
     windows = defaultdict[Window | None, dict[str, Trajectory]](dict)
     loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
-    decisions, undecided = [], 0
+    decisions = []
     async with store.read() as db:
-        by_code = {row[0]: row[1] for row in await db.execute(reasons)}
-        loaded = await load_trajectories(db, (await db.scalars(chosen)).all())
+        by_code = await example_reasons(db)
+        loaded = await load_trajectories(db, await sample_keys(db, _TRAJECTORIES))
         for key, trajectory in loaded.items():
             window = Window.containing(trajectory.hour) if trajectory.hour else None
             windows[window][key] = trajectory
         for window, members in windows.items():
-            for key, envs in (await loader.load(db, members, window)).items():
+            for envs in (await loader.load(db, members, window)).values():
                 decisions += envs
-                undecided += _undecided_steps(members[key], envs)
     sampled = list(loaded.values())
-    return LogSample(report.accepted, report.reasons, by_code, sampled, decisions, undecided)
-
-
-def _undecided_steps(trajectory: Trajectory, decisions: Sequence[ReplayEnv]) -> int:
-    """The game logs its decisions as `reasoning`, so an unreadable one passes for no decision."""
-    decided = {env.call.place[0] for env in decisions}
-    return sum(
-        number not in decided and any(call.purpose == "reasoning" for call in step.llm_calls)
-        for number, step in enumerate(trajectory.steps)
-    )
+    return LogSample(report.accepted, report.reasons, by_code, sampled, decisions)

@@ -8,11 +8,12 @@ from itertools import chain, groupby
 from typing import Any
 
 from babylon_rl.game.chat import Prompt
-from babylon_rl.ingestion.calls import digest_of, served_tokens
+from babylon_rl.ingestion.calls import digest_of
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.schema import LLMCall
 from babylon_rl.settings import Settings
 from babylon_rl.store.batches import BatchMember, read_members
+from babylon_rl.store.call_links import served_tokens
 from babylon_rl.store.database import Store
 from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, ServedTokens
 
@@ -51,7 +52,8 @@ async def load_batch(
         for decision in trained[key]:
             step, index = decision.place
             call = loaded[key].steps[step].llm_calls[index]
-            call = call.model_copy(update=served.get((key, digest_of(call))))
+            if tokens := served.get((key, digest_of(call))):
+                call = call.model_copy(update=vars(tokens))
             advantage = decision.advantage / scales[_size(decision)]
             prompt = Prompt(call.system_prompt, call.user_prompt)
             exchanges.append(LoggedReply(prompt, call.response, advantage, key, _logged(call)))

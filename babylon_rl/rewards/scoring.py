@@ -15,6 +15,7 @@ from sqlalchemy import delete, insert, select, update
 from babylon_rl.game.decision import TradeState
 from babylon_rl.ingestion.markets.changes import note_scored_markets, take_outdated_hours
 from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.stages.group import closed_windows
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.scored import ScoredTrajectory
 from babylon_rl.rewards.scorer import Group, Scorer
@@ -103,12 +104,7 @@ async def _due(store: Store, scorer: Scorer) -> list[Window | None]:
     )
     async with store.read() as db:
         hours: Sequence[datetime | None] = (await db.scalars(query)).all()
-    settings = scorer.settings.windows
-    windows = sorted(
-        {Window.containing(hour, settings.hours) for hour in hours if hour}, reverse=True
-    )
-    closed = [window for window in windows if window.is_complete(settings.grace_minutes)]
-    return [*closed, None] if None in hours else [*closed]
+    return await closed_windows(store, scorer.settings.windows, hours)
 
 
 async def _score_window(store: Store, scorer: Scorer, window: Window | None) -> WindowScore:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter
-from sqlalchemy import func, or_, select
+from sqlalchemy import func, or_, select, update
 
 from babylon_rl.game.decision import MissingFact, TradeState
 from babylon_rl.game.orders import Refusal
@@ -135,6 +135,12 @@ async def get_scores(db: Connection, keys: Sequence[str]) -> dict[str, Score]:
         rows = await db.execute(select(scores).where(scores.c.key.in_(page)))
         found |= {row.key: Score.model_validate(row, from_attributes=True) for row in rows}
     return found
+
+
+async def outdate_scores(db: Connection, keys: Sequence[str]) -> None:
+    """Mark the scores of these trajectories as out of date, so that they are scored again."""
+    for page in pages(keys):
+        await db.execute(update(scores).where(scores.c.key.in_(page)).values(rules=OUTDATED))
 
 
 async def count_backlog(

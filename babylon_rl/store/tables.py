@@ -22,7 +22,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -41,6 +41,11 @@ class UtcTime(TypeDecorator[datetime]):
 
 def _serial() -> Column[int]:
     return Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+
+
+def _given_id() -> Column[int]:
+    kind = BigInteger().with_variant(Integer, "sqlite")
+    return Column("id", kind, primary_key=True, autoincrement=False)
 
 
 def _created() -> Column[datetime]:
@@ -68,8 +73,6 @@ inputs = Table(
     Column("name", Text, primary_key=True),
     _required("stamp", Text),
     _required("records", Integer),
-    Column("refused", JSON(none_as_null=True)),
-    Column("rules", Text),
     sqlite_with_rowid=False,
 )
 
@@ -79,6 +82,27 @@ cursors = Table(
     metadata,
     Column("name", Text, primary_key=True),
     _required("position", JSON),
+)
+
+# Records that have been read, and are waiting for dedupe and validation.
+staged_records = Table(
+    "staged_records",
+    metadata,
+    _given_id(),
+    _required("source", Text, index=True),
+    _required("position", Text),
+    Column("scenario_hint", Text),
+    _required("key", Text, index=True),
+    Column("earlier_key", Text),
+    _required("revision", Text),
+    _required("facts_json", Text),
+    Column("role", Text, index=True),
+    Column("superseded", Boolean, nullable=False, server_default=false()),
+)
+
+# Their compressed originals, which are kept apart so that setting a role does not rewrite them.
+staged_originals = Table(
+    "staged_originals", metadata, _given_id(), _required("payload", LargeBinary)
 )
 
 # A summary of each accepted trajectory, keyed by its fingerprint.
@@ -112,6 +136,25 @@ records = Table(
     _required("source", Text),
     Column("scenario_hint", Text),
     _required("payload", LargeBinary),
+)
+
+# The hours whose trajectories have changed since the windows were grouped. Null is "no time".
+ungrouped_hours = Table("ungrouped_hours", metadata, _serial(), Column("hour", UtcTime))
+
+# Each window that has trajectories. The one with no start gathers those that have no time.
+windows = Table(
+    "windows",
+    metadata,
+    _serial(),
+    Column("start", UtcTime, index=True),
+    _required("hours", Integer),
+    _required("closed", Boolean),
+    _required("agents", Integer),
+    _required("trajectories", Integer),
+    _required("actions", BigInteger),
+    Column("min_pnl", Double),
+    Column("mean_pnl", Double),
+    Column("max_pnl", Double),
 )
 
 # What was set aside. `rules` is set when other settings could admit it.

@@ -31,7 +31,7 @@ from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
 from babylon_rl.flows.train import train
 from babylon_rl.game.board import read_board
-from babylon_rl.ingestion import ingest as intake
+from babylon_rl.ingestion.stages import dedupe, read
 from babylon_rl.models.view_file import load_view
 from babylon_rl.operations import apply
 from babylon_rl.release import deployments
@@ -53,6 +53,9 @@ STAGES = [
     machine.check_machine,
     machine.prune,
     data.ingest,
+    data.merge_and_dedupe,
+    data.validate_llm_calls,
+    data.group_windows,
     data.score,
     runs.find_work,
     models.select_batch,
@@ -166,6 +169,9 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         "check-machine",
         "prune",
         "ingest",
+        "merge-and-dedupe",
+        "validate-llm-calls",
+        "group-windows",
         "score",
         "find-work",
         "archive",
@@ -189,17 +195,18 @@ async def test_a_passing_fault_is_retried_and_a_lasting_one_is_not(run, store, m
     def counted(work, fail_first=False):
         async def attempt(*arguments):
             calls.append(work.__name__)
-            if fail_first and len(calls) == 1:
+            if fail_first and calls.count(work.__name__) == 1:
                 raise UnavailableError("Not now.")
             return await work(*arguments)
 
         return attempt
 
-    monkeypatch.setattr(intake, "ingest", counted(intake.ingest, fail_first=True))
+    monkeypatch.setattr(read, "read_sources", counted(read.read_sources))
+    monkeypatch.setattr(dedupe, "merge_and_dedupe", counted(dedupe.merge_and_dedupe, True))
     monkeypatch.setattr(models, "train_candidate", counted(models.train_candidate))
     with pytest.raises(TrainingError):
         await run({"training.max_sample_tokens": 16})
-    assert calls == ["ingest", "ingest", "train_candidate"]
+    assert calls == ["read_sources", "merge_and_dedupe", "merge_and_dedupe", "train_candidate"]
     assert await list_versions(store) == []
 
 

@@ -131,7 +131,6 @@ async def released_store(intake, store, logs):
     await intake(logs / "refused.jsonl", min_llm_steps=9)
     async with store.write() as db:
         await db.execute(update(tables.rejects).values(code="missing_field", rules=None))
-        await db.execute(update(tables.inputs).values(rules=None, refused={"missing_field": 1}))
     await intake(logs / "cut.jsonl")
     async with store.write() as db:
         moved = (tables.trajectories, tables.records)

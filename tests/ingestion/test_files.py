@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from babylon_rl.ingestion import files
-from babylon_rl.ingestion.examine import Examiner, original
-from babylon_rl.settings import IngestSettings
+from babylon_rl.ingestion.examine import Examiner, ReadOptions
+from babylon_rl.store.originals import decompress
 from tests.records import art, call, hugging_face, lines, native, recorded, row, steps
 
 
@@ -19,14 +19,22 @@ def read(name, content):
     if not isinstance(content, str | bytes):
         content = json.dumps(content, indent=2, ensure_ascii=False)
     data = content.encode() if isinstance(content, str) else content
-    return list(map(Examiner(IngestSettings()), files.split_bytes(name, data)))
+    return list(map(Examiner(ReadOptions(20)).examine, files.split_bytes(name, data)))
+
+
+def summary(record):
+    return record.parsed and json.loads(record.parsed.facts_json)["summary"]
 
 
 def fates(name, content):
     return [
-        one.refusal.code if one.refusal else one.summary["trajectory_id"]
-        for one in read(name, content)
+        record.refusal.code if record.refusal else summary(record)["trajectory_id"]
+        for record in read(name, content)
     ]
+
+
+def is_read_or_explained(record):
+    return record.parsed or record.refusal.code != "reader_fault"
 
 
 def table(*rows, **dialect):
@@ -81,21 +89,23 @@ def test_it_is_the_same_trajectory(name, content):
         "actions",
         "market",
     ):
-        assert found.summary[field] == CLEAN.summary[field]
+        assert summary(found)[field] == summary(CLEAN)[field]
 
 
-def test_windows_1252_is_read_as_such():
-    record = native(
-        steps=[steps()[0] | {"llmCalls": [call(userPrompt="Will the café charge €5 in May?")]}]
-    )
-    text = json.dumps(record, ensure_ascii=False)
-    assert read("a.json", text.encode("cp1252"))[0].summary == read("a.json", text)[0].summary
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", "lines"), ("a.csv", "table")])
+def test_bytes_that_are_not_utf_8_cost_only_their_record_and_are_kept(name, write):
+    rows = [row(1, agentId="caf?"), row(2)]
+    text = lines(*rows) if write == "lines" else table(*rows)
+    damaged, sound = read(name, text.encode().replace(b"caf?", b"caf\xe9"))
+    assert "Save the file as UTF-8" in damaged.refusal.reason
+    assert b"caf\xe9" in decompress(damaged.payload)
+    assert sound.refusal is None
 
 
 def test_a_group_export_lends_its_scenario():
     (by_map,) = read("a.json", {"s1": [native()]})
     (by_group,) = read("a.json", [{"scenarioId": "s2", "trajectories": [native()]}])
-    assert (by_map.summary["scenario_id"], by_group.summary["scenario_id"]) == ("s1", "s2")
+    assert (summary(by_map)["scenario_id"], summary(by_group)["scenario_id"]) == ("s1", "s2")
 
 
 def test_an_art_row_has_a_step_for_each_reply_and_no_time():
@@ -105,7 +115,7 @@ def test_an_art_row_has_a_step_for_each_reply_and_no_time():
         "hour": None,
         "scenario_id": "s1",
         "pnl": None,
-    }.items() <= found.summary.items()
+    }.items() <= summary(found).items()
 
 
 @pytest.mark.parametrize(
@@ -203,9 +213,11 @@ def test_any_text_survives_any_container(prompts, write, encoding, zipped):
     ]
     data = write[1](*rows).encode(encoding)
     found = read(write[0], gzip.compress(data) if zipped else data)
-    assert [one.summary for one in found] == [read("a.json", one)[0].summary for one in rows]
-    assert [json.loads(original(one.payload))["stepsJson"] for one in found] == [
-        one["stepsJson"] for one in rows
+    assert [summary(record) for record in found] == [
+        summary(read("a.json", record)[0]) for record in rows
+    ]
+    assert [json.loads(decompress(record.payload))["stepsJson"] for record in found] == [
+        record["stepsJson"] for record in rows
     ]
 
 
@@ -223,7 +235,7 @@ def test_damaged_bytes_give_a_trajectory_or_a_reason(file, data):
         + data.draw(st.binary(max_size=4))
         + content[at + data.draw(st.integers(0, 30)) :]
     )
-    assert all(one.summary or one.refusal.reason for one in read(file[0], damaged))
+    assert all(map(is_read_or_explained, read(file[0], damaged)))
 
 
 _JSON = st.recursive(
@@ -250,4 +262,4 @@ def test_any_value_in_any_field_gives_a_trajectory_or_a_reason(shape, value, dat
         holder = holder[key]
     holder[key] = value
     (found,) = read("a.json", json.dumps(record))
-    assert found.summary or found.refusal.reason
+    assert is_read_or_explained(found)

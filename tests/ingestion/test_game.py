@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from babylon_rl.errors import SettingsError, SourceError, UnavailableError
-from babylon_rl.ingestion import game as reader
 from babylon_rl.ingestion.catalogue import totals
+from babylon_rl.ingestion.game_database import logs as reader
 from babylon_rl.store.postgres import Postgres
 from tests import game_database as db
 from tests.records import WINDOW, put, recorded, row

@@ -172,28 +172,27 @@ async def test_two_ingests_at_once_store_each_trajectory_once(intake, logs, tmp_
 
 
 def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(cli, logs, tmp_path):
-    def stored():
+    def count(table):
         with suppress(sqlite3.Error), closing(sqlite3.connect(tmp_path / "h/store.db")) as db:
-            return db.execute("SELECT count(*) FROM records").fetchone()[0]
+            return db.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
 
-    total = 6000
+    total = 4000
     for number in range(total):
         put(logs / f"{number}.json", row(number))
     process = psutil.Popen(
         [sys.executable, "-m", "babylon_rl", "ingest", logs, "--home", "h"],
         stdout=subprocess.DEVNULL,
     )
-    while not stored() and process.poll() is None:
+    while not count("staged_records") and process.poll() is None:
         time.sleep(0.005)
     workers = process.children()
     process.kill()
     process.wait()
-    before = stored()
-    assert 0 < before < total
+    assert 0 < count("staged_records") < total
     assert workers
     assert until(lambda: not any(map(command_of, workers)))
     report = cli("ingest", logs, "--home", "h")
-    assert (report["accepted"], report["duplicates"], stored()) == (total - before, before, total)
+    assert (report["accepted"], report["duplicates"], count("records")) == (total, 0, total)
 
 
 @pytest.mark.parametrize("names", ["ab", "ba"])

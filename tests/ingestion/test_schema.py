@@ -3,9 +3,10 @@ import json
 import pytest
 
 from babylon_rl import LLMCall, RecordError, parse_trajectory
+from babylon_rl.ingestion.facts import gather_facts
 from babylon_rl.ingestion.formats import as_recorder
 from babylon_rl.ingestion.identity import fingerprint
-from babylon_rl.ingestion.validation import admit, check_calls, decision_calls
+from babylon_rl.ingestion.validation import admit, decision_calls, is_unfinished
 from babylon_rl.settings import IngestSettings
 from tests.records import art, call, hugging_face, native, recorded, row, steps
 
@@ -90,7 +91,9 @@ def test_a_judgment_beside_the_trajectory_is_its_score():
     ],
 )
 def test_a_bad_or_repeated_call_costs_only_itself(second, usable):
-    assert check_calls(parse_trajectory(with_calls([call(), second])), 20).count == usable
+    assert (
+        gather_facts(parse_trajectory(with_calls([call(), second])), 20).summary.llm_calls == usable
+    )
 
 
 def test_a_call_logged_twice_or_too_early_does_not_change_the_trajectory():
@@ -99,9 +102,11 @@ def test_a_call_logged_twice_or_too_early_does_not_change_the_trajectory():
 
 
 def test_the_same_answer_at_two_steps_is_two_calls_unless_their_id_is_one():
-    assert check_calls(parse_trajectory(with_calls([call()], [call()])), 20).count == 2
+    assert gather_facts(parse_trajectory(with_calls([call()], [call()])), 20).summary.llm_calls == 2
     assert (
-        check_calls(parse_trajectory(with_calls([call(callId="c")], [call(callId="c")])), 20).count
+        gather_facts(
+            parse_trajectory(with_calls([call(callId="c")], [call(callId="c")])), 20
+        ).summary.llm_calls
         == 1
     )
 
@@ -116,17 +121,32 @@ def test_only_calls_that_chose_an_action_are_trained():
     ]
 
 
+def test_an_unreadable_reply_that_the_live_game_logged_as_reasoning_is_a_decision():
+    unreadable = call(purpose="reasoning", response="I would rather not say what to do.")
+    retry = call(purpose="reasoning")
+    decisions = decision_calls(parse_trajectory(with_calls([unreadable], [unreadable, retry])), 20)
+    assert [made.response for made in decisions] == [unreadable["response"]] * 2 + [
+        retry["response"]
+    ]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        row(finalStatus="active"),
+        native(metrics={}, steps=[steps()[0] | {"action": {"actionType": "pending"}}]),
+    ],
+)
+def test_an_episode_that_is_still_running(record):
+    assert is_unfinished(parse_trajectory(record))
+
+
 @pytest.mark.parametrize(
     ("record", "code"),
     [
         (row(episode=[]), "no_steps"),
         (with_calls([], []), "no_llm_calls"),
         (art(calls=[FILLER]), "filler"),
-        (row(finalStatus="active"), "unfinished"),
-        (
-            native(metrics={}, steps=[steps()[0] | {"action": {"actionType": "pending"}}]),
-            "unfinished",
-        ),
         (row(windowId="benchmark-3"), "benchmark_run"),
         (row(isTrainingData=False), "not_training_data"),
         (row(agentId="market-decision-engine"), "no_signal"),
@@ -135,5 +155,5 @@ def test_only_calls_that_chose_an_action_are_trained():
 def test_what_is_never_admitted(record, code):
     trajectory = parse_trajectory(record)
     with pytest.raises(RecordError) as caught:
-        admit(trajectory, check_calls(trajectory, 20), IngestSettings())
+        admit(gather_facts(trajectory, 20), IngestSettings())
     assert caught.value.code == code

@@ -55,12 +55,12 @@ async def test_a_write_that_fails_leaves_nothing(store):
 
 
 async def test_forty_thousand_ids_can_be_marked_and_fetched(store, settings):
-    inputs, ledger = (
+    inputs, writer = (
         [Input(str(number), "stamp") for number in range(40_000)],
         IngestWriter(store, settings.ingest),
     )
-    await ledger.record([Reading(one, []) for one in inputs[1:]])
-    assert await ledger.changed(inputs) == inputs[:1]
+    await writer.write([Reading(one, []) for one in inputs[1:]])
+    assert await writer.changed(inputs) == inputs[:1]
 
 
 async def test_a_store_from_a_newer_release_is_left_alone(store, settings):

@@ -6,11 +6,11 @@ from typing import Any
 
 from babylon_rl.game.board import read_board
 from babylon_rl.game.history import Resolution
-from babylon_rl.ingestion.examine import original
 from babylon_rl.ingestion.markets.lookup import WindowRows
-from babylon_rl.ingestion.markets.results import Row
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import storable
+from babylon_rl.store.market_rows import MarketRow, StoredMarket
+from babylon_rl.store.originals import decompress
 
 _COLUMNS = {
     "Market": {
@@ -59,7 +59,7 @@ def as_dumps(rows: WindowRows) -> dict[str, Iterable[Any]]:
     """Return each table's rows in the game's shape. The newest price says how far prices go."""
     newest = [rows.newest_price] if rows.newest_price else []
     return {
-        "market_outcomes": (json.loads(original(row["payload"])) for row in rows.outcomes),
+        "market_outcomes": (json.loads(decompress(row.payload)) for row in rows.outcomes),
         "Market": map(_market, rows.markets),
         "Position": (_renamed("Position", row) for row in rows.positions),
         "PredictionPriceHistory": (_renamed("PredictionPriceHistory", row) for row in rows.trades),
@@ -71,13 +71,12 @@ def as_dumps(rows: WindowRows) -> dict[str, Iterable[Any]]:
     }
 
 
-def _market(row: Row) -> Row:
-    resolution = Resolution(row["resolution"])
-    return _renamed("Market", row) | {
-        "resolved": resolution is not Resolution.OPEN,
-        "resolution": _RESOLUTIONS.get(resolution),
+def _market(market: StoredMarket) -> dict[str, Any]:
+    return _renamed("Market", market) | {
+        "resolved": market.resolution is not Resolution.OPEN,
+        "resolution": _RESOLUTIONS.get(market.resolution),
     }
 
 
-def _renamed(table: str, row: Row) -> Row:
-    return {theirs: row[ours] for theirs, ours in _COLUMNS[table].items()}
+def _renamed(table: str, row: MarketRow) -> dict[str, Any]:
+    return {theirs: getattr(row, ours) for theirs, ours in _COLUMNS[table].items()}

@@ -31,11 +31,13 @@ _BY_STEM = {fold(name): name for name in (*UNUSED_TABLES, *TABLES)}
 
 
 def table_of_row(value: Any) -> str | None:
+    """Return the table that a value is a row of, judging by its columns."""
     return table_with_columns(tuple(value)) if isinstance(value, dict) else None
 
 
 @lru_cache(maxsize=256)
 def table_with_columns(columns: tuple[str, ...]) -> str | None:
+    """Return the table that has these columns."""
     names = set(map(fold, columns))
     return next((table for table, marks in _MARKS if marks <= names), None)
 

@@ -7,123 +7,84 @@ and disagree are a conflict: the one read last applies, and the conflict is repo
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import TypeVar
 
-from sqlalchemy import Table, delete, insert, select, update
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from babylon_rl.game.history import Resolution
-from babylon_rl.ingestion.markets.changes import Change, queue_changes
 from babylon_rl.ingestion.values import EPOCH
-from babylon_rl.store.database import pages
-from babylon_rl.store.tables import market_conflicts, market_outcomes, markets
+from babylon_rl.store import market_results
+from babylon_rl.store.database import Connection
+from babylon_rl.store.market_changes import MarketChange, queue_changes
+from babylon_rl.store.market_results import Claim, get_conflicts
+from babylon_rl.store.market_rows import ResultRow, StoredMarket, StoredOutcome, Subject
 
-Row = dict[str, Any]
-
-
-class Subject(NamedTuple):
-    """What a result is about. Only a row of `market_outcomes` has an hour."""
-
-    scope: str
-    market: str
-    is_prediction: bool
-    hour: datetime | None
-
-    @classmethod
-    def of(cls, row: Row) -> "Subject":
-        return cls(row["scope"], row["market"], row.get("is_prediction", True), row.get("hour"))
-
-    @property
-    def change(self) -> Change:
-        return Change(self.market, self.is_prediction, self.hour, self.hour)
+R = TypeVar("R", bound=ResultRow)
 
 
-def result_of(row: Row) -> str | None:
-    """Return the result that a row gives, in words, or None while the market is open."""
-    if "resolution" in row:
-        return None if row["resolution"] == Resolution.OPEN else str(row["resolution"]).upper()
-    if row["price"] is None:
-        return None
-    return ("YES" if row["price"] else "NO") if row["is_prediction"] else str(row["price"])
+def authority(row: ResultRow) -> tuple[bool, datetime, bool, int]:
+    """Rank a row among those about its subject. The one that applies has the highest rank."""
+    return (row.result is not None, _updated_at(row), not row.withdrawn, row.id)
 
 
-def authority(row: Row) -> tuple[Any, ...]:
-    """Order the rows about one subject, so that the one that applies is the greatest."""
-    return (result_of(row) is not None, _updated_at(row), not row["withdrawn"], row["id"])
-
-
-async def withdraw(db: AsyncConnection, sources: Sequence[str]) -> None:
-    """Withdraw all that these sources said. Whatever they say again stands again."""
-    for table in (markets, market_outcomes):
-        for page in pages(sources):
-            await db.execute(update(table).where(table.c.source.in_(page)).values(withdrawn=True))
-
-
-async def add_results(db: AsyncConnection, table: Table, rows: list[Row]) -> int:
-    """Store rows of `markets` or `market_outcomes`, and return how many were news."""
-    incoming = {(row["source"], row["digest"]): row for row in rows}
-    restated = {(row["source"], Subject.of(row)) for row in rows}
-    stored = await _rows_about(db, table, {subject for _, subject in restated})
+async def add_results(db: Connection, kind: type[R], rows: Sequence[R]) -> int:
+    """Store result rows of one kind, and return how many of them were new to their scope."""
+    incoming = {(row.source, row.digest): row for row in rows}
+    restated = {(row.source, row.subject) for row in rows}
+    stored = await market_results.results_about(db, kind, {row.subject for row in rows})
     repeated, replaced = [], []
     for row in stored:
-        same = incoming.get((row["source"], row["digest"]))
-        if same and result_of(same) == result_of(row):
-            del incoming[row["source"], row["digest"]]
-            repeated.append(row["id"])
-        elif row["withdrawn"] and (row["source"], Subject.of(row)) in restated:
+        same = incoming.get((row.source, row.digest))
+        if same and same.result == row.result:
+            del incoming[row.source, row.digest]
+            repeated.append(row)
+        elif row.withdrawn and (row.source, row.subject) in restated:
             replaced.append(row)
-    for page in pages(repeated):
-        await db.execute(update(table).where(table.c.id.in_(page)).values(withdrawn=False))
-    for page in pages([row["id"] for row in replaced]):
-        await db.execute(delete(table).where(table.c.id.in_(page)))
     added = list(incoming.values())
-    if added:
-        await db.execute(insert(table), added)
+    await market_results.reinstate_results(db, kind, [row.id for row in repeated])
+    await market_results.delete_result_rows(db, kind, [row.id for row in replaced])
+    await market_results.add_result_rows(db, kind, added)
 
     # Every trade rewrites an open market's row, and that changes no score.
-    known = set(map(Subject.of, stored))
-    changed = {
-        Subject.of(row)
-        for row in added + replaced
-        if result_of(row) or Subject.of(row) not in known
-    }
-    await queue_changes(db, (subject.change for subject in changed))
-    await _add_conflicts(db, table, changed - (await _conflicts(db)).keys())
-    seen = {(row["scope"], row["digest"]) for row in stored}
-    return len({(row["scope"], row["digest"]) for row in added} - seen)
+    known = {row.subject for row in stored}
+    changed = {row.subject for row in added + replaced if row.result or row.subject not in known}
+    await _queue(db, changed)
+    await _find_conflicts(db, kind, changed - (await get_conflicts(db)).keys())
+    seen = {(row.scope, row.digest) for row in stored}
+    return len({(row.scope, row.digest) for row in added} - seen)
 
 
-async def conflicting_sources(db: AsyncConnection) -> set[str]:
-    return {source for claims in (await _conflicts(db)).values() for source, _ in claims}
+async def conflicting_sources(db: Connection) -> set[str]:
+    """Return the source of each row that is in a conflict."""
+    return {claim.source for claims in (await get_conflicts(db)).values() for claim in claims}
 
 
-async def review_conflicts(db: AsyncConnection) -> None:
+async def review_conflicts(db: Connection) -> None:
     """Drop the conflicts that have been mended, by a corrected row or a deleted file."""
-    if not (before := await _conflicts(db)):
+    before = await get_conflicts(db)
+    if not before:
         return
     sources = await conflicting_sources(db)
     deleted = [name for name in sources if os.path.isabs(name) and not os.path.exists(name)]
-    await withdraw(db, deleted)
-    await db.execute(delete(market_conflicts))
-    await _add_conflicts(db, markets, {subject for subject in before if not subject.hour})
-    await _add_conflicts(db, market_outcomes, {subject for subject in before if subject.hour})
-    after = await _conflicts(db)
-    mended = (subject for subject in before if before[subject] != after.get(subject))
-    await queue_changes(db, (subject.change for subject in mended))
+    await market_results.withdraw_results(db, deleted)
+    await market_results.delete_conflicts(db)
+    await _find_conflicts(db, StoredMarket, {subject for subject in before if not subject.hour})
+    await _find_conflicts(db, StoredOutcome, {subject for subject in before if subject.hour})
+    after = await get_conflicts(db)
+    await _queue(db, [subject for subject in before if before[subject] != after.get(subject)])
 
 
-async def describe_conflicts(db: AsyncConnection) -> list[str]:
+async def describe_conflicts(db: Connection) -> list[str]:
+    """Describe each conflict in a sentence that names the sources."""
     described = []
-    for subject, claims in (await _conflicts(db)).items():
+    for subject, claims in (await get_conflicts(db)).items():
         when = f" in {subject.hour:%Y-%m-%dT%H}:00" if subject.hour else ""
-        said = ", and ".join(f"{result} in {source}" for source, result in claims)
+        said = ", and ".join(f"{claim.result} in {claim.source}" for claim in claims)
         described.append(f"Market {subject.market}{when} is {said}.")
     return sorted(described)
 
 
 def conflict_warning(conflicts: Sequence[str]) -> str | None:
+    """Return a warning that gives the first few conflicts and the remedy, if there are any."""
     if not conflicts:
         return None
     return (
@@ -132,39 +93,27 @@ def conflict_warning(conflicts: Sequence[str]) -> str | None:
     )
 
 
-async def _conflicts(db: AsyncConnection) -> dict[Subject, list[list[str]]]:
-    rows = (await db.execute(select(market_conflicts))).mappings()
-    return {Subject.of(dict(row)): row["claims"] for row in rows}
+async def _queue(db: Connection, subjects: Iterable[Subject]) -> None:
+    changes = (
+        MarketChange(subject.market, subject.is_prediction, subject.hour, subject.hour)
+        for subject in subjects
+    )
+    await queue_changes(db, changes)
 
 
-async def _add_conflicts(db: AsyncConnection, table: Table, subjects: Set[Subject]) -> None:
-    standing = defaultdict[Subject, list[Row]](list)
-    for row in sorted(await _rows_about(db, table, subjects), key=authority):
-        if result_of(row) and not row["withdrawn"]:
-            standing[Subject.of(row)].append(row)
-    conflicts = []
+async def _find_conflicts(db: Connection, kind: type[R], subjects: Set[Subject]) -> None:
+    """Store a conflict for each of these subjects on which the latest standing rows disagree."""
+    standing = defaultdict[Subject, list[ResultRow]](list)
+    for row in sorted(await market_results.results_about(db, kind, subjects), key=authority):
+        if row.result and not row.withdrawn:
+            standing[row.subject].append(row)
+    conflicts = {}
     for subject, rows in standing.items():
         latest = [row for row in rows if _updated_at(row) == _updated_at(rows[-1])]
-        if len(set(map(result_of, latest))) > 1:
-            claims = [[row["source"], result_of(row)] for row in latest]
-            conflicts.append(subject._asdict() | {"claims": claims})
-    if conflicts:
-        await db.execute(insert(market_conflicts), conflicts)
+        if len({row.result for row in latest}) > 1:
+            conflicts[subject] = [Claim(row.source, str(row.result)) for row in latest]
+    await market_results.add_conflicts(db, conflicts)
 
 
-async def _rows_about(db: AsyncConnection, table: Table, subjects: Set[Subject]) -> list[Row]:
-    columns = [column for column in table.c if column.name != "payload"]
-    found: dict[int, Row] = {}
-    for page in pages(sorted(subjects, key=lambda subject: subject.hour or EPOCH)):
-        query = select(*columns).where(
-            table.c.market.in_({subject.market for subject in page}),
-            table.c.scope.in_({subject.scope for subject in page}),
-        )
-        if table is market_outcomes:
-            query = query.where(table.c.hour.in_({subject.hour for subject in page}))
-        found |= {row["id"]: dict(row) for row in (await db.execute(query)).mappings()}
-    return [row for row in found.values() if Subject.of(row) in subjects]
-
-
-def _updated_at(row: Row) -> datetime:
-    return row.get("updated_at") or EPOCH
+def _updated_at(row: ResultRow) -> datetime:
+    return row.updated_at if isinstance(row, StoredMarket) and row.updated_at else EPOCH

@@ -1,10 +1,11 @@
 """Rows of the game's market tables, and the rows of the store that each becomes."""
 
+from datetime import datetime
 from enum import IntEnum
 from hashlib import sha256
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, ConfigDict, PlainValidator
+from pydantic import BeforeValidator, ConfigDict, PlainValidator
 
 from babylon_rl.game.history import Resolution
 from babylon_rl.ingestion.fields import (
@@ -15,15 +16,19 @@ from babylon_rl.ingestion.fields import (
     Number,
     Record,
     Time,
+    to_flag,
     to_market_id,
 )
 from babylon_rl.ingestion.refusals import Code, RecordError
-from babylon_rl.ingestion.values import fold
-
-
-class StoreRow(NamedTuple):
-    table: str
-    values: dict[str, Any]
+from babylon_rl.ingestion.values import fold, to_number, to_time
+from babylon_rl.store.market_rows import (
+    MarketRow,
+    StoredMarket,
+    StoredPosition,
+    StoredPrice,
+    StoredReserves,
+    StoredTicker,
+)
 
 
 class TickerRank(IntEnum):
@@ -54,10 +59,10 @@ def _not_negative(value: float | None) -> float:
 
 
 Key = Annotated[str, PlainValidator(lambda value: _given(to_market_id(value)))]
-GivenFlag = Annotated[Flag, AfterValidator(_given)]
-GivenTime = Annotated[Time, AfterValidator(_given)]
-Positive = Annotated[Number, AfterValidator(_positive)]
-NotNegative = Annotated[Number, AfterValidator(_not_negative)]
+GivenFlag = Annotated[bool, PlainValidator(lambda value: _given(to_flag(value)))]
+GivenTime = Annotated[datetime, BeforeValidator(lambda value: _given(to_time(value)))]
+Positive = Annotated[float, PlainValidator(lambda value: _positive(to_number(value)))]
+NotNegative = Annotated[float, PlainValidator(lambda value: _not_negative(to_number(value)))]
 
 
 class GameRow(Record):
@@ -70,17 +75,21 @@ class GameRow(Record):
 
     @classmethod
     def columns(cls, *, required: bool = False) -> list[str]:
+        """List the columns that are read, or only those that must be there."""
         return [
             field.alias or name
             for name, field in cls.model_fields.items()
             if field.is_required() or not required
         ]
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return the rows that the store keeps for this one."""
         raise NotImplementedError
 
 
 class Market(GameRow):
+    """A prediction market."""
+
     marks = frozenset({"id", "resolved"})
 
     id: Key
@@ -91,18 +100,19 @@ class Market(GameRow):
     yes_shares: Number = None
     no_shares: Number = None
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return the market with its resolution, and with its reserves if it has both."""
         has_reserves = min(self.yes_shares or 0, self.no_shares or 0) > 0
-        values = {
-            "digest": sha256(self.model_dump_json().encode()).hexdigest()[:32],
-            "market": self.id.upper(),
-            "resolution": self._resolution().value,
-            "ends_at": self.end_date,
-            "updated_at": self.updated_at,
-            "yes_reserve": self.yes_shares if has_reserves else None,
-            "no_reserve": self.no_shares if has_reserves else None,
-        }
-        return [StoreRow("markets", values)]
+        market = StoredMarket(
+            digest=sha256(self.model_dump_json().encode()).hexdigest()[:32],
+            market=self.id.upper(),
+            resolution=self._resolution(),
+            ends_at=self.end_date,
+            updated_at=self.updated_at,
+            yes_reserve=self.yes_shares if has_reserves else None,
+            no_reserve=self.no_shares if has_reserves else None,
+        )
+        return [market]
 
     def _resolution(self) -> Resolution:
         if not self.resolved:
@@ -118,6 +128,8 @@ class Market(GameRow):
 
 
 class Position(GameRow):
+    """One player's shares in a prediction market."""
+
     marks = frozenset({"marketid", "userid", "avgprice"})
 
     id: MarketId = None
@@ -129,21 +141,24 @@ class Position(GameRow):
     status: LaxName = None
     updated_at: Time = None
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return the position. One that has been sold holds no shares."""
         is_sold = (self.status or "").lower() == "closed"
-        values = {
-            "market": self.market_id.upper(),
-            "id": self.id or f"{self.user_id} {self.side} {is_sold}",
-            "user": self.user_id,
-            "yes": self.side,
-            "shares": 0.0 if is_sold else self.shares,
-            "average_price": self.avg_price,
-            "updated_at": self.updated_at,
-        }
-        return [StoreRow("positions", values)]
+        position = StoredPosition(
+            market=self.market_id.upper(),
+            id=self.id or f"{self.user_id} {self.side} {is_sold}",
+            user=self.user_id,
+            yes=self.side,
+            shares=0.0 if is_sold else self.shares,
+            average_price=self.avg_price,
+            updated_at=self.updated_at,
+        )
+        return [position]
 
 
 class PredictionPriceHistory(GameRow):
+    """A prediction market's state after a trade, or at its resolution."""
+
     marks = frozenset({"marketid", "yesshares"})
 
     market_id: Key
@@ -152,60 +167,70 @@ class PredictionPriceHistory(GameRow):
     created_at: GivenTime
     event_type: LaxName = None
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return the reserves after a trade."""
         if (self.event_type or "").lower() == "resolution":
             return []  # It is no trade, and `Market` has the result.
         if not (self.yes_shares and self.no_shares):
             raise RecordError(Code.INVALID_FIELD, "yesShares and noShares must be above zero.")
-        values = {
-            "market": self.market_id.upper(),
-            "time": self.created_at,
-            "yes_reserve": self.yes_shares,
-            "no_reserve": self.no_shares,
-        }
-        return [StoreRow("prediction_prices", values)]
+        reserves = StoredReserves(
+            market=self.market_id.upper(),
+            time=self.created_at,
+            yes_reserve=self.yes_shares,
+            no_reserve=self.no_shares,
+        )
+        return [reserves]
 
 
 class StockPrice(GameRow):
+    """An organization's stock price at one time."""
+
     marks = frozenset({"organizationid", "price", "timestamp"})
 
     organization_id: Key
     price: Positive
     timestamp: GivenTime
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return the price, and the ticker that the organization's id spells."""
         organization = self.organization_id
-        values = {"organization": organization, "time": self.timestamp, "price": self.price}
-        spelt = _ticker(fold(organization), organization, TickerRank.SPELT_AS_ID)
-        return [StoreRow("stock_prices", values), spelt]
+        return [
+            StoredPrice(organization=organization, time=self.timestamp, price=self.price),
+            _ticker(fold(organization), organization, TickerRank.SPELT_AS_ID),
+        ]
 
 
 class PerpMarketSnapshot(GameRow):
+    """A perpetual market."""
+
     marks = frozenset({"ticker", "organizationid"})
 
     ticker: Key
     organization_id: Key
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return the ticker with its organization."""
         return [_ticker(self.ticker, self.organization_id, TickerRank.SNAPSHOT)]
 
 
 class Organization(GameRow):
+    """A company whose stock may have a perpetual."""
+
     marks = frozenset({"id", "name", "ticker"})
 
     id: Key
     ticker: Name = None
     name: LaxName = None
 
-    def store_rows(self) -> list[StoreRow]:
+    def store_rows(self) -> list[MarketRow]:
+        """Return its ticker, or else the one that its name spells."""
         if self.ticker:
             return [_ticker(self.ticker, self.id, TickerRank.ORGANIZATION)]
         return [_ticker(fold(self.name), self.id, TickerRank.SPELT_AS_NAME)] if self.name else []
 
 
-def _ticker(ticker: str, organization: str, rank: TickerRank) -> StoreRow:
-    values = {"ticker": ticker.upper(), "rank": rank.value, "organization": organization}
-    return StoreRow("tickers", values)
+def _ticker(ticker: str, organization: str, rank: TickerRank) -> StoredTicker:
+    return StoredTicker(ticker=ticker.upper(), rank=rank.value, organization=organization)
 
 
 TABLES: dict[str, type[GameRow]] = {

@@ -1,70 +1,70 @@
 """Writing market rows to the store, and queueing what they change for scoring."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
-from sqlalchemy import func, select
-from sqlalchemy.ext.asyncio import AsyncConnection
+from babylon_rl.ingestion.markets.results import add_results
+from babylon_rl.ingestion.scopes import folder_of
+from babylon_rl.store.database import Connection
+from babylon_rl.store.folders import Content, note_folders
+from babylon_rl.store.market_changes import MarketChange, queue_changes
+from babylon_rl.store.market_data import newest_price, save_market_rows
+from babylon_rl.store.market_results import resolved_among
+from babylon_rl.store.market_rows import (
+    MarketRow,
+    ResultRow,
+    StoredMarket,
+    StoredOutcome,
+    StoredPosition,
+    StoredPrice,
+    StoredReserves,
+    StoredTicker,
+)
 
-from babylon_rl.game.history import Resolution
-from babylon_rl.ingestion.markets.changes import Change, queue_changes
-from babylon_rl.ingestion.markets.results import Row, add_results
-from babylon_rl.ingestion.scopes import MARKETS, folder_of, note_folders
-from babylon_rl.store import tables
-from babylon_rl.store.database import pages
-from babylon_rl.store.upsert import upsert
+R = TypeVar("R", bound=MarketRow)
 
 
-async def write_market_rows(db: AsyncConnection, rows: Mapping[str, list[Row]]) -> Counter[str]:
-    """Store rows, given by table and each with its source, and count the new or changed ones."""
-    for name, listed in rows.items():
-        keeps_source = "source" in tables.metadata.tables[name].c
-        for row in listed:
-            row["scope"] = folder_of(row["source"] if keeps_source else row.pop("source"))
-    await note_folders(db, {row["scope"] for listed in rows.values() for row in listed}, MARKETS)
-    news = Counter[str]()
-    for table in (tables.markets, tables.market_outcomes):
-        if table.name in rows:
-            news[table.name] = await add_results(db, table, rows[table.name])
+async def write_market_rows(
+    db: Connection, sourced_rows: Sequence[tuple[str, MarketRow]]
+) -> Counter[str]:
+    """Store rows, each given with its source, and count the new or changed ones by table."""
+    for source, row in sourced_rows:
+        row.scope = folder_of(source)
+        if isinstance(row, ResultRow):
+            row.source = source
+    rows = [row for _, row in sourced_rows]
+    await note_folders(db, {row.scope for row in rows}, Content.MARKETS)
+    counts = Counter[str]()
+    for kind in (StoredMarket, StoredOutcome):
+        if results := _of_kind(rows, kind):
+            counts[kind.table] = await add_results(db, kind, results)
 
-    scopes = {row["scope"] for row in rows.get("stock_prices", ())}
-    priced_until = {scope: await _priced_until(db, scope) for scope in scopes}
-    changed: dict[str, Sequence[Any]] = {}
-    for table in (tables.positions, tables.prediction_prices, tables.stock_prices, tables.tickers):
-        changed[table.name] = await upsert(db, table, rows.get(table.name, ()))
-        news[table.name] = len(changed[table.name])
+    positions = await save_market_rows(db, StoredPosition, _of_kind(rows, StoredPosition))
+    reserves = await save_market_rows(db, StoredReserves, _of_kind(rows, StoredReserves))
+    prices = await _save_prices(db, _of_kind(rows, StoredPrice))
+    tickers = await save_market_rows(db, StoredTicker, _of_kind(rows, StoredTicker))
+    counts.update(row.table for row in (*positions, *reserves, *prices, *tickers))
 
-    traded = {row.market for row in (*changed["positions"], *changed["prediction_prices"])}
-    changes = [Change(market, True) for market in await _resolved_among(db, list(traded))]
-    changes += [Change(row.ticker, False) for row in changed["tickers"]]
-    if times := [row.time for row in changed["stock_prices"]]:
-        # Perpetuals from before a gap in the prices have waited to learn that it is a gap.
-        waiting_since = [time for time in priced_until.values() if time]
-        hours = {_hour(time) for time in (*times, *waiting_since)}
-        changes += [Change(None, False, hour, hour) for hour in hours]
+    # An open market's pool pays nobody yet, and its resolution will be a change of its own.
+    traded = {row.market for row in positions} | {row.market for row in reserves}
+    changes = [MarketChange(market, True) for market in await resolved_among(db, traded)]
+    changes += [MarketChange(row.ticker, False) for row in tickers]
     await queue_changes(db, changes)
-    return +news
+    return +counts
 
 
-async def _priced_until(db: AsyncConnection, scope: str) -> datetime | None:
-    prices = tables.stock_prices.c
-    newest: datetime | None = await db.scalar(
-        select(func.max(prices.time)).where(prices.scope == scope)
-    )
-    return newest
+async def _save_prices(db: Connection, prices: Sequence[StoredPrice]) -> list[StoredPrice]:
+    """Store stock prices, queue the hours that they bear on, and return those that changed."""
+    newest_before = [await newest_price(db, scope) for scope in {price.scope for price in prices}]
+    changed = await save_market_rows(db, StoredPrice, prices)
+    if changed:
+        # Perpetuals from before a gap in the prices have waited to learn that it is a gap.
+        times = [price.time for price in (*changed, *newest_before) if price]
+        hours = {time.replace(minute=0, second=0, microsecond=0) for time in times}
+        await queue_changes(db, (MarketChange(None, False, hour, hour) for hour in hours))
+    return changed
 
 
-async def _resolved_among(db: AsyncConnection, ids: list[str]) -> set[str]:
-    """An open market's pool pays nobody yet, and its resolution will be a change of its own."""
-    markets = tables.markets.c
-    query = select(markets.market).where(markets.resolution != Resolution.OPEN.value)
-    resolved: set[str] = set()
-    for page in pages(ids):
-        resolved.update(await db.scalars(query.where(markets.market.in_(page))))
-    return resolved
-
-
-def _hour(time: datetime) -> datetime:
-    return time.replace(minute=0, second=0, microsecond=0)
+def _of_kind(rows: Sequence[MarketRow], kind: type[R]) -> list[R]:
+    return [row for row in rows if type(row) is kind]

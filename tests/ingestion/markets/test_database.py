@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from babylon_rl.ingestion.markets import database
+from babylon_rl.ingestion.game_database import markets as database
 from tests import game_database
 from tests.ingestion.markets.world import (
     AN_HOURS_MOVE,

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from babylon_rl.ingestion.archive import archive_window, window_shelf
+from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.ingestion.catalogue import list_rejects
+from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import open_store
 from tests.ingestion.markets.settler import NO_FEES, Settler
 from tests.ingestion.markets.world import (
@@ -146,8 +147,10 @@ async def test_an_archive_settles_the_same_in_another_home(
     settle, logs, store, configure, tmp_path
 ):
     assert await settle(dump(logs, **TABLES)) == SETTLED
-    await archive_window(store, store.opened_with, WINDOW)
-    window_shelf(store.opened_with).download(WINDOW, fetched := tmp_path / "fetched")
+    settings = configure()
+    storage = archive_storage(settings)
+    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    storage.download(WINDOW, fetched := tmp_path / "fetched")
     elsewhere = configure(NO_FEES | {"home": tmp_path / "elsewhere"})
     async with open_store(elsewhere) as other_store:
         assert await Settler(other_store, elsewhere, fetched)() == SETTLED

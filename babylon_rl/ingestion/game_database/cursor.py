@@ -59,6 +59,7 @@ class GameTable:
 
 
 async def describe(server: Postgres, name: str) -> GameTable | None:
+    """Describe one of the game's tables, or return None if there is no such table."""
     async with server.transaction() as db:
         found = (await db.execute(_DESCRIBE, {"schema": server.schema, "name": name})).first()
     if found is None:
@@ -67,6 +68,6 @@ async def describe(server: Postgres, name: str) -> GameTable | None:
 
 
 def written_since(position: dict[str, Any]) -> ColumnElement[bool]:
-    """Transaction ids wrap around, so they are compared on a circle."""
+    """Select the rows written since a position. Transaction ids wrap around, like a clock."""
     ahead = (cast(XMIN, BigInteger) + (_XID_RANGE - position["horizon"] % _XID_RANGE)) % _XID_RANGE
     return ahead < _XID_RANGE // 2  # type: ignore[no-any-return]

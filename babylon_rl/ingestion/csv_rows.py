@@ -1,0 +1,79 @@
+"""Splitting a CSV or TSV dump of one of the game's tables into raw records."""
+
+import csv
+import json
+from collections import deque
+from collections.abc import Iterator
+
+from babylon_rl.ingestion import spreadsheets
+from babylon_rl.ingestion.markets.recognise import table_with_columns
+from babylon_rl.ingestion.markets.rows import TABLES
+from babylon_rl.ingestion.raw_records import MAX_DOCUMENT_CHARS, RawRecord, as_original, split_json
+from babylon_rl.ingestion.refusals import Code, RecordError
+from babylon_rl.ingestion.values import BLANK, fold
+
+_HEADER_WORDS = {"trajectoryid", "stepsjson", "stockticker", "predictionmarketid"}
+
+NumberedLine = tuple[int, str]
+
+
+def split_csv(lines: Iterator[NumberedLine], table: str | None) -> Iterator[RawRecord]:
+    """Yield each row as a JSON object. `table` is the one that the file is named after, if any."""
+    delimiter, columns = _find_header(lines, table)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
+    needed_cells = max(index for index, name in enumerate(columns, 1) if name.strip())
+    market_columns = _market_columns(columns, table)
+    row_lines: list[NumberedLine] = []
+    put_back: deque[NumberedLine] = deque()
+
+    def feed() -> Iterator[str]:
+        while line := put_back.popleft() if put_back else next(lines, None):
+            row_lines.append(line)
+            yield line[1]
+
+    while True:
+        cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True), None)
+        if cells is None:
+            return
+        (number, first_line), *later_lines = row_lines
+        row_lines.clear()
+        if not "".join(cells).strip(BLANK) or cells == columns:
+            continue
+        if len(cells) < needed_cells or "".join(cells[len(columns) :]).strip(BLANK):
+            put_back.extendleft(reversed(later_lines))  # An unclosed quote has swallowed them.
+            error = RecordError(
+                Code.INVALID_CSV,
+                f"The row has {len(cells)} cells and the header {len(columns)}. Check its quotes.",
+            )
+            yield RawRecord(f"line {number}", as_original(first_line), error=error)
+            continue
+        row = {name: cell for name, cell in zip(columns, cells, strict=False) if name.strip()}
+        for raw in split_json(f"line {number}", as_original(json.dumps(row, ensure_ascii=False))):
+            raw.error = raw.error or spreadsheets.ambiguous_point(row, market_columns, delimiter)
+            yield raw
+
+
+def _find_header(lines: Iterator[NumberedLine], table: str | None) -> tuple[str, list[str]]:
+    """Return the delimiter and the columns of the first line that names a table's columns."""
+    for delimiter, columns in spreadsheets.possible_headers(line for _, line in lines):
+        names = [name for name in map(fold, columns) if name]
+        is_market_dump = table_with_columns(tuple(names)) or (table and "id" in names)
+        if len(names) > 1 and (is_market_dump or not _HEADER_WORDS.isdisjoint(names)):
+            repeated = [name for name in names if names.count(name) > 1]
+            if repeated:
+                raise RecordError(
+                    Code.AMBIGUOUS, f"Two columns are named {repeated[0]}. Remove one of them."
+                )
+            return delimiter, columns
+    raise RecordError(
+        Code.INVALID_CSV,
+        "It is not JSON, and no header names trajectoryId, stepsJson or a market table's columns. "
+        "Export it with a header.",
+    )
+
+
+def _market_columns(columns: list[str], table: str | None) -> list[str]:
+    """List the columns that are read, if these are of one of the game's market tables."""
+    model = TABLES.get(table_with_columns(tuple(columns)) or table or "")
+    read = set(map(fold, model.columns())) if model else set()
+    return [name for name in columns if fold(name) in read]

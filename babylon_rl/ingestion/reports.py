@@ -1,0 +1,117 @@
+"""What each stage of ingest did, and what they did together."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, Field, computed_field
+
+from babylon_rl.ingestion.refusals import SETTING_BEHIND
+
+
+@dataclass
+class ReadReport:
+    """What reading the sources found."""
+
+    staged: int = 0
+    """The records that were parsed and handed on to dedupe."""
+    unchanged_inputs: int = 0
+    unchanged_records: int = 0
+    """The records of unchanged files that are already stored."""
+    reasons: Counter[str] = field(default_factory=Counter)
+    """The records that could not be read, and the standing rejects of unchanged files, by code."""
+    market_rows: Counter[str] = field(default_factory=Counter)
+    """The new or changed market rows, by the store's table."""
+    skipped_rows: Counter[str] = field(default_factory=Counter)
+    conflicts: list[str] = field(default_factory=list)
+
+
+@dataclass
+class DedupeReport:
+    """What dedupe made of the staged records."""
+
+    distinct: int = 0
+    """The first records of trajectories that are not stored yet."""
+    copies_of_new: int = 0
+    """Further records of those. They are merged as soon as validation accepts the trajectory."""
+    duplicates: int = 0
+    """The copies of stored trajectories, which have been merged into them."""
+    rescored: int = 0
+    """The stored trajectories to which a copy brought other scores."""
+
+
+@dataclass
+class ValidationReport:
+    """What validation made of the deduped records."""
+
+    accepted: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+    """The rejected records, by code."""
+    usable_calls: int = 0
+    unusable_calls: Counter[str] = field(default_factory=Counter)
+    """The LLM calls that cannot be learnt from, by cause."""
+    duplicates: int = 0
+    rescored: int = 0
+    reused_ids: set[str] = field(default_factory=set)
+
+
+class IngestReport(BaseModel):
+    """What an ingest found. Each record is either accepted, a duplicate or rejected."""
+
+    accepted: int = 0
+    duplicates: int = 0
+    reasons: Counter[str] = Field(default_factory=Counter)
+    """The rejected records, by code."""
+    rescored: int = 0
+    """The trajectories to which a duplicate brought other scores."""
+    unchanged_inputs: int = 0
+    market_outcomes: int = 0
+    market_rows: Counter[str] = Field(default_factory=Counter)
+    """New or changed rows from the game's market tables, by the store's table."""
+    skipped_rows: Counter[str] = Field(default_factory=Counter)
+    """Rows that settle nothing and are not stored, by the game's table."""
+    conflicts: list[str] = Field(default_factory=list)
+    """Each result on which the stored rows disagree."""
+    reused_ids: set[str] = Field(default_factory=set)
+    """Ids that name more than one episode. Every such episode is kept."""
+
+    @classmethod
+    def of_stages(
+        cls, read: ReadReport, deduped: DedupeReport, validated: ValidationReport
+    ) -> "IngestReport":
+        """Add up the stages' reports."""
+        market_rows = read.market_rows.copy()
+        market_outcomes = market_rows.pop("market_outcomes", 0)
+        return cls(
+            accepted=validated.accepted,
+            duplicates=read.unchanged_records + deduped.duplicates + validated.duplicates,
+            reasons=read.reasons + validated.reasons,
+            rescored=deduped.rescored + validated.rescored,
+            unchanged_inputs=read.unchanged_inputs,
+            market_outcomes=market_outcomes,
+            market_rows=market_rows,
+            skipped_rows=read.skipped_rows,
+            conflicts=read.conflicts,
+            reused_ids=validated.reused_ids,
+        )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def rejected(self) -> int:
+        """The number of records that were set aside."""
+        return self.reasons.total()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def found(self) -> int:
+        """The number of records in all."""
+        return self.accepted + self.duplicates + self.rejected
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def settings(self) -> dict[str, int]:
+        """How many records each setting kept out."""
+        return {
+            SETTING_BEHIND[code]: count
+            for code, count in self.reasons.items()
+            if code in SETTING_BEHIND
+        }

@@ -1,0 +1,143 @@
+"""Stage 3: judge each deduped record by its LLM calls and the filters, and accept or reject it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from babylon_rl.ingestion.calls import link_accepted, link_outstanding
+from babylon_rl.ingestion.facts import gather_facts
+from babylon_rl.ingestion.formats import restore
+from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.ingestion.rejecting import as_reject, digest_of_rules
+from babylon_rl.ingestion.reports import ValidationReport
+from babylon_rl.ingestion.stages.dedupe import merge_copies
+from babylon_rl.ingestion.validation import admit, call_fault
+from babylon_rl.settings import IngestSettings
+from babylon_rl.store import staging
+from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.originals import decompress
+from babylon_rl.store.records import newest_record_id
+from babylon_rl.store.rejects import add_rejects, copy_rejects_to_records, has_rejects
+from babylon_rl.store.staging import Role, StagedRecord, TrajectoryFacts
+from babylon_rl.store.trajectories import add_summaries, reused_ids, stored_keys
+
+_RECORDS_AT_ONCE = 2000
+
+
+class _Verdict(NamedTuple):
+    record: StagedRecord
+    facts: TrajectoryFacts
+    refusal: RecordError | None
+
+
+async def validate_records(
+    store: Store, settings: IngestSettings, *, accept_all: bool = False
+) -> ValidationReport:
+    """Accept or reject every record that has been through dedupe, from its staged facts.
+
+    Of a trajectory's records, the first that passes is accepted. Those after it are merged into it
+    without being judged, since even a copy that would fail may bring a later score.
+    """
+    report = ValidationReport()
+    await link_outstanding(store)
+    while True:
+        async with store.write() as db:
+            page = await staging.awaiting_validation(db, _RECORDS_AT_ONCE)
+            if page:
+                await _validate_page(db, page, settings, accept_all, report)
+        if len(page) < _RECORDS_AT_ONCE:
+            break
+    await link_outstanding(store)
+    return report
+
+
+async def _validate_page(
+    db: Connection,
+    page: list[StagedRecord],
+    settings: IngestSettings,
+    accept_all: bool,
+    report: ValidationReport,
+) -> None:
+    stored = await stored_keys(db, [record.key for record in page if record.role != Role.FIRST])
+    accepted: list[_Verdict] = []
+    refused: list[_Verdict] = []
+    copies: list[StagedRecord] = []
+    for record in page:
+        if record.key in stored:
+            copies.append(record)
+            continue
+        facts = await _facts_of(db, record, settings.min_call_chars)
+        _count_calls(facts, settings.min_call_chars, report)
+        refusal = None if accept_all else _refusal_of(facts, settings)
+        if refusal is None:
+            stored.add(record.key)
+            accepted.append(_Verdict(record, facts, None))
+        elif not record.superseded:  # Otherwise its source's later reading speaks for it.
+            report.reasons[refusal.code] += 1
+            refused.append(_Verdict(record, facts, refusal))
+
+    await _reject(db, refused, settings)
+    with_rejected_copies = await _accept(db, accepted)
+    report.rescored += await merge_copies(db, copies, settings, also=with_rejected_copies)
+    await staging.unstage(db, [record.id for record in page])
+    report.accepted += len(accepted)
+    report.duplicates += len(copies)
+    ids = [verdict.facts.summary.trajectory_id for verdict in accepted]
+    report.reused_ids |= await reused_ids(db, ids)
+
+
+async def _facts_of(db: Connection, record: StagedRecord, min_call_chars: int) -> TrajectoryFacts:
+    """Return a record's facts. It is parsed again only if the minimum rose after it was read."""
+    facts = TrajectoryFacts.model_validate_json(record.facts_json)
+    if facts.short_reply_chars >= min_call_chars:
+        return facts
+    payload = (await staging.staged_payloads(db, [record.id]))[record.id]
+    return gather_facts(restore(decompress(payload), record.scenario_hint), min_call_chars)
+
+
+def _count_calls(facts: TrajectoryFacts, min_call_chars: int, report: ValidationReport) -> None:
+    """Count the usable calls, in the summary and in the report."""
+    facts.summary.llm_calls = 0
+    for call in facts.calls:
+        if fault := call_fault(call, min_call_chars):
+            report.unusable_calls[fault] += 1
+        else:
+            facts.summary.llm_calls += 1
+    report.usable_calls += facts.summary.llm_calls
+
+
+def _refusal_of(facts: TrajectoryFacts, settings: IngestSettings) -> RecordError | None:
+    try:
+        admit(facts, settings)
+    except RecordError as refusal:
+        return refusal
+    return None
+
+
+async def _reject(db: Connection, refused: Sequence[_Verdict], settings: IngestSettings) -> None:
+    rules = digest_of_rules(settings)
+    payloads = await staging.staged_payloads(db, [verdict.record.id for verdict in refused])
+    rejects = []
+    for record, facts, refusal in refused:
+        assert refusal
+        reject = as_reject(record.source, record.position, refusal, rules)
+        reject.trajectory_id = facts.summary.trajectory_id
+        reject.key = record.key
+        reject.revision = record.revision
+        reject.scenario_hint = record.scenario_hint
+        reject.payload = payloads[record.id]
+        rejects.append(reject)
+    await add_rejects(db, rejects)
+
+
+async def _accept(db: Connection, accepted: Sequence[_Verdict]) -> set[str]:
+    """Store new trajectories, and return the keys of those that had copies rejected earlier.
+
+    Those copies become records too, since one of them may say never to train on the trajectory.
+    """
+    keys = [verdict.record.key for verdict in accepted]
+    last_record_id = await newest_record_id(db)
+    await add_summaries(db, [verdict.facts.summary for verdict in accepted])
+    copied = await copy_rejects_to_records(db, keys) if await has_rejects(db) else set()
+    await staging.copy_to_records(db, [verdict.record.id for verdict in accepted])
+    await link_accepted(db, [verdict.facts for verdict in accepted], last_record_id)
+    return copied

@@ -1,0 +1,58 @@
+"""The links from the calls that the gateway served to the trajectories that they turned up in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import bindparam, func, select, update
+
+from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.tables import calls
+
+
+class CallTokens(BaseModel):
+    """What the gateway noted of a call, under the names that `LLMCall` has for it."""
+
+    prompt_token_ids: Any
+    token_ids: Any
+    logprobs: Any
+
+
+async def has_served_calls(db: Connection) -> bool:
+    """Tell whether the gateway has recorded any call."""
+    return await db.scalar(select(calls.c.id).limit(1)) is not None
+
+
+async def linked_keys(db: Connection, keys: Sequence[str]) -> set[str]:
+    """Return those of the trajectories that already have a call linked to them."""
+    linked: set[str] = set()
+    for page in pages(keys):
+        linked.update(await db.scalars(select(calls.c.key).where(calls.c.key.in_(page))))
+    return linked
+
+
+async def link_calls(db: Connection, digests_by_key: Mapping[str, Sequence[str]]) -> None:
+    """Link served calls to trajectories by their digests.
+
+    Two agents can make the very same call, so each trajectory takes one that is still free.
+    """
+    links = [
+        {"wanted": digest, "key": key}
+        for key, digests in digests_by_key.items()
+        for digest in digests
+    ]
+    free = select(func.min(calls.c.id)).where(
+        calls.c.digest == bindparam("wanted"), calls.c.key.is_(None)
+    )
+    if links:
+        await db.execute(update(calls).where(calls.c.id == free.scalar_subquery()), links)
+
+
+async def served_tokens(db: Connection, keys: Sequence[str]) -> dict[tuple[str, str], CallTokens]:
+    """Return the tokens of these trajectories' served calls, by key and call digest."""
+    query = select(*calls.c["key", "digest", "tokens"]).where(calls.c.tokens.is_not(None))
+    served = {}
+    for page in pages(keys):
+        for key, digest, tokens in await db.execute(query.where(calls.c.key.in_(page))):
+            served[key, digest] = CallTokens(**tokens)
+    return served

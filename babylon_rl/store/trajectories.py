@@ -1,0 +1,169 @@
+"""The summary of each accepted trajectory, under its key, which is its fingerprint."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+
+from pydantic import BaseModel
+from sqlalchemy import ColumnElement, bindparam, func, insert, select, update
+
+from babylon_rl.store import tables
+from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.tables import trajectories
+
+Span = tuple[datetime, datetime]
+"""The hours from a start up to, but not including, an end."""
+
+_column = trajectories.c
+_OLDEST_FIRST = (_column.hour.nulls_last(), _column.start_time, _column.trajectory_id, _column.key)
+
+
+class TrajectorySummary(BaseModel):
+    """What listings, grouping and batch selection need of a trajectory, without its text."""
+
+    key: str
+    trajectory_id: str
+    agent_id: str
+    archetype: str
+    scenario_id: str | None
+    market: str | None
+    """The first market that it traded."""
+    start_time: datetime | None
+    hour: datetime | None
+    pnl: float | None
+    judge_score: float | None
+    llm_calls: int
+    """The number of its usable calls."""
+    actions: int
+    is_evaluation: bool
+    simulated: bool
+    trainable: bool
+
+
+class JudgeScoreRange(BaseModel):
+    """The scores that the game's own judge gave."""
+
+    scored: int
+    min: float | None
+    mean: float | None
+    max: float | None
+
+
+class IngestTotals(BaseModel):
+    """How much ingest has stored."""
+
+    trajectories: int
+    agents: int
+    llm_calls: int
+    for_evaluation: int
+    rejected: int
+    market_outcomes: int
+    markets: int
+    judge_scores: JudgeScoreRange
+
+
+def in_span(span: Span | None) -> ColumnElement[bool]:
+    """Select the trajectories of these hours, or with None those that have no time."""
+    if span is None:
+        return _column.hour.is_(None)
+    return (_column.hour >= span[0]) & (_column.hour < span[1])
+
+
+async def add_summaries(db: Connection, summaries: Sequence[TrajectorySummary]) -> None:
+    """Store the summaries of new trajectories, and queue their hours for grouping."""
+    if summaries:
+        await db.execute(insert(trajectories), [vars(summary) for summary in summaries])
+        await _queue_hours(db, {summary.hour for summary in summaries})
+
+
+async def replace_summaries(db: Connection, summaries: Sequence[TrajectorySummary]) -> None:
+    """Overwrite stored summaries, and queue the hours that they were in and are in now."""
+    for page in pages(summaries):
+        stored = select(_column.hour).where(_column.key.in_([summary.key for summary in page]))
+        await _queue_hours(db, {*await db.scalars(stored), *(summary.hour for summary in page)})
+        rows = [vars(summary) | {"target": summary.key} for summary in page]
+        await db.execute(update(trajectories).where(_column.key == bindparam("target")), rows)
+
+
+async def _queue_hours(db: Connection, hours: set[datetime | None]) -> None:
+    await db.execute(insert(tables.ungrouped_hours), [{"hour": hour} for hour in hours])
+
+
+async def stored_keys(db: Connection, keys: Sequence[str]) -> set[str]:
+    """Return those of the keys that an accepted trajectory has."""
+    found: set[str] = set()
+    for page in pages(keys):
+        found.update(await db.scalars(select(_column.key).where(_column.key.in_(page))))
+    return found
+
+
+async def reused_ids(db: Connection, ids: Sequence[str]) -> set[str]:
+    """Return those of the trajectory ids that name more than one trajectory."""
+    name = _column.trajectory_id
+    reused: set[str] = set()
+    for page in pages(ids):
+        query = select(name).where(name.in_(page)).group_by(name).having(func.count() > 1)
+        reused.update(await db.scalars(query))
+    return reused
+
+
+async def stream_summaries(db: Connection) -> AsyncIterator[TrajectorySummary]:
+    """Yield the summaries, oldest first."""
+    rows = await db.stream(select(trajectories).order_by(*_OLDEST_FIRST))
+    async for page in rows.mappings().partitions(1000):
+        for row in page:
+            yield TrajectorySummary(**row)
+
+
+async def summaries_in(db: Connection, span: Span | None) -> list[TrajectorySummary]:
+    """Return the summaries of these hours, or with None those that have no time, oldest first."""
+    rows = await db.execute(select(trajectories).where(in_span(span)).order_by(*_OLDEST_FIRST))
+    return [TrajectorySummary(**row) for row in rows.mappings()]
+
+
+async def all_keys(db: Connection) -> Sequence[str]:
+    """Return the key of every trajectory, oldest first."""
+    return (await db.scalars(select(_column.key).order_by(*_OLDEST_FIRST))).all()
+
+
+async def sample_keys(db: Connection, count: int) -> Sequence[str]:
+    """Return the lowest keys. Keys are digests, so these are an even sample."""
+    return (await db.scalars(select(_column.key).order_by(_column.key).limit(count))).all()
+
+
+async def all_hours(db: Connection) -> set[datetime | None]:
+    """Return each hour that has a trajectory. None stands for those with no time."""
+    return set(await db.scalars(select(_column.hour).distinct()))
+
+
+async def hours_of_batch(db: Connection, batch_id: int) -> set[datetime | None]:
+    """Return the hours that a batch's trajectories are from."""
+    members = tables.batch_members
+    query = select(_column.hour).join(members).where(members.c.batch_id == batch_id)
+    return set(await db.scalars(query.distinct()))
+
+
+async def count_archetypes(db: Connection) -> Counter[str]:
+    """Count the trajectories of each archetype."""
+    query = select(_column.archetype, func.count()).group_by(_column.archetype)
+    return Counter(dict((await db.execute(query)).all()))
+
+
+async def count_totals(db: Connection) -> IngestTotals:
+    """Count the trajectories, the rejects and the markets."""
+    score = _column.judge_score
+    query = select(
+        func.count().label("trajectories"),
+        func.count(_column.agent_id.distinct()).label("agents"),
+        func.coalesce(func.sum(_column.llm_calls), 0).label("llm_calls"),
+        func.count().filter(_column.is_evaluation).label("for_evaluation"),
+        select(func.count()).select_from(tables.rejects).label("rejected"),
+        select(func.count(tables.market_outcomes.c.digest.distinct())).label("market_outcomes"),
+        select(func.count(tables.markets.c.market.distinct())).label("markets"),
+        func.count(score).label("scored"),
+        func.min(score).label("min"),
+        func.avg(score).label("mean"),
+        func.max(score).label("max"),
+    )
+    row = (await db.execute(query)).mappings().one()
+    return IngestTotals(**row, judge_scores=JudgeScoreRange(**row))
