@@ -9,7 +9,7 @@ LOCK := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 COMPOSE := docker compose -f docker/compose.yaml
 
 .PHONY: help install demo up train train-online train-hybrid generate-data bridge-server ab-test \
-	db-up db-down docker-build docker-up docker-lock test test-learning lint docs
+	db-up db-down docker-build docker-up docker-lock test test-learning lint docs gpu-check
 
 help: ## List the targets. Those that run a command pass ARGS= on to it
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -63,6 +63,10 @@ test: install ## Run the tests, on tiny models
 
 test-learning: install ## Run the demo as a test, on the real model
 	$(BIN)/pytest -m learning $(PYTEST_ARGS)
+
+gpu-check: install ## Try each profile on this machine's GPUs, with no download
+	$(BIN)/python benchmarks/gpu_check.py $(FLAGS)
+	$(BIN)/python benchmarks/train_step.py --profile 12gb --random-weights
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

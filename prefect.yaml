@@ -53,4 +53,4 @@ deployments:
   - <<: *train
     name: l40-4gpu
     parameters: {profile: l40-4gpu}
-    work_pool: {name: babylon-gpu, job_variables: {env: *env, gpus: 4}}
+    work_pool: {name: babylon-gpu, job_variables: {env: *env, gpus: 4, memory: 80Gi}}

@@ -71,6 +71,14 @@ def exit_with_supervisor() -> None:
     Thread(target=wait_for_the_end, daemon=True).start()
 
 
+def thread_variables() -> dict[str, str]:
+    """Return the variable that makes torch's threads sleep while they wait, unless it is set.
+
+    By default they spin. On a busy machine that takes the core from the very thread they wait for.
+    """
+    return {"OMP_WAIT_POLICY": os.getenv("OMP_WAIT_POLICY") or "PASSIVE"}
+
+
 async def ended(child: subprocess.Popen[bytes]) -> int:
     """Wait for a child to end, and return its exit code."""
     while (code := child.poll()) is None:

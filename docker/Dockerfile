@@ -5,6 +5,7 @@ ENV PATH=/opt/babylon/bin:$PATH \
     BABYLON_RL_HOME=/data/home \
     HF_HOME=/data/huggingface \
     DO_NOT_TRACK=1 \
+    OMP_WAIT_POLICY=PASSIVE \
     PYTHONUNBUFFERED=1 \
     UV_COMPILE_BYTECODE=1 \
     UV_NO_CACHE=1
@@ -33,9 +34,12 @@ USER 10001
 CMD ["prefect", "worker", "start", "--pool=babylon-cpu", "--with-healthcheck", "--install-policy=never"]
 
 
-# The wheels bring CUDA's libraries, so the host needs only the driver and NVIDIA's container toolkit.
+# The wheels bring CUDA's libraries, so the host needs only NVIDIA's driver, 580 or later, and its
+# container toolkit. GKE mounts the driver in /usr/local/nvidia, where Triton's linker must look too.
 FROM base AS cuda
-ENV PATH=$PATH:/opt/vllm/bin \
+ENV PATH=$PATH:/opt/vllm/bin:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     BABYLON_RL_VLLM__COMMAND=/opt/vllm/bin/vllm \
     VLLM_NO_USAGE_STATS=1

@@ -96,15 +96,12 @@ services:
     pull_policy: never
     init: true
     restart: unless-stopped
-    command:
-      - /opt/vllm/bin/vllm
-      - serve
-      - ${BASE_MODEL:-}
-      - --enable-lora
-      - --max-loras=4
-      - --max-model-len=10240
-      - --gpu-memory-utilization=${VLLM_MEMORY_SHARE:-0.4}
-      - --tensor-parallel-size=${VLLM_TENSOR_PARALLEL:-1}
+    command: >-
+      /opt/vllm/bin/vllm serve "${BASE_MODEL:-}"
+      --enable-lora --max-loras=4 --max-model-len=10240
+      --gpu-memory-utilization=${VLLM_MEMORY_SHARE:-0.4}
+      --tensor-parallel-size=${VLLM_TENSOR_PARALLEL:-1}
+      ${VLLM_ARGUMENTS:-}
     environment:
       VLLM_ALLOW_RUNTIME_LORA_UPDATING: "1"
       VLLM_API_KEY: ${VLLM_SECRET:?}

@@ -9,6 +9,7 @@ from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
 from babylon_rl.store.versions import Verdict, get_version
 from babylon_rl.tasks.policy import HOUR, MINUTE, logged_progress, progress_artifact, publish, stage
+from babylon_rl.training.launch import cut_short_notice
 
 
 @stage(10 * MINUTE)
@@ -34,6 +35,7 @@ async def fit(settings: Settings, batch_id: int) -> str:
         model = await get_version(store, version)
     row = {name: model.metrics[name] for name in ("steps", "tokens", "computed_tokens", "seconds")}
     description = f"Trained {model.version} on {model.trajectories} trajectories."
+    description = f"{description} {cut_short_notice(model.metrics)}".strip()
     await publish("fit", description, [row | model.metrics["samples"]])
     curve = model.metrics["curve"]
     await publish("fit-curve", "Training, step by step.", curve[:: 1 + len(curve) // 100])

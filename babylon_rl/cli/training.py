@@ -1,13 +1,13 @@
-"""Commands for the machines that train, and the old package's training flags."""
+"""Commands for the machines that train, and the flags that set how a run trains."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from babylon_rl.cli.app import Flags, Invocation, command
 from babylon_rl.progress import in_thread
-from babylon_rl.settings import built_in_profiles, load_settings
+from babylon_rl.settings import JobSettings, built_in_profiles, load_settings
 
 TRAINER_FLAGS: Flags = {
     key: (kind, Option(flag, help=text, rich_help_panel="Training"))
@@ -41,34 +41,47 @@ TRAINER_FLAGS: Flags = {
 
 @command()
 async def profiles(call: Invocation) -> None:
-    """List the profiles, with the memory that each needs on a card, in GiB."""
+    """List the profiles, with estimates of their memory in GiB and of their pace."""
     list_profiles(call)
 
 
 def list_profiles(call: Invocation) -> None:
-    from babylon_rl.training.memory import estimate, why_it_does_not_fit
+    """Print each built-in profile, and the chosen one as the other settings have changed it."""
+    chosen = call.settings()
+    every = {name: load_settings({"profile": name}, ambient=False) for name in built_in_profiles()}
+    every[chosen.profile] = chosen
+    call.out.listing([_profile_row(settings.for_job()) for settings in every.values()], "")
 
-    chosen, rows = call.settings(), []
-    for name in dict.fromkeys([*built_in_profiles(), chosen.profile]):
-        one = chosen if name == chosen.profile else load_settings({"profile": name}, ambient=False)
-        needs = estimate(one.for_job())
-        card = one.hardware.gpu_memory_gb
-        with_vllm = one.vllm.memory_share > 0
-        rows.append(
-            {
-                "profile": name,
-                "model": one.training.base_model,
-                "gpus": one.hardware.gpus,
-                "weights": needs.weights,
-                "optimizer": needs.optimizer,
-                "activations": needs.activations,
-                "vllm": float(needs.vllm),
-                "total": needs.training + needs.vllm,
-                "card": card,
-                "fits": card and not why_it_does_not_fit(one.for_job(), card, with_vllm=with_vllm),
-            }
-        )
-    call.out.listing(rows, "")
+
+def _profile_row(settings: JobSettings) -> dict[str, Any]:
+    from babylon_rl.training import estimates
+    from babylon_rl.training.memory import why_it_does_not_fit
+
+    hardware, needs = settings.hardware, estimates.training_memory(settings)
+    card = hardware.gpu_memory_gb
+    vllm_share = settings.vllm.beside_training().memory_share * (card or 0.0)
+
+    def fits(*, rolls_out: bool) -> bool | None:
+        if card is None:
+            return None
+        starts_vllm = not settings.vllm.url
+        return not why_it_does_not_fit(settings, card, starts_vllm=starts_vllm, rolls_out=rolls_out)
+
+    return {
+        "profile": settings.profile,
+        "model": settings.training.base_model,
+        "gpus": hardware.gpus,
+        "weights": needs.weights,
+        "optimizer": needs.optimizer,
+        "activations": needs.activations,
+        "vllm": vllm_share,
+        "total": needs.total + vllm_share,
+        "card": card,
+        "fits": fits(rolls_out=settings.training.mode != "offline"),
+        "fits_online": fits(rolls_out=True),
+        "host": estimates.host_memory(settings) if hardware.gpus else None,
+        "decisions_per_hour": estimates.decisions_per_hour(settings),
+    }
 
 
 @command()

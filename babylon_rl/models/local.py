@@ -23,7 +23,8 @@ class LocalModel:
     def __init__(
         self, base_model: str, hardware: HardwareSettings | None = None, batch_size: int = 64
     ) -> None:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        wants_gpu = hardware is None or hardware.gpus > 0
+        device = torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
         self.model, self.chat = load_base(base_model, hardware, device)
         if not getattr(self.model, "is_quantized", False):
             self.model.to(device)

@@ -59,4 +59,5 @@ def _arguments(settings: Settings) -> list[str]:
         "max-loras": 2,
     }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    return ["serve", settings.training.base_model, "--enable-lora", *flags]
+    extra = shlex.split(vllm.arguments or "")
+    return ["serve", settings.training.base_model, "--enable-lora", *flags, *extra]

@@ -56,6 +56,8 @@ def project(settings: Settings, sources: Sequence[str]) -> dict[str, Any]:
         if flow in _RUN_MODELS:
             pool["name"] = GPU_POOL if settings.hardware.gpus else CPU_POOL
             pool["job_variables"]["gpus"] = settings.hardware.gpus
+            if settings.hardware.host_memory_gb:
+                pool["job_variables"]["memory"] = f"{settings.hardware.host_memory_gb}Gi"
         if flow == "hourly":
             entry["schedules"][0]["cron"] = f"{hourly_minute(settings)} * * * *"
     return document

@@ -20,8 +20,6 @@ _ONE_STEP = {
     "checkpoints.resume": None,
     "wandb.mode": "off",
 }
-_GAP_IN_FULL, _GAP_WHEN_ROUNDED = 0.01, 0.2
-"""Weights of 16 bits or fewer round differently in each shape of product."""
 
 
 async def take_trial_step(settings: Settings) -> str:
@@ -49,10 +47,9 @@ async def take_trial_step(settings: Settings) -> str:
         f"Packed and unpacked differ by {gaps['logprob_gap']:.1g} in log-probability, and by "
         f"{gaps['gradient_gap']:.1g} of the gradient."
     )
-    in_full = (hardware.dtype, hardware.quantisation) == ("float32", "none")
-    if not all(
-        value <= (_GAP_IN_FULL if in_full else _GAP_WHEN_ROUNDED) for value in gaps.values()
-    ):
+    from babylon_rl.training.agreement import largest_gap  # It imports torch, which is slow.
+
+    if not all(found <= largest_gap(hardware) for found in gaps.values()):
         raise TrainingError(
             f"{gap} That is too much, so do not train with this profile here. Try another version "
             "of torch, or hardware.dtype=float32, and report the card and the model."

@@ -31,6 +31,7 @@ class Plugin:
             self.version += inspect.getsource(inspect.getmodule(self._function) or self._function)
 
     def __call__(self, *arguments: Any) -> float | None:
+        """Call a function that returns a number. One that is not finite counts as None."""
         try:
             value = self._function(*arguments)
             return float(value) if value is not None and math.isfinite(value) else None

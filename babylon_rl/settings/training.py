@@ -158,6 +158,10 @@ class HardwareSettings(Section):
     """The number of GPUs on each node. Each runs one rank."""
     gpu_memory_gb: PositiveFloat | None = None
     """The memory of the card that `babylon-rl profiles` plans for, in GiB."""
+    gpu_teraflops: PositiveFloat | None = None
+    """That card's peak rate in bfloat16, from which `babylon-rl profiles` estimates the pace."""
+    host_memory_gb: PositiveInt | None = None
+    """The memory that a run on Kubernetes asks for, in GiB. By default it is the pool's."""
     cpu_ranks: PositiveInt = 1
     """The number of ranks on each node when there are no GPUs."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
@@ -177,7 +181,7 @@ class HardwareSettings(Section):
     """The port where the ranks meet. By default it is 29500 for several machines, and any free
     port for one."""
     check: bool = True
-    """Before it trains, a run checks that the model fits the real cards."""
+    """Before it trains, a run checks that the model fits the cards, the host and the disk."""
 
     @property
     def ranks_per_node(self) -> int:
@@ -203,6 +207,8 @@ class CheckpointSettings(Section):
     """The folder that checkpoints go in. By default it is in the home."""
     every: PositiveInt = 20
     """A checkpoint is saved after this many steps."""
+    minutes: PositiveFloat = 5
+    """A checkpoint is also saved after this long without one."""
     keep: PositiveInt = 2
     """The number of checkpoints that are kept."""
     resume: AbsolutePath | None = None
@@ -223,17 +229,29 @@ class VllmSettings(Section):
     tensor_parallel: PositiveInt = 1
     """The number of cards that the server spreads the model over."""
     memory_share: Annotated[float, Field(ge=0, lt=1)] = 0
-    """The server's share of each card's memory. With 0, vLLM chooses."""
+    """The server's share of each card's memory. With 0, vLLM chooses. The GPU profiles give it
+    0.85, since nothing trains during the benchmark."""
+    rollout_memory_share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The most that the server takes of each card while it runs beside training, for rollouts."""
     quantisation: Literal["none", "fp8", "bitsandbytes"] = "none"
     """How the server quantises the model's weights."""
     context_tokens: PositiveInt = 8192
     """The server's limit on a prompt and its reply. The GPU profiles raise it to 10,240."""
     max_lora_rank: PositiveInt = 16
     """The highest rank of an adapter that the server accepts."""
+    arguments: str | None = None
+    """More arguments for `vllm serve`, as a shell would take them."""
     timeout_seconds: PositiveFloat = 120
     """How long a request may take, for a rollout, a benchmark or the loading of an adapter."""
     start_seconds: PositiveFloat = 1200
     """How long the server may take to start."""
+
+    def beside_training(self) -> Self:
+        """Return these settings with the share of memory that the server gets during rollouts."""
+        if self.rollout_memory_share is None:
+            return self
+        share = min(self.rollout_memory_share, self.memory_share or 1)
+        return self.model_copy(update={"memory_share": share})
 
     @property
     def urls(self) -> list[str]:

@@ -111,7 +111,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        # load_settings puts the environment between the config file and the flags.
+        """Take only what is passed in. `load_settings` reads the environment, as one layer."""
         return (sources["init_settings"],)
 
     def for_archetype(self, archetype: str) -> "Settings":

@@ -1,10 +1,11 @@
-"""Whether the fast path agrees with the model's own forward pass, on the hardware at hand."""
+"""Checks that the fast path agrees with the model's own forward pass, on the hardware at hand."""
 
 import torch
 from torch import Tensor
 
 from babylon_rl.models.backend import PROBE
 from babylon_rl.models.prefix_tree.decoder import can_pack
+from babylon_rl.settings import HardwareSettings
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.logprobs import forward_backward, unpacked_logprobs
 from babylon_rl.training.packing import MicroBatch, pack_on_prefixes
@@ -14,9 +15,10 @@ _ROW_TOKENS = 128
 
 
 def packed_against_unpacked(learner: Learner) -> dict[str, float] | None:
-    """The mean gap between the log-probabilities, and the gradients' gap as a share of their size.
+    """Return the mean gap between the two paths' log-probabilities, and their gradients' gap.
 
-    None for a model that is never packed. Every rank does the same, so sharded ones keep in step.
+    The second is a share of the gradient's size. A model that is never packed gives None. Every
+    rank does the same, so sharded ones keep in step.
     """
     if not can_pack((model := learner.model).config):
         return None
@@ -30,7 +32,7 @@ def packed_against_unpacked(learner: Learner) -> dict[str, float] | None:
         logprob_N.sum().backward()
 
     def taken() -> tuple[Tensor, Tensor]:
-        grads = [one.grad.flatten() for one in model.parameters() if one.grad is not None]
+        grads = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
         results = torch.cat(found), torch.cat(grads).float()
         found.clear()
         model.zero_grad()
@@ -47,3 +49,8 @@ def packed_against_unpacked(learner: Learner) -> dict[str, float] | None:
         "logprob_gap": (logprob_N - plain_N).abs().mean().item(),
         "gradient_gap": ((grad_W - plain_W).norm() / plain_W.norm()).item(),
     }
+
+
+def largest_gap(hardware: HardwareSettings) -> float:
+    """Return the gap that is allowed. In 16 bits or fewer, each shape of product rounds its way."""
+    return 0.01 if (hardware.dtype, hardware.quantisation) == ("float32", "none") else 0.2

@@ -6,14 +6,14 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from babylon_rl import errors
 from babylon_rl.models.vllm_server import vllm_url
-from babylon_rl.processes import free_port, last_line, supervised_process
+from babylon_rl.processes import free_port, last_line, supervised_process, thread_variables
 from babylon_rl.progress import keep_alive, report
 from babylon_rl.settings import HardwareSettings, JobSettings
 from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile, jobs_folder
@@ -33,7 +33,8 @@ def run_job(job: Job, folder: Path) -> dict[str, Any]:
     """Train to the end, from the folder's newest checkpoint, and return the metrics."""
     folder.mkdir(parents=True, exist_ok=True)
     settings = job.settings
-    server = nullcontext() if settings.training.mode == "offline" else vllm_url(settings)
+    sharing_cards = settings.model_copy(update={"vllm": settings.vllm.beside_training()})
+    server = nullcontext() if settings.training.mode == "offline" else vllm_url(sharing_cards)
     with server as job.vllm_url, tracked(folder, settings) as wandb_run_id:
         while not (folder / "result.json").exists():
             job.write(folder)
@@ -49,7 +50,20 @@ def run_job(job: Job, folder: Path) -> dict[str, Any]:
                 job.settings = settings.model_copy(update={"training": training})
             finally:
                 (folder / "job.json").unlink(missing_ok=True)
-    return dict(json.loads((folder / "result.json").read_text()), wandb_run_id=wandb_run_id)
+    metrics = dict(json.loads((folder / "result.json").read_text()), wandb_run_id=wandb_run_id)
+    if notice := cut_short_notice(metrics):
+        logger.warning("%s", notice)
+    return metrics
+
+
+def cut_short_notice(metrics: Mapping[str, Any]) -> str:
+    """Say that a training ran out of time, if it did. Otherwise return an empty string."""
+    if not metrics.get("cut_short"):
+        return ""
+    return (
+        f"Training was cut short at {metrics['steps']} of {metrics['planned_steps']} steps, to "
+        "end within training.minutes. Raise that, or free the machine of other work."
+    )
 
 
 def run_ranks(folder: Path, settings: JobSettings) -> None:
@@ -127,7 +141,7 @@ def _port(hardware: HardwareSettings) -> int:
 
 def _environment(settings: JobSettings) -> dict[str, str]:
     hardware = settings.hardware
-    environment = settings.secret_variables()
+    environment = settings.secret_variables() | thread_variables()
     if not hardware.gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     if hardware.ranks_per_node > 1:  # Or torchrun gives each rank a single thread.

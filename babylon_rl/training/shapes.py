@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The fields are named as in a model's `config.json`."""
+    """A model's dimensions, named as in a model's `config.json`."""
 
     model_type: str
     vocab_size: int
@@ -28,27 +28,52 @@ class ModelShape:
 
     @property
     def query_size(self) -> int:
+        """Return the width of all the query heads together."""
         return self.num_attention_heads * self.head_dim
 
     @property
     def key_size(self) -> int:
+        """Return the width of all the key heads together."""
         return self.num_key_value_heads * self.head_dim
 
     @property
+    def active_mlp_size(self) -> int:
+        """Return the width of the MLP, or of the experts, that one token goes through."""
+        return self.num_experts_per_tok * self.moe_intermediate_size or self.intermediate_size
+
+    @property
+    def expert_parameters(self) -> int:
+        """Return the number of weights in one layer's experts."""
+        return 3 * self.hidden_size * self.num_experts * self.moe_intermediate_size
+
+    @property
     def layer_parameters(self) -> int:
-        width = self.num_experts * self.moe_intermediate_size or self.intermediate_size
-        return self.hidden_size * (2 * self.query_size + 2 * self.key_size + 3 * width)
+        """Return the number of weights in one layer."""
+        mlp = self.expert_parameters or 3 * self.hidden_size * self.intermediate_size
+        return self._attention_parameters + mlp
+
+    @property
+    def active_layer_parameters(self) -> int:
+        """Return the number of one layer's weights that one token meets."""
+        return self._attention_parameters + 3 * self.hidden_size * self.active_mlp_size
+
+    @property
+    def _attention_parameters(self) -> int:
+        return 2 * self.hidden_size * (self.query_size + self.key_size)
 
     @property
     def embedding_parameters(self) -> int:
+        """Return the number of weights in the embedding and the head."""
         return self.vocab_size * self.hidden_size * (1 if self.tie_word_embeddings else 2)
 
     def adapter_parameters(self, rank: int) -> int:
+        """Return the number of weights in a whole LoRA adapter of this rank."""
         attention = 4 * self.hidden_size + 2 * self.query_size + 2 * self.key_size
         mlp = 0 if self.num_experts else 3 * (self.hidden_size + self.intermediate_size)
         return rank * (attention + mlp) * self.num_hidden_layers
 
     def config(self) -> "PreTrainedConfig":
+        """Return a config from which a model of this shape can be built."""
         from transformers import AutoConfig
 
         given: dict[str, Any] = {name: value for name, value in vars(self).items() if value}
@@ -73,7 +98,7 @@ SHAPES = {
 
 
 def shape_of(model: str) -> ModelShape:
-    """Of any other model only the config is fetched."""
+    """Return a model's shape. For one that no profile uses, its config is fetched."""
     if model in SHAPES:
         return SHAPES[model]
     from transformers import AutoConfig
@@ -86,6 +111,8 @@ def shape_of(model: str) -> ModelShape:
             "head_dim": config.hidden_size // heads,
             "intermediate_size": 4 * config.hidden_size,
         }
+        if experts := getattr(config, "num_local_experts", None):  # As Mixtral and gpt-oss say it.
+            usual |= {"num_experts": experts, "moe_intermediate_size": config.intermediate_size}
         given = {name: getattr(config, name, None) for name in ModelShape.__dataclass_fields__}
         return ModelShape(**usual | {name: value for name, value in given.items() if value})
     except (OSError, ValueError, TypeError, AttributeError) as error:

@@ -65,6 +65,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     if saved:
         state = TrainState(**optimizer.restore(*saved))
         validator.restore(*saved)
+    saved_at = time.monotonic()
 
     while optimizer.taken < optimizer.steps and not validator.has_stalled:
         started, step = time.perf_counter(), steps[optimizer.taken]
@@ -87,7 +88,9 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         optimizer.steps = ranks.from_leader(max(min(len(steps), affordable), optimizer.taken))
         stopping = ranks.any(work.should_stop())
         if ranks.leads:
-            if stopping or optimizer.taken % settings.checkpoints.every == 0:
+            is_overdue = time.monotonic() - saved_at > 60 * settings.checkpoints.minutes
+            if stopping or is_overdue or optimizer.taken % settings.checkpoints.every == 0:
+                saved_at = time.monotonic()
                 checkpoints.save(
                     optimizer.taken, *validator.added_to(*optimizer.state(vars(state)))
                 )
@@ -111,9 +114,11 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         | {
             "mode": training.mode,
             "planned_steps": len(steps),
+            "cut_short": optimizer.steps < len(steps) and not validator.has_stalled,
             "validation": validation,
             "seconds": state.seconds,
             "ranks": ranks.count,
+            "peak_gpu_memory_gb": torch.cuda.max_memory_allocated() / 2**30 or None,
             "row_tokens": gradient.row_tokens,
         }
     )

@@ -22,7 +22,11 @@
               parallelism: 1
               completions: 1
               restartPolicy: Never
-              terminationGracePeriodSeconds: 150  # Training saves on SIGTERM.
+              terminationGracePeriodSeconds: 150  # Prefect itself allows a run only 30 s of that.
+              nodeSelector: "{{ node_selector }}"
+              tolerations: "{{ tolerations }}"
+              imagePullSecrets: "{{ image_pull_secrets }}"
+              runtimeClassName: "{{ runtime_class }}"
               securityContext: {runAsNonRoot: true, fsGroup: 10001}
               volumes:
                 - {name: data, persistentVolumeClaim: {claimName: babylon-rl}}
@@ -51,6 +55,10 @@
         cpus: {title: CPUs, type: string, default: "2"}
         memory: {title: Memory, type: string, default: 4Gi}
         gpus: {title: GPUs, type: integer}
+        node_selector: {title: Node selector, type: object, additionalProperties: {type: string}}
+        tolerations: {title: Tolerations, type: array, items: {type: object}}
+        image_pull_secrets: {title: Image pull secrets, type: array, items: {type: object}}
+        runtime_class: {title: Runtime class, type: string}
 
 - name: babylon-gpu
   type: kubernetes

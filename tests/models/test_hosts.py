@@ -109,7 +109,7 @@ def test_our_own_server_starts_with_the_profiles_arguments_and_stops(tiny_model,
     with vllm_url(chosen := settings(sys.executable, vllm_stand_in.__file__)) as url:
         client = Vllm(url, chosen)
         assert client.base_name == tiny_model
-    assert "--tensor-parallel-size=2 --gpu-memory-utilization=0.27" in Path("vllm.log").read_text()
+    assert "--tensor-parallel-size=2 --gpu-memory-utilization=0.85" in Path("vllm.log").read_text()
     with pytest.raises(UnavailableError, match="did not answer"):
         client.models()
     with (

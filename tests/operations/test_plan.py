@@ -8,7 +8,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.utilities.templating import find_placeholders
+from prefect.utilities.templating import apply_values, find_placeholders
 
 from babylon_rl.operations import plan
 from babylon_rl.settings import built_in_profiles, load_settings
@@ -33,6 +33,8 @@ def test_every_profile_has_a_deployment_that_asks_for_its_gpus():
         assert entry["parameters"] == {"profile": name}
         assert entry["work_pool"]["name"] == (plan.GPU_POOL if gpus else plan.CPU_POOL)
         assert entry["work_pool"]["job_variables"].get("gpus", 0) == gpus
+        memory = load_settings({"profile": name}).hardware.host_memory_gb
+        assert entry["work_pool"]["job_variables"].get("memory") == (memory and f"{memory}Gi")
     for entry in found.values():
         assert all(one["description"] for one in flow_of(entry).parameters.properties.values())
 
@@ -57,6 +59,14 @@ def test_a_pool_declares_each_variable_that_it_uses(kind):
     for pool in pools:
         used = {one.name for one in find_placeholders(pool.base_job_template["job_configuration"])}
         assert used == set(pool.base_job_template["variables"]["properties"])
+
+
+def test_a_kubernetes_job_gets_only_the_placement_that_was_given():
+    template = plan.pools("kubernetes")[1]["base_job_template"]["job_configuration"]
+    cards = {"nvidia.com/gpu.product": "NVIDIA-L40"}
+    pod = apply_values(template["job_manifest"], {"node_selector": cards})["spec"]["template"]
+    assert pod["spec"]["nodeSelector"] == cards
+    assert not {"tolerations", "imagePullSecrets", "runtimeClassName"} & pod["spec"].keys()
 
 
 def test_the_images_pins_meet_the_packages_needs():

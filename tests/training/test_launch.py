@@ -42,7 +42,7 @@ def workers():
 def test_two_ranks_give_the_gradient_of_one(tiny_model, tmp_path, hardware):
     """Adam's first moment is a running mean of the gradients, and the checkpoint holds it."""
     common = {"checkpoints.every": 2, "training.gradient_history": 0, "training.row_tokens": 48}
-    one = fit(Work(lessons.groups(2), tmp_path / "one"), lessons.settings(tiny_model, common))
+    alone = fit(Work(lessons.groups(2), tmp_path / "one"), lessons.settings(tiny_model, common))
     spread = {f"hardware.{name}": value for name, value in hardware.items()}
     settings, folder = lessons.settings(tiny_model, common | spread), tmp_path / "checkpoints/two"
     with ThreadPoolExecutor() as pool:
@@ -53,9 +53,9 @@ def test_two_ranks_give_the_gradient_of_one(tiny_model, tmp_path, hardware):
         )
         two = start(folder, settings, 2)
         assert not any(other.result() for other in others)
-    assert (one["ranks"], two["ranks"], two["tokens"]) == (1, 2, one["tokens"])
+    assert (alone["ranks"], two["ranks"], two["tokens"]) == (1, 2, alone["tokens"])
     states = [
-        load_file(own / "step-00000002/state.safetensors") for own in (tmp_path / "one", folder)
+        load_file(job / "step-00000002/state.safetensors") for job in (tmp_path / "one", folder)
     ]
     for name in (name for name in states[0] if name.endswith("exp_avg")):
         assert (states[0][name] - states[1][name]).norm() < 1e-3 * states[0][name].norm()
@@ -117,6 +117,33 @@ def test_the_signal_that_killed_one_of_several_ranks_is_named(tmp_path, monkeypa
         start(tmp_path / "job", lessons.settings("any", {"hardware.cpu_ranks": 2}), 1)
 
 
+def test_a_ranks_threads_do_not_spin(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setattr(launch, "_WORKER", ["printenv", "OMP_WAIT_POLICY"])
+    launch.run_ranks(tmp_path, lessons.settings("any").for_job())
+    assert (tmp_path / "rank-0.log").read_text() == "PASSIVE\n"
+
+
+@pytest.mark.parametrize(("minutes", "is_cut"), [(1e-9, True), (40, False)])
+def test_a_run_that_is_cut_short_says_so(tiny_model, tmp_path, in_process, caplog, minutes, is_cut):
+    start(tmp_path / "job", lessons.settings(tiny_model, {"training.minutes": minutes}), 3)
+    assert ("cut short at 1 of 3 steps" in caplog.text) == is_cut
+
+
+def test_slow_steps_are_saved_by_the_clock(tiny_model, tmp_path, in_process):
+    start(tmp_path / "job", lessons.settings(tiny_model, {"checkpoints.minutes": 1e-9}), 2)
+    assert len(list(tmp_path.glob("job/step-*"))) == 2
+
+
+def test_vllm_takes_only_its_smaller_share_beside_training(tmp_path):
+    changes = {"profile": "l40-4gpu", "training.mode": "online", "vllm.port": free_port()}
+    with pytest.raises(UnavailableError, match="did not start"):
+        start(tmp_path / "job", lessons.settings("any", changes | {"vllm.command": "echo"}), 1)
+    arguments = Path("vllm.log").read_text()
+    assert "--gpu-memory-utilization=0.22" in arguments
+    assert "--lora-target-modules qkv_proj o_proj" in arguments
+
+
 def test_a_job_is_written_without_its_secrets(tmp_path):
     secrets = dict.fromkeys(["vllm_api_key", "bridge_token", "database_url"], "hunter2")
     settings = lessons.settings("any", secrets).for_job()
@@ -150,9 +177,10 @@ def test_wandb_gets_every_step(tiny_model, tmp_path, in_process):
     while at < len(data):  # A LevelDB log: a checksum, a length and a type before each record.
         end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
         items, at = Record.FromString(data[at + 7 : end]).history.item, end
-        rows += [
-            {one.key or one.nested_key[0]: json.loads(one.value_json) for one in items}
-        ] * bool(items)
+        if items:
+            rows.append(
+                {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+            )
     assert [row["step"] for row in rows] == [1, 2, 3]
     assert {"loss", "grad_norm", "entropy", "drift", "tokens_per_second"} < rows[0].keys()
 
