@@ -91,8 +91,8 @@ def outcome(process):
 
 def run_the_flow():
     from babylon_rl.evaluation.players import ModelPool
-    from babylon_rl.evaluation.runner import yardstick
+    from babylon_rl.evaluation.runner import baseline
     from babylon_rl.flows.train import train
 
-    ModelPool.player = lambda _, model: yardstick("oracle" if model.adapter else "nothing")
+    ModelPool.player = lambda _, model: baseline("oracle" if model.adapter else "nothing")
     return asyncio.run(train())

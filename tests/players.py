@@ -6,12 +6,17 @@ import re
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import read_reply
+from babylon_rl.sim.live import oracle
 from babylon_rl.sim.world import HEADLINES
 
 
 def trade_reply(market, side, amount, thought="", **more):
     parameters = {"marketId": market, "side": side, "amount": amount, **more}
-    return Reply(json.dumps({"thought": thought, "action": "TRADE", "parameters": parameters}))
+    return Reply(
+        json.dumps(
+            {"thought": thought, "action": "TRADE", "parameters": parameters, "isFinish": True}
+        )
+    )
 
 
 def on_the_news(prompt, follows=True, thought=""):
@@ -26,3 +31,13 @@ def trade_in(reply):
     """The trade that a well-formed reply asks for."""
     order = read_reply(reply.text).order
     return order and Trade(order.market, Side(order.side), order.amount, order.leverage)
+
+
+def headline_follower(episodes):
+    """Plays the live-shaped simulator's oracle, and ends each tick."""
+    replies = [json.loads(oracle.reply(episode.prompt().user)) for episode in episodes]
+    return [Reply(json.dumps(reply | {"isFinish": True})) for reply in replies]
+
+
+def always(reply):
+    return lambda episodes: [reply] * len(episodes)

@@ -34,7 +34,8 @@ async def benchmark(
     """Measure one model, beside doing nothing and trading at random."""
     from babylon_rl.pipeline.comparison import benchmark_model
 
-    async with open_store(settings := call.settings()) as store:
+    settings = call.settings()
+    async with open_store(settings) as store:
         with progress_bars():
             result = await benchmark_model(store, settings, model, output_dir)
     _show_comparison(result, call.out)
@@ -50,7 +51,8 @@ async def ab_test(
     """Play two models through the same evidence. Exits 1 if the baseline wins."""
     from babylon_rl.pipeline import comparison
 
-    async with open_store(settings := call.settings()) as store:
+    settings = call.settings()
+    async with open_store(settings) as store:
         with progress_bars():
             result = await comparison.ab_test(store, settings, model_a, model_b, output_dir)
     _show_comparison(result, call.out)
@@ -59,7 +61,7 @@ async def ab_test(
 
 @command({**EVIDENCE_FLAGS, **DEPLOY_FLAG})
 async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as v1.0.0.")]) -> None:
-    """Judge a version again, on fresh evidence, and deploy it if it passes."""
+    """Judge a version again, on the evidence there now is, and deploy it if it passes."""
     from babylon_rl.evaluation.report import write_run_report
     from babylon_rl.pipeline import trial
     from babylon_rl.pipeline.next_action import ActionKind, unfinished_action
@@ -84,10 +86,10 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
 @command()
 async def evaluations(call: Invocation) -> None:
     """List past benchmarks, A/B tests and trials, with the error budget that each spent."""
-    from babylon_rl.evaluation.history import list_evaluations
+    from babylon_rl.store.evaluations import list_evaluations
 
     async with read_only_store(call.settings()) as store:
-        rows = await list_evaluations(store)
+        rows = [evaluation.model_dump() for evaluation in await list_evaluations(store)]
     call.out.result(rows)
     if not call.out.as_json:
         shown = (row | {"models": " and ".join(row["models"])} for row in rows)
@@ -95,6 +97,7 @@ async def evaluations(call: Invocation) -> None:
 
 
 def show_run(result: "RunResult", out: Output) -> None:
+    """Print how the players fared, the verdict, and where the report is."""
     from babylon_rl.evaluation.report import player_names
 
     if result.benchmark and result.evidence:
@@ -114,7 +117,11 @@ def show_run(result: "RunResult", out: Output) -> None:
 def _show_comparison(result: dict[str, Any], out: Output) -> None:
     from babylon_rl.evaluation.report import comparison_names
 
-    _show_players(result["summary"], comparison_names(result), result["evidence"], out)
+    models: dict[str, str] = {
+        key: result[key] for key in ("model", "model_a", "model_b") if key in result
+    }
+    names = comparison_names(result["evidence"], models)
+    _show_players(result["summary"], names, result["evidence"], out)
     for warning in result["warnings"]:
         out.say(f"Warning: {warning}")
     out.say(f"{result['reason']} Report: {result['report_path']}")
@@ -122,18 +129,20 @@ def _show_comparison(result: dict[str, Any], out: Output) -> None:
 
 
 def _show_players(summary: dict[str, Any], names: dict[str, str], kind: str, out: Output) -> None:
-    rows = {name: summary[seat] for seat, name in names.items() if seat in summary}
-    if not (decisions := summary["nothing"]["decisions"]):
+    rows = {name: summary[player] for player, name in names.items() if player in summary}
+    if not summary["nothing"]["decisions"]:
         return
     out.table(
         {
             "Player": name,
+            "Decisions": row["decisions"],
+            "Growth": None if row.get("growth") is None else f"{row['growth']:+,.1%}",
             f"P&L per {'market' if kind == 'replay' else 'episode'}": float(row["pnl"]),
             "95% interval": row["margin"] and f"± {row['margin']:.2f}",
             "Staked": row["staked"],
-            "Readable replies": f"{row['readable']:.0%}",
+            "Readable replies": f"{row['readable'] or 0:.0%}",
         }
         for name, row in rows.items()
     )
     where = {"scenarios": "in a simulated market", "replay": "on recorded prompts"}
-    out.say(f"Each made {decisions} unseen decisions {where.get(kind, 'in snapshots')}.")
+    out.say(f"The decisions were made {where.get(kind, 'in snapshots')}, unseen in training.")

@@ -33,7 +33,8 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
 
     if call.config:
         raise SettingsError("The demo reads no config file. Change its settings with --set.")
-    overrides = {"training.seed": seed, "gate.stop_early": False} | call.overrides
+    overrides = {"training.seed": seed, "gate.stop_early": False, "benchmark.max_reply_tokens": 64}
+    overrides |= call.overrides
     load_settings(overrides, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(overrides | {"home": home}, ambient=False)

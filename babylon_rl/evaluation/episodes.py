@@ -1,44 +1,31 @@
 """Episodes in a simulated world, and the evidence that they make."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from babylon_rl.envs.episodes import SimulatedEpisode, scenario_episodes, snapshot_episodes
-from babylon_rl.evaluation.runner import Case, StepResult
+from babylon_rl.evaluation.runner import EvalSet, StepResult
 from babylon_rl.game.chat import PromptForm, Reply
 from babylon_rl.settings import BenchmarkSettings, GameRules
 
 
-@dataclass(frozen=True)
-class EvalSet:
-    kind: str
-    cases: Sequence[Case]
-    yardsticks: Sequence[str]
-    form: PromptForm = "full"
-    available: int = 0
-    """For replay, the markets on which the recorded replies could be settled."""
-    skipped: Counter[str] = field(default_factory=Counter)
-    """For replay, the recorded decisions that were looked at and cannot be used, by cause."""
-
-
 class WorldEpisode(SimulatedEpisode):
-    """A simulated episode, as the runner plays it."""
-
-    def yardstick(self, name: str) -> Reply:
-        return self.baseline(name)
+    """A simulated episode, as the runner plays it. It is one cluster, with one account."""
 
     def step(self, reply: Reply) -> StepResult:
+        """Carry out a reply, and return the change in the account's value over the tick."""
         result = self.play(reply)
+        trade = result.decision.trade
         return StepResult(
-            self.spec.name,
-            self.spec.scenario,
-            self.spec.archetype,
-            result.decision,
+            decision=result.decision,
+            account=self.spec.name,
+            bankroll=self.spec.world.rules.bankroll,
+            scenario=self.spec.scenario,
+            archetype=self.spec.archetype,
+            cluster=self.spec.name,
             pnl=result.pnl,
-            best_listed=result.optimal_listed,
-            best_taken=result.optimal_taken,
+            at_risk=(trade.stake or 0) if trade and trade.side.opens else 0,
+            optimal_listed=result.optimal_listed,
+            optimal_taken=result.optimal_taken,
         )
 
 
@@ -52,7 +39,7 @@ def scenario_evidence(
     """Make episodes of the simulator's scenarios."""
     specs = scenario_episodes(settings, rules, seed, form, persona)
     cases = [partial(WorldEpisode, spec) for spec in specs]
-    return EvalSet("scenarios", cases, ("nothing", "random", "scripted", "oracle"), form)
+    return EvalSet("scenarios", cases, ("nothing", "random", "scripted", "oracle"))
 
 
 def snapshot_evidence(

@@ -1,127 +1,140 @@
-"""The gate: is the candidate shown to be better?"""
+"""The gate, which decides whether a candidate has been shown to be better."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+import math
 
-from pydantic import BaseModel
-
-from babylon_rl.evaluation.statistics import Estimate, p_value
+from babylon_rl.evaluation.betting import clusters_needed, p_value, p_value_against
+from babylon_rl.evaluation.guards import Status, conduct_checks, rival_checks
 from babylon_rl.settings import GateSettings
+from babylon_rl.store.eval_results import BettingRecord, GateCheck, GateRuling, TrialState
 from babylon_rl.store.versions import Verdict
 
-_EARLY_SHARES = {4: 0.05, 2: 0.15}
-"""Looks at a quarter and at half of the evidence, and the share of the level that each spends."""
-_FIRST_LOOK = 50
-_SURE = 0.005
-"""The level at which a candidate is found worse. A mistake there costs an hour, not money."""
+_ALPHA_FOR_WORSE = 0.01
+"""The alpha at which a candidate is found worse. A mistake there costs an hour, and no money."""
+_DECISIONS_FOR_A_CLUSTER = 5
+"""In live logs about one action in five is a trade."""
+_MONTH = 30 * 24
+_LEARN_MORE = (
+    "Train it on more logs with settled trades, or for more steps (training.max_steps). If the "
+    "held-out reward in the report's training curves is flat, try a larger training.base_model."
+)
 
 
-class PairedResults(BaseModel):
-    """All that the gate looks at. Each list has an entry for each cluster."""
-
-    unit: str = "episode"
-    settled: int
-    """Clusters that can tell two models apart: every episode, or each market that was traded."""
-    archetypes: list[str]
-    pnl: list[float]
-    over_incumbent: list[float]
-    over_base: list[float] | None = None
-    reward_over_incumbent: list[float] | None = None
-    """For an archetype's adapter, which is judged on this."""
-    incumbent: str = "the live model"
-    unreadable: float = 0.0
-    drawdown: float = 0.0
-
-
-@dataclass(frozen=True)
-class InterimAnalysis:
-    cases: int
-    level: float
-    is_last: bool
-
-
-def plan_analyses(cases: int, level: float, *, early: bool = True) -> list[InterimAnalysis]:
-    """The looks are fixed in advance and share out the level, so stopping at one stays valid."""
-    looks = [
-        InterimAnalysis(cases // part, share * level, is_last=False)
-        for part, share in _EARLY_SHARES.items()
-        if early and cases // part >= _FIRST_LOOK
-    ]
-    return [*looks, InterimAnalysis(cases, level - sum(look.level for look in looks), is_last=True)]
-
-
-def decide(
-    tally: PairedResults, look: InterimAnalysis, settings: GateSettings
-) -> tuple[Verdict, str] | None:
-    """None, before the last look, asks for more evidence."""
-    if broken := _broken_limit(tally, settings, 1 if look.is_last else 2):
-        return Verdict.REJECTED, broken
-    if (lacking := settings.min_clusters - tally.settled) > 0:
-        reason = (
-            f"Only {tally.settled} {tally.unit}s that neither model trained on could be settled. "
-            f"At least {lacking} more are needed (gate.min_clusters). Judge it again later with "
-            "`babylon-rl gate`, or choose other benchmark.evidence."
-        )
-        return (Verdict.INCONCLUSIVE, reason) if look.is_last else None
-
-    by_reward = tally.reward_over_incumbent is not None
-    main = tally.reward_over_incumbent or tally.over_incumbent
-    rivals = [(tally.incumbent, main), ("doing nothing", tally.pnl)]
-    rivals += [("the base model", tally.over_base)] if tally.over_base else []
-    for rival, gains in rivals:
-        gain = Estimate.of(gains)
-        if gain.mean <= 0 if look.is_last else gain.is_surely_negative(_SURE):
-            return (
-                Verdict.REJECTED,
-                f"It did no better than {rival}: {gain.mean:+.2f} per {tally.unit}.",
-            )
-    by_archetype = _by_archetype(tally)
-    for where, gain in by_archetype.items():
-        if gain.is_surely_negative(_SURE):
-            loss = f"{gain.mean:+.2f} per {tally.unit}"
-            return Verdict.REJECTED, f"It made clearly less than {tally.incumbent}{where}: {loss}."
-    means = [*(fmean(gains) for _, gains in rivals), *(one.mean for one in by_archetype.values())]
-    if not look.is_last and min(means) <= 0:  # A guard that is in doubt gets all the evidence.
-        return None
-
-    for rival, gains in rivals[: 1 if by_reward else 2]:
-        if p_value(gains) > look.level:
-            reason = f"{_finding(rival, gains, tally, look)} That is too likely."
-            return (Verdict.INCONCLUSIVE, reason) if look.is_last else None
-    return Verdict.PROMOTED, _finding(tally.incumbent, main, tally, look)
-
-
-def _broken_limit(tally: PairedResults, settings: GateSettings, slack: float) -> str | None:
-    if tally.unreadable > slack * settings.max_unreadable:
-        return (
-            f"{tally.unreadable:.0%} of its replies were unreadable or cut off, "
-            f"and gate.max_unreadable is {settings.max_unreadable:.0%}."
-        )
-    if tally.drawdown > slack * settings.max_drawdown:
-        return (
-            f"Its mean drawdown was {tally.drawdown:.0%}, "
-            f"and gate.max_drawdown is {settings.max_drawdown:.0%}."
-        )
-    return None
-
-
-def _by_archetype(tally: PairedResults) -> dict[str, Estimate]:
-    """The gain in P&L for each, and for all together, which guards an adapter judged on reward."""
-    groups = defaultdict[str, list[float]](list)
-    for archetype, gain in zip(tally.archetypes, tally.over_incumbent, strict=True):
-        groups[f" as {archetype}"].append(gain)
-    return {where: Estimate.of(own) for where, own in {**groups, "": tally.over_incumbent}.items()}
-
-
-def _finding(
-    rival: str, gains: Sequence[float], tally: PairedResults, look: InterimAnalysis
-) -> str:
-    gain = Estimate.of(gains)
-    what = "reward" if tally.reward_over_incumbent else "P&L"
-    return (
-        f"It made {gain.mean:.2f} ± {gain.margin():.2f} more {what} per {tally.unit} than {rival}, "
-        f"over {gain.count} {tally.unit}s. The chance of that by luck is at most "
-        f"{p_value(gains):.1g}, where {look.level:.2g} is allowed."
+def decide(state: TrialState, settings: GateSettings) -> GateRuling:
+    """Rule on a trial. A failed check rejects the candidate, and an open one leaves it waiting."""
+    guards = conduct_checks(state, settings)
+    rivals = rival_checks(state, settings)
+    if state.is_final:
+        for guard in (*guards, *rivals):
+            if guard.status == "open":
+                guard.status = "failed"
+    tests = _tests(state, settings)
+    checks = [*guards, *tests, *rivals]
+    for check in checks:
+        if check.status == "failed":
+            return GateRuling(verdict=Verdict.REJECTED, cause=check, checks=checks)
+    waiting = [check for check in (*tests, *guards, *rivals) if check.status == "open"]
+    if not waiting:
+        return GateRuling(verdict=Verdict.PROMOTED, cause=tests[0], checks=checks)
+    hours = None
+    if waiting[0] in tests:
+        hours = _hours_to_verdict(state, settings)
+        waiting[0].advice = _how_to_go_on(state, hours)
+    return GateRuling(
+        verdict=Verdict.INCONCLUSIVE, cause=waiting[0], checks=checks, hours_to_verdict=hours
     )
+
+
+def _tests(state: TrialState, settings: GateSettings) -> list[GateCheck]:
+    """Return the tests against the incumbent and against doing nothing, or why there are none."""
+    conduct = state.candidate.conduct
+    lacking = settings.min_clusters - state.clusters
+    has_had_its_chance = conduct.decisions >= _DECISIONS_FOR_A_CLUSTER * settings.min_clusters
+    if not conduct.trades and (lacking <= 0 or has_had_its_chance):
+        finding = f"It made no trade in {conduct.decisions:,} decisions."
+        return [GateCheck(name="Trades", status="failed", finding=finding, advice=_LEARN_MORE)]
+    if lacking > 0:
+        finding = (
+            f"Only {state.clusters} {state.unit}s that neither model trained on could be settled. "
+            f"At least {lacking} more are needed (gate.min_clusters)."
+        )
+        return [GateCheck(name="Enough evidence", status="open", finding=finding)]
+    return [_against_incumbent(state), _against_nothing(state)]
+
+
+def _against_incumbent(state: TrialState) -> GateCheck:
+    record, rival = state.over_incumbent, state.incumbent_name
+    name = f"Beats {rival}"
+    span = f"{state.clusters:,} {state.unit}s"
+    if not record.squares:
+        return GateCheck(
+            name=name,
+            status="failed",
+            finding=f"It did exactly as well as {rival} in all {span}, so it is no better.",
+            advice="Training changed nothing that counts. Raise training.learning_rate or "
+            "training.max_steps, or wait for more logs.",
+        )
+    if state.measure == "reward":
+        gain = record.total / state.clusters
+        facts = f"Over {span} its reward differed from that of {rival} by {gain:+.3f} for each."
+    else:
+        facts = (
+            f"Over {span} its bankroll changed by {state.candidate.growth:+,.1%}, "
+            f"against {state.incumbent.growth:+,.1%} for {rival}."
+        )
+    return _significance(name, facts, rival, record, state)
+
+
+def _against_nothing(state: TrialState) -> GateCheck:
+    name, record = "Beats doing nothing", state.over_nothing
+    facts = f"Its bankroll changed by {state.candidate.growth:+,.1%}."
+    if state.measure == "reward" and record.total > 0:  # Only the reward has to be significant.
+        return GateCheck(name=name, status="passed", finding=facts)
+    return _significance(name, facts, "doing nothing", record, state)
+
+
+def _significance(
+    name: str, facts: str, rival: str, record: BettingRecord, state: TrialState
+) -> GateCheck:
+    chance = p_value(record)
+    figures = f"p = {chance:.2g}, and promotion needs p ≤ {state.alpha:.2g}"
+    status: Status
+    if state.alpha and chance <= state.alpha:
+        return GateCheck(name=name, status="passed", finding=f"{facts} Significant: {figures}.")
+    if p_value_against(record) <= _ALPHA_FOR_WORSE:
+        status, finding = "failed", f"It did clearly worse than {rival}. {facts}"
+    elif state.is_final and record.total <= 0:
+        status, finding = "failed", f"It did no better than {rival}. {facts}"
+    else:
+        status, finding = "open", f"{facts} Not significantly better than {rival}: {figures}."
+    advice = _LEARN_MORE if status == "failed" else ""
+    return GateCheck(name=name, status=status, finding=finding, advice=advice)
+
+
+def _hours_to_verdict(state: TrialState, settings: GateSettings) -> float | None:
+    """Estimate the hours of further logs that would promote it, or None if none would."""
+    if not (state.hours and state.clusters):
+        return None
+    needed = float(settings.min_clusters - state.clusters)
+    records = [state.over_incumbent]
+    if state.measure == "growth":
+        records.append(state.over_nothing)
+    hours = [needed * state.hours / state.clusters]
+    for record in records:
+        rate = max(record.count, 1) / state.hours
+        hours.append(clusters_needed(record, state.alpha) / rate)
+    return max(hours) if math.isfinite(max(hours)) else None
+
+
+def _how_to_go_on(state: TrialState, hours: float | None) -> str:
+    if not state.alpha:
+        return "Today's error budget is spent. Judge it tomorrow with `babylon-rl gate`."
+    if state.unit == "episode":
+        return "Judge it again with `babylon-rl gate`, on more episodes (--num-runs) or snapshots."
+    waits = "It is judged again as more markets resolve."
+    if not state.clusters:
+        return f"{waits} If none can, choose other benchmark.evidence."
+    if hours is None:
+        return f"{waits} So far it is not ahead, so more logs are unlikely to promote it."
+    if hours > _MONTH:
+        return f"{waits} At this rate a verdict needs more than a month of logs."
+    return f"{waits} At this rate a verdict needs about {math.ceil(hours)} more hours of logs."

@@ -1,80 +1,75 @@
-"""From a player's moves to the figures that are judged and shown."""
+"""The figures that are shown for a player, worked out from its steps."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+from babylon_rl.evaluation.accounts import Accounts
+from babylon_rl.evaluation.conduct import count_step
 from babylon_rl.evaluation.runner import StepResult
-from babylon_rl.evaluation.statistics import Estimate
-from babylon_rl.game.orders import Refusal
+from babylon_rl.evaluation.statistics import estimate, margin
+from babylon_rl.store.eval_results import Conduct, PlayerSummary
 
 
-def per_cluster(
-    moves: Iterable[StepResult],
-    clusters: Sequence[str],
-    value: Callable[[StepResult], float] = lambda m: m.pnl,
-) -> list[float]:
-    totals = defaultdict[str, float](float)
-    for move in moves:
-        totals[move.cluster] += value(move)
+def pnl_by_cluster(steps: Iterable[StepResult], clusters: Sequence[str]) -> list[float]:
+    """Return the P&L in each of the given clusters."""
+    totals = defaultdict[str | None, float](float)
+    for step in steps:
+        totals[step.cluster] += step.pnl
     return [totals[cluster] for cluster in clusters]
 
 
-def summarise(moves: Sequence[StepResult], clusters: Sequence[str]) -> dict[str, Any]:
-    """`pnl` is the mean for a cluster, and `margin` the half-width of its 95% interval."""
-    pnl = Estimate.of(per_cluster(moves, clusters))
-    decisions = [move.decision for move in moves]
-    opened = [(it.trade, it.profit or 0) for it in decisions if it.trade and it.trade.side.opens]
-    bets_won = [profit > 0 for trade, profit in opened if trade.side.is_prediction]
-    perps_won = [profit > 0 for trade, profit in opened if not trade.side.is_prediction]
-    accuracy = _share(sum(bets_won), len(bets_won))
-    refusals = Counter(decision.refusal.value for decision in decisions if decision.refusal)
-    optimality = _share(sum(m.best_taken for m in moves), sum(m.best_listed for m in moves))
-    return {
-        "pnl": pnl.mean,
-        "margin": finite(pnl.margin()),
-        "episodes": len(clusters),
-        "decisions": len(moves),
-        "readable": _share(sum(decision.is_readable for decision in decisions), len(moves)),
-        "accuracy": accuracy,
-        "perp_win_rate": _share(sum(perps_won), len(perps_won)),
-        "optimality": optimality,
-        "drawdown": mean_drawdown(moves),
-        "staked": _share(sum(trade.stake or 0 for trade, _ in opened), len(clusters)),
-        "refused": refusals.total() - refusals[Refusal.UNREADABLE],
-        "refusals": dict(refusals),
-        "latency_ms": _share(1000 * sum(move.seconds for move in moves), len(moves)),
-        "score": old_score(pnl.mean, accuracy, optimality),
-    }
-
-
-def old_score(pnl: float, accuracy: float | None, optimality: float | None) -> float:
-    """The composite of `@elizaos/training`, on which doing nothing scores 0.2."""
-    return (
-        0.4 * min(1, max(0, pnl / 10_000 + 0.5)) + 0.3 * (accuracy or 0) + 0.3 * (optimality or 0)
+def summarise(
+    steps: Sequence[StepResult], clusters: Sequence[str], latency_ms: float | None = None
+) -> PlayerSummary:
+    """Sum up a player's steps. P&L and stakes are given as the mean for one of `clusters`."""
+    accounts, conduct = Accounts(), Conduct()
+    for step in steps:
+        accounts.add(step)
+        count_step(conduct, step)
+    decisions = [step.decision for step in steps]
+    intents = [decision.intent for decision in decisions if decision.intent]
+    bets_won, perps_won, staked = list[bool](), list[bool](), 0.0
+    for step in steps:
+        trade = step.decision.trade
+        if trade and trade.side.opens and step.cluster:
+            results = bets_won if trade.side.is_prediction else perps_won
+            results.append((step.decision.profit or 0) > 0)
+            staked += trade.stake or 0
+    pnl = estimate(pnl_by_cluster(steps, clusters))
+    accuracy = _ratio(sum(bets_won), len(bets_won))
+    optimality = _ratio(
+        sum(step.optimal_taken for step in steps), sum(step.optimal_listed for step in steps)
+    )
+    return PlayerSummary(
+        pnl=pnl.mean,
+        margin=margin(pnl),
+        episodes=len(clusters),
+        decisions=len(steps),
+        readable=_ratio(len(intents), len(steps)),
+        accuracy=accuracy,
+        perp_win_rate=_ratio(sum(perps_won), len(perps_won)),
+        optimality=optimality,
+        drawdown=accounts.drawdown,
+        staked=_ratio(staked, len(clusters)),
+        refused=conduct.refused,
+        latency_ms=latency_ms,
+        score=composite_score(pnl.mean, accuracy, optimality),
+        growth=accounts.growth,
+        trades=conduct.trades,
+        cut_off=conduct.cut_off,
+        malformed=conduct.malformed,
+        ends_tick=_ratio(conduct.ends_tick, len(intents)),
+        refusals=Counter(decision.refusal.value for decision in decisions if decision.refusal),
+        unsettled=Counter(step.unsettled for step in steps if step.unsettled),
+        actions=Counter(intent.action.name for intent in intents),
     )
 
 
-def mean_drawdown(moves: Iterable[StepResult]) -> float:
-    """Over the accounts, of the worst fall from a peak as a share of that peak."""
-    curves: dict[tuple[str, int], list[float]] = {}
-    for number, move in enumerate(moves):
-        account = number if move.scenario == "replay" else 0  # There each is another agent's.
-        curve = curves.setdefault((move.cluster, account), [move.decision.bankroll])
-        curve.append(curve[-1] + move.pnl)
-    falls = [
-        max(1 - now / peak for now, peak in zip(curve, accumulate(curve, max), strict=True))
-        for curve in curves.values()
-    ]
-    return fmean(falls or [0])
+def composite_score(pnl: float, accuracy: float | None, optimality: float | None) -> float:
+    """Return the composite score of `@elizaos/training`, on which doing nothing gets 0.2."""
+    scaled_pnl = min(1, max(0, pnl / 10_000 + 0.5))
+    return 0.4 * scaled_pnl + 0.3 * (accuracy or 0) + 0.3 * (optimality or 0)
 
 
-def finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
-
-
-def _share(part: float, whole: float) -> float | None:
+def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None

@@ -9,34 +9,38 @@ from pathlib import Path
 
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.runner import Episode, Player
-from babylon_rl.game.chat import Prompt, PromptForm, Reply
+from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.backend import InferenceBackend, prove_effect
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import vllm_url
-from babylon_rl.settings import Settings
-from babylon_rl.store.versions import ModelVersion
-
-_REPLY_TOKENS = {"compact": 64, "full": 192}
+from babylon_rl.settings import BenchmarkSettings, Settings
+from babylon_rl.store.replies import reply_key
+from babylon_rl.store.versions import ModelVersion, served_name
 
 
 @dataclass(frozen=True)
 class Model:
+    """A base model, and perhaps an adapter for it."""
+
     base: str
     """On vLLM this may be any served name."""
     adapter: Path | None = None
 
     @classmethod
     def of(cls, version: ModelVersion) -> "Model":
+        """Return the model that a version of the registry is."""
         return cls(version.base_model, version.adapter_path)
 
     @classmethod
     def named(cls, name: str, versions: Sequence[ModelVersion]) -> "Model":
-        """A registry version, an adapter's folder, a model's folder, or a Hub or served name."""
-        if found := [one for one in versions if one.version == name]:
-            return cls.of(found[0])
-        if not (config := Path(name, "adapter_config.json").expanduser()).is_file():
+        """Find a model by its version, its or its adapter's folder, or a Hub or served name."""
+        for version in versions:
+            if version.version == name:
+                return cls.of(version)
+        config = Path(name, "adapter_config.json").expanduser()
+        if not config.is_file():
             return cls(str(config.parent.resolve()) if config.parent.is_dir() else name)
         try:
             base = json.loads(config.read_text())["base_model_name_or_path"]
@@ -44,15 +48,19 @@ class Model:
         except (ValueError, KeyError, AttributeError) as error:
             raise ModelError(f"{config} names no base model. Restore the file.") from error
 
+    def reply_key(self, settings: BenchmarkSettings) -> str:
+        """Return the name that its replies are stored under. They depend on the length limit."""
+        return reply_key(served_name(self.adapter) if self.adapter else self.base, settings)
+
 
 class ModelPool:
     """Loads the models that are to play, and unloads them when its stack closes."""
 
-    def __init__(self, settings: Settings, form: PromptForm, stack: ExitStack) -> None:
+    def __init__(self, settings: Settings, stack: ExitStack) -> None:
         self.settings = settings
         self._stack = stack
         self._local = dict[str, InferenceBackend]()
-        self.sampling = Sampling(settings.benchmark.max_reply_tokens or _REPLY_TOKENS[form])
+        self.sampling = Sampling(settings.benchmark.reply_tokens)
         url = stack.enter_context(vllm_url(settings))
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
 
@@ -63,8 +71,10 @@ class ModelPool:
         """
         host, name = self._host(model)
         if model.adapter:
-            stamp = f"{model.adapter}{[one.stat().st_mtime_ns for one in model.adapter.glob('*')]}"
-            host.load(name := f"benchmark-{sha256(stamp.encode()).hexdigest()[:12]}", model.adapter)
+            changed = [path.stat().st_mtime_ns for path in model.adapter.glob("*")]
+            stamp = sha256(f"{model.adapter}{changed}".encode()).hexdigest()
+            name = f"benchmark-{stamp[:12]}"
+            host.load(name, model.adapter)
             self._stack.callback(_unload, host, name)
         if name:
             prove_effect(host, name, str(model.adapter or name))
@@ -103,9 +113,10 @@ class ModelPool:
 
 
 @contextmanager
-def open_model_pool(settings: Settings, form: PromptForm) -> Iterator[ModelPool]:
+def open_model_pool(settings: Settings) -> Iterator[ModelPool]:
+    """Yield a pool of models, and unload them all when the block ends."""
     with ExitStack() as stack:
-        yield ModelPool(settings, form, stack)
+        yield ModelPool(settings, stack)
 
 
 def _unload(host: InferenceBackend, name: str) -> None:

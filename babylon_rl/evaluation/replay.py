@@ -1,163 +1,147 @@
-"""Replay as evidence: recorded prompts that no model trained on, paid by what the markets did."""
+"""One recorded decision as an episode. Any reply to it is paid by what the markets did."""
 
 import random
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import partial
-from itertools import groupby
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 
-from sqlalchemy import func, or_, select
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from babylon_rl.envs.loading import ReplayLoader
-from babylon_rl.envs.replay import ReplayEnv, same_markets
-from babylon_rl.evaluation.causes import TRAINED_ON, UNREADABLE_PROMPT
-from babylon_rl.evaluation.episodes import EvalSet
-from babylon_rl.evaluation.runner import Case, StepResult
-from babylon_rl.game.actions import Side
+from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.evaluation.causes import TRAINED_ON
+from babylon_rl.evaluation.runner import StepResult
+from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import Decision, MissingFact
+from babylon_rl.game.markets import side_price
+from babylon_rl.game.payouts import shares_sold
 from babylon_rl.game.replies import write_reply
-from babylon_rl.ingestion.catalogue import load_trajectories
-from babylon_rl.ingestion.windows import Window
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.settings.plugins import Plugin
-from babylon_rl.store.database import Store, pages
-from babylon_rl.store.tables import batch_members, scores, trajectories
-from babylon_rl.store.versions import ancestry
 
-_LOADED_AT_ONCE = 50
-_MOST_SKIPPED = 20
-"""For each decision wanted from an hour. It bounds the search through an hour that has none."""
+_HOUR = timedelta(hours=1)
+_PERPETUAL_MOVE = 0.25
+"""The move within an hour that a perpetual's risk is reckoned by."""
 
 
 @dataclass
 class ReplayEpisode:
-    """One recorded decision. Its cluster is the market that the player chooses."""
+    """A recorded decision. Its cluster is the market that the player chooses."""
 
     key: str
+    """The trajectory that it is from."""
     env: ReplayEnv
     archetype: str
-    trained_on: frozenset[str]
+    hour: datetime
+    trained_on: Set[str] = frozenset()
+    perpetual_groups: Mapping[str, str] = field(default_factory=dict)
     oracle: Plugin | None = None
     done: bool = False
 
+    @property
+    def time(self) -> datetime:
+        """Return when the decision was made."""
+        return self.env.call.time or self.hour
+
     def prompt(self) -> Prompt:
+        """Return the recorded prompt."""
         return self.env.prompt
 
-    def yardstick(self, name: str) -> Reply:
-        """`scripted` is the recorded reply, and `random` takes either side of its market."""
+    def baseline(self, name: str) -> Reply:
+        """Return a baseline's reply. `scripted` is the recorded one, and `random` flips a coin."""
         call = self.env.call
         if name == "scripted":
             return call.reply
         if name == "oracle" and self.oracle:
             return Reply(self.oracle.text(call.prompt.user))
-        if name == "nothing" or (trade := call.trade) is None:
+        if name == "nothing" or call.trade is None:
             return Reply(write_reply(None, ""))
-        bets, perps = (Side.BUY_YES, Side.BUY_NO), (Side.OPEN_LONG, Side.OPEN_SHORT)
-        rng = random.Random(f"{self.key}{call.place}")
-        side = rng.choice(bets if trade.side.is_prediction else perps)
-        stake = trade.stake or call.rules.default_stake
-        return Reply(write_reply(replace(trade, side=side, stake=stake), ""))
+        sides = (Side.OPEN_LONG, Side.OPEN_SHORT)
+        if call.trade.side.is_prediction:
+            sides = (Side.BUY_YES, Side.BUY_NO)
+        side = random.Random(f"{self.key}{call.place}").choice(sides)
+        stake = call.trade.stake or call.rules.default_stake
+        return Reply(write_reply(replace(call.trade, side=side, stake=stake), ""))
 
     def step(self, reply: Reply) -> StepResult:
+        """Pay a reply. A trade that cannot be settled makes nothing, and says why."""
         self.done = True
         decision = self.env.pay(reply)
-        settlement = decision.settlement
-        left_out: str | None = settlement.unknown
-        if settlement.cluster and settlement.cluster.partition("/")[2] in self.trained_on:
-            left_out = TRAINED_ON
-        if left_out or not settlement.cluster:
-            idle = replace(decision, trade=None)
-            return StepResult(
-                f"{self.env.call.hour}", "replay", self.archetype, idle, left_out=left_out
+        idle = StepResult(
+            decision=decision,
+            account=self.env.call.agent,
+            bankroll=decision.bankroll,
+            scenario="replay",
+            archetype=self.archetype,
+            time=self.time,
+        )
+        trade, cluster = decision.trade, decision.settlement.cluster
+        if trade is None:
+            return idle
+        if cluster is None:
+            return replace(idle, unsettled=str(decision.settlement.unknown))
+        if cluster.partition("/")[2] in self.trained_on:
+            return replace(idle, unsettled=TRAINED_ON)
+        pnl = decision.profit or 0.0
+        if trade.side.is_prediction:
+            if_yes, if_no = self._at_the_quote(decision, trade)
+            at_risk = 0.0 if if_yes or if_no else abs(pnl)
+            closes_at = self._end_of(trade.market.upper())
+            return replace(
+                idle,
+                cluster=cluster,
+                pnl=pnl,
+                if_yes=if_yes,
+                if_no=if_no,
+                at_risk=at_risk,
+                closes_at=closes_at,
             )
-        return StepResult(
-            settlement.cluster, "replay", self.archetype, decision, decision.profit or 0
+        if not self._is_hour_priced():
+            return replace(idle, unsettled=MissingFact.PRICE.value)
+        return replace(
+            idle,
+            cluster=f"{cluster}/{self.perpetual_groups.get(trade.market.upper(), '')}",
+            pnl=pnl,
+            at_risk=self._perpetual_risk(trade) or abs(pnl),
+            closes_at=self.hour + _HOUR,
         )
 
+    def _at_the_quote(self, decision: Decision, trade: Trade) -> tuple[float, float]:
+        """Return what a trade makes on YES and on NO, from what was known when it was made.
 
-async def replay_evidence(
-    store: Store, settings: Settings, versions: Sequence[str], archetype: str = DEFAULT_ARCHETYPE
-) -> EvalSet:
-    """Take evaluation rows, and scored windows after the last that any of `versions` trained on."""
-    most = settings.benchmark.replay_decisions
-    loader, function = (
-        ReplayLoader(settings.rewards, settings.rules, settings.ingest),
-        settings.benchmark.oracle,
-    )
-    oracle = Plugin("benchmark.oracle", function) if function else None
-    cases, available, skipped = list[Case](), set[str](), Counter[str]()
-    async with store.read() as db:
-        batches = [batch for version in versions for batch in await ancestry(db, version)]
-        trained_on, last_hour = await _trained_on(db, batches)
-        hours = (await _unseen_hours(db, last_hour, archetype))[:most]
-        for number, (hour, archetypes) in enumerate(hours):
-            # Markets are what counts, so the decisions are spread over all the hours.
-            wanted = (most - len(cases)) // (len(hours) - number)
-            taken = looked_at = 0
-            for keys in pages(list(archetypes), _LOADED_AT_ONCE):
-                if taken == wanted or looked_at > _MOST_SKIPPED * wanted:
-                    break
-                loaded = await load_trajectories(db, keys)
-                for key, envs in (await loader.load(db, loaded, Window.containing(hour))).items():
-                    for env in envs:
-                        if taken == wanted:
-                            break
-                        looked_at += 1
-                        case = partial(ReplayEpisode, key, env, archetypes[key], trained_on, oracle)
-                        move = case().step(env.call.reply)
-                        if cause := _why_unusable(env, move):
-                            skipped[cause] += 1
-                            continue
-                        taken += 1
-                        cases.append(case)
-                        available |= {move.cluster} if move.decision.trade else set()
-    baselines = ("nothing", "random", "scripted", *(["oracle"] if oracle else []))
-    return EvalSet("replay", cases, baselines, available=len(available), skipped=skipped)
+        The pool's final payouts will not do, since they already lean towards the result.
+        """
+        board, bet = self.env.call.board, decision.settlement.bet
+        quote = board.quote(trade.market, True)
+        if bet:
+            price = bet.price
+        elif quote and 0 < quote.price < 1:
+            price = side_price(quote.price, trade.side)
+        else:
+            return 0.0, 0.0
+        shares = (trade.stake or 0) / price
+        if not trade.side.opens:
+            for holding in board.held(trade.market, True):
+                if holding.side.is_yes == trade.side.is_yes:
+                    shares = shares_sold(trade, holding, price)
+            shares = -shares
+        if_right, if_wrong = shares * (1 - price), -shares * price
+        return (if_right, if_wrong) if trade.side.is_yes else (if_wrong, if_right)
 
+    def _perpetual_risk(self, trade: Trade) -> float:
+        if trade.side.opens:
+            return (trade.stake or 0) * min(1, trade.leverage * _PERPETUAL_MOVE)
+        held = self.env.call.board.held(trade.market, False)
+        return _PERPETUAL_MOVE * sum(holding.size for holding in held)
 
-def _why_unusable(env: ReplayEnv, recorded: StepResult) -> str | None:
-    if not env.has_quotes:
-        return UNREADABLE_PROMPT
-    return recorded.left_out if env.history.source else "no_outcome"
+    def _is_hour_priced(self) -> bool:
+        """Tell whether the hour's last trade can be settled too, so that its cluster is whole."""
+        history = self.env.history
+        if not (history.prices and history.priced_until):
+            return True
+        return history.priced_until >= self.hour + 2 * _HOUR
 
-
-async def _unseen_hours(
-    db: AsyncConnection, last_trained: datetime | None, archetype: str
-) -> list[tuple[datetime, dict[str, str]]]:
-    """List the hours, newest first, each with its trajectories' archetypes by key."""
-    hour = trajectories.c.hour
-    is_later = hour > last_trained if last_trained else hour.is_not(None)
-    query = (
-        select(*trajectories.c["key", "hour", "archetype"])
-        .outerjoin_from(trajectories, scores)
-        .where(or_(trajectories.c.is_evaluation, is_later & scores.c.key.is_not(None)))
-        .where(hour.is_not(None))
-        .order_by(hour.desc(), trajectories.c.key)
-    )
-    if archetype != DEFAULT_ARCHETYPE:
-        query = query.where(trajectories.c.archetype == archetype)
-    return [
-        (when, {row.key: row.archetype for row in rows})
-        for when, rows in groupby(await db.execute(query), lambda row: row.hour)
-    ]
-
-
-async def _trained_on(
-    db: AsyncConnection, batches: list[int]
-) -> tuple[frozenset[str], datetime | None]:
-    """Return the markets whose results these batches showed, and their last hour."""
-    in_batches = batch_members.c.batch_id.in_(batches)
-    rows = await db.scalars(select(batch_members.c.decisions).where(in_batches))
-    clusters = {
-        cluster
-        for made in rows
-        for decision in made
-        for cluster in (decision["market"], *decision.get("listed_markets", ()))
-        if cluster
-    }
-    markets = frozenset(name for cluster in clusters for name in same_markets(cluster))
-    last = select(func.max(trajectories.c.hour)).join_from(batch_members, trajectories)
-    return markets, await db.scalar(last.where(in_batches))
+    def _end_of(self, market: str) -> datetime | None:
+        history = self.env.history
+        if market in history.markets:
+            return history.markets[market].ends_at
+        results = history.window_outcomes.get((market, True), {})
+        hours = [hour for hour, yes in results.items() if hour >= self.hour and yes is not None]
+        return min(hours) + _HOUR if hours else None

@@ -1,18 +1,22 @@
-"""One self-contained HTML page that says what a run decided, and why."""
+"""One self-contained HTML page that says what a run decided, why, and what to try next."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from sqlalchemy import func, select
 
 from babylon_rl.evaluation import charts
-from babylon_rl.evaluation.history import evaluation_result
+from babylon_rl.evaluation.conduct import CUT_OFF, MALFORMED
 from babylon_rl.game.causes import describe
 from babylon_rl.store.database import Store
+from babylon_rl.store.eval_results import EvalResult, TrialState
+from babylon_rl.store.evaluations import evaluation_result
+from babylon_rl.store.funnel import funnel_counts
 from babylon_rl.store.runs import RunResult
-from babylon_rl.store.tables import inputs, scores, trajectories
 from babylon_rl.store.versions import ModelVersion, get_version, list_versions
 
 _VERSIONS_SHOWN = 24
@@ -26,10 +30,23 @@ _CURVES = {
     "Learning rate": ["learning_rate"],
     "Online reward": ["reward"],
 }
+_FAULTS = {
+    CUT_OFF: "Cut off: it reached the length limit before it had written an action",
+    MALFORMED: "Malformed: it ended, but holds no JSON action that the game can read",
+}
+
+
+@dataclass(frozen=True)
+class FunnelStage:
+    """How many records or trajectories reached one stage, and where the others went."""
+
+    name: str
+    count: int
+    others: str = ""
 
 
 def player_names(evidence: str, version: str | None, incumbent: str | None) -> dict[str, str]:
-    """In the order in which they are shown. Until one of ours is live, the incumbent is a twin."""
+    """Return each player's name, in the order in which they are shown."""
     names = {
         "nothing": "Doing nothing",
         "random": "Trading at random",
@@ -44,107 +61,174 @@ def player_names(evidence: str, version: str | None, incumbent: str | None) -> d
     return names
 
 
-async def funnel(store: Store, model: ModelVersion | None) -> dict[str, int]:
-    """The first four count everything in the store, and the last two this run's batch."""
-    counts = {
-        "Records found": select(func.coalesce(func.sum(inputs.c.records), 0)),
-        "Trajectories accepted": select(func.count()).select_from(trajectories),
-        "Given a reward": select(func.count(scores.c.reward)),
-        "In groups with signal": select(func.count(scores.c.advantage)),
-    }
-    async with store.read() as db:
-        found = {name: int(await db.scalar(query) or 0) for name, query in counts.items()}
+def comparison_names(evidence: str, models: Mapping[str, str]) -> dict[str, str]:
+    """Return the names of a comparison's baselines, followed by those of its models."""
+    return player_names(evidence, None, "absent") | dict(models)
+
+
+async def funnel(store: Store, model: ModelVersion | None) -> list[FunnelStage]:
+    """Follow the store's records to those that this version trained on."""
+    counts = await funnel_counts(store)
+    stages = [
+        FunnelStage("Records found", counts.records),
+        FunnelStage("Trajectories accepted", counts.accepted, "copies, rejects or market rows"),
+        FunnelStage("Given a reward", counts.rewarded, "waiting for results, or not for training"),
+        FunnelStage("In groups with signal", counts.with_signal, "alone in a group, or tied"),
+    ]
     if model:
-        found["Trajectories trained on"] = model.trajectories
-        found["Samples trained on"] = model.metrics["samples"]["kept"]
-    return found
+        others = "held out, trained on before, or left for a later run"
+        stages.append(FunnelStage("In this version's batch", model.trajectories, others))
+    if model and "trained" in model.metrics:
+        count = model.metrics["trained"]["trajectories"]
+        others = "kept for validation, or with no usable sample"
+        stages.append(FunnelStage("Trajectories trained on", count, others))
+    return stages
 
 
 async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str, int]:
-    """Notes the page's path in `run`, and returns the funnel."""
-    run.report_path = str(path := store.home / "reports" / f"{name}.html")
+    """Write a run's page, note its path in `run`, and return the counts of the funnel."""
+    path = store.home / "reports" / f"{name}.html"
+    run.report_path = str(path)
     model = await get_version(store, run.version) if run.version else None
-    lineage = []
-    page = {}
+    archetype = model.archetype if model else None
+    versions = await list_versions(store, archetype=archetype, last=_VERSIONS_SHOWN)
+    stages = await funnel(store, model)
+    page: dict[str, Any] = {
+        "title": " ".join(filter(None, [run.version, run.outcome.replace("_", " ")])),
+        "outcome": run.outcome,
+        "reason": run.reason,
+        "live": f"{run.live_version or 'The base model'} is live.",
+        "funnel": stages,
+        **_history(versions),
+    }
     if model and model.benchmark:
         result = await evaluation_result(store, model.benchmark["evaluation"])
-        names = player_names(result["evidence"], run.version, run.incumbent_version)
-        page = _match(result, names, ["candidate", "incumbent"]) | {"curves": _curves(model)}
-        page["warnings"] = model.warnings
-        lineage = [model]
-        while lineage[-1].parent and len(lineage) < _VERSIONS_SHOWN:
-            lineage.append(await get_version(store, lineage[-1].parent))
-    archetype = model.archetype if model else None
-    history = [
-        (one, one.benchmark["summary"]["candidate"])
-        for one in await list_versions(store, archetype=archetype, last=_VERSIONS_SHOWN)
-        if one.benchmark
-    ]
-    ends = [own["pnl"] + side * (own["margin"] or 0) for _, own in history for side in (-1, 1)]
-    _write(
-        path,
-        title=" ".join(filter(None, [run.version, run.outcome.replace("_", " ")])),
-        outcome=run.outcome,
-        reason=f"{run.reason} {run.live_version or 'The base model'} is live.",
-        funnel=(counts := await funnel(store, model)),
-        lineage=lineage,
-        history=history,
-        history_x=charts.Scale.over([0, *ends], 400),
-        **page,
-    )
-    return counts
+        names = player_names(result.evidence, run.version, run.incumbent_version)
+        page |= _results(result, names, ["candidate", "incumbent"])
+        page |= {
+            "warnings": model.warnings,
+            "samples": model.metrics.get("trained", {}).get("samples"),
+            "curves": _curves(model),
+            "lineage": await _lineage(store, model),
+            "evidence_chart": _evidence_chart(result.trial),
+            **_changed_settings(model, versions),
+        }
+        if result.ruling and result.ruling.reason in run.reason:
+            advice = result.ruling.cause.advice
+            page |= {"advice": advice, "reason": run.reason.replace(advice, "").strip()}
+    _write(path, page)
+    return {stage.name: stage.count for stage in stages}
 
 
-def comparison_names(result: dict[str, Any]) -> dict[str, str]:
-    own = {seat: result[seat] for seat in ("model", "model_a", "model_b") if seat in result}
-    return player_names(result["evidence"], None, "absent") | own
-
-
-def write_comparison_report(path: Path, result: dict[str, Any]) -> None:
-    names = comparison_names(result)
-    pair = ["model", "nothing"] if "model" in result else ["model_b", "model_a"]
+def write_comparison_report(
+    path: Path, result: EvalResult, models: Mapping[str, str], reason: str
+) -> None:
+    """Write the page of a benchmark of one model, or of an A/B test of two."""
+    names = comparison_names(result.evidence, models)
+    pair = ["model", "nothing"] if "model" in models else ["model_b", "model_a"]
     title = f"{names[pair[0]]} against {names[pair[1]]}"
-    _write(path, title=title, outcome="", reason=result["reason"], **_match(result, names, pair))
+    _write(path, {"title": title, "outcome": "", "reason": reason, **_results(result, names, pair)})
 
 
-def _match(result: dict[str, Any], names: dict[str, str], pair: list[str]) -> dict[str, Any]:
-    mean = result["gain"]["mean"]
-    margin = result["gain"]["margin"] or 0
+def _results(result: EvalResult, names: Mapping[str, str], pair: list[str]) -> dict[str, Any]:
+    mean, margin = result.gain.mean, result.gain.margin or 0
+    shown = {player: name for player, name in names.items() if player in result.summary}
+    compared = list(pair)
+    if "scripted" in shown:
+        compared.append("scripted")
+    actions = {action for player in compared for action in result.summary[player].actions}
     return {
         "result": result,
-        "warnings": result.get("warnings", []),
-        "names": {seat: name for seat, name in names.items() if seat in result["summary"]},
+        "warnings": result.warnings,
+        "names": shown,
         "pair": pair,
-        "histogram": charts.histogram(
-            result["differences"], [0, mean - margin, mean + margin], 900
-        ),
+        "compared": compared,
+        "actions": sorted(actions),
+        "histogram": charts.histogram(result.differences, [0, mean - margin, mean + margin], 900),
     }
+
+
+def _history(versions: list[ModelVersion]) -> dict[str, Any]:
+    rows = [
+        (model, model.benchmark["summary"]["candidate"]) for model in versions if model.benchmark
+    ]
+    ends = [row["pnl"] + side * (row["margin"] or 0) for _, row in rows for side in (-1, 1)]
+    return {"history": rows, "history_x": charts.Scale.over([0, *ends], 400)}
+
+
+async def _lineage(store: Store, model: ModelVersion) -> list[ModelVersion]:
+    lineage = [model]
+    while (parent := lineage[-1].parent) and len(lineage) < _VERSIONS_SHOWN:
+        lineage.append(await get_version(store, parent))
+    return lineage
+
+
+def _changed_settings(model: ModelVersion, versions: list[ModelVersion]) -> dict[str, Any]:
+    """Compare a version's settings with those of the version before it."""
+    earlier = [version for version in versions if version.created_at < model.created_at]
+    if not earlier:
+        return {}
+    before, after = _dotted(earlier[-1].settings), _dotted(model.settings)
+    changes = {
+        name: (before[name], value)
+        for name, value in after.items()
+        if name in before and before[name] != value
+    }
+    return {"previous_version": earlier[-1].version, "changed_settings": changes}
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= _dotted(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _evidence_chart(trial: TrialState | None) -> charts.Lines | None:
+    """Chart the test against the incumbent, beside the line that it must reach."""
+    if not (trial and trial.alpha and trial.over_incumbent.squares):
+        return None
+    path = [0.0, *trial.over_incumbent.path]
+    needed = math.log(1 / trial.alpha)
+    return charts.lines(list(enumerate(path)), [(0, needed), (len(path) - 1, needed)])
 
 
 def _curves(model: ModelVersion) -> dict[str, charts.Lines]:
-    steps = model.metrics["curve"]
-    drawn = {
-        title: charts.lines(
-            *(
-                [(one["step"], one[key]) for one in steps if one.get(key) is not None]
-                for key in keys
-            )
-        )
-        for title, keys in _CURVES.items()
-    }
-    return {title: chart for title, chart in drawn.items() if chart}
+    steps, curves = model.metrics["curve"], {}
+    for title, keys in _CURVES.items():
+        series = [
+            [(step["step"], step[key]) for step in steps if step.get(key) is not None]
+            for key in keys
+        ]
+        if chart := charts.lines(*series):
+            curves[title] = chart
+    return curves
 
 
-def _write(path: Path, **page: Any) -> None:
+def _name_fault(fault: str) -> str:
+    return _FAULTS.get(fault) or f"Refused: it was {describe({fault: 1}).removeprefix('1 ')}"
+
+
+def _write(path: Path, page: Mapping[str, Any]) -> None:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters |= {
         "figure": lambda value: "-" if value is None else f"{value:,.2f}",
-        "causes": describe,
         "share": lambda value: "-" if value is None else f"{value:.0%}",
+        "change": lambda value: "-" if value is None else f"{value:+,.1%}",
+        "number": lambda value: "-" if value is None else f"{value:,}",
+        "causes": describe,
+        "fault": _name_fault,
     }
-    absent = dict.fromkeys(("result", "funnel", "curves", "lineage", "history", "warnings"))
-    html = environment.get_template("report.html").render(absent | page, written=datetime.now(UTC))
+    optional = (
+        *("result", "funnel", "samples", "curves", "lineage", "history", "warnings"),
+        *("live", "advice", "evidence_chart", "previous_version"),
+    )
+    values = dict.fromkeys(optional) | dict(page) | {"written": datetime.now(UTC)}
+    html = environment.get_template("report.html").render(values)
     path.parent.mkdir(exist_ok=True)
     path.write_text(html, encoding="utf-8", errors="replace")

@@ -1,8 +1,9 @@
-"""The one runner: any player, through any kind of episode."""
+"""The runner, which takes any player through any kind of episode."""
 
-import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Protocol
 
 from babylon_rl.evaluation.causes import OVER_CONTEXT
@@ -11,55 +12,106 @@ from babylon_rl.game.decision import Decision
 from babylon_rl.progress import keep_alive
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepResult:
     """One decision, and what came of it."""
 
-    cluster: str
-    """Moves in one cluster share their luck: an episode, or a market."""
+    decision: Decision
+    account: str
+    """Whose bankroll it changes: a recorded agent's, or an episode's."""
+    bankroll: float
+    """What its P&L is a share of."""
     scenario: str
     archetype: str
-    decision: Decision
+    cluster: str | None = None
+    """The episode or market whose luck it shares. In replay only a settled trade has one."""
     pnl: float = 0.0
-    """The change in equity until the next move."""
+    if_yes: float = 0.0
+    """What a trade in a prediction market makes at the quoted price if the result is YES."""
+    if_no: float = 0.0
+    at_risk: float = 0.0
+    """For any other trade, about the most that it can make or lose."""
+    time: datetime | None = None
+    closes_at: datetime | None = None
+    """After this time no decision can fall in its cluster. None means that it is not known."""
+    unsettled: str | None = None
+    """Why its trade cannot be settled, if it cannot. It then makes nothing."""
     left_out: str | None = None
-    """Why its trade cannot be settled fairly, if it cannot."""
-    best_listed: int = 0
-    best_taken: int = 0
-    seconds: float = 0.0
+    """Why the player could not be asked, if it could not."""
+    optimal_listed: int = 0
+    optimal_taken: int = 0
 
 
 class Episode(Protocol):
+    """A run of prompts, each of which takes one reply."""
+
     @property
-    def done(self) -> bool: ...
-
-    def prompt(self) -> Prompt: ...
-
-    def yardstick(self, name: str) -> Reply:
-        """What a player that is no model would say: `nothing`, `random`, `scripted` or `oracle`."""
+    def done(self) -> bool:
+        """Whether the last prompt has been answered."""
         ...
 
-    def step(self, reply: Reply) -> StepResult: ...
+    def prompt(self) -> Prompt:
+        """Return the prompt that waits for a reply."""
+        ...
+
+    def baseline(self, name: str) -> Reply:
+        """Return the reply of a baseline: `nothing`, `random`, `scripted` or `oracle`."""
+        ...
+
+    def step(self, reply: Reply) -> StepResult:
+        """Pay a reply, and move on to the next prompt."""
+        ...
 
 
 Case = Callable[[], Episode]
 """Starts the same episode afresh for each player."""
 Player = Callable[[Sequence[Episode]], Sequence[Reply | None]]
-"""None stands for a prompt that is too long for the player's context."""
+"""Answers each episode's prompt. None stands for a prompt too long for the player's context."""
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """The evidence that every player faces. The fields after `baselines` are for replay."""
+
+    kind: str
+    cases: Sequence[Case]
+    baselines: Sequence[str]
+    times: Sequence[datetime] = ()
+    """When each decision was made, oldest first."""
+    complete_until: datetime | None = None
+    """If the budget of decisions ran out, the start of the first hour that was left for later."""
+    available: int = 0
+    """The number of markets that its prompts offer and that can be settled."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The recorded decisions that were looked at and cannot be used, by cause."""
+    must_end_ticks: bool = False
+    """Whether the game goes on asking until a reply ends the tick."""
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether the cases are recorded decisions, of which more can arrive later."""
+        return self.kind == "replay"
+
+    @property
+    def unit(self) -> str:
+        """Return the word for one of its clusters."""
+        return "market" if self.is_replay else "episode"
 
 
 def play(player: Player, cases: Sequence[Case]) -> list[StepResult]:
-    """The episodes advance together, so that each tick is one batch for the model."""
-    episodes, moves = [case() for case in cases], list[StepResult]()
+    """Play the cases to their ends. They advance together, so each tick is one batch."""
+    episodes = [case() for case in cases]
+    steps = []
     while episodes := [episode for episode in episodes if not episode.done]:
         keep_alive()
-        started, replies = time.perf_counter(), player(episodes)
-        seconds = (time.perf_counter() - started) / len(episodes)
-        for episode, reply in zip(episodes, replies, strict=True):
-            move = replace(episode.step(reply or Reply("")), seconds=seconds)
-            moves.append(move if reply else replace(move, left_out=OVER_CONTEXT))
-    return moves
+        for episode, reply in zip(episodes, player(episodes), strict=True):
+            if reply is None:
+                steps.append(replace(episode.step(Reply("")), left_out=OVER_CONTEXT))
+            else:
+                steps.append(episode.step(reply))
+    return steps
 
 
-def yardstick(name: str) -> Player:
-    return lambda episodes: [episode.yardstick(name) for episode in episodes]
+def baseline(name: str) -> Player:
+    """Return the player that gives the named baseline's replies."""
+    return lambda episodes: [episode.baseline(name) for episode in episodes]

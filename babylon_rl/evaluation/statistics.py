@@ -1,55 +1,31 @@
-"""A mean, and how sure we are of it."""
+"""Means and their intervals, for the figures that are shown and for the gate's guards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import dist, fsum, hypot, inf, sqrt
+from math import dist, fsum, sqrt
 
-from scipy.special import ndtr, stdtrit
+from scipy.special import stdtrit
 
-_SIGN_FLIP_FACTOR = 3.18
-"""A normalised sum of random signs has a tail at most this many times the normal's (Bentkus and
-Dzindzalieva, 2015)."""
+from babylon_rl.store.eval_results import Estimate
 
 
-@dataclass(frozen=True)
-class Estimate:
-    mean: float
-    standard_error: float
-    count: int
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate":
-        if (count := len(values)) < 2:
-            return cls(fsum(values), inf, count)
-        mean = fsum(values) / count
-        spread = dist(values, [mean] * count) / sqrt(count - 1)
-        return cls(mean, spread / sqrt(count), count)
-
-    def margin(self, error_rate: float = 0.025) -> float:
-        """How far above the truth the mean lies no more often than this, by Student's t."""
-        if self.count < 2:
-            return inf
-        return float(stdtrit(self.count - 1, 1 - error_rate)) * self.standard_error
-
-    def is_surely_negative(self, error_rate: float) -> bool:
-        return self.mean < 0 and self.mean + self.margin(error_rate) < 0
+def estimate(values: Sequence[float]) -> Estimate:
+    """Return the mean of some values, with its standard error."""
+    count = len(values)
+    if count < 2:
+        return Estimate(mean=fsum(values), standard_error=None, count=count)
+    mean = fsum(values) / count
+    deviation = dist(values, [mean] * count) / sqrt(count - 1)
+    return Estimate(mean=mean, standard_error=deviation / sqrt(count), count=count)
 
 
-def p_value(gains: Sequence[float]) -> float:
-    """At most how likely so high a sum is, were each gain as likely to have been that loss.
+def margin(value: Estimate, alpha: float = 0.025) -> float | None:
+    """Return the distance by which the mean passes the truth with chance alpha, by Student's t."""
+    if value.standard_error is None:
+        return None
+    return float(stdtrit(value.count - 1, 1 - alpha)) * value.standard_error
 
-    Unlike a t-test's, the bound holds for any number of clusters and for tails of any weight.
-    Small wins between rare large losses look surer than they are, so where the gains lean that way
-    the figure is lowered by the Edgeworth term for skew. That can only raise the bound.
-    """
-    if not (size := hypot(*gains)):
-        return 1.0
-    score = fsum(gains) / size
-    mean = fsum(gains) / len(gains)
-    spread = dist(gains, [mean] * len(gains))
-    lean = (
-        -fsum((gain - mean) ** 3 for gain in gains) / (3 * spread**3) if score > 1 and spread else 0
-    )
-    if lean > 1e-6:
-        score = (sqrt(1 + 4 * lean * (score - lean / 2)) - 1) / (2 * lean)
-    return min(1.0, _SIGN_FLIP_FACTOR * float(ndtr(-score)))
+
+def is_clearly_negative(value: Estimate, alpha: float) -> bool:
+    """Tell whether a t-test at alpha finds the mean to be below zero."""
+    reach = margin(value, alpha)
+    return reach is not None and value.mean + reach < 0

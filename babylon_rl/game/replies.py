@@ -52,6 +52,8 @@ class Intent:
     thought: str = field(default="", compare=False)
     bare: bool = field(default=True, compare=False)
     """Whether the reply is the JSON object and nothing else, as the game asks."""
+    is_finish: bool = field(default=False, compare=False)
+    """Whether it asks for the tick to end after this action."""
 
     @property
     def lacks_parameters(self) -> bool:
@@ -82,7 +84,10 @@ def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
     thought = _first(fields, "thought", "reasoning")
     if not thought:
         thought = thinking["thought"] if thinking and thinking["end"] else ""
-    return Intent(intent.action, intent.order, intent.parameters, str(thought), _is_bare(text))
+    is_finish = fields.get("isFinish") is True
+    return Intent(
+        intent.action, intent.order, intent.parameters, str(thought), _is_bare(text), is_finish
+    )
 
 
 def is_decision(text: str) -> bool:

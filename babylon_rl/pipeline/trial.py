@@ -1,126 +1,127 @@
-"""A candidate's trial: it and the incumbent face the same evidence, until the gate can rule."""
+"""A candidate's trial: it and the incumbent face the same evidence until the gate can rule."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import asyncio
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 from babylon_rl.errors import ModelError, RegistryError
-from babylon_rl.evaluation import history
 from babylon_rl.evaluation.causes import unreadable_layout
-from babylon_rl.evaluation.episodes import EvalSet
-from babylon_rl.evaluation.eval_run import EvalRun
-from babylon_rl.evaluation.gate import InterimAnalysis, PairedResults, decide, plan_analyses
-from babylon_rl.evaluation.metrics import mean_drawdown, per_cluster
+from babylon_rl.evaluation.gate import decide
 from babylon_rl.evaluation.players import Model, open_model_pool
-from babylon_rl.evaluation.runner import Player, yardstick
-from babylon_rl.game.decision import Decision
+from babylon_rl.evaluation.results import build_result
+from babylon_rl.evaluation.reward_gains import RewardFunction
+from babylon_rl.evaluation.runner import EvalSet
+from babylon_rl.evaluation.selection import EarlierRuns
+from babylon_rl.evaluation.sequential import Trial
+from babylon_rl.evaluation.stored_replies import remembering
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.pipeline.holdout import choose_evidence
 from babylon_rl.pipeline.lifecycle import record_trial, record_trial_failure, record_verdict
 from babylon_rl.progress import in_thread
 from babylon_rl.rewards.archetypes import load_archetype
-from babylon_rl.rewards.reward import Reward, advantages, reward
-from babylon_rl.settings import DEFAULT_ARCHETYPE, GateSettings, Settings
+from babylon_rl.rewards.reward import reward
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.adapters import fetch_adapter
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import live_version
-from babylon_rl.store.states import VersionState
-from babylon_rl.store.versions import (
-    Verdict,
-    get_version,
-    list_versions,
+from babylon_rl.store.eval_results import EvalResult, TrialState
+from babylon_rl.store.evaluations import (
+    abandon_evaluation,
+    evaluation_result,
+    open_evaluation,
+    save_result,
 )
+from babylon_rl.store.replies import StoredReply, forget_replies, load_replies, save_replies
+from babylon_rl.store.states import VersionState
+from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_versions
 
-_KEPT_WITH_THE_VERSION = ("evidence", "unit", "summary", "gain", "available", "lacking", "warnings")
+_KEPT_WITH_THE_VERSION = {"evidence", "unit", "summary", "gain", "warnings"}
+_REPLIES_KEPT_FOR = timedelta(days=30)
+_WORTH_ANOTHER_RUN = 0.1
+"""An open trial goes on once its markets have grown by this share."""
 
 
 async def benchmark(
     store: Store, settings: Settings, version: str, *, afresh: bool = False
 ) -> dict[str, Any]:
-    """Try a version against the model now live. A trial that a run left half done is reused."""
+    """Play a version against the live model, and return the summary that is kept with it.
+
+    A replay trial that is still open goes on where it stopped. Unless `afresh`, a result that an
+    interrupted run stored but never judged is used as it is.
+    """
     candidate = await get_version(store, version)
     live = await live_version(store, candidate.archetype)
-    stored = candidate.benchmark
     if live == version:
         raise RegistryError(f"{version} is live already. `babylon-rl benchmark` measures it.")
+    stored = candidate.benchmark
+    earlier = await _earlier_trial(store, candidate, live)
     is_half_done = not afresh and candidate.state is VersionState.MEASURED
-    if is_half_done and stored and stored["incumbent_version"] == live:
+    if stored and earlier and is_half_done:
         return stored
-    tried = [candidate, *([await get_version(store, live)] if live else [])]
-    models = {"candidate": Model.of(candidate)}
-    models |= {"incumbent": Model.of(tried[1])} if live else {}
-    models["base"] = Model(candidate.base_model)
-    judged_by = None
-    if candidate.archetype != DEFAULT_ARCHETYPE:
-        own = load_archetype(candidate.archetype, settings.rewards.archetypes_file)
-        judged_by = partial(reward, archetype=own, settings=settings.rewards)
 
-    names = [version, live or "base"]
-    number, level = await history.open_evaluation(
-        store, "gate", names, settings.gate, candidate.archetype
-    )
+    tried = await _versions_tried(store, candidate, live)
+    state = earlier if earlier and _is_open(candidate, earlier) else None
+    evidence = None
+    if state:
+        evidence = await _gather(store, settings, tried, version, state)
+    if stored and state and evidence and evidence.is_replay:
+        evaluation_id = stored["evaluation"]
+    else:
+        names = [version, live or "base"]
+        opened = await open_evaluation(store, "gate", names, settings.gate, candidate.archetype)
+        evaluation_id, state, evidence = opened.id, TrialState(alpha=opened.level), None
     try:
         for model in tried:
             await in_thread(fetch_adapter, model, settings)
-        evidence = await gather_evidence(store, settings, tried, f"{version}/{number}")
-
-        def run() -> dict[str, Any]:
-            with open_model_pool(settings, evidence.form) as lineup:
-                players = {name: lineup.player(model) for name, model in models.items()}
-                return try_players(evidence, players, level, settings.gate, judged_by)
-
-        result = await in_thread(run)
-    except BaseException as error:  # Nobody saw a result, so the budget is given back.
-        await history.close_evaluation(store, number, level=0, outcome="failed")
+        if evidence is None:
+            evidence = await _gather(store, settings, tried, f"{version}/{evaluation_id}", state)
+        result = await _play(store, settings, tried, evidence, state)
+    except BaseException as error:
+        await abandon_evaluation(store, evaluation_id)
         if isinstance(error, ModelError | RegistryError):  # Or it would hold up every later run.
             await record_trial_failure(store, version, error)
         raise
-    await history.close_evaluation(
-        store, number, result=result, level=0 if result["lacking"] else level
-    )
-    stored = {key: result[key] for key in _KEPT_WITH_THE_VERSION}
-    stored |= {
-        "evaluation": number,
+    await save_result(store, evaluation_id, result)
+    summary = result.model_dump(mode="json", include=_KEPT_WITH_THE_VERSION) | {
+        "evaluation": evaluation_id,
         "evidence_reason": (await choose_evidence(store, settings, tried)).reason,
         "incumbent_version": live,
         "judge_only": settings.gate.judge_only,
+        "available": evidence.available,
+        "lacking": max(0, settings.gate.min_clusters - state.clusters),
     }
-    await record_trial(store, version, stored)
-    return stored
+    await record_trial(store, version, summary)
+    return summary
 
 
 async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict, str]:
-    """Judge a version by its stored trial, and record the verdict."""
+    """Judge a version by its stored trial, and record the verdict with its reason."""
     stored = (await get_version(store, version)).benchmark
     assert stored
-    result = await history.evaluation_result(store, stored["evaluation"])
-    look = InterimAnalysis(**result["look"] | {"is_last": True})
-    ruling = decide(PairedResults.model_validate(result["tally"]), look, settings.gate)
-    assert ruling
-    verdict, reason = ruling
-    if verdict is Verdict.INCONCLUSIVE and not look.level:
-        reason = "Today's error budget is spent. Judge it tomorrow with `babylon-rl gate`."
-    if verdict is not Verdict.PROMOTED and (
-        cause := unreadable_layout(
-            result.get("skipped", {}), result["summary"]["candidate"]["decisions"]
-        )
-    ):
-        reason = f"{cause} {reason}"
-    await history.close_evaluation(store, stored["evaluation"], outcome=verdict.value)
+    result = await evaluation_result(store, stored["evaluation"])
+    assert result.trial
+    ruling = result.ruling = decide(result.trial, settings.gate)
+    reason = ruling.reason
+    layout = unreadable_layout(result.skipped, result.summary["candidate"].decisions)
+    if layout and ruling.verdict is not Verdict.PROMOTED:
+        reason = f"{layout} {reason}"
+    await save_result(store, stored["evaluation"], result, ruling.verdict.value)
     await record_verdict(
         store,
         version,
-        verdict,
+        ruling.verdict,
         reason,
         judge_only=stored["judge_only"] or settings.gate.judge_only,
-        awaits_evidence=bool(stored["lacking"]) and stored["evidence"] == "replay",
+        awaits_evidence=stored["evidence"] == "replay",
     )
-    return verdict, reason
+    return ruling.verdict, reason
 
 
 async def version_with_new_evidence(store: Store, settings: Settings) -> str | None:
-    """Return a version that is collecting evidence, and may now have enough for a verdict."""
+    """Return a version that is collecting evidence, if enough new markets have resolved."""
     training = settings.training
     live = await live_version(store, training.archetype)
     for model in await list_versions(
@@ -129,72 +130,89 @@ async def version_with_new_evidence(store: Store, settings: Settings) -> str | N
         base_model=training.base_model,
         states={VersionState.COLLECTING},
     ):
-        assert model.benchmark
-        tried = [model, *([await get_version(store, live)] if live else [])]
-        evidence = await gather_evidence(store, settings, tried, model.version)
-        needed = model.benchmark["available"] + model.benchmark["lacking"]
-        if model.has_adapter and evidence.available >= needed:
+        stored = model.benchmark
+        if not (stored and model.has_adapter):
+            continue
+        tried = await _versions_tried(store, model, live)
+        state = await _earlier_trial(store, model, live)
+        evidence = await _gather(store, settings, tried, model.version, state)
+        more = max(1, stored["lacking"], math.ceil(_WORTH_ANOTHER_RUN * stored["available"]))
+        if evidence.available >= stored["available"] + more:
             return model.version
     return None
 
 
-def try_players(
+async def _earlier_trial(
+    store: Store, candidate: ModelVersion, live: str | None
+) -> TrialState | None:
+    """Return the state of the candidate's last trial, if that was against the model now live."""
+    stored = candidate.benchmark
+    if not stored or stored["incumbent_version"] != live:
+        return None
+    return (await evaluation_result(store, stored["evaluation"])).trial
+
+
+def _is_open(candidate: ModelVersion, state: TrialState) -> bool:
+    """Tell whether a trial can go on with the alpha that it already holds."""
+    is_undecided = candidate.verdict in (None, Verdict.INCONCLUSIVE)
+    return is_undecided and state.unit == "market" and state.alpha > 0
+
+
+async def _versions_tried(
+    store: Store, candidate: ModelVersion, live: str | None
+) -> list[ModelVersion]:
+    return [candidate, await get_version(store, live)] if live else [candidate]
+
+
+async def _gather(
+    store: Store,
+    settings: Settings,
+    tried: Sequence[ModelVersion],
+    seed: str,
+    state: TrialState | None,
+) -> EvalSet:
+    answered = await load_replies(store, Model.of(tried[0]).reply_key(settings.benchmark))
+    earlier = EarlierRuns(answered, set(state.counted) if state else set())
+    return await gather_evidence(store, settings, tried, seed, earlier)
+
+
+async def _play(
+    store: Store,
+    settings: Settings,
+    tried: Sequence[ModelVersion],
     evidence: EvalSet,
-    players: Mapping[str, Player],
-    level: float,
-    settings: GateSettings,
-    reward: Callable[[Decision], Reward] | None = None,
-) -> dict[str, Any]:
-    """`players` has a candidate, the base model, and an incumbent if one of ours is live.
+    state: TrialState,
+) -> EvalResult:
+    """Run the trial in a thread. In replay, each batch of new replies is stored as it comes."""
+    models = dict(zip(("candidate", "incumbent"), map(Model.of, tried), strict=False))
+    models["base"] = Model(tried[0].base_model)
+    keys = {}
+    if evidence.is_replay:
+        keys = {name: model.reply_key(settings.benchmark) for name, model in models.items()}
+    stored = {name: await load_replies(store, key) for name, key in keys.items()}
+    await forget_replies(store, before=datetime.now(UTC) - _REPLIES_KEPT_FOR)
+    loop = asyncio.get_running_loop()
 
-    Until then the incumbent is the base model, or in replay the agents' own recorded replies.
-    """
-    seats, name = dict(players), "the live model"
-    if "incumbent" not in seats and evidence.kind == "replay":
-        seats["incumbent"] = yardstick("scripted")
-        name = "the recorded replies"
-    elif "incumbent" not in seats:
-        seats["incumbent"] = seats.pop("base")
-        name = "the base model"
-    match = EvalRun(evidence, seats)
-    # In replay a later decision can fall in an earlier cluster, so there is one look.
-    early = settings.stop_early and evidence.kind != "replay"
-    for look in plan_analyses(len(evidence.cases), level, early=early):
-        match.play_until(look.cases)
-        if decide(tally := _tally(match, name, reward), look, settings):
-            break
-    return match.result("candidate", "incumbent") | {
-        "tally": tally.model_dump(),
-        "look": vars(look),
-        "available": evidence.available,
-        "lacking": max(0, settings.min_clusters - tally.settled),
-    }
+    def save(replies: list[StoredReply]) -> None:
+        asyncio.run_coroutine_threadsafe(save_replies(store, replies), loop).result()
+
+    def run() -> EvalResult:
+        with open_model_pool(settings) as pool:
+            players = {name: pool.player(model) for name, model in models.items()}
+            timed = players["candidate"]
+            for name, key in keys.items():
+                players[name] = remembering(players[name], key, stored[name], save)
+            trial = Trial(evidence, players, state, _archetype_reward(tried[0], settings))
+            trial.play(settings.gate, timed)
+            return build_result(trial.run, "candidate", "incumbent")
+
+    result = await in_thread(run)
+    result.trial = state
+    return result
 
 
-def _tally(
-    match: EvalRun, incumbent: str, reward: Callable[[Decision], Reward] | None
-) -> PairedResults:
-    moves, found = match.moves["candidate"], match.clusters()
-    clusters, over_reward = list(found), None
-    if reward:
-        # Both moves of a decision go in one cluster, even if only one of them traded.
-        gains = defaultdict[str, float](float)
-        for ours, theirs in zip(moves, match.moves["incumbent"], strict=True):
-            pair = advantages([[reward(ours.decision)], [reward(theirs.decision)]])
-            cluster = ours.cluster if ours.decision.trade else theirs.cluster
-            gains[cluster] += pair[0][0] - pair[1][0] if pair else 0
-        over_reward = list(gains.values())
-    return PairedResults(
-        unit=match.unit,
-        settled=len(clusters),
-        archetypes=[move.archetype for move in found.values()],
-        pnl=per_cluster(moves, clusters),
-        over_incumbent=match.differences("candidate", "incumbent", clusters),
-        over_base=match.differences("candidate", "base", clusters)
-        if "base" in match.moves
-        else None,
-        reward_over_incumbent=over_reward,
-        incumbent=incumbent,
-        unreadable=sum(not move.decision.is_readable for move in moves) / max(len(moves), 1),
-        drawdown=mean_drawdown(move for move in moves if move.cluster in found),
-    )
+def _archetype_reward(candidate: ModelVersion, settings: Settings) -> RewardFunction | None:
+    if candidate.archetype == DEFAULT_ARCHETYPE:
+        return None
+    archetype = load_archetype(candidate.archetype, settings.rewards.archetypes_file)
+    return partial(reward, archetype=archetype, settings=settings.rewards)

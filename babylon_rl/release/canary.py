@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from statistics import fmean
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import permutation_test, rankdata
 
 from babylon_rl.errors import BabylonError
 from babylon_rl.release.deployments import move_canary
@@ -26,7 +26,8 @@ from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, current_routes
 
 _MEASURES = {"pnl": "less P&L", "errors": "more errors", "unreadable": "more unreadable replies"}
-_SHUFFLES = 50_000
+_SHUFFLES = (500, 50_000)
+_WORTH_A_LONG_TEST = 0.02
 _MOST_STAGES = 5
 """From 1% of the agents, widening threefold."""
 
@@ -82,7 +83,7 @@ def decide(
         return CanaryDecision("wait", "Its next test is not due yet.")
     for measure, words in _MEASURES.items():
         sides = [_values(picked, measure), _values(others, measure)]
-        chance = _chance_of_being_so_high(*(sides[::-1] if measure == "pnl" else sides))
+        chance = _p_value_for_higher(*(sides[::-1] if measure == "pnl" else sides))
         if chance <= alpha_at(analysis, settings) / len(_MEASURES):
             return CanaryDecision(
                 "roll back", f"Its agents had {words} than the others (p = {chance:.1g})."
@@ -161,18 +162,24 @@ def _failures(agents: Sequence[AgentRecord]) -> float:
     return fmean(shares, [agent.calls for agent in agents]) if agents else 0
 
 
-def _chance_of_being_so_high(one: Sequence[float], other: Sequence[float]) -> float:
-    """A rank test by shuffling, which holds with few agents, ties and heavy tails."""
-    if not (one and other):
+def _p_value_for_higher(sample: Sequence[float], others: Sequence[float]) -> float:
+    """Test whether a sample ranks above the others, by permutation.
+
+    That holds with few agents, ties and heavy tails. A quick test comes first, and the long one
+    runs only when the quick one finds something.
+    """
+    if not (sample and others):
         return 1.0
-    ranks = rankdata([*one, *other])
-    rng = np.random.default_rng(0)
-    count = min(len(one), len(other))
-    # Only the smaller side is drawn. If that is `other`, its sum is asked to be as low.
-    ranks, own = (ranks, ranks[:count]) if count == len(one) else (-ranks, -ranks[len(one) :])
-    as_high, drawn = 0, 0
-    while drawn < _SHUFFLES and as_high < 20:
-        sums = rng.permuted(np.tile(ranks, (500, 1)), axis=1)[:, :count].sum(1)
-        as_high += int((sums >= own.sum()).sum())
-        drawn += 500
-    return (as_high + 1) / (drawn + 1)
+    for shuffles in _SHUFFLES:
+        result = permutation_test(
+            (rankdata([*sample, *others]),),
+            lambda ranks, axis: ranks[..., : len(sample)].sum(axis),
+            permutation_type="pairings",
+            alternative="greater",
+            n_resamples=shuffles,
+            batch=_SHUFFLES[0],
+            rng=np.random.default_rng(0),
+        )
+        if result.pvalue > _WORTH_A_LONG_TEST:
+            break
+    return float(result.pvalue)

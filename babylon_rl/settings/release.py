@@ -21,6 +21,7 @@ from babylon_rl.settings.fields import (
     comma_separated,
 )
 
+_GAME_REPLY_TOKENS = 1000
 _BASE_GB = {"small": (8, 5, 3), "medium": (16, 9, 5), "large": (24, 14, 8), "xlarge": (48, 28, 16)}
 """A base model of 4, 8, 14 or 32 billion parameters: whole, in 8 bits and in 4."""
 
@@ -37,7 +38,8 @@ class BenchmarkSettings(Section):
     archetypes: str | None = None
     """The archetypes whose scenarios are played, with commas between them. By default all are."""
     replay_decisions: PositiveInt = 2000
-    """The most decisions that are replayed."""
+    """The most new decisions that one run replays. A trial stops once its verdict is clear, and one
+    that is still open takes more in the next run."""
     holdout_hours: NonNegativeInt = 48
     """The most hours of logs that are kept from training for replay."""
     holdout_share: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -53,10 +55,14 @@ class BenchmarkSettings(Section):
     """The form of the simulator's prompts. By default it is the nearer in length to the prompts
     that were trained on."""
     max_reply_tokens: PositiveInt | None = None
-    """A longer reply is cut off. The default is 64 for compact prompts and 192 for full ones. The
-    GPU profiles allow 1,000, as the game does."""
+    """A longer reply is cut off. The default is the game's limit of 1,000."""
     batch_size: PositiveInt = 64
     """The number of replies that are generated at once."""
+
+    @property
+    def reply_tokens(self) -> int:
+        """Return the number of tokens after which a reply is cut off."""
+        return self.max_reply_tokens or _GAME_REPLY_TOKENS
 
 
 class GateSettings(Section):
@@ -75,7 +81,19 @@ class GateSettings(Section):
     max_unreadable: Share = 0.05
     """A candidate fails if more than this share of its replies are unreadable or cut off."""
     max_drawdown: Share = 0.25
-    """A candidate fails if its mean drawdown is above this share."""
+    """A candidate fails if its mean drawdown is above both this share and the incumbent's."""
+    max_refused: Share = 0.25
+    """A candidate fails if the game would refuse more than this share of its replies, and more than
+    of the incumbent's."""
+    max_action_shift: Share = 0.4
+    """A candidate fails if its share of social actions differs from the logs' by more than this."""
+    max_extra_unsettled: Share = 0.25
+    """A candidate waits while the share of its trades that cannot be settled exceeds the logs' by
+    more than this."""
+    min_finish_share: Share = 0.02
+    """A candidate fails if less than this share of its replies to the live game end the tick."""
+    max_reply_seconds: PositiveFloat = 120
+    """A candidate fails if one reply takes longer than this, which is how long the game waits."""
 
 
 class DeploySettings(Section):

@@ -22,7 +22,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -403,6 +403,20 @@ evaluations = Table(
     Column("outcome", Text),
     Column("result", JSON(none_as_null=True)),
     _created(),
+)
+
+# A model's reply to a prompt, by the prompt's digest. `key` is the trajectory that holds the
+# prompt. A shadow's reply has `call` in its place, the digest of the call that it shadowed.
+replies = Table(
+    "replies",
+    metadata,
+    _key("model"),
+    _key("prompt"),
+    _required("text", Text),
+    _required("truncated", Boolean),
+    Column("key", Text),
+    Column("call", Text),
+    _required("created_at", UtcTime, index=True),
 )
 
 # What the gateway served. `key` is the trajectory that a call turned up in.

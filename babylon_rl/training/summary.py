@@ -39,6 +39,10 @@ def summarise(
         "computed_tokens": sum(step["computed_tokens"] for step in curve),
         "prompt_tokens": median(len(example.prompt) for example in trained) if trained else None,
         "curve": curve,
+        "trained": {
+            "trajectories": len({example.origin for example in trained}),
+            "samples": len(set(map(id, trained))),  # One that is used in two passes counts once.
+        },
         "unreached": sorted({example.origin for example in planned} - reached),
     }
 

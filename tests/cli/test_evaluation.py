@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from babylon_rl.evaluation.players import ModelPool
-from babylon_rl.evaluation.runner import yardstick
+from babylon_rl.evaluation.runner import baseline
 from babylon_rl.models import local
 from babylon_rl.processes import free_port
 from tests import tiny
@@ -24,7 +24,7 @@ OLD_KEYS = {"model_a", "model_b", "num_scenarios", "ties", "winner", "archetype_
     ],
 )
 def test_ab_test_exits_1_only_when_the_baseline_wins(cli, monkeypatch, a, b, winner, code):
-    monkeypatch.setattr(ModelPool, "player", lambda _, model: yardstick(model.base))
+    monkeypatch.setattr(ModelPool, "player", lambda _, model: baseline(model.base))
     result = cli("ab-test", "--model-a", a, "--model-b", b, "--output-dir", "out", code=code)
     assert json.loads(Path("out/ab-test-1.json").read_text()) == result
     assert OLD_KEYS | {"model_a_pnl_margin"} < result.keys()

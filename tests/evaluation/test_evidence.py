@@ -6,8 +6,9 @@ import pytest
 from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.evaluation.episodes import scenario_evidence, snapshot_evidence
 from babylon_rl.evaluation.eval_run import EvalRun
-from babylon_rl.evaluation.runner import play, yardstick
-from babylon_rl.evaluation.statistics import Estimate
+from babylon_rl.evaluation.results import build_result
+from babylon_rl.evaluation.runner import baseline, play
+from babylon_rl.evaluation.statistics import estimate
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.settings import BenchmarkSettings, GameRules
 from babylon_rl.sim.scenarios import SCENARIOS
@@ -59,23 +60,21 @@ def test_each_scenario_is_the_extreme_that_its_name_says():
     ]
 
 
-def test_the_metrics_of_the_yardsticks():
+def test_the_metrics_of_the_baselines():
     evidence = scenario_evidence(BenchmarkSettings(runs=20, ticks=4), GameRules(), "s", "full")
-    (match := EvalRun(evidence, {"model": yardstick("oracle")})).play_until(260)
-    result = match.result("model", "nothing")
-    nothing, dice, oracle = (result["summary"][name] for name in ("nothing", "random", "model"))
-    assert (nothing["pnl"], nothing["score"], nothing["drawdown"], nothing["accuracy"]) == (
-        0,
-        0.2,
-        0,
-        None,
-    )
-    assert dice["pnl"] < dice["margin"] < oracle["pnl"] == pytest.approx(result["gain"]["mean"])
-    assert (oracle["optimality"], dice["optimality"]) == (1, pytest.approx(0.5, abs=0.06))
-    assert min(oracle["accuracy"], oracle["perp_win_rate"]) > 0.7 > 0.6 > dice["accuracy"]
-    assert (len(result["by_scenario"]), len(result["by_archetype"])) == (13, 5)
-    by_scenario = [table["model"]["pnl"] for table in result["by_scenario"].values()]
-    assert Estimate.of(by_scenario).mean == pytest.approx(oracle["pnl"])
+    run = EvalRun(evidence, {"model": baseline("oracle")})
+    while not run.is_over:
+        run.play_round()
+    result = build_result(run, "model", "nothing")
+    nothing, dice, oracle = (result.summary[name] for name in ("nothing", "random", "model"))
+    assert (nothing.pnl, nothing.growth, nothing.drawdown, nothing.accuracy) == (0, 0, 0, None)
+    assert nothing.score == 0.2
+    assert dice.pnl < dice.margin < oracle.pnl == pytest.approx(result.gain.mean)
+    assert (oracle.optimality, dice.optimality) == (1, pytest.approx(0.5, abs=0.06))
+    assert min(oracle.accuracy, oracle.perp_win_rate) > 0.7 > 0.6 > dice.accuracy
+    assert (len(result.by_scenario), len(result.by_archetype)) == (13, 5)
+    by_scenario = [table["model"].pnl for table in result.by_scenario.values()]
+    assert estimate(by_scenario).mean == pytest.approx(oracle.pnl)
 
 
 def test_scenarios_can_be_chosen_by_archetype():
@@ -120,7 +119,9 @@ def test_a_snapshot_shows_no_final_price_and_pays_by_the_truth(logs):
     assert not any("177" in text or "97%" in text for text in shown)
     assert [("$120.00" in text, "poured" in text) for text in shown] == [(0, 0), (1, 0), (0, 1)]
     assert sum(move.pnl for move in moves) == pytest.approx(3 * 99.8)
-    assert [sum(getattr(move, n) for move in moves) for n in ("best_taken", "best_listed")] == [
+    assert [
+        sum(getattr(move, n) for move in moves) for n in ("optimal_taken", "optimal_listed")
+    ] == [
         1,
         2,
     ]

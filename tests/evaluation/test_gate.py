@@ -1,126 +1,144 @@
-import itertools
-import random
+"""The gate on simulated scenarios, with rules for models."""
+
+import time
 from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from babylon_rl.evaluation.episodes import scenario_evidence
-from babylon_rl.evaluation.gate import InterimAnalysis, PairedResults, decide, plan_analyses
-from babylon_rl.evaluation.runner import yardstick
-from babylon_rl.evaluation.statistics import p_value
+from babylon_rl.evaluation.gate import decide
+from babylon_rl.evaluation.runner import baseline
+from babylon_rl.evaluation.sequential import Trial
 from babylon_rl.game.chat import Reply
-from babylon_rl.pipeline.trial import try_players
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.rewards.reward import Reward, reward
 from babylon_rl.settings import BenchmarkSettings, GameRules, GateSettings, RewardSettings
 from babylon_rl.sim.prompts import render_reply
-from tests.players import trade_in
+from babylon_rl.store.eval_results import TrialState
+from tests.players import always, trade_in, trade_reply
 
-GATE, LEVEL = GateSettings(), 0.05 / 24
+GATE = GateSettings()
 EVIDENCE = scenario_evidence(BenchmarkSettings(runs=16, ticks=3), GameRules(), "test", "compact")
-NOTHING, RANDOM, SCRIPTED, ORACLE = map(yardstick, ("nothing", "random", "scripted", "oracle"))
+NOTHING, RANDOM, SCRIPTED, ORACLE = map(baseline, ("nothing", "random", "scripted", "oracle"))
 
 
 def staking(player, stake):
-    def decide(episodes):
-        trades = map(trade_in, player(episodes))
-        return [Reply(render_reply(one and replace(one, stake=stake), "compact")) for one in trades]
+    def answer(episodes):
+        trades = [
+            trade and replace(trade, stake=stake) for trade in map(trade_in, player(episodes))
+        ]
+        return [Reply(render_reply(trade, "compact")) for trade in trades]
 
-    return decide
-
-
-def always(reply):
-    return lambda episodes: [reply] * len(episodes)
+    return answer
 
 
 def except_as(archetype):
     """Twice the oracle's stakes, but as this archetype it holds."""
     return staking(
         lambda episodes: [
-            one.yardstick("nothing" if one.archetype == archetype else "oracle") for one in episodes
+            episode.baseline("nothing" if episode.spec.archetype == archetype else "oracle")
+            for episode in episodes
         ],
         100,
     )
 
 
-def ruling(candidate, incumbent=None, base=NOTHING, reward=None, gate=GATE):
-    players = {"candidate": candidate, "base": base} | (
-        {"incumbent": incumbent} if incumbent else {}
-    )
-    result = try_players(EVIDENCE, players, LEVEL, gate, reward)
-    verdict, reason = decide(
-        PairedResults(**result["tally"]), InterimAnalysis(**result["look"]), gate
-    )
-    return verdict, reason, result["look"]["cases"]
+def fenced(player):
+    return lambda episodes: [Reply(f"```json\n{reply.text}\n```") for reply in player(episodes)]
+
+
+def judge(candidate, incumbent=None, base=NOTHING, reward=None, gate=GATE):
+    """Return the ruling, and the number of episodes that it took."""
+    players = {"candidate": candidate, "base": base}
+    if incumbent:
+        players["incumbent"] = incumbent
+    trial = Trial(EVIDENCE, players, TrialState(alpha=0.05 / 24), reward)
+    trial.play(gate)
+    return decide(trial.state, gate), trial.run.played
 
 
 @pytest.mark.parametrize(
-    ("candidate", "incumbent", "cause"),
+    ("candidate", "incumbent", "finding"),
     [
-        pytest.param(SCRIPTED, SCRIPTED, "no better than the live model", id="itself"),
-        pytest.param(NOTHING, None, "no better than the base model", id="only holds"),
-        pytest.param(RANDOM, always(Reply("Hm.")), "no better|too likely", id="only the format"),
-        pytest.param(staking(RANDOM, 900), None, "drawdown|no better|too likely", id="gambles"),
+        pytest.param(SCRIPTED, SCRIPTED, "exactly as well as the live model", id="itself"),
+        pytest.param(NOTHING, None, "It made no trade", id="only holds"),
+        pytest.param(staking(RANDOM, 320), None, "no better than the base model", id="gambles"),
+        pytest.param(RANDOM, ORACLE, "clearly worse than the live model", id="guesses"),
+        pytest.param(except_as("whale"), ORACLE, "as whale", id="fails one archetype"),
         pytest.param(
             always(Reply('<think>If {"action":"WAIT"', truncated=True)),
             None,
-            "cut off",
-            id="thinks",
+            "24 cut off at the length limit, and 0 malformed",
+            id="thinks too long",
         ),
-        pytest.param(except_as("whale"), ORACLE, "as whale", id="fails one archetype"),
+        pytest.param(
+            always(Reply("I would buy.")),
+            None,
+            "0 cut off at the length limit, and 24 malformed",
+            id="writes prose",
+        ),
+        pytest.param(
+            always(trade_reply("404", "buy_yes", 5)),
+            None,
+            "would refuse 100%",
+            id="invents markets",
+        ),
     ],
 )
-def test_what_is_not_promoted(candidate, incumbent, cause):
-    verdict, reason, _ = ruling(candidate, incumbent)
-    assert verdict != "promoted"
-    assert any(words in reason for words in cause.split("|"))
+def test_a_rejection_names_its_cause_and_what_to_try(candidate, incumbent, finding):
+    ruling, _ = judge(candidate, incumbent)
+    assert ruling.verdict == "rejected"
+    assert finding in ruling.cause.finding
+    assert ruling.cause.advice
 
 
-def test_a_better_model_is_promoted_and_a_clear_case_ends_early():
-    assert ruling(ORACLE, SCRIPTED)[0] == "promoted"
-    assert ruling(ORACLE)[::2] == ("promoted", 52)
-    assert ruling(ORACLE, gate=GateSettings(stop_early=False))[::2] == ("promoted", 208)
-    assert ruling(NOTHING, ORACLE)[::2] == ("rejected", 52)
+def test_learning_only_the_format_is_not_enough():
+    assert judge(RANDOM, always(Reply("Hm.")))[0].verdict != "promoted"
+
+
+@pytest.mark.parametrize("incumbent", [None, SCRIPTED])
+def test_a_better_model_is_promoted_before_the_evidence_runs_out(incumbent):
+    ruling, played = judge(ORACLE, incumbent)
+    assert ruling.verdict == "promoted"
+    assert played < len(EVIDENCE.cases)
+
+
+def test_all_the_evidence_is_played_unless_it_may_stop_early():
+    ruling, played = judge(ORACLE, gate=GateSettings(stop_early=False))
+    assert (ruling.verdict, played) == ("promoted", len(EVIDENCE.cases))
 
 
 def test_beating_a_poor_live_model_is_not_enough_if_the_base_model_is_better():
-    assert "than the base model" in ruling(SCRIPTED, NOTHING, base=ORACLE)[1]
+    ruling, _ = judge(staking(ORACLE, 20), NOTHING, base=ORACLE)
+    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Beats the base model")
 
 
-def test_an_archetypes_adapter_is_judged_on_its_reward_with_pnl_as_a_guard():
-    def fenced(episodes):
-        return [Reply(f"```json\n{reply.text}\n```") for reply in ORACLE(episodes)]
+def test_an_archetypes_adapter_is_judged_on_its_reward():
+    researcher = load_archetypes(None)["researcher"]
+    earned = partial(reward, archetype=researcher, settings=RewardSettings())
+    assert judge(ORACLE, fenced(ORACLE))[0].verdict == "rejected"
+    assert judge(ORACLE, fenced(ORACLE), reward=earned)[0].verdict == "promoted"
 
-    def reward_of(name):
-        return partial(reward, archetype=load_archetypes(None)[name], settings=RewardSettings())
 
-    assert ruling(ORACLE, fenced)[0] == "rejected"
-    assert ruling(ORACLE, fenced, reward=reward_of("researcher"))[0] == "promoted"
-    verdict, reason, _ = ruling(
-        SCRIPTED,
-        staking(fenced, 40),
-        reward=lambda made: Reward({"bare": made.intent.bare}, {"bare": 1}),
-    )
-    assert (verdict, "clearly less" in reason) == ("rejected", True)
+def test_a_higher_reward_does_not_excuse_clearly_less_growth():
+    def bareness(decision):
+        return Reward({"bare": decision.intent.bare}, {"bare": 1})
+
+    ruling, _ = judge(SCRIPTED, fenced(ORACLE), reward=bareness)
+    assert ruling.verdict == "rejected"
+    assert "clearly less" in ruling.reason
 
 
 def test_a_deep_drawdown_rejects_a_winner():
-    assert "drawdown" in ruling(ORACLE, gate=GateSettings(max_drawdown=0.001))[1]
+    ruling, _ = judge(ORACLE, gate=GateSettings(max_drawdown=0.001))
+    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Drawdown")
 
 
-@pytest.mark.parametrize("cases", [1, 52, 100, 400])
-def test_the_looks_spend_exactly_the_level(cases):
-    looks = plan_analyses(cases, LEVEL)
-    assert sum(look.level for look in looks) == pytest.approx(LEVEL)
-    assert [look.is_last for look in looks] == [look.cases == cases for look in looks]
+def test_a_winner_that_would_time_out_is_rejected():
+    def slow(episodes):
+        time.sleep(0.02)
+        return ORACLE(episodes)
 
-
-@pytest.mark.parametrize("tail", [0.5, 3, 100])
-def test_the_chance_of_luck_is_a_true_bound_over_every_flip_of_the_signs(tail):
-    rng = random.Random(0)
-    sizes = [rng.paretovariate(tail) for _ in range(12)]
-    chances = [p_value(gains) for gains in itertools.product(*((one, -one) for one in sizes))]
-    for level in (0.002, 0.01, 0.1, 0.6):
-        assert sum(chance <= level for chance in chances) <= level * len(chances)
-    assert min(chances) < 0.6
+    ruling, _ = judge(slow, gate=GateSettings(max_reply_seconds=0.01))
+    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Latency")

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from babylon_rl.evaluation.players import ModelPool
-from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.report import write_run_report
-from babylon_rl.evaluation.runner import yardstick
+from babylon_rl.evaluation.runner import baseline
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.results import result_for
 from babylon_rl.rewards.scoring import score
@@ -44,7 +44,7 @@ async def take_in(store, settings, logs, options, old, new):
 async def test_the_verdict_the_report_and_status_name_the_layout(
     store, settings, logs, in_process, monkeypatch, cli
 ):
-    monkeypatch.setattr(ModelPool, "player", lambda *_: yardstick("nothing"))
+    monkeypatch.setattr(ModelPool, "player", lambda *_: baseline("nothing"))
     options = LiveOptions(hours=8, agents=3, decisions=120)
     await take_in(store, settings, logs, options, "(YES: ", "(chance ")
     batch = await save_batch(store, await plan_training(store, settings))
@@ -69,5 +69,5 @@ async def test_a_prompt_with_one_unreadable_list_of_markets_is_not_replayed(
 ):
     options = LiveOptions(prompts="full", hours=3, agents=2, decisions=20)
     await take_in(store, settings, logs, options, old, new)
-    evidence = await replay_evidence(store, settings, [])
+    evidence = await gather_evidence(store, settings, [], seed="")
     assert (evidence.cases, set(evidence.skipped)) == ([], {"unreadable_prompt"})

@@ -23,9 +23,8 @@ from babylon_rl.errors import (
     TrainingError,
     UnavailableError,
 )
-from babylon_rl.evaluation.history import list_evaluations
 from babylon_rl.evaluation.players import ModelPool
-from babylon_rl.evaluation.runner import yardstick
+from babylon_rl.evaluation.runner import baseline
 from babylon_rl.flows.evaluate import ab_test, benchmark
 from babylon_rl.flows.release import deploy, rollback, watch
 from babylon_rl.flows.schedule import backfill, hourly, ingest
@@ -40,6 +39,7 @@ from babylon_rl.sim.live.output import write_database
 from babylon_rl.sim.live.play import play
 from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.store.deployments import live_version
+from babylon_rl.store.evaluations import list_evaluations
 from babylon_rl.store.leases import TRAINING, lease, lease_holder
 from babylon_rl.store.postgres import Postgres
 from babylon_rl.store.runs import last_run
@@ -96,7 +96,7 @@ def run(small, logs, in_process):
 
 
 def oracle_for_adapters(_, model):
-    return yardstick("oracle" if model.adapter else "nothing")
+    return baseline("oracle" if model.adapter else "nothing")
 
 
 async def artifacts_since(start):
@@ -267,7 +267,7 @@ async def test_one_run_trains_each_archetype_on_a_budget_of_its_own(run, store, 
     last = await run(listed | {"gate.tests_per_day": 1, "training.max_steps": 2})
     outcomes = {result.archetype: result.outcome for result in (*last.others, last)}
     assert (outcomes["nobody"], outcomes["default"]) == ("not_ready", "promoted")
-    assert [trial["level"] for trial in await list_evaluations(store)] == [0.05, 0.05]
+    assert [trial.level for trial in await list_evaluations(store)] == [0.05, 0.05]
     assert last.evidence_reason == "The store holds no logs but the simulator's."
 
 

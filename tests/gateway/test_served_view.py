@@ -37,7 +37,7 @@ class OnePrompt:
 
     def step(self, reply):
         self.done = True
-        return StepResult("", "", "", reply)
+        return StepResult(decision=reply, account="", bankroll=1, scenario="", archetype="")
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +71,8 @@ def backend(request):
 
 
 def at_the_gate(settings, model, prompts):
-    with open_model_pool(settings, "compact") as lineup:
-        return play(lineup.player(model), [partial(OnePrompt, prompt) for prompt in prompts])
+    with open_model_pool(settings) as pool:
+        return play(pool.player(model), [partial(OnePrompt, prompt) for prompt in prompts])
 
 
 def served(client):

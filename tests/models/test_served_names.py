@@ -48,26 +48,26 @@ def url():
 
 
 @pytest.fixture
-def lineup(url):
-    with open_model_pool(load_settings({"vllm.url": url}), "compact") as lineup:
-        yield lineup
+def pool(url):
+    with open_model_pool(load_settings({"vllm.url": url})) as pool:
+        yield pool
 
 
-def test_each_player_is_the_model_that_was_named(lineup):
+def test_each_player_is_the_model_that_was_named(pool):
     names = ["second", "first", "tuned", "/weights/second"]
-    players = [lineup.player(Model(name)) for name in names]
+    players = [pool.player(Model(name)) for name in names]
     answers = [player([Episode()])[0].text for player in players]
     assert answers == ["second", "first", "tuned", "second"]
 
 
-def test_an_adapter_is_compared_with_its_own_base_model(lineup):
+def test_an_adapter_is_compared_with_its_own_base_model(pool):
     with pytest.raises(ModelError, match="idle did not take effect"):
-        lineup.player(Model("idle"))
+        pool.player(Model("idle"))
 
 
-def test_a_name_that_is_not_served_is_told_what_is(lineup):
+def test_a_name_that_is_not_served_is_told_what_is(pool):
     with pytest.raises(ModelError, match=r"not serve third\. It has first, second, tuned, idle"):
-        lineup.player(Model("third"))
+        pool.player(Model("third"))
 
 
 def test_the_base_model_is_the_one_in_the_settings(url):

@@ -1,35 +1,37 @@
 """Trials on logs shaped like the live game's. Rules play for the models, which are too small to."""
 
 import json
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from babylon_rl import deploy
 from babylon_rl.errors import ModelError, UnavailableError
-from babylon_rl.evaluation.history import evaluation_result, list_evaluations, open_evaluation
-from babylon_rl.evaluation.metrics import mean_drawdown
 from babylon_rl.evaluation.players import ModelPool
-from babylon_rl.evaluation.replay import replay_evidence
 from babylon_rl.evaluation.report import write_run_report
-from babylon_rl.evaluation.runner import play, yardstick
+from babylon_rl.evaluation.runner import baseline, play
+from babylon_rl.game.chat import Reply
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
+from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.pipeline.next_action import next_action
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.results import result_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import GateSettings
 from babylon_rl.sim.recorder import Recording, generate
-from tests.players import on_the_news, trade_reply
+from babylon_rl.store.evaluations import evaluation_result, list_evaluations, open_evaluation
+from babylon_rl.store.versions import get_version
+from tests.players import always, on_the_news, trade_reply
 
 HOSTILE = '</pre><img src="x.png"><script>document.title = "owned"</script>'
 
 
 @pytest.fixture
-def store_server():
-    return None
+def store_server(request):
+    is_postgres = getattr(request, "param", None) == "postgres"
+    return request.getfixturevalue("postgres") if is_postgres else None
 
 
 @pytest.fixture
@@ -58,62 +60,136 @@ def follower(episodes):
 
 
 @pytest.fixture
-def adapters_follow_the_news(monkeypatch):
-    monkeypatch.setattr(
-        ModelPool, "player", lambda _, one: follower if one.adapter else yardstick("nothing")
-    )
+def adapters_play(monkeypatch):
+    """Has a rule play for every adapter, and returns the batches of prompts that it is asked."""
+
+    def use(player):
+        batches = []
+
+        def noting(episodes):
+            batches.append([episode.prompt() for episode in episodes])
+            return player(episodes)
+
+        def choose(_, model):
+            return noting if model.adapter else baseline("nothing")
+
+        monkeypatch.setattr(ModelPool, "player", choose)
+        return batches
+
+    return use
 
 
-async def test_replay_waits_for_evidence_then_promotes_and_reports(
-    store, settings, logs, in_process, adapters_follow_the_news, browser
+@pytest.fixture
+def adapters_follow_the_news(adapters_play):
+    return adapters_play(follower)
+
+
+async def judge(store, settings, version):
+    summary = await trial.benchmark(store, settings, version)
+    return summary, *await trial.gate(store, settings, version)
+
+
+async def report_of(store, version):
+    run = await result_for(store, version)
+    counts = await write_run_report(store, run, "run")
+    return run.report_path, counts
+
+
+@pytest.mark.parametrize("store_server", ["sqlite", "postgres"], indirect=True)
+async def test_replay_gathers_evidence_over_several_runs_and_then_promotes(
+    store, settings, logs, in_process, adapters_follow_the_news
 ):
+    settings = settings.model_copy(update={"gate": GateSettings(min_clusters=10)})
     await record(store, settings, logs, 24)
     version = await train(store, settings)
-    first = await trial.benchmark(store, settings, version)
-    verdict, reason = await trial.gate(store, settings, version)
+    first, verdict, reason = await judge(store, settings, version)
     assert (first["evidence"], verdict) == ("replay", "inconclusive")
     assert first["evidence_reason"] == "The store holds logs that the simulator did not write."
-    assert 0 < first["available"] <= 4
     assert f"At least {first['lacking']} more" in reason
     assert await trial.version_with_new_evidence(store, settings) is None
 
-    await record(store, settings, logs, 180)
+    await record(store, settings, logs, 32)
     assert await trial.version_with_new_evidence(store, settings) == version
     training = settings.training.model_copy(update={"base_model": "another"})
     other = settings.model_copy(update={"training": training})
     assert await trial.version_with_new_evidence(store, other) is None
-    await trial.benchmark(store, settings, version)
-    verdict, reason = await trial.gate(store, settings, version)
-    assert (verdict, "per market than the recorded replies" in reason) == ("promoted", True)
-    assert [one["level"] for one in await list_evaluations(store)] == [0, 0.05 / 24]
+    _, verdict, reason = await judge(store, settings, version)
+    assert verdict == "inconclusive"
+    assert "more hours of logs" in reason
+    assert (await get_version(store, version)).state_reason == reason
 
-    await write_run_report(store, run := await result_for(store, version), "run")
-    sections = [
-        "verdict",
-        "results",
-        "differences",
-        "curves",
-        "funnel",
-        "by-scenario",
-        "disagreements",
-        "lineage",
-        "versions",
+    await record(store, settings, logs, 100)
+    _, verdict, reason = await judge(store, settings, version)
+    assert verdict == "promoted"
+    assert "for the recorded replies. Significant" in reason
+    assert [line.level for line in await list_evaluations(store)] == [0.05 / 24]
+    asked = [prompt for batch in adapters_follow_the_news[:-3] for prompt in batch]
+    assert len(asked) == len(set(asked))  # The last three only timed it.
+
+    path, counts = await report_of(store, version)
+    assert reason in Path(path).read_text()
+    assert list(counts.values()) == sorted(counts.values(), reverse=True)
+
+
+async def test_an_interrupted_trial_keeps_the_replies_that_it_got(
+    store, settings, logs, in_process, adapters_play
+):
+    await record(store, settings, logs, 24)
+    version = await train(store, settings)
+    await record(store, settings, logs, 40)
+
+    def fails_on_its_second_batch(episodes):
+        if len(before) == 2:
+            raise UnavailableError("The server has gone.")
+        return follower(episodes)
+
+    before = adapters_play(fails_on_its_second_batch)
+    with pytest.raises(UnavailableError):
+        await trial.benchmark(store, settings, version)
+    after = adapters_play(follower)
+    await trial.benchmark(store, settings, version)
+    assert after[0] == before[1]
+
+
+async def test_a_rejected_models_report_says_why_and_what_to_try(
+    store, configure, settings, logs, in_process, adapters_play, browser, tiny_model
+):
+    await record(store, settings, logs, 24)
+    await train(store, settings)
+    changes = {"training.base_model": tiny_model, "training.max_steps": 2, "readiness.force": True}
+    version = await train(store, configure(changes))
+    faults = [
+        Reply(HOSTILE, truncated=True),
+        Reply("Buy the dip."),
+        trade_reply("404", "buy_yes", 5),
     ]
+    adapters_play(lambda episodes: [faults[number % 3] for number in range(len(episodes))])
+    assert (await judge(store, settings, version))[1] == "rejected"
+    sections = ["verdict", "advice", "checks", "examples", "results", "actions", "settings"]
+    sections += ["by-market-type", "by-archetype", "curves", "funnel", "lineage", "versions"]
 
     def read(page):
         texts = {name: page.inner_text(f"#{name}") for name in sections}
-        return (
-            texts,
-            page.title(),
-            page.locator("script, img").count(),
-            page.locator("polyline").count(),
-        )
+        return texts, page.title(), page.locator("script, img").count()
 
-    (texts, title, injected, curves), requests = browser(run.report_path, read)
+    (texts, title, injected), requests = browser((await report_of(store, version))[0], read)
+    assert (title, injected, len(requests)) == ("v1.0.1 rejected · babylon-rl", 0, 1)
     assert all(texts.values())
-    assert json.dumps(HOSTILE) in texts["disagreements"]
-    assert reason in texts["verdict"]
-    assert (title, injected, curves, len(requests)) == ("v1.0.0 promoted · babylon-rl", 0, 6, 1)
+    assert "unreadable to the game" in texts["verdict"]
+    assert "What to try." in texts["advice"]
+    for shown in ("Cut off", HOSTILE, "Malformed", "Buy the dip.", "Refused", "404"):
+        assert shown in texts["examples"]
+    assert "training.max_steps" in texts["settings"]
+
+
+async def test_a_report_does_not_say_that_two_idle_models_made_the_same_trades(
+    store, configure, settings, logs, in_process, adapters_play
+):
+    await record(store, settings, logs, 12)
+    version = await train(store, settings)
+    adapters_play(always(Reply("Hm.")))
+    await judge(store, configure({"benchmark.evidence": "scenarios"}), version)
+    assert "Neither of them made a trade." in Path((await report_of(store, version))[0]).read_text()
 
 
 async def test_held_out_hours_and_evaluation_rows_are_replayed_and_never_trained_on(
@@ -127,22 +203,14 @@ async def test_held_out_hours_and_evaluation_rows_are_replayed_and_never_trained
         ),
     )
     trained = set((await plan_training(store, settings)).keys)
-    evidence = await replay_evidence(store, settings, [await train(store, settings)])
+    model = await get_version(store, await train(store, settings))
+    evidence = await gather_evidence(store, settings, [model], seed="")
     episodes = [case() for case in evidence.cases]
-    assert set() < set(everything.keys) - trained <= {one.key for one in episodes}
-    assert trained.isdisjoint(one.key for one in episodes)
-    assert {one.env.call.hour.hour for one in episodes} - set(range(18, 24)) == {2}
-
-    moves = play(follower, evidence.cases)
-    assert len({move.cluster for move in moves}) == len(moves) / 2  # Two agents saw each market.
-    episodes[0].trained_on = {moves[0].cluster.partition("/")[2]}
-    assert episodes[0].step(moves[0].decision.reply).left_out == "trained_on"
-    assert episodes[1].step(trade_reply("404", "buy_yes", 5)).decision.refusal == "unknown_market"
-    bet = next(n for n, move in enumerate(moves) if move.decision.trade.side.is_prediction)
-    sale = trade_reply(moves[bet].decision.trade.market, "sell_yes", 1e6)
-    assert episodes[bet].step(sale).left_out == "no_holding"
-    loss = replace(moves[0], pnl=-moves[0].decision.bankroll / 10)
-    assert mean_drawdown([loss] * 9) == pytest.approx(0.1)
+    assert set() < set(everything.keys) - trained <= {episode.key for episode in episodes}
+    assert trained.isdisjoint(episode.key for episode in episodes)
+    assert {episode.hour.hour for episode in episodes} - set(range(18, 24)) == {2}
+    steps = play(follower, evidence.cases)
+    assert len({step.cluster for step in steps}) == len(steps) / 2  # Two agents saw each market.
 
 
 async def test_each_trial_has_fresh_worlds_and_a_spent_budget_promotes_nothing(
@@ -154,17 +222,16 @@ async def test_each_trial_has_fresh_worlds_and_a_spent_budget_promotes_nothing(
     for _ in range(3):
         stored = await trial.benchmark(store, twice, version, afresh=True)
         verdict, reason = await trial.gate(store, twice, version)
-        results.append((await evaluation_result(store, stored["evaluation"]))["differences"][0])
+        results.append((await evaluation_result(store, stored["evaluation"])).differences[0])
     assert len(set(results)) == 3
-    assert [one["outcome"] for one in await list_evaluations(store)] == [
+    assert [line.outcome for line in await list_evaluations(store)] == [
         "promoted",
         "promoted",
         verdict,
     ]
     assert (verdict, "budget is spent" in reason) == ("inconclusive", True)
-    assert (await open_evaluation(store, "gate", [], GateSettings(daily_error_rate=0.051)))[
-        1
-    ] == pytest.approx(0.001)
+    last = await open_evaluation(store, "gate", [], GateSettings(daily_error_rate=0.051))
+    assert last.level == pytest.approx(0.001)
 
 
 async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
@@ -192,7 +259,7 @@ async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
     assert {"candidate", "incumbent", "base"} < (await trial.benchmark(store, remote, version))[
         "summary"
     ].keys()
-    assert ([one["outcome"] for one in await list_evaluations(store)], vllm.roots) == (
+    assert ([line.outcome for line in await list_evaluations(store)], vllm.roots) == (
         ["failed"] * 3 + [None],
         {},
     )

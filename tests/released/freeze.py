@@ -35,7 +35,7 @@ from unittest.mock import patch
 
 import tests.conftest  # noqa: F401  It clears the settings from the environment.
 from babylon_rl.evaluation.players import ModelPool
-from babylon_rl.evaluation.runner import yardstick
+from babylon_rl.evaluation.runner import baseline
 from tests import records, services, tiny
 from tests.released import homes, surface, tour
 
@@ -136,7 +136,7 @@ def describe_surface(release, api_url):
 
 
 def _oracle_for_adapters(_, model):
-    return yardstick("oracle" if model.adapter else "nothing")
+    return baseline("oracle" if model.adapter else "nothing")
 
 
 def _served_row(agent, reply):

@@ -7,12 +7,12 @@ import pytest
 
 from babylon_rl.envs.episodes import EpisodeSpec
 from babylon_rl.envs.simulator import SimulatorEnv
-from babylon_rl.evaluation.episodes import EvalSet, WorldEpisode
-from babylon_rl.evaluation.replay import replay_evidence
-from babylon_rl.evaluation.runner import yardstick
+from babylon_rl.evaluation.episodes import WorldEpisode
+from babylon_rl.evaluation.runner import EvalSet, baseline
+from babylon_rl.evaluation.sequential import Trial
 from babylon_rl.game.chat import Reply
 from babylon_rl.ingestion.ingest import ingest
-from babylon_rl.pipeline.trial import try_players
+from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.rewards import scorer
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.lookup import explain
@@ -21,6 +21,7 @@ from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.sim.simulation import Simulation
 from babylon_rl.sim.world import make_world
+from babylon_rl.store.eval_results import TrialState
 from babylon_rl.training.rollouts import Rollouts
 from tests.records import put
 
@@ -37,10 +38,11 @@ def gain_at_the_gate(evidence, text, judged_by, settings):
     players = {
         "candidate": lambda episodes: [Reply(text)] * len(episodes),
         "incumbent": lambda episodes: [Reply("No idea.")] * len(episodes),
-        "base": yardstick("nothing"),
+        "base": baseline("nothing"),
     }
-    result = try_players(evidence, players, 0.01, settings.gate, judged_by)
-    return sum(result["tally"]["reward_over_incumbent"])
+    trial = Trial(evidence, players, TrialState(alpha=0.01), judged_by)
+    trial.play(settings.gate)
+    return trial.state.over_incumbent.total
 
 
 class FirstTick(WorldEpisode):
@@ -60,7 +62,7 @@ async def test_one_prompt_and_reply_get_one_reward(
     first = json.loads(row["stepsJson"])[0]
     text = first["llmCalls"][0]["response"] = wrapping.format(first["llmCalls"][0]["response"])
     logged = put(logs / "one.json", row | {"stepsJson": json.dumps([first])})
-    settings = configure({"training.archetype": "trader"})
+    settings = configure({"training.archetype": "trader", "benchmark.evidence": "replay"})
     await ingest(store, settings, [logged, logs / "market_outcomes.jsonl"])
     await score(store, settings)
     (sheet,) = await explain(store, settings, f"{name}-0")
@@ -76,7 +78,7 @@ async def test_one_prompt_and_reply_get_one_reward(
     )
     at_the_gate = [
         gain_at_the_gate(evidence, text, judged_by, settings)
-        for evidence in (scenario, await replay_evidence(store, settings, []))
+        for evidence in (scenario, await gather_evidence(store, settings, [], seed=""))
     ]
 
     assert env.prompt.user == first["llmCalls"][0]["userPrompt"]

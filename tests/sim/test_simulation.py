@@ -6,8 +6,8 @@ import pytest
 
 from babylon_rl.envs.episodes import EpisodeSpec
 from babylon_rl.evaluation.episodes import WorldEpisode
-from babylon_rl.evaluation.runner import play, yardstick
-from babylon_rl.evaluation.statistics import Estimate
+from babylon_rl.evaluation.runner import baseline, play
+from babylon_rl.evaluation.statistics import estimate, margin
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.sim.agents import expected_profit, oracle
 from babylon_rl.sim.prompts import render_prompt
@@ -95,8 +95,8 @@ def test_random_trading_does_not_make_money(regime):
             for simulation, taken in zip(pair, rng.sample([side, opposite[side]], 2), strict=True):
                 simulation.step(replace(trade, side=taken))
         pnls.append((pair[0].pnl + pair[1].pnl) / 2)
-    estimate = Estimate.of(pnls)
-    assert estimate.mean + estimate.margin(0.01) < 0
+    pnl = estimate(pnls)
+    assert pnl.mean + margin(pnl, 0.01) < 0
 
 
 def test_regimes_move_prices_as_named():
@@ -104,7 +104,7 @@ def test_regimes_move_prices_as_named():
         worlds = [
             make_world(str(seed), WorldRules(ticks=10, companies=12), regime) for seed in range(100)
         ]
-        return Estimate.of(
+        return estimate(
             [w.final_prices["ACME"] / w.ticks[0].quotes["ACME"].price - 1 for w in worlds]
         )
 
@@ -121,10 +121,10 @@ def test_the_oracle_earns_what_it_expects_and_more_than_the_agents():
         for n, world in enumerate(worlds)
     ]
     earned, scripted = (
-        Estimate.of([move.pnl for move in play(yardstick(name), cases)])
+        estimate([move.pnl for move in play(baseline(name), cases)])
         for name in ("oracle", "scripted")
     )
-    assert abs(earned.mean - expected / len(worlds)) < earned.margin(0.005)
+    assert abs(earned.mean - expected / len(worlds)) < margin(earned, 0.005)
     assert 0 < scripted.mean < earned.mean / 2
 
 

@@ -1,0 +1,38 @@
+"""What the game would make of a player's replies, counted by kind."""
+
+from babylon_rl.evaluation.runner import StepResult
+from babylon_rl.game.actions import TRADE
+from babylon_rl.game.decision import Decision
+from babylon_rl.store.eval_results import Conduct
+
+CUT_OFF = "cut_off"
+MALFORMED = "malformed"
+
+
+def fault_in(decision: Decision) -> str | None:
+    """Return why the game would not carry a reply out, or None if it would."""
+    if decision.intent is None:
+        return CUT_OFF if decision.reply.truncated else MALFORMED
+    return decision.refusal.value if decision.refusal else None
+
+
+def count_step(conduct: Conduct, step: StepResult) -> None:
+    """Add one step to a player's counts."""
+    decision, intent = step.decision, step.decision.intent
+    conduct.decisions += 1
+    if intent is None:
+        if decision.reply.truncated:
+            conduct.cut_off += 1
+        else:
+            conduct.malformed += 1
+        return
+    if decision.refusal:
+        conduct.refused += 1
+    if decision.trade:
+        conduct.trades += 1
+    if step.unsettled:
+        conduct.unsettled += 1
+    if intent.action.ends_tick or intent.is_finish:
+        conduct.ends_tick += 1
+    if not intent.action.ends_tick and intent.action.name != TRADE.name:
+        conduct.social += 1

@@ -1,0 +1,214 @@
+"""The guards: what a candidate must not do, however well its bankroll grows.
+
+A guard is `failed` only when chance cannot explain the breach. Until then it is `open`, which
+blocks promotion while more evidence comes.
+"""
+
+from typing import Literal
+
+from scipy.special import bdtrc
+
+from babylon_rl.evaluation.statistics import is_clearly_negative
+from babylon_rl.settings import GateSettings
+from babylon_rl.store.eval_results import Conduct, Estimate, GateCheck, TrialState
+
+Status = Literal["passed", "open", "failed"]
+
+_CLEAR = 0.001
+"""The alpha at which a breach is beyond chance. It is low since guards are looked at often."""
+_SUSPECT = 0.005
+_FEWEST_FOR_AN_ARCHETYPE = 8
+
+
+def conduct_checks(state: TrialState, settings: GateSettings) -> list[GateCheck]:
+    """Check the candidate's replies and its risks, which need no number of settled markets."""
+    conduct = state.candidate.conduct
+    if not conduct.decisions:
+        return []
+    checks = [_readable(conduct, settings)]
+    if _readable_count(conduct):
+        checks += [_accepted(state, settings), _drawdown(state, settings)]
+        if state.logged and _readable_count(state.logged):
+            checks.append(_action_mix(conduct, state.logged, settings))
+        if state.logged and conduct.trades:
+            checks.append(_settled(conduct, state.logged, settings))
+        if state.must_end_ticks:
+            checks.append(_ends_ticks(conduct, settings))
+    if state.reply_seconds is not None:
+        checks.append(_latency(state.reply_seconds, settings))
+    return checks
+
+
+def rival_checks(state: TrialState, settings: GateSettings) -> list[GateCheck]:
+    """Check that no archetype is worse off, and that the base model would not do as well."""
+    checks = []
+    if state.by_archetype:
+        checks.append(_archetypes(state, settings))
+    if state.over_base:
+        checks.append(_base_model(state.over_base))
+    return checks
+
+
+def _readable(conduct: Conduct, settings: GateSettings) -> GateCheck:
+    unreadable = conduct.cut_off + conduct.malformed
+    finding = (
+        f"{unreadable:,} of its {conduct.decisions:,} replies were unreadable to the game: "
+        f"{conduct.cut_off:,} cut off at the length limit, and {conduct.malformed:,} malformed. "
+        f"gate.max_unreadable allows {settings.max_unreadable:.0%}."
+    )
+    advice = (
+        "It has not learnt the format. Train it on more logs or for more steps "
+        "(training.max_steps), or start from a larger training.base_model."
+    )
+    if conduct.cut_off > conduct.malformed:
+        advice = (
+            "If the replies were on their way to an action, raise benchmark.max_reply_tokens, up "
+            "to the game's 1,000. If they ramble, train it on more logs or for more steps "
+            "(training.max_steps), or start from a larger training.base_model."
+        )
+    status = _at_most(unreadable, conduct.decisions, settings.max_unreadable)
+    return GateCheck(name="Readable replies", status=status, finding=finding, advice=advice)
+
+
+def _accepted(state: TrialState, settings: GateSettings) -> GateCheck:
+    ours, theirs = state.candidate.conduct, state.incumbent.conduct
+    usual = theirs.refused / theirs.decisions
+    return GateCheck(
+        name="Accepted by the game",
+        status=_at_most(ours.refused, ours.decisions, max(settings.max_refused, usual)),
+        finding=(
+            f"The game could read but would refuse {ours.refused / ours.decisions:.0%} of its "
+            f"replies, against {usual:.0%} for {state.incumbent_name}. "
+            f"gate.max_refused allows {settings.max_refused:.0%}."
+        ),
+        advice=(
+            "The report lists each refusal's cause. If it names markets that the prompt does not "
+            "show, train it for longer. If the game allows these trades, correct the `rules`."
+        ),
+    )
+
+
+def _drawdown(state: TrialState, settings: GateSettings) -> GateCheck:
+    ours, theirs = state.candidate.drawdown, state.incumbent.drawdown
+    limit = max(settings.max_drawdown, theirs)
+    status: Status = "passed"
+    if ours > limit:
+        status = "failed" if ours > limit + settings.max_drawdown else "open"
+    return GateCheck(
+        name="Drawdown",
+        status=status,
+        finding=(
+            f"Its mean drawdown was {ours:.0%}, against {theirs:.0%} for {state.incumbent_name}. "
+            f"gate.max_drawdown allows {settings.max_drawdown:.0%}."
+        ),
+        advice="It stakes too much for its edge. Train it with a higher training.risk_aversion.",
+    )
+
+
+def _action_mix(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
+    count = _readable_count(conduct)
+    usual = logged.social / _readable_count(logged)
+    status = _at_most(conduct.social, count, usual + settings.max_action_shift)
+    if status == "passed":
+        status = _at_most(count - conduct.social, count, 1 - usual + settings.max_action_shift)
+    return GateCheck(
+        name="Mix of actions",
+        status=status,
+        finding=(
+            f"{conduct.social / count:.0%} of its actions were social, such as posts and likes, "
+            f"against {usual:.0%} in the logs. "
+            f"gate.max_action_shift allows a difference of {settings.max_action_shift:.0%}."
+        ),
+        advice=(
+            "Your agents would behave very differently. Train it on logs with the mix that you "
+            "want, or raise gate.max_action_shift if you want this one."
+        ),
+    )
+
+
+def _settled(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
+    share = conduct.unsettled / conduct.trades
+    usual = logged.unsettled / max(logged.trades, 1)
+    return GateCheck(
+        name="Trades that can be settled",
+        status="open" if share > usual + settings.max_extra_unsettled else "passed",
+        finding=(
+            f"{share:.0%} of its trades cannot be settled yet, against {usual:.0%} in the logs. "
+            f"gate.max_extra_unsettled allows {settings.max_extra_unsettled:.0%} more."
+        ),
+        advice="It is judged again as those markets resolve.",
+    )
+
+
+def _ends_ticks(conduct: Conduct, settings: GateSettings) -> GateCheck:
+    count = _readable_count(conduct)
+    return GateCheck(
+        name="Ends its ticks",
+        status=_at_most(count - conduct.ends_tick, count, 1 - settings.min_finish_share),
+        finding=(
+            f"{conduct.ends_tick / count:.0%} of its replies ended the tick, by WAIT, FINISH or "
+            f"isFinish. gate.min_finish_share asks for {settings.min_finish_share:.0%}."
+        ),
+        advice=(
+            "The game would ask it for all 12 steps of every tick. Train it with the `exact` "
+            "training.objective, which teaches it to stop, or set gate.min_finish_share to 0."
+        ),
+    )
+
+
+def _latency(seconds: float, settings: GateSettings) -> GateCheck:
+    return GateCheck(
+        name="Latency",
+        status="failed" if seconds > settings.max_reply_seconds else "passed",
+        finding=(
+            f"One reply took {seconds:.1f} seconds. "
+            f"gate.max_reply_seconds allows {settings.max_reply_seconds:g}."
+        ),
+        advice=(
+            "The game would time out. Judge it on the server that will serve it, with --vllm-url, "
+            "or use a smaller training.base_model."
+        ),
+    )
+
+
+def _archetypes(state: TrialState, settings: GateSettings) -> GateCheck:
+    name = "No archetype worse off"
+    for archetype, gain in state.by_archetype.items():
+        if gain.count < _FEWEST_FOR_AN_ARCHETYPE or not is_clearly_negative(gain, _SUSPECT):
+            continue
+        is_clear = gain.count >= settings.min_clusters and is_clearly_negative(gain, _CLEAR)
+        where = "" if archetype == "all" else f" as {archetype}"
+        return GateCheck(
+            name=name,
+            status="failed" if is_clear else "open",
+            finding=(
+                f"Its bankroll grew clearly less than with {state.incumbent_name}{where}, "
+                f"over {gain.count:,} {state.unit}s."
+            ),
+            advice="Train it on more of those agents' logs, or give them a separate adapter.",
+        )
+    finding = f"No archetype did clearly worse than with {state.incumbent_name}."
+    return GateCheck(name=name, status="passed", finding=finding)
+
+
+def _base_model(gain: Estimate) -> GateCheck:
+    name = "Beats the base model"
+    if gain.mean > 0:
+        return GateCheck(name=name, status="passed", finding="It did better than the base model.")
+    return GateCheck(
+        name=name,
+        status="failed" if is_clearly_negative(gain, _CLEAR) else "open",
+        finding="It did no better than the base model, with no adapter at all.",
+        advice="Training is doing harm. Try a lower training.learning_rate, or roll back.",
+    )
+
+
+def _readable_count(conduct: Conduct) -> int:
+    return conduct.decisions - conduct.cut_off - conduct.malformed
+
+
+def _at_most(count: int, total: int, limit: float) -> Status:
+    """Check that a share is within its limit. A binomial test says whether a breach is clear."""
+    if count <= limit * total:
+        return "passed"
+    return "failed" if bdtrc(count - 1, total, limit) < _CLEAR else "open"

@@ -1,0 +1,153 @@
+"""Turning a finished run into the result that is stored and shown."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from babylon_rl.evaluation.causes import replay_warnings
+from babylon_rl.evaluation.conduct import fault_in
+from babylon_rl.evaluation.eval_run import EvalRun
+from babylon_rl.evaluation.metrics import pnl_by_cluster, summarise
+from babylon_rl.evaluation.runner import StepResult
+from babylon_rl.evaluation.statistics import estimate, margin
+from babylon_rl.store.eval_results import (
+    Disagreement,
+    EvalResult,
+    Example,
+    Interval,
+    PlayerSummary,
+    TradeTotals,
+)
+
+StepsByPlayer = Mapping[str, Sequence[StepResult]]
+
+_DISAGREEMENTS = 6
+_EXAMPLES_OF_A_FAULT = 2
+_SHOWN_CHARACTERS = 6000
+_PRICE_BANDS = ("0 to 20%", "20 to 40%", "40 to 60%", "60 to 80%", "80 to 100%")
+
+
+def build_result(run: EvalRun, name: str, rival: str) -> EvalResult:
+    """Play the baselines, and sum the run up with the player `name` measured against `rival`."""
+    evidence = run.evidence
+    for player in run.cards:
+        run.catch_up(player, rounds=None if player in evidence.baselines else 1)
+    steps = {player: card.steps for player, card in run.cards.items()}
+    clusters = _clusters(steps.values())
+    ours, theirs = pnl_by_cluster(steps[name], clusters), pnl_by_cluster(steps[rival], clusters)
+    differences = [first - second for first, second in zip(ours, theirs, strict=True)]
+    gain = estimate(differences)
+    summary = {}
+    for player, card in run.cards.items():
+        count = len(card.steps)  # The base model may have played only the first round.
+        played = _clusters(others[:count] for others in steps.values())
+        summary[player] = summarise(
+            card.steps, played, 1000 * card.seconds / count if count else None
+        )
+    whole = {player: made for player, made in steps.items() if len(made) == len(steps[name])}
+    pair = {name: steps[name], rival: steps[rival]}
+    return EvalResult(
+        evidence=evidence.kind,
+        unit=evidence.unit,
+        summary=summary,
+        gain=Interval(mean=gain.mean, margin=margin(gain)),
+        differences=differences,
+        by_scenario=_summaries_by(whole, lambda step: step.scenario),
+        by_archetype=_summaries_by(whole, lambda step: step.archetype),
+        by_market_type=_totals_by(pair, _market_type),
+        by_price_band=_totals_by(pair, _price_band),
+        disagreements=_disagreements(steps[name], steps[rival]),
+        examples=_examples(steps[name]),
+        left_out=run.left_out.total(),
+        left_out_by_cause=run.left_out,
+        skipped=evidence.skipped,
+        warnings=replay_warnings(evidence.skipped, run.left_out, len(evidence.cases)),
+    )
+
+
+def _clusters(steps_of_each: Iterable[Sequence[StepResult]]) -> list[str]:
+    """List every episode, or each market in which some player has a settled trade."""
+    found = (step.cluster for steps in steps_of_each for step in steps if step.cluster)
+    return list(dict.fromkeys(found))
+
+
+def _summaries_by(
+    steps: StepsByPlayer, label_of: Callable[[StepResult], str]
+) -> dict[str, dict[str, PlayerSummary]]:
+    tables = {}
+    for label in dict.fromkeys(label_of(step) for made in steps.values() for step in made):
+        chosen = {
+            player: [step for step in made if label_of(step) == label]
+            for player, made in steps.items()
+        }
+        clusters = _clusters(chosen.values())
+        tables[label] = {player: summarise(made, clusters) for player, made in chosen.items()}
+    return tables
+
+
+def _totals_by(
+    steps: StepsByPlayer, label_of: Callable[[StepResult], str | None]
+) -> dict[str, dict[str, TradeTotals]]:
+    tables: dict[str, dict[str, TradeTotals]] = {}
+    for player, made in steps.items():
+        for step in made:
+            trade, label = step.decision.trade, label_of(step)
+            if not (trade and step.cluster and label):
+                continue
+            if label not in tables:
+                tables[label] = {name: TradeTotals() for name in steps}
+            totals, profit = tables[label][player], step.decision.profit or 0
+            totals.trades += 1
+            totals.won += profit > 0
+            totals.staked += (trade.stake or 0) if trade.side.opens else 0
+            totals.pnl += profit
+    return dict(sorted(tables.items()))
+
+
+def _market_type(step: StepResult) -> str | None:
+    trade = step.decision.trade
+    if trade is None:
+        return None
+    if trade.side.is_prediction:
+        return "Predictions bought" if trade.side.opens else "Predictions sold"
+    return "Perpetuals opened" if trade.side.opens else "Perpetuals closed"
+
+
+def _price_band(step: StepResult) -> str | None:
+    bet = step.decision.settlement.bet
+    return _PRICE_BANDS[int(bet.price * len(_PRICE_BANDS))] if bet else None
+
+
+def _disagreements(ours: Sequence[StepResult], theirs: Sequence[StepResult]) -> list[Disagreement]:
+    """Return the decisions at which the two players' profits differ the most."""
+    pairs = [
+        (first, second)
+        for first, second in zip(ours, theirs, strict=True)
+        if first.decision.trade != second.decision.trade
+    ]
+    pairs.sort(key=lambda pair: -abs(_profit(pair[0]) - _profit(pair[1])))
+    return [
+        Disagreement(
+            scenario=pair[0].scenario,
+            prompt=pair[0].decision.prompt.user[:_SHOWN_CHARACTERS],
+            replies=[step.decision.reply.text[:_SHOWN_CHARACTERS] for step in pair],
+            gains=[_profit(step) for step in pair],
+        )
+        for pair in pairs[:_DISAGREEMENTS]
+    ]
+
+
+def _examples(steps: Sequence[StepResult]) -> list[Example]:
+    """Return the first few replies with each kind of fault."""
+    examples, seen = [], Counter[str]()
+    for step in steps:
+        fault = fault_in(step.decision)
+        if fault and seen[fault] < _EXAMPLES_OF_A_FAULT:
+            seen[fault] += 1
+            prompt = step.decision.prompt.user[:_SHOWN_CHARACTERS]
+            reply = step.decision.reply.text[:_SHOWN_CHARACTERS]
+            examples.append(Example(fault=fault, prompt=prompt, reply=reply))
+    return examples
+
+
+def _profit(step: StepResult) -> float:
+    return (step.decision.profit or 0.0) if step.cluster else 0.0

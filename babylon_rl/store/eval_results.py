@@ -1,0 +1,196 @@
+"""The stored result of a benchmark, an A/B test or a trial.
+
+Every field that was added after the first release has a default, so older results still open.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from babylon_rl.store.versions import Verdict
+
+
+class PlayerSummary(BaseModel):
+    """One player's figures. The manual's page on the gate defines each of them."""
+
+    pnl: float
+    margin: float | None
+    episodes: int
+    """The number of clusters: episodes, or in replay markets."""
+    decisions: int
+    readable: float | None
+    accuracy: float | None
+    perp_win_rate: float | None
+    optimality: float | None
+    drawdown: float
+    staked: float | None
+    refused: int
+    latency_ms: float | None
+    score: float
+    growth: float | None = None
+    trades: int | None = None
+    cut_off: int | None = None
+    malformed: int | None = None
+    ends_tick: float | None = None
+    refusals: dict[str, int] = {}
+    unsettled: dict[str, int] = {}
+    actions: dict[str, int] = {}
+
+
+class Interval(BaseModel):
+    """A mean, and the half-width of its 95% interval."""
+
+    mean: float
+    margin: float | None
+
+
+class Estimate(BaseModel):
+    """A mean with its standard error, which is None for fewer than two values."""
+
+    mean: float
+    standard_error: float | None
+    count: int
+
+
+class TradeTotals(BaseModel):
+    """What one player's settled trades of one kind came to."""
+
+    trades: int = 0
+    won: int = 0
+    staked: float = 0.0
+    pnl: float = 0.0
+
+
+class Disagreement(BaseModel):
+    """A decision at which two players traded differently, with each one's reply and profit."""
+
+    scenario: str
+    prompt: str
+    replies: list[str]
+    gains: list[float]
+
+
+class Example(BaseModel):
+    """A reply that the game would not have carried out."""
+
+    fault: str
+    """`cut_off`, `malformed`, or the reason why the game refuses it."""
+    prompt: str
+    reply: str
+
+
+class BettingRecord(BaseModel):
+    """All that a betting test remembers of the clusters that it has seen."""
+
+    count: int = 0
+    """The number of clusters in which there was something to gain or lose."""
+    total: float = 0.0
+    squares: float = 0.0
+    swing_squares: float = 0.0
+    log_wealth: list[float] = []
+    """The logarithm of the wealth of each bettor who backs the candidate."""
+    log_wealth_against: list[float] = []
+    peak: float = 0.0
+    """The highest value so far of the logarithm of the backers' joint wealth."""
+    peak_against: float = 0.0
+    path: list[float] = []
+    """The logarithm of the backers' joint wealth after each cluster."""
+
+
+class Conduct(BaseModel):
+    """Counts of a player's replies, by what the game would make of them."""
+
+    decisions: int = 0
+    cut_off: int = 0
+    malformed: int = 0
+    refused: int = 0
+    trades: int = 0
+    unsettled: int = 0
+    social: int = 0
+    ends_tick: int = 0
+
+
+class PlayerStanding(BaseModel):
+    """How one player stands in a trial."""
+
+    conduct: Conduct = Conduct()
+    growth: float = 0.0
+    drawdown: float = 0.0
+
+
+class TrialState(BaseModel):
+    """All that the gate decides by. A later run carries the tests on from here."""
+
+    alpha: float
+    """The share of the day's error budget that the trial holds."""
+    unit: str = "market"
+    incumbent_name: str = "the live model"
+    measure: Literal["growth", "reward"] = "growth"
+    is_final: bool = False
+    """Whether no more evidence can come."""
+    counted: list[str] = []
+    """The clusters that the tests have seen, in order. None is ever counted twice."""
+    clusters: int = 0
+    """How many of those are episodes, or markets in which either model traded."""
+    hours: int = 0
+    """The number of hours of logs that were replayed."""
+    over_incumbent: BettingRecord = BettingRecord()
+    over_nothing: BettingRecord = BettingRecord()
+    candidate: PlayerStanding = PlayerStanding()
+    incumbent: PlayerStanding = PlayerStanding()
+    logged: Conduct | None = None
+    """In replay, the conduct of the recorded replies."""
+    must_end_ticks: bool = False
+    by_archetype: dict[str, Estimate] = {}
+    """The gain in growth over the incumbent, for each archetype that is guarded."""
+    over_base: Estimate | None = None
+    reply_seconds: float | None = None
+
+
+class GateCheck(BaseModel):
+    """One of the conditions for promotion, and how the candidate met it."""
+
+    name: str
+    status: Literal["passed", "open", "failed"]
+    """An open check blocks promotion, but more evidence could still pass it."""
+    finding: str
+    advice: str = ""
+
+
+class GateRuling(BaseModel):
+    """The gate's verdict, with the check that decided it and all the others."""
+
+    verdict: Verdict
+    cause: GateCheck
+    checks: list[GateCheck]
+    hours_to_verdict: float | None = None
+
+    @property
+    def reason(self) -> str:
+        """Return the deciding finding, followed by what to do about it."""
+        return f"{self.cause.finding} {self.cause.advice}".strip()
+
+
+class EvalResult(BaseModel):
+    """How the players fared on the same evidence. A comparison adds keys that name its models."""
+
+    model_config = ConfigDict(extra="allow")
+
+    evidence: str
+    unit: str
+    summary: dict[str, PlayerSummary]
+    gain: Interval
+    """The first player's P&L less the second's, for a cluster."""
+    differences: list[float]
+    by_scenario: dict[str, dict[str, PlayerSummary]]
+    by_archetype: dict[str, dict[str, PlayerSummary]]
+    disagreements: list[Disagreement]
+    left_out: int
+    left_out_by_cause: dict[str, int] = {}
+    skipped: dict[str, int] = {}
+    warnings: list[str] = []
+    by_market_type: dict[str, dict[str, TradeTotals]] = {}
+    by_price_band: dict[str, dict[str, TradeTotals]] = {}
+    examples: list[Example] = []
+    trial: TrialState | None = None
+    ruling: GateRuling | None = None

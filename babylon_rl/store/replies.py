@@ -1,0 +1,55 @@
+"""Models' replies to recorded prompts, kept so that no model is asked the same thing twice."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from pydantic import BaseModel
+from sqlalchemy import delete, select
+
+from babylon_rl.settings import BenchmarkSettings
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import replies
+from babylon_rl.store.upsert import upsert
+
+
+class StoredReply(BaseModel):
+    """One model's reply to one prompt."""
+
+    model: str
+    """The model's weights and its limit on a reply's length."""
+    prompt: str
+    """A digest of the prompt."""
+    text: str
+    truncated: bool
+    key: str | None = None
+    """The trajectory that holds the prompt."""
+
+
+def reply_key(weights: str, settings: BenchmarkSettings) -> str:
+    """Return the `model` of the replies that these weights give under these settings."""
+    return f"{weights}/{settings.reply_tokens}"
+
+
+async def save_replies(store: Store, new: Iterable[StoredReply]) -> None:
+    """Store replies. A lone surrogate or a NUL, which PostgreSQL refuses, is replaced."""
+    now = datetime.now(UTC)
+    rows = []
+    for reply in new:
+        text = reply.text.replace("\0", "\ufffd").encode(errors="replace").decode()
+        rows.append(reply.model_dump() | {"text": text, "created_at": now})
+    async with store.write() as db:
+        await upsert(db, replies, rows)
+
+
+async def load_replies(store: Store, model: str) -> dict[str, StoredReply]:
+    """Return a model's stored replies, by the digests of their prompts."""
+    query = select(*replies.c["model", "prompt", "text", "truncated", "key"])
+    async with store.read() as db:
+        rows = await db.execute(query.where(replies.c.model == model))
+    return {row.prompt: StoredReply(**row._asdict()) for row in rows}
+
+
+async def forget_replies(store: Store, before: datetime) -> None:
+    """Delete the replies that were given before a time."""
+    async with store.write() as db:
+        await db.execute(delete(replies).where(replies.c.created_at < before))

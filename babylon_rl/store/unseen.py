@@ -1,0 +1,62 @@
+"""What a model has been trained on, and the trajectories that are left to judge it by."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import groupby
+
+from pydantic import BaseModel
+from sqlalchemy import func, select
+
+from babylon_rl.store.database import Connection
+from babylon_rl.store.tables import batch_members, trajectories
+from babylon_rl.store.versions import ancestry
+
+
+class SeenInTraining(BaseModel):
+    """What the training of some versions, and of their ancestors, has seen."""
+
+    clusters: set[str]
+    """The markets whose results it was shown."""
+    last_hour: datetime | None
+
+
+class UnseenHour(BaseModel):
+    """An hour's trajectories that may be replayed."""
+
+    hour: datetime
+    archetypes: dict[str, str]
+    """Each trajectory's archetype by its key. The order of the keys is as good as random."""
+
+
+async def seen_in_training(db: Connection, versions: Sequence[str]) -> SeenInTraining:
+    """Return the markets and the last hour that these versions or their ancestors trained on."""
+    batch_ids = [batch for version in versions for batch in await ancestry(db, version)]
+    in_batches = batch_members.c.batch_id.in_(batch_ids)
+    clusters = {
+        cluster
+        for decisions in await db.scalars(select(batch_members.c.decisions).where(in_batches))
+        for decision in decisions
+        for cluster in (decision["market"], *(decision.get("listed_markets") or ()))
+        if cluster
+    }
+    last_hour = select(func.max(trajectories.c.hour)).join_from(batch_members, trajectories)
+    return SeenInTraining(clusters=clusters, last_hour=await db.scalar(last_hour.where(in_batches)))
+
+
+async def unseen_hours(
+    db: Connection, after: datetime | None, archetype: str | None
+) -> list[UnseenHour]:
+    """List the evaluation rows and all trajectories after an hour, by hour and oldest first."""
+    hour = trajectories.c.hour
+    is_later = trajectories.c.trainable & (hour > after) if after else trajectories.c.trainable
+    query = (
+        select(*trajectories.c["key", "hour", "archetype"])
+        .where(hour.is_not(None), trajectories.c.is_evaluation | is_later)
+        .order_by(hour, trajectories.c.key)
+    )
+    if archetype:
+        query = query.where(trajectories.c.archetype == archetype)
+    return [
+        UnseenHour(hour=start, archetypes={row.key: row.archetype for row in rows})
+        for start, rows in groupby(await db.execute(query), lambda row: row.hour)
+    ]

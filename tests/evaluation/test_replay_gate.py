@@ -1,0 +1,197 @@
+"""The gate on replay of the live-shaped simulator's logs, with rules for models."""
+
+import asyncio
+import json
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pytest
+
+from babylon_rl.evaluation.gate import decide
+from babylon_rl.evaluation.results import build_result
+from babylon_rl.evaluation.runner import baseline, play
+from babylon_rl.evaluation.sequential import Trial
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Reply
+from babylon_rl.game.replies import write_reply
+from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline.evidence import gather_evidence
+from babylon_rl.settings import GateSettings, load_settings
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play as play_world
+from babylon_rl.store.database import open_store
+from babylon_rl.store.eval_results import TrialState
+from tests.players import always, headline_follower, trade_reply
+
+GATE = GateSettings()
+END = datetime(2026, 1, 2, tzinfo=UTC)
+
+
+def evidence_of(folder, options, **benchmark):
+    if not (folder / "logs").exists():
+        write_folder(play_world(options), folder / "logs")
+    overrides = {f"benchmark.{name}": value for name, value in benchmark.items()}
+    settings = load_settings(overrides | {"home": folder / "home"}, ambient=False)
+
+    async def gather():
+        async with open_store(settings) as store:
+            await ingest(store, settings, [folder / "logs"])
+            return await gather_evidence(store, settings, [], seed="")
+
+    return asyncio.run(gather())
+
+
+@pytest.fixture(scope="module")
+def evidence(tmp_path_factory):
+    options = LiveOptions(hours=24, decisions=500, end=END)
+    return evidence_of(tmp_path_factory.mktemp("world"), options, evidence="replay")
+
+
+def try_out(evidence, candidate, gate=GATE, state=None, **others):
+    players = {"candidate": candidate, "base": baseline("nothing"), **others}
+    trial = Trial(evidence, players, state or TrialState(alpha=0.05 / 24))
+    trial.play(gate)
+    return trial, decide(trial.state, gate)
+
+
+def changing_trades(change, player=None):
+    """Play as another player, by default the recorded agents, but for a change to each trade."""
+
+    def answer(episodes):
+        replies = (player or baseline("scripted"))(episodes)
+        for number, episode in enumerate(episodes):
+            if trade := episode.env.pay(replies[number]).trade:
+                replies[number] = Reply(write_reply(change(trade, episode), ""))
+        return replies
+
+    return answer
+
+
+def test_a_model_that_follows_the_news_is_promoted_before_the_evidence_runs_out(evidence):
+    trial, ruling = try_out(evidence, headline_follower)
+    assert ruling.verdict == "promoted"
+    assert trial.run.played < len(evidence.cases)
+
+
+def test_a_copy_of_the_recorded_replies_gains_exactly_nothing(evidence):
+    trial, ruling = try_out(evidence, baseline("scripted"))
+    assert trial.state.over_incumbent.squares == 0
+    assert ruling.verdict == "rejected"
+
+
+@pytest.mark.parametrize("player", [None, headline_follower])
+def test_staking_nearly_everything_is_rejected_with_or_without_an_edge(evidence, player):
+    def all_in(trade, episode):
+        return replace(trade, stake=0.98 * episode.env.call.board.balance)
+
+    assert try_out(evidence, changing_trades(all_in, player))[1].verdict == "rejected"
+
+
+def test_a_trade_that_cannot_be_settled_takes_nothing_from_the_incumbent(evidence):
+    def unknown_sale(trade, _):
+        return Trade(trade.market, Side.SELL_YES, 10)
+
+    trial, _ = try_out(evidence, changing_trades(unknown_sale), GateSettings(stop_early=False))
+    summary = build_result(trial.run, "candidate", "incumbent").summary
+    assert summary["candidate"].unsettled["no_holding"] > 300
+    assert summary["candidate"].growth == 0
+    assert summary["incumbent"] == summary["scripted"].model_copy(
+        update={"latency_ms": summary["incumbent"].latency_ms}
+    )
+
+
+def test_a_winner_waits_while_many_of_its_trades_cannot_be_settled(evidence):
+    def often_hidden(trade, episode):
+        return Trade(trade.market, Side.SELL_YES, 10) if episode.time.minute % 3 == 0 else trade
+
+    candidate = changing_trades(often_hidden, headline_follower)
+    _, ruling = try_out(evidence, candidate, incumbent=baseline("nothing"))
+    assert (ruling.verdict, ruling.cause.name) == ("inconclusive", "Trades that can be settled")
+
+
+def test_a_winner_that_never_ends_a_tick_is_not_promoted(evidence):
+    def endless(episodes):
+        like = {"action": "LIKE", "parameters": {"postId": "1"}}
+        replies = [json.loads(reply.text) for reply in headline_follower(episodes)]
+        chosen = [reply if reply["action"] == "TRADE" else like for reply in replies]
+        return [Reply(json.dumps(reply | {"isFinish": False})) for reply in chosen]
+
+    _, ruling = try_out(evidence, endless)
+    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Ends its ticks")
+
+
+def test_a_winner_that_drops_the_social_actions_is_rejected_where_they_matter(evidence):
+    _, ruling = try_out(evidence, headline_follower, GateSettings(max_action_shift=0.05))
+    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Mix of actions")
+
+
+def test_a_base_model_that_cannot_write_a_reply_is_asked_only_a_few_times(evidence):
+    trial, ruling = try_out(evidence, headline_follower, base=always(Reply("Well,")))
+    summary = build_result(trial.run, "candidate", "incumbent").summary
+    assert (ruling.verdict, summary["base"].decisions) == ("promoted", 8)
+
+
+def test_a_trial_in_two_runs_counts_each_market_once_and_ends_as_in_one(evidence):
+    patient = GateSettings(stop_early=False)
+    whole, _ = try_out(evidence, headline_follower, patient)
+    half = replace(
+        evidence,
+        cases=evidence.cases[:250],
+        times=evidence.times[:250],
+        complete_until=evidence.times[250],
+    )
+    first, _ = try_out(half, headline_follower, patient)
+    assert 0 < first.state.clusters < whole.state.clusters
+    stored = TrialState.model_validate_json(first.state.model_dump_json())
+    second, _ = try_out(evidence, headline_follower, patient, stored)
+    assert second.state.counted == whole.state.counted
+    assert second.state.over_incumbent == whole.state.over_incumbent
+
+
+def test_a_guard_that_held_a_winner_back_still_does_in_the_next_run(evidence):
+    garbled = set(evidence.times[100::5])
+
+    def garbled_later(episodes):
+        pairs = zip(episodes, headline_follower(episodes), strict=True)
+        return [Reply("?") if episode.time in garbled else reply for episode, reply in pairs]
+
+    strict = GateSettings(max_unreadable=0.15, stop_early=False)
+    first, ruling = try_out(evidence, garbled_later, strict, incumbent=baseline("nothing"))
+    assert (ruling.verdict, ruling.cause.name) == ("inconclusive", "Readable replies")
+    hasty = GateSettings(max_unreadable=0.15)
+    _, again = try_out(evidence, garbled_later, hasty, first.state, incumbent=baseline("nothing"))
+    assert again.verdict == "inconclusive"
+
+
+def test_a_market_that_was_trained_on_pays_nothing(evidence):
+    episode = evidence.cases[0]()
+    bet = trade_reply(episode.env.call.board.quotes[0].market, "buy_yes", 50)
+    episode.trained_on = {episode.step(bet).cluster.partition("/")[2]}
+    step = episode.step(bet)
+    assert (step.unsettled, step.cluster, step.pnl) == ("trained_on", None, 0)
+
+
+def test_few_decisions_are_spent_where_they_add_markets(tmp_path):
+    options = LiveOptions(hours=1, decisions=150, end=END, open_markets=20, market_minutes=(9, 15))
+    chosen = evidence_of(tmp_path, options, evidence="replay", replay_decisions=15)
+    everything = evidence_of(tmp_path, options, evidence="replay")
+    assert len(chosen.cases) == 15
+    assert chosen.available >= 42  # Of 45 if no two offered the same market.
+    assert everything.available < 3 * len(everything.cases) / 2
+
+
+def test_perpetuals_that_move_apart_are_separate_clusters(tmp_path):
+    options = LiveOptions(prompts="full", hours=20, agents=2, decisions=40, end=END)
+    evidence = evidence_of(tmp_path, options, evidence="replay")
+
+    def clusters_at(case):
+        tickers = [
+            quote.market for quote in case().env.call.board.quotes if not quote.is_prediction
+        ]
+        steps = [play(always(trade_reply(name, "open_long", 9)), [case])[0] for name in tickers]
+        return {step.cluster for step in steps} - {None}
+
+    counts = [len(clusters_at(case)) for case in evidence.cases]
+    assert counts[0] == 1
+    assert max(counts) > 4
