@@ -82,15 +82,7 @@ async def score(settings: Settings) -> None:
     """Give each decision in the closed windows its reward and advantage."""
     async with open_store(settings) as store:
         report = await scoring.score(store, settings)
-    for window in report.windows:
-        rows = [
-            {"what": what.replace("_", " "), "detail": detail, "value": value}
-            for what, figures in vars(window).items()
-            if what != "window_id"
-            for detail, value in (figures.items() if isinstance(figures, dict) else [("", figures)])
-        ]
-        key = (window.window_id or "none").lower().removesuffix(":00")
-        await publish(f"window-{key}", f"Window {window.window_id or 'with no time'}.", rows)
-    totals = {"groups_kept": sum(window.groups_kept for window in report.windows)}
-    judge = {f"judge_{name}": n for name, n in vars(report.judge).items()} if report.judge else {}
-    await publish("score", f"Scored {len(report.windows)} windows.", [totals | judge])
+    description = f"Scored {len(report.windows)} windows."
+    if report.judge:
+        description += f" {report.judge.describe()}"
+    await publish("score", description, [window.as_row() for window in report.windows])

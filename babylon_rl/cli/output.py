@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
@@ -27,6 +27,14 @@ class Output:
         """Print the command's JSON document, if `--json` was given."""
         if self.as_json:
             sys.stdout.buffer.write(to_json(document, by_alias=False, inf_nan_mode="null") + b"\n")
+
+    async def stream(self, items: AsyncIterable[Any]) -> None:
+        """Print a JSON array an item at a time, so that it is never all in memory."""
+        write, opening = sys.stdout.buffer.write, b"["
+        async for item in items:
+            write(opening + to_json(item, by_alias=False, inf_nan_mode="null"))
+            opening = b","
+        write(b"[]\n" if opening == b"[" else b"]\n")
 
     def say(self, text: str = "") -> None:
         """Print a line for people."""

@@ -1,13 +1,14 @@
 """Turning stored trajectories into replay environments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from datetime import UTC, datetime, timedelta
 
-from babylon_rl.envs.recorded import recorded_calls
+from babylon_rl.envs.recorded import RecordedCall, recorded_calls
 from babylon_rl.envs.replay import ReplayEnv, ReplayOptions
 from babylon_rl.game.history import MarketHistory
 from babylon_rl.ingestion.history import load_histories
 from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import GameRules, IngestSettings, RewardSettings
 from babylon_rl.settings.plugins import Plugin
@@ -41,19 +42,33 @@ class ReplayLoader:
         self, db: Connection, trajectories: Mapping[str, Trajectory], window: Window | None
     ) -> dict[str, list[ReplayEnv]]:
         """Return an environment for each decision of one window's trajectories, by their keys."""
-        calls = {
-            key: recorded_calls(trajectory, self.rules, self.min_call_chars)
-            for key, trajectory in trajectories.items()
-        }
+        calls = {key: self.calls_of(trajectory) for key, trajectory in trajectories.items()}
         markets = {
-            key: set().union(*(call.markets for call in made)) for key, made in calls.items()
+            key: {market for call in made for market in call.markets} for key, made in calls.items()
         }
-        histories = (
-            await load_histories(db, markets, window, self.options.horizon) if window else {}
-        )
+        histories = await self.histories(db, markets, window)
         return {
-            key: [
-                ReplayEnv(call, histories.get(key, MarketHistory()), self.options) for call in made
-            ]
+            key: [self.env_of(call, histories.get(key)) for call in made]
             for key, made in calls.items()
         }
+
+    def calls_of(self, trajectory: Trajectory) -> list[RecordedCall]:
+        """List the calls in which a trajectory chose an action."""
+        return recorded_calls(trajectory, self.rules, self.min_call_chars)
+
+    async def histories(
+        self, db: Connection, markets: Mapping[str, Set[tuple[str, bool]]], window: Window | None
+    ) -> dict[str, MarketHistory]:
+        """Return by trajectory key what its markets did, if its source says."""
+        if window is None:
+            return {}
+        # A reply can name anything as its market, even what a query cannot hold.
+        wanted = {
+            key: {(storable(market), is_prediction) for market, is_prediction in named}
+            for key, named in markets.items()
+        }
+        return await load_histories(db, wanted, window, self.options.horizon)
+
+    def env_of(self, call: RecordedCall, history: MarketHistory | None = None) -> ReplayEnv:
+        """Make a call's environment. With no history it reads replies, and settles no trade."""
+        return ReplayEnv(call, history or MarketHistory(), self.options)

@@ -68,6 +68,12 @@ class ReplayEnv:
         """The decision that was logged, paid as any other reply would be."""
         return self.pay(self.call.reply)
 
+    @property
+    def markets_traded(self) -> set[tuple[str, bool]]:
+        """The markets whose history is needed to pay the logged reply."""
+        trades = filter(None, (self.call.trade, self._logged_trade))
+        return {(trade.market.upper(), trade.side.is_prediction) for trade in trades}
+
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
         """List the trades that the game would have carried out at these stakes."""
         listed = listed_actions(self.call.board, self.call.rules, stakes)

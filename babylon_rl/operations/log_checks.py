@@ -13,8 +13,7 @@ from babylon_rl.game.decision import TradeState
 from babylon_rl.ingestion.refusals import Code
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.operations.log_sample import LogSample
-from babylon_rl.rewards.basis import has_hindsight, recorded_reward
-from babylon_rl.rewards.scoring import is_single_tick
+from babylon_rl.rewards.basis import has_hindsight, is_single_tick, recorded_reward
 from babylon_rl.settings import TrainingSettings
 from babylon_rl.training.samples import LoggedReply, SampleEncoder
 

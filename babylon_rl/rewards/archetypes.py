@@ -13,6 +13,8 @@ from babylon_rl.settings import DEFAULT_ARCHETYPE, Section, archetype_name
 
 
 class Weights(Section):
+    """How much each component of a decision's reward counts."""
+
     pnl: NonNegativeFloat
     format: NonNegativeFloat
     reasoning: NonNegativeFloat
@@ -20,23 +22,28 @@ class Weights(Section):
 
 
 class Archetype(Section):
+    """What one kind of agent is rewarded for, and what the judge is told to look for."""
+
     weights: Weights
     habits: Annotated[dict[Habit, PositiveFloat], Field(min_length=1)]
     rubric: str
 
 
-def load_archetype(name: str, own_file: Path | None) -> Archetype:
-    """One that is not known is rewarded as the default is."""
-    table = load_archetypes(own_file)
+def load_archetype(name: str, user_file: Path | None) -> Archetype:
+    """Return the archetype of this name, or the default if there is none."""
+    table = load_archetypes(user_file)
     return table.get(name, table[DEFAULT_ARCHETYPE])
 
 
-def load_archetypes(own_file: Path | None) -> dict[str, Archetype]:
-    """What the user's file leaves out comes from the archetype of that name, else the default."""
+def load_archetypes(user_file: Path | None) -> dict[str, Archetype]:
+    """Return the built-in archetypes with the user's file laid over them.
+
+    What the user's file leaves out comes from the archetype of that name, else the default.
+    """
     table = tomllib.loads(files(__package__).joinpath("archetypes.toml").read_text())
     try:
-        own = tomllib.loads(own_file.read_text(encoding="utf-8-sig")) if own_file else {}
-        for spelt, changes in own.items():
+        overrides = tomllib.loads(user_file.read_text(encoding="utf-8-sig")) if user_file else {}
+        for spelt, changes in overrides.items():
             name = archetype_name(spelt)
             base = table.get(name, table[DEFAULT_ARCHETYPE])
             table[name] = base | changes | {"weights": base["weights"] | changes.get("weights", {})}
@@ -47,6 +54,6 @@ def load_archetypes(own_file: Path | None) -> dict[str, Archetype]:
     except (OSError, ValueError, TypeError, AttributeError) as error:
         problem = str(error)
     raise SettingsError(
-        f"Cannot use rewards.archetypes_file, {own_file}: {problem}. "
+        f"Cannot use rewards.archetypes_file, {user_file}: {problem}. "
         "It needs a TOML table for each archetype, with weights, habits or rubric."
     )

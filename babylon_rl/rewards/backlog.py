@@ -6,7 +6,7 @@ from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.scorer import Scorer
 from babylon_rl.rewards.settings import ScoringSettings
 from babylon_rl.store.database import Store
-from babylon_rl.store.scores import ScoreBacklog, count_backlog
+from babylon_rl.store.score_queue import ScoreBacklog, count_backlog
 
 
 async def score_backlog(store: Store, settings: ScoringSettings) -> ScoreBacklog:

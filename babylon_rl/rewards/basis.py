@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.ingestion.schema import Trajectory
@@ -44,8 +45,14 @@ def has_hindsight(envs: Sequence[ReplayEnv]) -> bool:
     )
 
 
+def is_single_tick(trajectory: Trajectory) -> bool:
+    """Tell whether a trajectory is one tick: one step, or a few in under two minutes."""
+    start, end = trajectory.start_time, trajectory.end_time
+    return len(trajectory.steps) == 1 or bool(start and end and end - start < timedelta(minutes=2))
+
+
 def _are_success_marks(trajectory: Trajectory) -> bool:
-    """The game gives each step 0.1 for an action that went through, and -0.1 otherwise."""
+    """Tell whether its rewards are only the game's 0.1 for an action that went through, or -0.1."""
     marks = [step.reward for step in trajectory.steps if step.reward]
     adds_up = math.isclose(sum(marks), trajectory.total_reward or 0, abs_tol=1e-6)
     return (
@@ -56,7 +63,10 @@ def _are_success_marks(trajectory: Trajectory) -> bool:
 
 
 def _could_be_success_marks(trajectory: Trajectory) -> bool:
-    """An ART row has only the total, so there it takes a whole group of such totals to tell."""
+    """Tell whether its total could be a sum of the game's marks for success.
+
+    An ART row has only the total, so there it takes a whole group of such totals to tell.
+    """
     if trajectory.total_reward is None or _are_success_marks(trajectory):
         return True
     tenths = trajectory.total_reward * 10

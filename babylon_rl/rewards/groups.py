@@ -1,4 +1,8 @@
-"""Groups: trajectories that faced the same conditions, each measured against the others."""
+"""Groups: trajectories that faced the same conditions, each measured against the others.
+
+Who is in a group does not depend on any market's result, so a new result changes only the groups
+that traded that market.
+"""
 
 import math
 from collections import defaultdict
@@ -9,23 +13,37 @@ from itertools import cycle
 from typing import TypeVar
 
 from babylon_rl.ingestion.values import EPOCH
+from babylon_rl.store.score_queue import GroupMember
+from babylon_rl.store.scores import Basis
 
 T = TypeVar("T")
 
+PAGE_SIZE = 200
+"""The most trajectories that are held in memory at once, unless one group is larger."""
+
 
 @dataclass(frozen=True)
-class Member:
-    key: str
-    market: str | None
-    start_time: datetime | None
+class Peers:
+    """Groups of one window, scenario and archetype, which share a basis."""
+
+    archetype: str
+    groups: list[list[str]]
+    """The keys of each group's trajectories."""
+    basis: Basis | None = None
+    """None until it has been chosen."""
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys of all their trajectories."""
+        return [key for group in self.groups for key in group]
 
 
-def split(members: Sequence[Member], max_size: int) -> list[list[Member]]:
+def split(members: Sequence[GroupMember], max_size: int) -> list[list[GroupMember]]:
     """Split a crowd by market and then by time, into even groups that leave nobody alone."""
     ordered = sorted(members, key=_by_time)
     if len(ordered) <= max_size:
         return [ordered]
-    by_market = defaultdict[str | None, list[Member]](list)
+    by_market = defaultdict[str | None, list[GroupMember]](list)
     for member in ordered:
         by_market[member.market].append(member)
     idle = by_market.pop(None, [])
@@ -42,9 +60,25 @@ def split(members: Sequence[Member], max_size: int) -> list[list[Member]]:
 
 
 def even_parts(items: list[T], max_size: int) -> list[list[T]]:
-    size, parts = len(items), math.ceil(len(items) / max_size)
+    """Cut a list into the fewest parts of at most this size, as even in length as can be."""
+    size = len(items)
+    parts = math.ceil(size / max_size)
     return [items[size * part // parts : size * (part + 1) // parts] for part in range(parts)]
 
 
-def _by_time(member: Member) -> tuple[datetime, str]:
+def paged(all_peers: Sequence[Peers]) -> list[list[Peers]]:
+    """Pack peers into pages of at most `PAGE_SIZE` trajectories, splitting none of them."""
+    pages: list[list[Peers]] = []
+    room = 0
+    for peers in all_peers:
+        size = len(peers.keys)
+        if size > room:
+            pages.append([])
+            room = PAGE_SIZE
+        pages[-1].append(peers)
+        room -= size
+    return pages
+
+
+def _by_time(member: GroupMember) -> tuple[datetime, str]:
     return member.start_time or EPOCH, member.key

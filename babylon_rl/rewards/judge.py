@@ -39,6 +39,13 @@ class JudgeUsage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
+    def describe(self) -> str:
+        """Say what the judge has cost."""
+        return (
+            f"The judge took {self.requests:,} requests, {self.prompt_tokens:,} prompt tokens "
+            f"and {self.completion_tokens:,} reply tokens. {self.cached:,} answers were cached."
+        )
+
 
 class Judge:
     """One run's judge, with its cache, its budget of tokens and its retries."""

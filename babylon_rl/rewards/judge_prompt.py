@@ -33,14 +33,19 @@ with exactly one entry for each id:
 def judge_messages(
     members: Mapping[str, Trajectory], rubric: str, context_tokens: int
 ) -> list[dict[str, str]]:
-    """`members` maps labels to trajectories. Each, and the text they share, gets an equal share."""
+    """Write the messages that ask the judge to score these trajectories, given by label.
+
+    Each trajectory gets an equal share of `context_tokens`, and so does the text that they share.
+    """
     instructions = _INSTRUCTIONS.format(rubric=rubric)
     share = (context_tokens * BYTES_PER_TOKEN - _size(instructions)) // (len(members) + 1) - 40
     steps = {label: _steps(trajectory) for label, trajectory in members.items()}
-    shared = _factor_out([step for own in steps.values() for step in own])
+    shared = _factor_out([step for member in steps.values() for step in member])
     document = {
         "shared": dict(_fit(list(map(list, shared.items())), share)),
-        "trajectories": [{"id": label, "steps": _fit(own, share)} for label, own in steps.items()],
+        "trajectories": [
+            {"id": label, "steps": _fit(made, share)} for label, made in steps.items()
+        ],
     }
     return [
         {"role": "system", "content": instructions},
@@ -92,16 +97,16 @@ def _fit(items: list[Any], room: int) -> list[Any]:
 
 def _cut(value: Any, length: int) -> Any:
     if isinstance(value, list):
-        return [_cut(one, length) for one in value]
+        return [_cut(item, length) for item in value]
     if isinstance(value, dict):
-        return {key: _cut(one, length) for key, one in value.items()}
+        return {key: _cut(item, length) for key, item in value.items()}
     return (
         value if len(value) <= length + 3 else f"{value[: length // 2]}[…]{value[-length // 2 :]}"
     )
 
 
 def _dump(value: Any) -> str:
-    """A chat template's control tokens begin with `<`, so that is escaped too."""
+    """Write JSON with `<` escaped too, since a chat template's control tokens begin with it."""
     return json.dumps(value, ensure_ascii=False).replace("<", "\\u003c")
 
 

@@ -1,105 +1,91 @@
-"""Looking up stored scores."""
+"""Looking up stored scores. Nothing here scores or writes."""
 
 from collections import Counter
-from itertools import groupby
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
-
-from sqlalchemy import func, select
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.causes import loss_warning
+from babylon_rl.game.decision import TradeState
 from babylon_rl.ingestion.markets.results import conflict_warning, describe_conflicts
 from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import load_archetype
-from babylon_rl.rewards.scoring import SINGLE_TICK_WARNING
+from babylon_rl.rewards.report import SINGLE_TICK_WARNING
 from babylon_rl.rewards.settings import ScoringSettings
+from babylon_rl.store import score_listings
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import scores, trajectories
+from babylon_rl.store.score_listings import ListedGroup
 
 _RECENT_TRAJECTORIES = 2000
-_NAMES = trajectories.c["trajectory_id", "agent_id", "scenario_id", "archetype"]
 
 
-async def list_groups(store: Store) -> list[dict[str, Any]]:
-    """The groups that carry signal."""
-    query = (
-        select(*scores.c["window_id", "group_id", "basis", "reward", "advantage"], *_NAMES)
-        .join_from(scores, trajectories)
-        .where(scores.c.advantage.is_not(None), trajectories.c.trainable)
-        .order_by(scores.c.window_id.nulls_last(), scores.c.group_id, trajectories.c.trajectory_id)
-    )
-    async with store.read() as db:
-        rows = (await db.execute(query)).mappings()
-    groups = [list(members) for _, members in groupby(rows, lambda row: row["group_id"])]
-    return [
-        {name: group[0][name] for name in ("window_id", "scenario_id", "basis")}
-        | {
-            "members": [
-                {name: row[name] for name in ("trajectory_id", "reward", "advantage")}
-                for row in group
-            ]
-        }
-        for group in groups
-    ]
+async def list_groups(
+    store: Store, window_id: str | None = None, limit: int | None = None
+) -> AsyncGenerator[ListedGroup, None]:
+    """Yield the groups that carry signal, oldest first, without holding them all in memory."""
+    listed = 0
+    async with store.read() as db, aclosing(score_listings.stream_groups(db, window_id)) as groups:
+        async for group in groups:
+            if listed == limit:
+                return
+            listed += 1
+            yield group
 
 
 async def explain(
     store: Store, settings: ScoringSettings, trajectory_id: str
 ) -> list[dict[str, Any]]:
-    """Every part of the reward of each trajectory with this id."""
-    shown = scores.c[
-        "window_id", "basis", "reward", "advantage", "dropped", "unjudged", "opinions", "decisions"
-    ]
-    query = select(*_NAMES, *shown).join_from(scores, trajectories)
+    """Return every part of the reward of each trajectory with this id, ready to print as JSON."""
     async with store.read() as db:
-        named = trajectories.c.trajectory_id == storable(trajectory_id)
-        rows = (await db.execute(query.where(named))).mappings().all()
-    if not rows:
+        found = await score_listings.scores_named(db, storable(trajectory_id))
+    if not found:
         raise SettingsError(
             f"No trajectory {trajectory_id!r} is scored. `babylon-rl trajectories` lists the ids; "
             "one in an open window, or kept for evaluation, has no score."
         )
-    own_file = settings.rewards.archetypes_file
-    return [
-        {**row, "weights": load_archetype(row["archetype"], own_file).weights.model_dump()}
-        for row in rows
-    ]
+    explained = []
+    for score in found:
+        weights = load_archetype(score.archetype, settings.rewards.archetypes_file).weights
+        explained.append(score.model_dump(mode="json") | {"weights": weights.model_dump()})
+    return explained
 
 
 async def reward_totals(store: Store) -> dict[str, Any]:
-    states = ("settled", "waiting", "unsettled")
-    query = select(
-        func.count(scores.c.reward),
-        func.count(scores.c.unjudged),
-        func.count().filter(scores.c.single_tick),
-        *(func.coalesce(func.sum(scores.c[state]), 0) for state in states),
-    )
-    newest = select(scores.c.decisions).order_by(scores.c.window_id.desc().nulls_last())
-    newest = newest.limit(_RECENT_TRAJECTORIES)
+    """Return what `status` shows of the scores, with warnings about what is being lost."""
     async with store.read() as db:
-        scored, unjudged, single_ticks, *trades = (await db.execute(query)).one()
-        recent = [decision for made in await db.scalars(newest) for decision in made]
+        totals = await score_listings.total_scores(db)
+        recent = await score_listings.recent_decisions(db, _RECENT_TRAJECTORIES)
         conflicts = await describe_conflicts(db)
-    lost = Counter(
-        it["unknown"] for it in recent if it.get("unknown") and it["state"] == "unsettled"
+    recent_trades = [made for made in recent if made.state not in (None, TradeState.NO_TRADE)]
+    unsettled = Counter(
+        str(made.unknown) for made in recent if made.unknown and made.state is TradeState.UNSETTLED
     )
-    refused = Counter(it["refusal"] for it in recent if it.get("refusal"))
+    refused = Counter(str(made.refusal) for made in recent if made.refusal)
     warnings = [
-        SINGLE_TICK_WARNING if 2 * single_ticks > scored else None,
-        loss_warning(
-            lost, sum(it["state"] in states for it in recent), "recent trades are unsettled"
-        ),
+        SINGLE_TICK_WARNING if 2 * totals.single_ticks > totals.rewarded else None,
+        _unscorable_warning(totals.unscorable),
+        loss_warning(unsettled, len(recent_trades), "recent trades are unsettled"),
         loss_warning(refused, len(recent), "recent replies would not be carried out"),
         conflict_warning(conflicts),
     ]
-    shares = {
-        state: count / (sum(trades) or 1) for state, count in zip(states, trades, strict=True)
-    }
+    trades = totals.model_dump(include={"settled", "waiting", "unsettled"})
+    count = sum(trades.values())
+    shares = {state: in_state / (count or 1) for state, in_state in trades.items()}
     return {
-        "scored": scored,
-        "unjudged": unjudged,
-        "trades": {"count": sum(trades), **shares},
-        "unsettled_by_cause": lost,
+        "scored": totals.rewarded,
+        "unjudged": totals.unjudged,
+        "trades": {"count": count, **shares},
+        "unsettled_by_cause": unsettled,
         "refused_by_cause": refused,
         "warnings": list(filter(None, warnings)),
     }
+
+
+def _unscorable_warning(count: int) -> str | None:
+    if not count:
+        return None
+    return (
+        f"{count:,} trajectories have no score, since they hold a number that is out of range or "
+        "could not be replayed. The run that scored them named them in its log."
+    )

@@ -10,7 +10,7 @@ from babylon_rl.rewards import parts
 from babylon_rl.rewards.archetypes import Archetype
 from babylon_rl.settings import RewardSettings
 
-REWARD_VERSION = 2
+REWARD_VERSION = 3
 """Stored with every score. Raise it when any rule for reading, paying or rewarding a reply
 changes, and all windows are scored again."""
 
@@ -21,6 +21,8 @@ _TIE = 1e-9
 
 @dataclass(frozen=True)
 class Reward:
+    """What a decision is worth, as components with their weights."""
+
     parts: Mapping[str, float | None]
     """None is a part that has no score."""
     weights: Mapping[str, float]
@@ -29,6 +31,7 @@ class Reward:
 
     @property
     def is_known(self) -> bool:
+        """Whether its main part, the P&L or the recorded reward, has a score."""
         return all(self.parts.get(name, 0) is not None for name in _MAIN_PARTS)
 
     @property
@@ -65,9 +68,10 @@ def advantages(group: Sequence[Sequence[Reward]]) -> list[list[float]] | None:
         return None
     known: dict[str, list[float]] = {}
     for member in group:
-        for name, score in (part for earned in member for part in earned.parts.items()):
-            if score is not None:
-                known.setdefault(name, []).append(score)
+        for earned in member:
+            for name, score in earned.parts.items():
+                if score is not None:
+                    known.setdefault(name, []).append(score)
     usual = {name: fmean(scores) for name, scores in known.items()}
     totals = [[earned.total_with(usual) for earned in member] for member in group]
     if is_tied([total for member in totals for total in member]):
@@ -77,4 +81,5 @@ def advantages(group: Sequence[Sequence[Reward]]) -> list[list[float]] | None:
 
 
 def is_tied(values: Sequence[float]) -> bool:
+    """Tell whether these rewards differ only by rounding."""
     return math.isclose(min(values), max(values), rel_tol=_TIE, abs_tol=_TIE)

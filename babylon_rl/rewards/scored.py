@@ -1,22 +1,34 @@
-"""A logged trajectory as it is scored: its decisions' rewards, and its place in its group."""
+"""Trajectories and groups as they are scored: their decisions' rewards, and their advantages."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from hashlib import sha256
 from statistics import fmean
 
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import Archetype
-from babylon_rl.rewards.basis import recorded_reward
+from babylon_rl.rewards.basis import is_single_tick, recorded_reward
 from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import RewardSettings
-from babylon_rl.store.scores import Basis, DecisionScore, DropReason
+from babylon_rl.store.score_queue import ScoredTrade
+from babylon_rl.store.scores import Basis, DecisionScore, DropReason, Opinions, Score
+
+_LONGEST_MARKET = 500
+"""A reply can name anything as its market, and PostgreSQL cannot index a very long name."""
+_LARGEST = 1e100
+"""Numbers up to this size can be added and squared without overflow."""
 
 
 @dataclass
 class ScoredDecision:
+    """One logged decision with its reward, and its advantage once its group is complete."""
+
     place: tuple[int, int]
+    """The index of its step, and of its LLM call within that step."""
     decision: Decision
     reward: Reward
     advantage: float | None = None
@@ -26,12 +38,14 @@ class ScoredDecision:
 
 @dataclass
 class ScoredTrajectory:
+    """One logged trajectory on its way to a score."""
+
     key: str
     trajectory: Trajectory
     basis: Basis
     decisions: list[ScoredDecision]
     markets: set[tuple[str, bool]] = field(default_factory=set)
-    """Those that it shows or trades. A change in one outdates its score."""
+    """The markets that its score depends on: in hindsight those traded, and otherwise all shown."""
     opinions: dict[str, float] = field(default_factory=dict)
     """The judge's and the user's function's scores, where they gave one."""
     bonus: float = 0.0
@@ -41,42 +55,121 @@ class ScoredTrajectory:
     reward: float | None = None
     advantage: float | None = None
     dropped: DropReason | None = None
+    fault: str | None = None
+    """What is wrong with it, if it cannot be scored at all."""
 
     @property
     def settlements(self) -> list[Settlement]:
-        """Only in hindsight does each decision have one of its own."""
+        """The settlement of each decision. Only in hindsight does each have one of its own."""
         in_hindsight = self.decisions if self.basis is Basis.HINDSIGHT else []
         return [scored.decision.settlement for scored in in_hindsight]
 
     def count(self, state: TradeState) -> int:
+        """Count its trades that are in this state."""
         return sum(settlement.state is state for settlement in self.settlements)
 
-    def decision_scores(self) -> list[DecisionScore]:
-        """Return its decisions as they are stored, and as `score --explain` shows them."""
-        rows = []
+    def drop_if_out_of_range(self, what: str, number: float | None) -> bool:
+        """Drop it, and return True, if this number of its would overflow or is not a number."""
+        if number is None or abs(number) <= _LARGEST:
+            return False
+        self.dropped = DropReason.OUT_OF_RANGE
+        self.fault = f"its {what} is {number:g}"
+        self.decisions = []
+        return True
+
+    def as_score(self, rules: str, group_id: str, window_id: str | None) -> Score:
+        """Return it as it is stored."""
+        deadlines = [settlement.waits_until for settlement in self.settlements]
+        return Score(
+            key=self.key,
+            rules=rules,
+            group_id=group_id,
+            window_id=window_id,
+            basis=self.basis,
+            reward=self.reward,
+            advantage=self.advantage,
+            dropped=self.dropped,
+            decisions=list(map(self._decision_score, self.decisions)),
+            opinions=Opinions(
+                function=self.opinions.get("function"),
+                judge=self.opinions.get("judge"),
+                bonus=self.bonus,
+                explanation=self.explanation,
+            ),
+            unjudged=self.unjudged,
+            single_tick=self.basis is Basis.EPISODE and is_single_tick(self.trajectory),
+            settled=self.count(TradeState.SETTLED),
+            waiting=self.count(TradeState.WAITING),
+            unsettled=self.count(TradeState.UNSETTLED),
+            recheck_at=min(filter(None, deadlines), default=None),
+        )
+
+    def _decision_score(self, scored: ScoredDecision) -> DecisionScore:
+        decision, settlement = scored.decision, scored.decision.settlement
+        is_rewarded = self.reward is not None and scored.reward.is_known
+        in_hindsight = self.basis is Basis.HINDSIGHT
         # With no time, no outcome can ever turn up for it, so all that it offers is its example.
         is_bare = self.trajectory.hour is None and self.trajectory.total_reward is None
-        is_demonstration = is_bare and self.dropped is DropReason.NO_REWARD
-        for scored in self.decisions:
-            decision, settlement = scored.decision, scored.decision.settlement
-            is_rewarded = self.reward is not None and scored.reward.is_known
-            in_hindsight = self.basis is Basis.HINDSIGHT
-            row = DecisionScore(
-                place=scored.place,
-                stake=decision.stake_share,
-                parts=dict(scored.reward.parts),
-                state=settlement.state if in_hindsight else None,
-                profit=decision.profit if "pnl" in scored.reward.parts else None,
-                market=settlement.cluster if in_hindsight else None,
-                refusal=decision.refusal,
-                unknown=settlement.unknown if in_hindsight else None,
-                reward=scored.reward.total if is_rewarded else None,
-                advantage=scored.advantage,
-                lists_actions=in_hindsight and scored.lists_actions,
-                demonstration=is_demonstration,
-            )
-            rows.append(row)
-        return rows
+        return DecisionScore(
+            place=scored.place,
+            stake=decision.stake_share,
+            parts=dict(scored.reward.parts),
+            state=settlement.state if in_hindsight else None,
+            profit=decision.profit if "pnl" in scored.reward.parts else None,
+            market=settlement.cluster if in_hindsight else None,
+            refusal=decision.refusal,
+            unknown=settlement.unknown if in_hindsight else None,
+            reward=scored.reward.total if is_rewarded else None,
+            advantage=scored.advantage,
+            lists_actions=in_hindsight and scored.lists_actions,
+            demonstration=is_bare and self.dropped is DropReason.NO_REWARD,
+        )
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    """Trajectories that are measured against each other, with any of them that are dropped."""
+
+    basis: Basis
+    archetype: Archetype
+    members: list[ScoredTrajectory]
+
+    @property
+    def id(self) -> str:
+        """A digest of its members' keys."""
+        return digest(*sorted(scored.key for scored in self.members))
+
+    @property
+    def ready(self) -> list[ScoredTrajectory]:
+        """The members that have not been dropped."""
+        return [scored for scored in self.members if not scored.dropped]
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether the judge failed to score any of its members."""
+        return any(scored.unjudged for scored in self.members)
+
+    def scores(self, rules: str, window_id: str | None) -> list[Score]:
+        """Return its members' scores as they are stored."""
+        group_id = self.id
+        return [scored.as_score(rules, group_id, window_id) for scored in self.members]
+
+    def trades(self) -> set[ScoredTrade]:
+        """Return the trades whose results it depends on, if it is scored in hindsight."""
+        return self._dependencies() if self.basis is Basis.HINDSIGHT else set()
+
+    def markets_shown(self) -> set[tuple[datetime, str, bool]]:
+        """Return the markets whose results could give it hindsight, each with its hour."""
+        shown = set() if self.basis is Basis.HINDSIGHT else self._dependencies()
+        return {(found.hour, found.market, found.is_prediction) for found in shown}
+
+    def _dependencies(self) -> set[ScoredTrade]:
+        return {
+            ScoredTrade(scored.key, storable(market)[:_LONGEST_MARKET], is_prediction, hour)
+            for scored in self.members
+            if (hour := scored.trajectory.hour)
+            for market, is_prediction in scored.markets
+        }
 
 
 def score_trajectory(
@@ -88,7 +181,7 @@ def score_trajectory(
     settings: RewardSettings,
 ) -> ScoredTrajectory:
     """Reward each decision, and drop a trajectory that has nothing to be measured by yet."""
-    decisions = []
+    scored = ScoredTrajectory(key, trajectory, basis, [])
     for env in envs:
         decision = env.logged
         if basis is Basis.EPISODE:  # Each decision is credited with the whole episode's P&L.
@@ -101,16 +194,31 @@ def score_trajectory(
         else:
             earned = reward(decision, archetype, settings)
         lists_actions = env.call.is_live_format and bool(env.call.board.quotes)
-        decisions.append(
+        scored.decisions.append(
             ScoredDecision(env.call.place, decision, earned, lists_actions=lists_actions)
         )
-    markets = {market for env in envs for market in env.call.markets}
-    scored = ScoredTrajectory(key, trajectory, basis, decisions, markets)
+        scored.markets |= env.markets_traded if basis is Basis.HINDSIGHT else env.call.markets
     if scored.count(TradeState.WAITING):
         scored.dropped = DropReason.WAITING
-    elif not any(decision.reward.is_known for decision in decisions):
+    elif not any(decision.reward.is_known for decision in scored.decisions):
         scored.dropped = DropReason.NO_REWARD
+    for made in list(scored.decisions):
+        scored.drop_if_out_of_range("reward", made.reward.total)
+        scored.drop_if_out_of_range("profit", made.decision.profit)
+        scored.drop_if_out_of_range("stake over its balance", made.decision.stake_share)
     return scored
+
+
+def hold_back_if_only_trades_wait(group: Sequence[ScoredTrajectory]) -> None:
+    """Make a whole group wait if some of its trades do, and none has settled.
+
+    Those who did not trade would otherwise be trained on now, with no trade to be measured against.
+    """
+    any_waits = any(scored.dropped is DropReason.WAITING for scored in group)
+    ready = [scored for scored in group if not scored.dropped]
+    if any_waits and not any(scored.count(TradeState.SETTLED) for scored in ready):
+        for scored in ready:
+            scored.dropped = DropReason.WAITING
 
 
 def add_opinion(
@@ -120,11 +228,16 @@ def add_opinion(
     weight: float,
 ) -> None:
     """Add scores that mean something only beside each other. A missing one counts as their mean."""
-    known = {key: score for key, score in scores.items() if score is not None}
+    rated = []
     for scored in compared:
-        if scored.key in known:
-            scored.opinions[name] = known[scored.key]
-            scored.bonus += weight * (known[scored.key] - fmean(known.values()))
+        score = scores[scored.key]
+        if score is None or scored.drop_if_out_of_range(f"{name} score", max(weight, 1) * score):
+            continue
+        scored.opinions[name] = score
+        rated.append(scored)
+    mean = fmean(scored.opinions[name] for scored in rated) if rated else 0
+    for scored in rated:
+        scored.bonus += weight * (scored.opinions[name] - mean)
 
 
 def assign_advantages(group: Sequence[ScoredTrajectory]) -> None:
@@ -133,7 +246,7 @@ def assign_advantages(group: Sequence[ScoredTrajectory]) -> None:
         if scored.basis is Basis.OPINION and not scored.opinions:
             scored.dropped = scored.dropped or DropReason.NO_REWARD
     members = [scored for scored in group if not scored.dropped]
-    known = [[it for it in member.decisions if it.reward.is_known] for member in members]
+    known = [[made for made in member.decisions if made.reward.is_known] for member in members]
     for member, decisions in zip(members, known, strict=True):
         for decision in decisions:
             decision.reward = replace(decision.reward, bonus=member.bonus)
@@ -147,3 +260,8 @@ def assign_advantages(group: Sequence[ScoredTrajectory]) -> None:
         member.advantage = fmean(values)
         for decision, value in zip(decisions, values, strict=True):
             decision.advantage = value
+
+
+def digest(*parts: object) -> str:
+    """Return a short digest of any values that have a stable `repr`."""
+    return sha256(ascii(parts).encode()).hexdigest()[:16]

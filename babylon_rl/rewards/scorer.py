@@ -1,152 +1,226 @@
-"""Scoring one window: who is grouped with whom, and each reward source in turn."""
+"""Scoring groups: who is grouped with whom, and each source of reward in turn."""
 
 import asyncio
+import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from hashlib import sha256
-from typing import TYPE_CHECKING, Any
-
-from sqlalchemy import Row
-from sqlalchemy.ext.asyncio import AsyncConnection
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from babylon_rl.envs.loading import ReplayLoader
-from babylon_rl.game.decision import TradeState
+from babylon_rl.envs.recorded import RecordedCall
+from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.errors import SettingsError
 from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.schema import Trajectory
+from babylon_rl.ingestion.scopes import worlds_of
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.rewards.archetypes import load_archetypes
+from babylon_rl.rewards import groups as grouping
+from babylon_rl.rewards.archetypes import Archetype, load_archetypes
 from babylon_rl.rewards.basis import choose_basis
-from babylon_rl.rewards.groups import Member, even_parts, split
+from babylon_rl.rewards.groups import Peers, even_parts, split
 from babylon_rl.rewards.reward import REWARD_VERSION
 from babylon_rl.rewards.scored import (
+    ScoredGroup,
     ScoredTrajectory,
     add_opinion,
     assign_advantages,
+    digest,
+    hold_back_if_only_trades_wait,
     score_trajectory,
 )
 from babylon_rl.rewards.settings import ScoringSettings
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.settings.plugins import Plugin
+from babylon_rl.store.database import Connection
+from babylon_rl.store.score_queue import GroupMember
 from babylon_rl.store.scores import Basis, DropReason
 
 if TYPE_CHECKING:
     from babylon_rl.rewards.judge import Judge
 
 
-@dataclass(frozen=True)
-class Group:
-    basis: Basis
-    archetype: str
-    members: list[ScoredTrajectory]
+@dataclass
+class _Replayed:
+    """A trajectory with an environment for each of its decisions, or the fault that stopped it."""
 
-    @property
-    def id(self) -> str:
-        return digest(*(scored.key for scored in self.members))
+    trajectory: Trajectory
+    calls: list[RecordedCall] = field(default_factory=list)
+    markets: set[tuple[str, bool]] = field(default_factory=set)
+    """The markets whose history is to be loaded for it."""
+    envs: list[ReplayEnv] = field(default_factory=list)
+    fault: str | None = None
+
+    @contextmanager
+    def containing_faults(self) -> Iterator[None]:
+        """Keep a fault in reading or paying this trajectory from stopping all the others."""
+        try:
+            with _naming(self.trajectory):
+                yield
+        except SettingsError:
+            raise
+        except Exception as error:
+            self.fault = f"it could not be replayed ({error!r})"
+            self.calls, self.envs = [], []
 
 
 class Scorer:
+    """Works out scores under one set of settings, at one moment. It stores nothing."""
+
     def __init__(self, settings: ScoringSettings, judge: "Judge | None" = None) -> None:
         self.settings = settings
         self.judge = judge
-        self.loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
-        self.now = self.loader.options.now
         rewards = settings.rewards
+        self.loader = ReplayLoader(rewards, settings.rules, settings.ingest)
+        self.now = self.loader.options.now
         self.archetypes = load_archetypes(rewards.archetypes_file)
         self.function = Plugin("rewards.function", rewards.function) if rewards.function else None
+        judging = {"model", "weight", "use_recorded", "seed", "reasoning_effort"}
         inputs = digest(
             settings.rules.model_dump_json(),
             settings.windows.hours,
             settings.ingest.min_call_chars,
             rewards.model_dump_json(),
-            settings.judge.model_dump_json(
-                include={"model", "weight", "use_recorded", "seed", "reasoning_effort"}
-            ),
+            settings.judge.model_dump_json(include=judging),
             settings.judge.url is None or settings.judge.use_recorded,
             self.archetypes,
             self.loader.quote_parser and self.loader.quote_parser.version,
             self.function and self.function.version,
         )
         self.rules = f"v{REWARD_VERSION}-{inputs}"
-        """Changes with anything that a score depends on."""
+        """A digest that changes with any setting or code that a score depends on."""
 
     async def form_groups(
-        self, db: AsyncConnection, rows: Sequence[Row[*tuple[Any, ...]]], window: Window | None
-    ) -> list[Group]:
-        rewards = self.settings.rewards
-        loaded = await load_trajectories(db, [row.key for row in rows])
-        envs = await self.loader.load(db, loaded, window)
-        alike = defaultdict[tuple[str | None, str, bool], list[Member]](list)
-        for row in rows:
-            archetype = row.archetype if row.archetype in self.archetypes else DEFAULT_ARCHETYPE
-            has_history = any(env.history.source for env in envs[row.key])
-            member = Member(row.key, row.market, row.start_time)
-            alike[row.scenario_id, archetype, has_history].append(member)
+        self, db: Connection, members: Sequence[GroupMember], window: Window | None
+    ) -> list[Peers]:
+        """Group one window's trajectories by scenario and archetype.
+
+        Those whose source has market tables are kept apart from those whose source has none. A
+        crowd that is too large to load at once has its basis chosen now, from an even sample.
+        """
+        with_history = await worlds_of(db, [member.key for member in members]) if window else {}
+        crowds = defaultdict[tuple[str | None, str, bool], list[GroupMember]](list)
+        for member in members:
+            is_known = member.archetype in self.archetypes
+            archetype = member.archetype if is_known else DEFAULT_ARCHETYPE
+            crowds[member.scenario_id, archetype, member.key in with_history].append(member)
+        found = []
+        for (_, archetype, _), crowd in crowds.items():
+            parts = split(crowd, self.settings.rewards.max_group_size)
+            peers = Peers(archetype, [[member.key for member in part] for part in parts])
+            if len(crowd) <= grouping.PAGE_SIZE:
+                found.append(peers)
+                continue
+            sample = sorted(peers.keys)[:: math.ceil(len(crowd) / grouping.PAGE_SIZE)]
+            replayed = await self._replay(db, sample, window, all_markets=True)
+            basis = _basis_of(list(replayed.values()))
+            found += (Peers(archetype, [keys], basis) for keys in peers.groups)
+        return found
+
+    async def reward(
+        self, db: Connection, page: Sequence[Peers], window: Window | None
+    ) -> list[ScoredGroup]:
+        """Load a page of groups, and give each of their decisions its own reward."""
+        needs_basis = any(peers.basis is None for peers in page)
+        page_keys = [key for peers in page for key in peers.keys]
+        replayed = await self._replay(db, page_keys, window, all_markets=needs_basis)
         groups = []
-        for (_, archetype, _), members in alike.items():
-            keys = [member.key for member in members]
-            basis = choose_basis(
-                [loaded[key] for key in keys], [env for key in keys for env in envs[key]]
-            )
-            peers = {
-                member: score_trajectory(
-                    key, loaded[key], envs[key], basis, self.archetypes[archetype], rewards
-                )
-                for key, member in zip(keys, members, strict=True)
-            }
-            _hold_back_if_only_trades_wait(list(peers.values()))
-            if left_out := [scored for scored in peers.values() if scored.dropped]:
-                groups.append(Group(basis, archetype, left_out))
-            if ready := [member for member, scored in peers.items() if not scored.dropped]:
-                groups += (
-                    Group(basis, archetype, [peers[member] for member in part])
-                    for part in split(ready, rewards.max_group_size)
-                )
+        for peers in page:
+            basis = peers.basis or _basis_of([replayed[key] for key in peers.keys])
+            archetype = self.archetypes.get(peers.archetype, self.archetypes[DEFAULT_ARCHETYPE])
+            for keys in peers.groups:
+                members = [self._reward(key, replayed[key], basis, archetype) for key in keys]
+                hold_back_if_only_trades_wait(members)
+                groups.append(ScoredGroup(basis, archetype, members))
         return groups
 
-    async def finish(self, group: Group) -> None:
-        """Add the opinions, and then the advantages."""
-        archetype = self.archetypes[group.archetype]
-        members = [scored for scored in group.members if not scored.dropped]
-        if self.function:
-            scores = {scored.key: self.function(scored.trajectory) for scored in members}
-            add_opinion(members, "function", scores, self.settings.rewards.function_weight)
-        if self.settings.judge.use_recorded:
-            scores = {scored.key: scored.trajectory.ai_judge_reward for scored in members}
-            add_opinion(members, "judge", scores, self.settings.judge.weight)
-        elif self.judge and len(members) > 1:
-            await self._ask_judge(self.judge, members, archetype.rubric)
-        assign_advantages(group.members)
+    async def compare(self, groups: Sequence[ScoredGroup]) -> None:
+        """Add the opinions of the user's function and of the judge, and then the advantages."""
+        for group in groups:
+            self._add_local_opinions(group)
+        if self.judge:
+            await asyncio.gather(*(self._ask_judge(self.judge, group) for group in groups))
+        for group in groups:
+            assign_advantages(group.members)
 
-    async def _ask_judge(
-        self, judge: "Judge", members: list[ScoredTrajectory], rubric: str
-    ) -> None:
+    async def _replay(
+        self, db: Connection, keys: Sequence[str], window: Window | None, *, all_markets: bool
+    ) -> dict[str, _Replayed]:
+        """Load and pay trajectories. Only choosing a basis needs the markets that none traded."""
+        loaded = await load_trajectories(db, keys)
+        replayed = {key: _Replayed(trajectory) for key, trajectory in loaded.items()}
+        for item in replayed.values():
+            with item.containing_faults():
+                item.calls = self.loader.calls_of(item.trajectory)
+                for call in item.calls:
+                    item.markets |= self.loader.env_of(call).markets_traded
+                    if all_markets:
+                        item.markets |= call.markets
+        markets = {key: item.markets for key, item in replayed.items()}
+        histories = await self.loader.histories(db, markets, window)
+        for key, item in replayed.items():
+            with item.containing_faults():
+                item.envs = [self.loader.env_of(call, histories.get(key)) for call in item.calls]
+                for env in item.envs:
+                    _ = env.logged  # It is paid here, where a fault is contained, and then cached.
+        return replayed
+
+    def _reward(
+        self, key: str, replayed: _Replayed, basis: Basis, archetype: Archetype
+    ) -> ScoredTrajectory:
+        trajectory = replayed.trajectory
+        if replayed.fault is None:
+            with replayed.containing_faults():
+                return score_trajectory(
+                    key, trajectory, replayed.envs, basis, archetype, self.settings.rewards
+                )
+        return ScoredTrajectory(
+            key, trajectory, basis, [], dropped=DropReason.ERROR, fault=replayed.fault
+        )
+
+    def _add_local_opinions(self, group: ScoredGroup) -> None:
+        if self.function:
+            scores = {}
+            for scored in group.ready:
+                with _naming(scored.trajectory):
+                    scores[scored.key] = self.function(scored.trajectory)
+            add_opinion(group.ready, "function", scores, self.settings.rewards.function_weight)
+        if self.settings.judge.use_recorded:
+            scores = {scored.key: scored.trajectory.ai_judge_reward for scored in group.ready}
+            add_opinion(group.ready, "judge", scores, self.settings.judge.weight)
+
+    async def _ask_judge(self, judge: "Judge", group: ScoredGroup) -> None:
         from babylon_rl.rewards.judge import MAX_COMPARED
         from babylon_rl.rewards.judge_client import JudgeError
 
         async def compare(compared: list[ScoredTrajectory]) -> None:
+            shown = {scored.key: scored.trajectory for scored in compared}
             try:
-                marks = await judge.compare({one.key: one.trajectory for one in compared}, rubric)
+                answers = await judge.compare(shown, group.archetype.rubric)
             except JudgeError as error:
                 for scored in compared:
                     scored.unjudged = str(error)
                 return
-            scores = {key: mark.score for key, mark in marks.items()}
+            scores = {key: answer.score for key, answer in answers.items()}
             add_opinion(compared, "judge", scores, self.settings.judge.weight)
             for scored in compared:
-                scored.explanation = marks[scored.key].explanation
+                scored.explanation = answers[scored.key].explanation
 
-        await asyncio.gather(*map(compare, even_parts(members, MAX_COMPARED)))
-
-
-def digest(*parts: object) -> str:
-    return sha256(ascii(parts).encode()).hexdigest()[:16]
+        if len(group.ready) > 1:
+            await asyncio.gather(*map(compare, even_parts(group.ready, MAX_COMPARED)))
 
 
-def _hold_back_if_only_trades_wait(peers: list[ScoredTrajectory]) -> None:
-    """Those who held would otherwise be trained on now, with no trade to be measured against."""
-    any_waits = any(scored.dropped is DropReason.WAITING for scored in peers)
-    if any_waits and not any(
-        scored.count(TradeState.SETTLED) for scored in peers if not scored.dropped
-    ):
-        for scored in peers:
-            scored.dropped = scored.dropped or DropReason.WAITING
+def _basis_of(peers: Sequence[_Replayed]) -> Basis:
+    envs = [env for replayed in peers for env in replayed.envs]
+    return choose_basis([replayed.trajectory for replayed in peers], envs)
+
+
+@contextmanager
+def _naming(trajectory: Trajectory) -> Iterator[None]:
+    """Add the trajectory's id to an error from one of the user's own functions."""
+    try:
+        yield
+    except SettingsError as error:
+        named = f"Cannot score trajectory {trajectory.trajectory_id!r}: {error}"
+        raise SettingsError(named) from error.__cause__

@@ -5,6 +5,7 @@ import math
 import os
 import pkgutil
 import sys
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -37,7 +38,8 @@ class Plugin:
             return float(value) if value is not None and math.isfinite(value) else None
         except Exception as error:
             raise SettingsError(
-                f"{self.name} failed ({error!r}). It must return a number, or None if it has none."
+                f"{self.name} failed ({error!r}). It must return a number, or None if it has "
+                f"none.\n{traceback.format_exc().rstrip()}"
             ) from error
 
     def text(self, *arguments: Any) -> str:

@@ -6,12 +6,12 @@ from enum import StrEnum
 from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter
-from sqlalchemy import func, or_, select, update
+from sqlalchemy import select, update
 
 from babylon_rl.game.decision import MissingFact, TradeState
 from babylon_rl.game.orders import Refusal
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.tables import scores, trajectories
+from babylon_rl.store.tables import scores
 
 OUTDATED = ""
 """What a score's `rules` becomes once something that it depends on has changed."""
@@ -37,6 +37,10 @@ class DropReason(StrEnum):
     WAITING = "waiting"
     ALONE = "alone"
     TIED = "tied"
+    OUT_OF_RANGE = "out_of_range"
+    """One of its numbers is not finite, or so large that sums of it would overflow."""
+    ERROR = "error"
+    """Reading or paying its decisions failed."""
 
 
 def _is_none(value: object) -> bool:
@@ -102,17 +106,7 @@ class Score(BaseModel):
     unsettled: int
     """This and the two before it count its trades in each state."""
     recheck_at: datetime | None
-    """When it is scored again even if nothing changes, as a trade stops waiting then."""
-
-
-class ScoreBacklog(BaseModel):
-    """How many trajectories of closed windows the next scoring would work on, by cause."""
-
-    unscored: int
-    outdated: int
-    """Their markets or records have changed since, or a trade has stopped waiting."""
-    other_settings: int
-    """They were scored under other settings, or by another release."""
+    """When its group is scored again: as a trade stops waiting, or at once after a new result."""
 
 
 _DECISIONS = TypeAdapter(list[DecisionScore])
@@ -130,7 +124,7 @@ def dump_decisions(decisions: list[DecisionScore]) -> Any:
 
 async def get_scores(db: Connection, keys: Sequence[str]) -> dict[str, Score]:
     """Return the scores of these trajectories by key, leaving out those that have none."""
-    found = {}
+    found: dict[str, Score] = {}
     for page in pages(keys):
         rows = await db.execute(select(scores).where(scores.c.key.in_(page)))
         found |= {row.key: Score.model_validate(row, from_attributes=True) for row in rows}
@@ -141,21 +135,3 @@ async def outdate_scores(db: Connection, keys: Sequence[str]) -> None:
     """Mark the scores of these trajectories as out of date, so that they are scored again."""
     for page in pages(keys):
         await db.execute(update(scores).where(scores.c.key.in_(page)).values(rules=OUTDATED))
-
-
-async def count_backlog(
-    db: Connection, rules: str, closed_before: datetime, now: datetime
-) -> ScoreBacklog:
-    """Count the trajectories whose scores are missing, or are not those that `rules` would give."""
-    hour, stored = trajectories.c.hour, scores.c.rules
-    stopped_waiting = (stored == rules) & (scores.c.recheck_at <= now) & (scores.c.waiting > 0)
-    query = (
-        select(
-            func.count().filter(stored.is_(None)).label("unscored"),
-            func.count().filter(or_(stored == OUTDATED, stopped_waiting)).label("outdated"),
-            func.count().filter(stored.not_in([rules, OUTDATED])).label("other_settings"),
-        )
-        .select_from(trajectories.outerjoin(scores))
-        .where(trajectories.c.trainable, hour.is_(None) | (hour < closed_before))
-    )
-    return ScoreBacklog.model_validate((await db.execute(query)).one(), from_attributes=True)

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Dialect,
     Double,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -20,9 +21,10 @@ from sqlalchemy import (
     TypeDecorator,
     UniqueConstraint,
     false,
+    text,
 )
 
-REVISION = "0005"
+REVISION = "0006"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -54,6 +56,10 @@ def _created() -> Column[datetime]:
 
 def _required(name: str, *details: Any, index: bool = False) -> Column[Any]:
     return Column(name, *details, nullable=False, index=index)
+
+
+def _partial_index(name: str, column: str, condition: str) -> Index:
+    return Index(name, column, sqlite_where=text(condition), postgresql_where=text(condition))
 
 
 def _withdrawn() -> Column[bool]:
@@ -142,6 +148,7 @@ records = Table(
 ungrouped_hours = Table("ungrouped_hours", metadata, _serial(), Column("hour", UtcTime))
 
 # Each window that has trajectories. The one with no start gathers those that have no time.
+# `scored_under` is the rules that all its scores were made under, until its trajectories change.
 windows = Table(
     "windows",
     metadata,
@@ -155,6 +162,7 @@ windows = Table(
     Column("min_pnl", Double),
     Column("mean_pnl", Double),
     Column("max_pnl", Double),
+    Column("scored_under", Text),
 )
 
 # What was set aside. `rules` is set when other settings could admit it.
@@ -286,7 +294,7 @@ market_changes = Table(
     Column("last", UtcTime),
 )
 
-# The markets on which each hour's scores depend.
+# The markets that each hour's prompts show, where it is not yet scored in hindsight.
 scored_markets = Table(
     "scored_markets",
     metadata,
@@ -314,7 +322,19 @@ scores = Table(
     _required("settled", Integer),
     _required("waiting", Integer),
     _required("unsettled", Integer),
-    Column("recheck_at", UtcTime),
+    Column("recheck_at", UtcTime, index=True),
+    _partial_index("ix_scores_unjudged", "window_id", "unjudged IS NOT NULL"),
+    _partial_index("ix_scores_outdated", "key", "rules = ''"),
+)
+
+# The markets that each trajectory traded, where it is scored in hindsight.
+scored_trades = Table(
+    "scored_trades",
+    metadata,
+    _key("key"),
+    _key("market", index=True),
+    _key("is_prediction", Boolean),
+    _required("hour", UtcTime, index=True),
 )
 
 # The judge's answers, by a digest of the request.

@@ -8,11 +8,11 @@ from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Select, Subquery, case, func, select, true
+from sqlalchemy import ColumnElement, Select, Subquery, case, func, select
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.scores import Basis, DecisionScore, read_decisions
+from babylon_rl.store.scores import Basis, DecisionScore, DropReason, read_decisions
 from babylon_rl.store.tables import batch_members, scores, trajectories, versions
 
 _WINDOWS_SAMPLED_TOGETHER = 24
@@ -56,7 +56,7 @@ def has_signal(signal: Signal) -> ColumnElement[bool]:
         return scores.c.advantage.is_not(None)
     if signal is Signal.OUTCOME:
         return (scores.c.basis == Basis.HINDSIGHT) & scores.c.reward.is_not(None)
-    return true()
+    return scores.c.dropped.is_distinct_from(DropReason.ERROR)
 
 
 async def count_scored(db: Connection, archetype: str, signal: Signal) -> int:

@@ -119,12 +119,10 @@ async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monk
     monkeypatch.setattr(ModelPool, "player", oracle_for_adapters)
     result = await run()
     assert (result.outcome, result.live_version) == ("promoted", "v1.0.0")
-    windows = {f"window-2025-01-01t0{hour}" for hour in range(3)}
-    table = json.loads((await Artifact.aget(min(windows))).data)
-    assert {("groups kept", ""), ("groups dropped", "alone"), ("rewards", "spread")} <= {
-        (row["what"], row["detail"]) for row in table
-    }
-    assert await artifacts_since(started) == windows | {"fit-progress", "fit-curve", "report"} | {
+    table = json.loads((await Artifact.aget("score")).data)
+    assert [row["window"] for row in table] == [f"2025-01-01T0{hour}:00" for hour in (2, 1, 0)]
+    assert {"groups_kept", "groups_dropped", "spread"} <= table[0].keys()
+    assert await artifacts_since(started) == {"fit-progress", "fit-curve", "report"} | {
         task.name.replace("_", "-") for task in STAGES
     }
     assert all(task.retries and task.timeout_seconds for task in STAGES)

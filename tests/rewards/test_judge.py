@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -13,8 +14,7 @@ from babylon_rl import load_settings, parse_trajectory
 from babylon_rl.errors import SettingsError
 from babylon_rl.rewards.judge_prompt import BYTES_PER_TOKEN, judge_messages
 from babylon_rl.rewards.lookup import reward_totals
-from babylon_rl.rewards.scoring import score
-from tests.records import call, row, steps
+from tests.records import START, WINDOW, call, row, steps
 
 
 def agents_shown(request):
@@ -266,11 +266,12 @@ async def test_spending_stops_at_the_cap_and_the_next_run_goes_on(judged, pipeli
     assert len(await judged(**cap)) == 2 * len(first) == 2 * len(server.requests)
 
 
-async def test_status_spends_nothing(judged, pipeline, server, store):
-    await judged(row(1), row(2), tokens_per_run=0)
-    generous = pipeline.settings.judge.model_copy(update={"tokens_per_run": 10**6})
-    await score(store, pipeline.settings.model_copy(update={"judge": generous}), ask_judge=False)
-    assert server.requests == []
+async def test_an_unjudged_backlog_is_left_alone_once_the_budget_is_spent(judged, pipeline):
+    hours = [START - timedelta(hours=n // 2) for n in range(20)]
+    await judged(*(row(n, start=hour) for n, hour in enumerate(hours)), tokens_per_run=0)
+    await judged(tokens_per_run=0)
+    assert [window.window_id for window in pipeline.report.windows] == [WINDOW]
+    assert len(await judged()) == 20
 
 
 async def test_half_an_emoji_and_a_nul_reach_the_judge(judged, server):

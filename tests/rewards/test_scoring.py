@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from babylon_rl.ingestion.ingest import ingest
-from babylon_rl.rewards.groups import Member, split
+from babylon_rl.rewards.groups import split
 from babylon_rl.rewards.lookup import list_groups
 from babylon_rl.rewards.scoring import score
+from babylon_rl.store.score_queue import GroupMember
 from tests.records import START, WINDOW, art, lines, native, put, row
 
 
@@ -26,12 +27,12 @@ def advantages(store, settings, logs):
         await score(store, settings)
         found = [
             {
-                one["trajectory_id"]: round(
-                    one["advantage"] * (100 if group["basis"] == "episode" else 1), 9
+                member.trajectory_id: round(
+                    member.advantage * (100 if group.basis == "episode" else 1), 9
                 )
-                for one in group["members"]
+                for member in group.members
             }
-            for group in await list_groups(store)
+            async for group in list_groups(store)
         ]
         return sorted(found, key=sorted)
 
@@ -52,16 +53,19 @@ async def test_a_small_difference_stays_small(advantages):
 )
 def test_a_crowd_splits_with_nobody_lost_or_alone(markets, size):
     members = [
-        Member(f"{n:02}", market, START + timedelta(seconds=n)) for n, market in enumerate(markets)
+        GroupMember(f"{n:02}", market, START + timedelta(seconds=n))
+        for n, market in enumerate(markets)
     ]
     groups = split(members, size)
-    assert sorted(one.key for group in groups for one in group) == [one.key for one in members]
+    assert sorted(member.key for group in groups for member in group) == [
+        member.key for member in members
+    ]
     assert all(2 <= len(group) <= size for group in groups)
 
 
 def test_a_crowd_splits_by_market_and_then_by_time():
-    members = [Member(str(n), "ab"[n % 2], START + timedelta(seconds=n)) for n in range(8)]
-    assert ["".join(one.key for one in group) for group in split(members[::-1], 3)] == [
+    members = [GroupMember(str(n), "ab"[n % 2], START + timedelta(seconds=n)) for n in range(8)]
+    assert ["".join(member.key for member in group) for group in split(members[::-1], 3)] == [
         "02",
         "46",
         "13",
@@ -126,9 +130,10 @@ async def test_a_late_trajectory_joins_its_window_and_only_that_is_scored_again(
 
 def test_in_a_crowd_those_who_waited_are_compared_with_those_who_traded():
     members = [
-        Member(str(n), market, START) for n, market in enumerate(["a", "a", "b", "b", None, None])
+        GroupMember(str(n), market, START)
+        for n, market in enumerate(["a", "a", "b", "b", None, None])
     ]
-    assert [[one.market for one in group] for group in split(members, 3)] == [
+    assert [[member.market for member in group] for group in split(members, 3)] == [
         ["a", "a", None],
         ["b", "b", None],
     ]

@@ -123,6 +123,14 @@ async def test_a_users_function(pipeline, tmp_path):
             await pipeline(settings={"rewards.function": path})
 
 
+async def test_an_error_in_a_users_function_names_the_trajectory_and_the_line(pipeline, tmp_path):
+    put(tmp_path / "picky.py", "def reward(t):\n    return {'agent-1': 1}[t.agent_id]")
+    with pytest.raises(SettingsError, match="trajectory 't2'") as caught:
+        await pipeline(tick(1), tick(2), settings={"rewards.function": "picky:reward"})
+    assert 'picky.py", line 2, in reward' in str(caught.value)
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
 async def test_the_games_judge_scores_are_used_only_when_asked(pipeline):
     assert await pipeline(tick(1, aiJudgeReward=0.6), tick(2, aiJudgeReward=0.8)) == {}
     assert await pipeline(settings={"judge.use_recorded": True}) == SECOND_WINS

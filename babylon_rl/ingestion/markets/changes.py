@@ -16,7 +16,6 @@ from babylon_rl.store.market_changes import (
     hours_with_perpetuals,
     replace_scored_markets,
     scored_markets_named,
-    take_changes,
 )
 
 PRICE_REACH = timedelta(hours=3)
@@ -31,29 +30,38 @@ async def note_scored_markets(
     await replace_scored_markets(db, window.span, map(ScoredMarket._make, markets))
 
 
-async def take_outdated_hours(db: Connection, horizon: timedelta) -> set[datetime]:
-    """Empty the queue, and return the scored hours that its changes bear on."""
+async def outdated_hours(
+    db: Connection, changes: Iterable[MarketChange], horizon: timedelta
+) -> set[datetime]:
+    """Return the hours, of those scored without hindsight, that these changes bear on."""
     outdated: set[datetime] = set()
     by_market = defaultdict[tuple[str, bool], list[MarketChange]](list)
-    for change in await take_changes(db):
-        if change.market is not None:
-            by_market[change.market, change.is_prediction].append(change)
-        elif change.first and change.last:
-            reach = (change.first - PRICE_REACH, change.last + PRICE_REACH)
-            outdated |= await hours_with_perpetuals(db, reach)
+    for change in changes:
+        if change.market is None:
+            outdated |= await hours_with_perpetuals(db, hours_reached(change, horizon))
         else:
-            outdated |= await hours_with_perpetuals(db, None)
+            by_market[change.market, change.is_prediction].append(change)
 
     for scored in await scored_markets_named(db, {market for market, _ in by_market}):
-        changes = by_market.get((scored.market, scored.is_prediction), [])
-        if any(_bears_on(change, scored.hour, horizon) for change in changes):
+        of_market = by_market.get((scored.market, scored.is_prediction), [])
+        if any(_bears_on(change, scored.hour, horizon) for change in of_market):
             outdated.add(scored.hour)
     return outdated
 
 
-def _bears_on(change: MarketChange, hour: datetime, horizon: timedelta) -> bool:
-    """A prediction's outcome settles the hours before it, and a closing price only its own."""
+def hours_reached(change: MarketChange, horizon: timedelta) -> tuple[datetime, datetime] | None:
+    """Return the first and last hours whose scores a change can alter, or None for any hour.
+
+    A prediction's outcome settles the hours before it, and a closing price only its own.
+    """
     if not (change.first and change.last):
-        return True
+        return None
+    if change.market is None:
+        return change.first - PRICE_REACH, change.last + PRICE_REACH
     earliest = change.first - horizon if change.is_prediction else change.first
-    return earliest <= hour <= change.last
+    return earliest, change.last
+
+
+def _bears_on(change: MarketChange, hour: datetime, horizon: timedelta) -> bool:
+    span = hours_reached(change, horizon)
+    return span is None or span[0] <= hour <= span[1]

@@ -1,0 +1,124 @@
+"""Reading scores for people: the groups with signal, one trajectory's score, and the totals."""
+
+from collections.abc import AsyncGenerator
+
+from pydantic import BaseModel
+from sqlalchemy import func, select
+
+from babylon_rl.store.database import Connection
+from babylon_rl.store.scores import Basis, DecisionScore, DropReason, Opinions, read_decisions
+from babylon_rl.store.tables import scores, trajectories
+
+_ROWS_AT_ONCE = 1000
+_NAMES = trajectories.c["trajectory_id", "agent_id", "scenario_id", "archetype"]
+
+
+class ListedMember(BaseModel):
+    """A trajectory that has an advantage."""
+
+    trajectory_id: str
+    reward: float
+    advantage: float
+
+
+class ListedGroup(BaseModel):
+    """A group whose rewards differ."""
+
+    window_id: str | None
+    scenario_id: str | None
+    basis: Basis
+    members: list[ListedMember]
+
+
+class NamedScore(BaseModel):
+    """A trajectory's score, under the names that its log gave it."""
+
+    trajectory_id: str
+    agent_id: str
+    scenario_id: str | None
+    archetype: str
+    window_id: str | None
+    basis: Basis
+    reward: float | None
+    advantage: float | None
+    dropped: DropReason | None
+    unjudged: str | None
+    opinions: Opinions
+    decisions: list[DecisionScore]
+
+
+class ScoreTotals(BaseModel):
+    """Counts over all the stored scores: of trajectories first, and then of trades by state."""
+
+    rewarded: int
+    unjudged: int
+    single_ticks: int
+    unscorable: int
+    settled: int
+    waiting: int
+    unsettled: int
+
+
+async def stream_groups(
+    db: Connection, window_id: str | None = None
+) -> AsyncGenerator[ListedGroup, None]:
+    """Yield the groups that carry signal, of one window or of all, oldest first."""
+    query = (
+        select(*scores.c["window_id", "group_id", "basis", "reward", "advantage"], *_NAMES)
+        .join_from(scores, trajectories)
+        .where(scores.c.advantage.is_not(None), trajectories.c.trainable)
+        .order_by(scores.c.window_id.nulls_last(), scores.c.group_id, trajectories.c.trajectory_id)
+    )
+    if window_id:
+        query = query.where(scores.c.window_id == window_id)
+    group, group_id = None, None
+    result = await db.stream(query)
+    try:
+        async for page in result.partitions(_ROWS_AT_ONCE):
+            for row in page:
+                if group is None or row.group_id != group_id:
+                    if group:
+                        yield group
+                    group_id = row.group_id
+                    group = ListedGroup(
+                        window_id=row.window_id,
+                        scenario_id=row.scenario_id,
+                        basis=row.basis,
+                        members=[],
+                    )
+                group.members.append(ListedMember.model_validate(row, from_attributes=True))
+    finally:
+        await result.close()
+    if group:
+        yield group
+
+
+async def scores_named(db: Connection, trajectory_id: str) -> list[NamedScore]:
+    """Return the score of each trajectory with this id. Logs may use an id more than once."""
+    query = select(scores, *_NAMES).join_from(scores, trajectories)
+    rows = await db.execute(query.where(trajectories.c.trajectory_id == trajectory_id))
+    return [NamedScore.model_validate(row, from_attributes=True) for row in rows]
+
+
+async def total_scores(db: Connection) -> ScoreTotals:
+    """Add up all the stored scores."""
+    is_unscorable = scores.c.dropped.in_([DropReason.ERROR, DropReason.OUT_OF_RANGE])
+    query = select(
+        func.count(scores.c.reward).label("rewarded"),
+        func.count(scores.c.unjudged).label("unjudged"),
+        func.count().filter(scores.c.single_tick).label("single_ticks"),
+        func.count().filter(is_unscorable).label("unscorable"),
+        *(
+            func.coalesce(func.sum(column), 0).label(column.name)
+            for column in scores.c["settled", "waiting", "unsettled"]
+        ),
+    )
+    return ScoreTotals.model_validate((await db.execute(query)).one(), from_attributes=True)
+
+
+async def recent_decisions(db: Connection, trajectory_count: int) -> list[DecisionScore]:
+    """Return the decisions of this many trajectories, from the newest windows first."""
+    newest = scores.c.window_id.desc().nulls_last()
+    keys = select(scores.c.key).order_by(newest).limit(trajectory_count)
+    stored = await db.scalars(select(scores.c.decisions).where(scores.c.key.in_(keys)))
+    return [decision for decisions in stored for decision in read_decisions(decisions)]
