@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -147,6 +148,22 @@ def last_line(log: Path) -> str:
     """Return the last line of a log, shortened for use in an error message."""
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return lines[-1].strip()[:300].rstrip(".") if lines else "it printed nothing"
+
+
+def first_error(log: Path, offset: int = 0) -> str:
+    """Return the first error that a log names after byte `offset`, or else its last line.
+
+    A server that fails to start goes on to report its shutdown, so its last line is seldom the
+    cause.
+    """
+    text = log.read_bytes()[offset:].decode(errors="replace") if log.exists() else ""
+    lines = [line for line in text.splitlines() if "WARNING" not in line]
+    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        if error := re.search(r"\b(\w*(Error|Exception)|error): .+", line):
+            # Pydantic gives its reason on the next line.
+            reason = f" {following.strip()}" if "validation error" in line else ""
+            return (error[0] + reason).strip()[:300].rstrip(".")
+    return last_line(log)
 
 
 def free_port(wanted: int = 0) -> int:

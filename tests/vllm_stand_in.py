@@ -27,6 +27,7 @@ class StandIn:
         self.base_name, self.max_length = base_model, max_length
         self.model, self.roots, self.requests = LocalModel(base_model), {}, []
         self.ignores_adapters = self.refuses_loads = self.is_down = False
+        self.release = "0.35.0"
         self.app = FastAPI()
         self.app.add_api_route("/{path:path}", self.handle, methods=["GET", "POST"])
 
@@ -45,6 +46,9 @@ class StandIn:
 
     def health(self, _):
         return Response()
+
+    def version(self, _):
+        return {"version": self.release}
 
     def models(self, _):
         base = {"id": self.base_name, "root": self.base_name, "parent": None}

@@ -18,10 +18,11 @@ async def serve(
     from babylon_rl.cli.http import serve_http
     from babylon_rl.gateway.app import gateway_app
 
-    async with open_store(settings := call.settings()):
+    settings = call.settings()
+    async with open_store(settings):
         pass  # A store that cannot be opened should say so in a sentence.
-    lacking = None if settings.api_key or settings.agent_keys else "BABYLON_RL_API_KEY"
-    await serve_http(gateway_app(settings), host, port, call.out, lacking)
+    missing_secret = None if settings.api_key or settings.agent_keys else "BABYLON_RL_API_KEY"
+    await serve_http(gateway_app(settings), host, port, call.out, missing_secret)
 
 
 @command()

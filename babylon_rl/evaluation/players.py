@@ -12,6 +12,7 @@ from babylon_rl.evaluation.runner import Episode, Player
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.backend import InferenceBackend, prove_effect
 from babylon_rl.models.chat import Sampling
+from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import vllm_url
@@ -59,7 +60,7 @@ class ModelPool:
     def __init__(self, settings: Settings, stack: ExitStack) -> None:
         self.settings = settings
         self._stack = stack
-        self._local = dict[str, InferenceBackend]()
+        self._local = dict[tuple[str, str | None], InferenceBackend]()
         self.sampling = Sampling(settings.benchmark.reply_tokens)
         url = stack.enter_context(vllm_url(settings))
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
@@ -104,12 +105,15 @@ class ModelPool:
     def _host(self, model: Model) -> tuple[InferenceBackend, str | None]:
         if self._vllm:
             return self._vllm.select(model.base)
-        if model.base not in self._local:
+        revision = revision_to_serve(model.base, model.adapter, self.settings.training)
+        if (model.base, revision) not in self._local:
             from babylon_rl.models.local import LocalModel  # A run with vLLM needs no torch.
 
-            batch_size = self.settings.benchmark.batch_size
-            self._local[model.base] = LocalModel(model.base, self.settings.hardware, batch_size)
-        return self._local[model.base], None
+            hardware, batch_size = self.settings.hardware, self.settings.benchmark.batch_size
+            self._local[model.base, revision] = LocalModel(
+                model.base, hardware, batch_size, revision
+            )
+        return self._local[model.base, revision], None
 
 
 @contextmanager

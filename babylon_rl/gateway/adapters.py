@@ -2,95 +2,160 @@
 
 import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from threading import Lock
+from typing import NamedTuple
 
-from babylon_rl.errors import ModelError
-from babylon_rl.game.views import PromptView
-from babylon_rl.models.view_file import load_view
-from babylon_rl.settings import Settings
+from babylon_rl.errors import BabylonError, ModelError
+from babylon_rl.gateway.settings import BackendSettings
+from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.vllm import Vllm
 from babylon_rl.store.adapters import fetch_adapter
+from babylon_rl.store.blobs import BlobSettings
 from babylon_rl.store.versions import ModelVersion
 
-Change = Callable[[ModelVersion], Awaitable[None]]
+AdapterAction = Callable[[ModelVersion], Awaitable[None]]
 _fetching = Lock()
 """Two downloads into one folder would clash."""
 
 
-def fetch_view(model: ModelVersion, settings: Settings) -> PromptView:
-    """Return a version's prompt view, which may first have to come from storage."""
-    _fetch(model, settings)
-    return load_view(model.adapter_path)
+def load_on(replica: Vllm, model: ModelVersion) -> None:
+    """Load a version's adapter on a replica, and prove that it changes the model's output."""
+    replica, _ = replica.select(model.base_model)
+    replica.load(model.served_name, model.adapter_path)
+    prove_effect(replica, model.served_name, model.version)
 
 
-def _fetch(model: ModelVersion, settings: Settings) -> None:
-    if not model.has_adapter:
+async def ensure_adapter(model: ModelVersion, settings: BlobSettings) -> None:
+    """Download a version's adapter from storage, unless this machine has it."""
+
+    def fetch() -> None:
         with _fetching:
             fetch_adapter(model, settings)
 
+    if not model.has_adapter:
+        await asyncio.to_thread(fetch)
 
-class Adapters:
-    def __init__(self, load: Change, unload: Change, settings: Settings) -> None:
+
+class LoadedAdapter(NamedTuple):
+    """A version that a back end holds."""
+
+    model: ModelVersion
+    size: int
+    """In bytes."""
+
+
+class AdapterCache:
+    """Keeps a back end's adapters within `serve.max_adapters` and `serve.memory_gb`."""
+
+    def __init__(
+        self, load: AdapterAction, unload: AdapterAction, settings: BackendSettings
+    ) -> None:
         self._load = load
         self._unload = unload
-        self.settings = settings
-        self.held = OrderedDict[str, tuple[ModelVersion, int]]()
-        """With each one's size in bytes, from the least recently used."""
+        self._settings = settings
+        self.loaded = OrderedDict[str, LoadedAdapter]()
+        """By version, from the least recently used."""
+        self.failed = set[str]()
+        """The versions that could not be loaded when they were last tried."""
         self._users = Counter[str]()
         self._changing = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def using(self, model: ModelVersion | None) -> AsyncIterator[None]:
+        """Load a version if need be, and keep it until the block ends. None is the base model."""
         if model is None:
             yield
             return
-        if model.version not in self.held:
-            await self._bring(model)
-        self.held.move_to_end(model.version)
-        self._users[model.version] += 1
+        if model.version in self.loaded:
+            self._claim(model)
+        else:
+            await self._claim_once_loaded(model)
         try:
             yield
         finally:
-            self._users[model.version] -= 1
-            self._freed.set()
+            self._release(model)
 
-    async def warm(self, wanted: list[ModelVersion]) -> None:
-        """Load them while there is room, so that no request has to wait for it."""
+    async def warm(self, wanted: Sequence[ModelVersion]) -> None:
+        """Load versions while there is room, so that no request has to wait for them.
+
+        One that fails does not hold up the others. Its error is raised at the end.
+        """
+        errors = []
         for model in wanted:
-            if model.version not in self.held and self._has_room(await self._size(model)):
-                await self._bring(model)
+            try:
+                if model.version not in self.loaded:
+                    await self._admit(model, may_evict=False)
+            except BabylonError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def forget(self, version: str) -> None:
-        self.held.pop(version, None)
+        """Note that the back end has lost an adapter, so that it is loaded again."""
+        self.loaded.pop(version, None)
 
-    async def _bring(self, model: ModelVersion) -> None:
-        async with self._changing:
-            size = await self._size(model)
-            while model.version not in self.held:
-                if self._has_room(size):
-                    await self._load(model)
-                    self.held[model.version] = (model, size)
-                elif not self.held:
-                    raise ModelError(f"{model.version} does not fit. Raise serve.memory_gb.")
-                else:
-                    await self._evict()
+    def _claim(self, model: ModelVersion) -> None:
+        self.loaded.move_to_end(model.version)
+        self._users[model.version] += 1
+
+    def _release(self, model: ModelVersion) -> None:
+        self._users[model.version] -= 1
+        self._freed.set()
+
+    async def _claim_once_loaded(self, model: ModelVersion) -> None:
+        """Load and claim a version. The loading goes on even if the caller hangs up meanwhile."""
+
+        async def load_and_claim() -> None:
+            await self._admit(model, may_evict=True)
+            self._claim(model)
+
+        def release_if_claimed(task: asyncio.Task[None]) -> None:
+            if not (task.cancelled() or task.exception()):
+                self._release(model)
+
+        loading = asyncio.create_task(load_and_claim())
+        try:
+            await asyncio.shield(loading)
+        except asyncio.CancelledError:
+            loading.add_done_callback(release_if_claimed)
+            raise
+
+    async def _admit(self, model: ModelVersion, *, may_evict: bool) -> None:
+        try:
+            await ensure_adapter(model, self._settings)
+            async with self._changing:
+                await self._load_within_limits(model, may_evict=may_evict)
+        except BabylonError:
+            self.failed.add(model.version)
+            raise
+
+    async def _load_within_limits(self, model: ModelVersion, *, may_evict: bool) -> None:
+        size = model.adapter_bytes
+        while model.version not in self.loaded:
+            if self._has_room(size):
+                await self._load(model)
+                self.loaded[model.version] = LoadedAdapter(model, size)
+                self.failed.discard(model.version)
+            elif not self.loaded:
+                raise ModelError(f"{model.version} does not fit. Raise serve.memory_gb.")
+            elif may_evict:
+                await self._evict()
+            else:
+                return
 
     async def _evict(self) -> None:
-        """If all are in use, the oldest takes no new requests, and goes once it has drained."""
-        version = min(self.held, key=lambda one: self._users[one] > 0)
-        model, _ = self.held.pop(version)
+        """Unload the oldest idle adapter. If all are in use, the oldest goes once it is idle."""
+        version = min(self.loaded, key=lambda name: self._users[name] > 0)
+        evicted = self.loaded.pop(version)
         while self._users[version]:
             self._freed.clear()
             await self._freed.wait()
-        await self._unload(model)
-
-    async def _size(self, model: ModelVersion) -> int:
-        await asyncio.to_thread(_fetch, model, self.settings)
-        return model.adapter_bytes
+        await self._unload(evicted.model)
 
     def _has_room(self, size: int) -> bool:
-        serve = self.settings.serve
-        used = sum(own for _, own in self.held.values())
-        return len(self.held) < serve.max_adapters and used + size <= serve.adapter_bytes
+        serve = self._settings.serve
+        used = sum(adapter.size for adapter in self.loaded.values())
+        return len(self.loaded) < serve.max_adapters and used + size <= serve.adapter_bytes

@@ -1,149 +1,181 @@
-"""The back end in the gateway's own process. It answers one request at a time."""
+"""The back end that runs models in the gateway's own process."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
-from typing import TypeVar
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from uuid import uuid4
 
-from jinja2 import TemplateError
+import torch
 
-from babylon_rl.gateway.adapters import Adapters
-from babylon_rl.gateway.messages import Chat, ChatMessage, Json, RefusedError
-from babylon_rl.gateway.roles import passed_over
+from babylon_rl.errors import UnavailableError
+from babylon_rl.gateway.adapters import AdapterCache
+from babylon_rl.gateway.choices import ChoiceWriter, whole_choice
+from babylon_rl.gateway.messages import ChatMessage, ChatRequest, Json, RefusedError
+from babylon_rl.gateway.roles import role_ignored
+from babylon_rl.gateway.scheduler import Job, Scheduler
+from babylon_rl.gateway.settings import BackendSettings
 from babylon_rl.models.backend import prove_effect
-from babylon_rl.models.chat import ChatFormat, Sampling
-from babylon_rl.models.generation import SampledToken, generate
+from babylon_rl.models.chat import ChatFormat, Sampling, TemplateRefusedError
+from babylon_rl.models.generation import Completion, for_reply
+from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.local import LocalModel
-from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
-T = TypeVar("T")
 _REPLY_TOKENS = 512
 _MAX_TOP_LOGPROBS = 20
-_NEEDS_VLLM = ("tools", "stop", "logit_bias")
+_MAX_CHOICES = 16
+_NEEDS_VLLM: dict[str, list[object]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "logit_bias": [{}],
+    "audio": [],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+}
+"""Fields that cannot be honoured here, each with the values that ask for nothing."""
 
 
 class InProcess:
+    """Answers with transformers. It holds one copy of each base model, under its adapters."""
+
     is_up = True
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._thread = ThreadPoolExecutor(1)
-        self._bases: dict[str, LocalModel] = {}
-        self.adapters = Adapters(
-            lambda model: self._run(lambda: self._load(model)),
-            lambda model: self._run(lambda: self._base(model).unload(model.version)),
+    def __init__(self, settings: BackendSettings) -> None:
+        self._settings = settings
+        self._scheduler = Scheduler()
+        self._bases: dict[tuple[str, str | None], LocalModel] = {}
+        self._base_of: dict[str | None, LocalModel] = {}
+        self._adapters = AdapterCache(
+            lambda model: self._scheduler.run(lambda: self._load(model)),
+            lambda model: self._scheduler.run(lambda: self._base(model).unload(model.version)),
             settings,
         )
 
-    async def reconcile(self, wanted: list[ModelVersion]) -> None:
-        await self.adapters.warm(wanted)
+    @property
+    def unloadable(self) -> set[str]:
+        """Return the versions that failed to load."""
+        return self._adapters.failed
+
+    async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
+        """Load the wanted versions, as far as there is room."""
+        await self._adapters.warm(wanted)
 
     async def complete(
-        self, model: ModelVersion | None, chat: Chat, body: Json
-    ) -> AsyncIterator[Json]:
+        self, model: ModelVersion | None, chat: ChatRequest, body: Json
+    ) -> AsyncGenerator[Json]:
+        """Yield the whole reply, or its chunks if it is streamed."""
         _check_supported(chat, body)
-        head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time())}
-        chunk = head | {"object": "chat.completion.chunk"}
-        prompt: list[int] = []
-        choices: list[Json] = []
-        async with self.adapters.using(model):
-            async for piece in self._pieces(model, chat):
-                prompt = piece.get("prompt_token_ids", prompt)
-                choices += piece["choices"]
-                if chat.stream:
-                    yield chunk | piece
+        header = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time())}
+        chunk = header | {"object": "chat.completion.chunk"}
+        streamed: list[Json] = []
+        async with self._adapters.using(model):
+            local = await self._scheduler.run(lambda: self._base(model))
+            completions = await self._scheduler.run(lambda: _completions(local, chat))
+            prompt = {"prompt_token_ids": list(completions[0].prompt)}
+            adapter = model.version if model else None
+            async with aclosing(self._generate(local, adapter, completions, chat)) as choices:
+                async for choice in choices:
+                    if chat.stream:
+                        yield chunk | ({} if streamed else prompt) | {"choices": [choice]}
+                    streamed.append(choice)
         usage = {
-            "prompt_tokens": len(prompt),
-            "completion_tokens": len(choices),
-            "total_tokens": len(prompt) + len(choices),
+            "prompt_tokens": len(completions[0].prompt),
+            "completion_tokens": len(streamed),
+            "total_tokens": len(completions[0].prompt) + len(streamed),
         }
         if not chat.stream:
-            whole = {"prompt_token_ids": prompt, "choices": [_joined(choices)], "usage": usage}
-            yield head | {"object": "chat.completion"} | whole
+            whole = [whole_choice(index, streamed) for index in range(len(completions))]
+            yield header | prompt | {"object": "chat.completion", "choices": whole, "usage": usage}
         elif chat.stream_options and chat.stream_options.include_usage:
             yield chunk | {"choices": [], "usage": usage}
 
-    async def _pieces(self, model: ModelVersion | None, chat: Chat) -> AsyncIterator[Json]:
+    async def _generate(
+        self,
+        local: LocalModel,
+        adapter: str | None,
+        completions: list[Completion],
+        chat: ChatRequest,
+    ) -> AsyncGenerator[Json]:
+        """Yield a streamed choice for each token. Closing the generator ends the work."""
         loop = asyncio.get_running_loop()
-        queue = asyncio.Queue[Json | None]()
-        abandoned = Event()
+        results = asyncio.Queue[list[Json] | Exception]()
+        writers = [
+            ChoiceWriter(local.chat, completion, index, chat.stops)
+            for index, completion in enumerate(completions)
+        ]
 
-        def work() -> None:
-            try:
-                for piece in () if abandoned.is_set() else self._generate(model, chat, abandoned):
-                    loop.call_soon_threadsafe(queue.put_nowait, piece)
-            finally:
-                loop.call_soon_threadsafe(queue.put_nowait, None)
+        def post(result: list[Json] | Exception) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(results.put_nowait, result)
 
-        running = loop.run_in_executor(self._thread, work)
+        def on_progress() -> None:
+            post([choice for writer in writers for choice in writer.new_choices()])
+
+        job = Job(local, adapter, completions, on_progress, post)
+        self._scheduler.submit(job)
+        unfinished = len(completions)
         try:
-            while piece := await queue.get():
-                yield piece
-            await running
+            while unfinished:
+                result = await results.get()
+                if isinstance(result, torch.OutOfMemoryError):
+                    reason = "The model ran out of memory. Lower serve.max_concurrency."
+                    raise UnavailableError(reason) from result
+                if isinstance(result, Exception):
+                    raise result
+                for choice in result:
+                    unfinished -= bool(choice["finish_reason"])
+                    yield choice
         finally:
-            abandoned.set()
-
-    def _generate(self, model: ModelVersion | None, chat: Chat, abandoned: Event) -> Iterator[Json]:
-        local = self._base(model)
-        prompt = _encode(local.chat, chat.messages)
-        room = getattr(local.model.config, "max_position_embeddings", 8192) - len(prompt)
-        if room <= 0:
-            raise RefusedError(400, "The prompt is longer than the model can read.", "input_tokens")
-        most = min(chat.max_completion_tokens or chat.max_tokens or _REPLY_TOKENS, room)
-        temperature = 1.0 if chat.temperature is None else chat.temperature
-        sampling = Sampling(most, temperature, chat.seed, chat.top_p or 1)
-        tokens = []
-        sent = ""
-        with local.using(model.version if model else None) as weights:
-            closing, alternatives = local.chat.eos_token_id, chat.top_logprobs or 0
-            for (sampled,) in generate(weights, [prompt], closing, sampling, alternatives):
-                if abandoned.is_set():
-                    return
-                tokens.append(sampled.token)
-                reply = local.chat.read(tokens, ())
-                end = "stop" if not reply.truncated else "length" if len(tokens) == most else None
-                text = reply.text if end else reply.text.rstrip("\ufffd")  # Half a character waits.
-                delta = {"role": "assistant", "content": text[len(sent) :]}
-                sent = text
-                first = {"prompt_token_ids": prompt} if len(tokens) == 1 else {}
-                choice = {
-                    "index": 0,
-                    "delta": delta,
-                    "token_ids": [sampled.token],
-                    "logprobs": {"content": [_logprobs(local.chat, sampled)]},
-                    "finish_reason": end,
-                }
-                yield first | {"choices": [choice]}
+            job.cancel()
 
     def _base(self, model: ModelVersion | None) -> LocalModel:
-        name = model.base_model if model else self.settings.training.base_model
-        if name not in self._bases:
-            self._bases[name] = LocalModel(name, self.settings.hardware)
-        return self._bases[name]
+        """Return the base model of a version, at the revision that it was trained on."""
+        version = model.version if model else None
+        if version not in self._base_of:
+            training = self._settings.training
+            name = model.base_model if model else training.base_model
+            revision = revision_to_serve(name, model.adapter_path if model else None, training)
+            if (name, revision) not in self._bases:
+                hardware = self._settings.hardware
+                self._bases[name, revision] = LocalModel(name, hardware, revision=revision)
+            self._base_of[version] = self._bases[name, revision]
+        return self._base_of[version]
 
     def _load(self, model: ModelVersion) -> None:
         self._base(model).load(model.version, model.adapter_path)
         prove_effect(self._base(model), model.version)
 
-    async def _run(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-
-def _check_supported(chat: Chat, body: Json) -> None:
-    asked = [name for name in _NEEDS_VLLM if body.get(name)]
-    if body.get("n") not in (None, 1):
-        asked.append("n")
-    if asked:
-        raise RefusedError(400, f"`{asked[0]}` needs a vLLM back end. Leave it out.", asked[0])
+def _check_supported(chat: ChatRequest, body: Json) -> None:
+    for name, neutral in _NEEDS_VLLM.items():
+        if body.get(name) not in [None, *neutral]:
+            raise RefusedError(400, f"`{name}` needs a vLLM back end. Leave it out.", name)
     if not all(message.is_text for message in chat.messages):
         reason = "Tool calls and parts that are not text need a vLLM back end. Send only text."
         raise RefusedError(400, reason, "messages")
     if (chat.top_logprobs or 0) > _MAX_TOP_LOGPROBS:
         raise RefusedError(400, f"`top_logprobs` is at most {_MAX_TOP_LOGPROBS}.", "top_logprobs")
+    if (chat.n or 1) > _MAX_CHOICES:
+        raise RefusedError(400, f"`n` is at most {_MAX_CHOICES}.", "n")
+
+
+def _completions(local: LocalModel, chat: ChatRequest) -> list[Completion]:
+    """Return an empty completion for each choice that a request asks for."""
+    prompt = tuple(_encode(local.chat, chat.messages))
+    room = getattr(local.model.config, "max_position_embeddings", 8192) - len(prompt)
+    if room <= 0:
+        raise RefusedError(400, "The prompt is longer than the model can read.", "input_tokens")
+    max_tokens = min(chat.max_completion_tokens or chat.max_tokens or _REPLY_TOKENS, room)
+    temperature = 1.0 if chat.temperature is None else chat.temperature
+    sampling = Sampling(max_tokens, temperature, chat.seed, chat.top_p or 1)
+    return [
+        Completion(prompt, for_reply(sampling, index), chat.top_logprobs or 0)
+        for index in range(chat.n or 1)
+    ]
 
 
 def _encode(chat_format: ChatFormat, messages: list[ChatMessage]) -> list[int]:
@@ -152,36 +184,10 @@ def _encode(chat_format: ChatFormat, messages: list[ChatMessage]) -> list[int]:
     try:
         written = chat_format.decode(chat_format.encode_chat(marked))
         prompt = chat_format.encode_chat([(message.role, message.text) for message in messages])
-    except TemplateError as error:
-        reason = f"The model's chat template refuses these messages: {error}"
+    except TemplateRefusedError as error:
+        reason = f"The model's chat template refuses these messages: {error.reason}"
         raise RefusedError(400, reason, "messages") from error
     for role, mark in marked:
         if mark not in written:
-            raise passed_over(role)
+            raise role_ignored(role)
     return prompt
-
-
-def _logprobs(chat_format: ChatFormat, sampled: SampledToken) -> Json:
-    # Decoded alone, a token of some vocabularies loses its leading space.
-    lead = chat_format.eos_token_id
-    lead_chars = len(chat_format.decode([lead]))
-
-    def entry(token: int, logprob: float) -> Json:
-        text = chat_format.decode([lead, token])[lead_chars:]
-        is_whole = "\ufffd" not in text
-        return {"token": text, "logprob": logprob, "bytes": [*text.encode()] if is_whole else None}
-
-    alternatives = [entry(*alternative) for alternative in sampled.alternatives]
-    return entry(sampled.token, sampled.logprob) | {"top_logprobs": alternatives}
-
-
-def _joined(choices: list[Json]) -> Json:
-    """Make one whole choice of those that a stream would have sent, a token in each."""
-    text = "".join(choice["delta"]["content"] for choice in choices)
-    return {
-        "index": 0,
-        "message": {"role": "assistant", "content": text},
-        "token_ids": [choice["token_ids"][0] for choice in choices],
-        "logprobs": {"content": [choice["logprobs"]["content"][0] for choice in choices]},
-        "finish_reason": choices[-1]["finish_reason"],
-    }

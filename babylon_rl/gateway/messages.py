@@ -1,6 +1,6 @@
 """The OpenAI chat protocol, as far as the gateway needs to understand it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol, Self
 
@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 
 class RefusedError(Exception):
-    """Becomes an error reply in OpenAI's form."""
+    """A request that is not answered. It becomes an error reply in OpenAI's form."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         kind = "server_error" if status >= 500 else "invalid_request_error"
@@ -21,23 +21,29 @@ class RefusedError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
+    """One part of a message's content."""
+
     text: str | None = None
     """An image or a sound has none."""
 
 
 class ChatMessage(BaseModel):
+    """One message of a chat."""
+
     role: str
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     tool_calls: Any = None
 
     @property
     def is_text(self) -> bool:
+        """Tell whether the message holds nothing but text."""
         parts = self.content if isinstance(self.content, list) else []
         return not self.tool_calls and all(part.text is not None for part in parts)
 
     @property
     def text(self) -> str:
+        """Return the message's text, with its parts joined."""
         parts = self.content
         if isinstance(parts, list):
             return "".join(part.text or "" for part in parts)
@@ -45,11 +51,13 @@ class ChatMessage(BaseModel):
 
 
 class StreamOptions(BaseModel):
+    """What a caller wants of a stream."""
+
     include_usage: bool | None = False
 
 
-class Chat(BaseModel):
-    """Other fields go on to a server as they came."""
+class ChatRequest(BaseModel):
+    """The fields of a request that the gateway reads. Others go on to a server as they came."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -63,6 +71,8 @@ class Chat(BaseModel):
     temperature: Annotated[float | None, Field(ge=0, le=2)] = None
     top_p: Annotated[float | None, Field(gt=0, le=1)] = None
     seed: int | None = None
+    n: Annotated[int | None, Field(ge=1)] = None
+    stop: str | list[str] | None = None
     logprobs: bool | None = False
     top_logprobs: Annotated[int | None, Field(ge=0)] = None
     return_token_ids: bool | None = False
@@ -73,38 +83,54 @@ class Chat(BaseModel):
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
-    def said_by(self, role: str) -> str:
-        return next((one.text for one in reversed(self.messages) if one.role == role), "")
+    @property
+    def stops(self) -> list[str]:
+        """Return the strings that end a reply."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [stop for stop in stops if stop]
+
+    def last_text(self, role: str) -> str:
+        """Return the text of the last message with this role, or an empty string."""
+        texts = (message.text for message in reversed(self.messages) if message.role == role)
+        return next(texts, "")
 
 
-class Backend(Protocol):
-    def complete(self, model: ModelVersion | None, chat: Chat, body: Json) -> AsyncIterator[Json]:
-        """The whole reply, or its chunks if it is streamed, with token ids as vLLM gives them."""
-        ...
+class ChatBackend(Protocol):
+    """What answers the gateway's calls: vLLM's replicas, or models in this process."""
 
-    async def reconcile(self, wanted: list[ModelVersion]) -> None:
-        """Find out whether it is up, and load what should be there."""
-        ...
+    def complete(
+        self, model: ModelVersion | None, chat: ChatRequest, body: Json
+    ) -> AsyncGenerator[Json]:
+        """Yield the whole reply, or the chunks of a stream, with token ids as vLLM gives them."""
+
+    async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
+        """Find out whether the back end is up, and load the versions that should be there."""
 
     @property
-    def is_up(self) -> bool: ...
+    def is_up(self) -> bool:
+        """Tell whether the back end answered when it was last checked."""
+
+    @property
+    def unloadable(self) -> set[str]:
+        """Return the versions that it cannot serve, since their adapters failed to load."""
 
 
 @dataclass
 class Transcript:
-    """The first choice of a reply, gathered from its pieces."""
+    """The first choice of a reply, gathered from its chunks."""
 
+    version: str
+    """The version that answers, or `base`, or `fallback`."""
     text: str = ""
-    truncated: bool = False
     prompt_token_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def take_from(self, piece: Json, chat: Chat) -> None:
-        """What was asked for only on our own behalf is taken out of the piece."""
+    def take_from(self, chunk: Json, chat: ChatRequest) -> None:
+        """Add a chunk, and remove from it whatever the caller did not ask for."""
         take: Any = dict.get if chat.return_token_ids else dict.pop
-        self.prompt_token_ids = take(piece, "prompt_token_ids", None) or self.prompt_token_ids
-        for choice in piece.get("choices") or ():
+        self.prompt_token_ids = take(chunk, "prompt_token_ids", None) or self.prompt_token_ids
+        for choice in chunk.get("choices") or ():
             tokens = take(choice, "token_ids", None)
             logprobs = choice.get("logprobs") or {}
             if not chat.logprobs:
@@ -112,6 +138,5 @@ class Transcript:
             if not choice.get("index"):
                 message = choice.get("message") or choice.get("delta") or {}
                 self.text += message.get("content") or ""
-                self.truncated |= choice.get("finish_reason") == "length"
                 self.token_ids += tokens or ()
-                self.logprobs += (one["logprob"] for one in logprobs.get("content") or ())
+                self.logprobs += (entry["logprob"] for entry in logprobs.get("content") or ())

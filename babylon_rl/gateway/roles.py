@@ -23,7 +23,8 @@ def with_one_system_message(messages: list[ChatMessage], sent: list[Json]) -> li
     return [system, *(message for message in sent if message["role"] not in _INSTRUCTIONS)]
 
 
-def passed_over(role: str) -> RefusedError:
+def role_ignored(role: str) -> RefusedError:
+    """Return the refusal for a role that the model's chat template leaves out."""
     return RefusedError(
         400,
         f"Messages of the role {role[:50]!r} would not reach this model. Send them as `user`.",

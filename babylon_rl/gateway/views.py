@@ -2,16 +2,17 @@
 
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.views import PromptView
-from babylon_rl.gateway.messages import Chat, Json
+from babylon_rl.gateway.messages import ChatRequest, Json
 
 
-def through_view(view: PromptView, chat: Chat, body: Json) -> tuple[Chat, Json]:
+def through_view(view: PromptView, chat: ChatRequest, body: Json) -> tuple[ChatRequest, Json]:
     """Return the call with its last user message as the view shows it. The original is kept."""
-    prompt = Prompt(chat.said_by("system"), chat.said_by("user"))
-    if (shown := view.apply(prompt)) == prompt:
+    prompt = Prompt(chat.last_text("system"), chat.last_text("user"))
+    shown = view.apply(prompt)
+    if shown == prompt:
         return chat, body
     last = max(number for number, message in enumerate(chat.messages) if message.role == "user")
     messages = list(body["messages"])
     messages[last] = messages[last] | {"content": shown.user}
     changed = body | {"messages": messages}
-    return Chat.model_validate(changed), changed
+    return ChatRequest.model_validate(changed), changed

@@ -1,23 +1,36 @@
 """How a chat becomes tokens. Training and generation both come here, so they cannot differ."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import TYPE_CHECKING, Any, cast
+
+from jinja2 import TemplateError
 
 from babylon_rl.errors import ModelError
 from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.models.control_tokens import ZERO_WIDTH_SPACE, escape_control_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-TEMPLATE_OPTIONS: dict[str, Any] = {"enable_thinking": False}
-"""Qwen3 would otherwise think until a reply's tokens ran out. Other templates ignore it."""
-_ZERO_WIDTH_SPACE = "\u200b"
+_TEMPLATE_DATE = date(2024, 7, 26)
+"""The date for templates that print one, so that a prompt's tokens do not change at midnight."""
+TEMPLATE_OPTIONS: dict[str, Any] = {"enable_thinking": False, "date_string": "26 Jul 2024"}
+"""Variables for every chat template. Qwen3 would otherwise think until its tokens ran out."""
+_ASKS_FOR_THE_DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
+_PLACEHOLDER = "Placeholder"
+
+Turns = Sequence[tuple[str, str]]
+"""The role and the text of each message."""
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a reply's tokens are chosen."""
+
     max_tokens: int
     temperature: float = 0.0
     """0 is greedy."""
@@ -25,49 +38,118 @@ class Sampling:
     top_p: float = 1.0
 
 
+class TemplateRefusedError(ModelError):
+    """A model's chat template raised an error for these messages."""
+
+    def __init__(self, model: str, reason: str) -> None:
+        super().__init__(
+            f"The chat template of {model} refuses a system message and a user message: {reason}. "
+            "Set training.base_model to a model whose template takes both."
+        )
+        self.reason = reason
+
+
 class ChatFormat:
+    """A model's tokenizer and chat template.
+
+    The tokens that open and close a reply are read from the template, since a tokenizer's own
+    end-of-sequence token is not always the one that ends a turn.
+    """
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             raise ModelError(
-                f"{tokenizer.name_or_path} has no chat template or no closing token. "
+                f"{tokenizer.name_or_path} has no chat template or no end-of-sequence token. "
                 "Set training.base_model to an instruction-tuned model."
             )
         self.tokenizer = tokenizer
-        self.eos_token_id: int = tokenizer.eos_token_id
-        added = tokenizer.added_tokens_decoder.values()
-        control = {token.content for token in added if token.special}
-        self._control = re.compile("|".join(map(re.escape, sorted(control))))
+        self._template = _ASKS_FOR_THE_DATE.sub(
+            lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template()
+        )
+        added = tokenizer.added_tokens_decoder
+        special = sorted(token.content for token in added.values() if token.special)
+        self._special = re.compile("|".join(map(re.escape, special)))
+
+        self._opening, closing = self._around_a_reply()
+        ends = [token for token in self._encode(closing) if token in added]
+        self.eos_token_id: int = ends[0] if ends else tokenizer.eos_token_id
+        # A space belongs to the reply's first word, and some tokenizers add it by themselves.
+        self._opening_tokens = self._encode(self._opening.removesuffix(" "))
+        first_word = self.decode([self.eos_token_id, *self._encode(_PLACEHOLDER)])
+        adds_space = first_word.endswith(f" {_PLACEHOLDER}")
+        self._space = " " if self._opening.endswith(" ") and not adds_space else ""
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        """Return the tokens that end a reply."""
+        return frozenset({self.eos_token_id, cast(int, self.tokenizer.eos_token_id)})
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """Return the tokens of a prompt, up to where the reply begins."""
         return self.encode_chat([("system", prompt.system), ("user", prompt.user)])
 
     def messages(self, prompt: Prompt) -> list[dict[str, str]]:
         """Return a prompt as chat messages, for a library that applies the template itself."""
         turns = {"system": prompt.system, "user": prompt.user}
-        return [{"role": role, "content": self._as_text(text)} for role, text in turns.items()]
+        return [{"role": role, "content": self._escape(text)} for role, text in turns.items()]
 
-    def encode_chat(self, turns: Sequence[tuple[str, str]]) -> list[int]:
-        messages = [{"role": role, "content": self._as_text(text)} for role, text in turns]
-        rendered = self.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, **TEMPLATE_OPTIONS
-        )
-        return list(
-            self.tokenizer.encode(cast(str, rendered), add_special_tokens=False, verbose=False)
-        )
+    def encode_chat(self, turns: Turns) -> list[int]:
+        """Return the tokens of a chat, up to where the next reply begins."""
+        escaped = [(role, self._escape(text)) for role, text in turns]
+        return self._encode(self._render(escaped, add_generation_prompt=True))
 
     def encode_reply(self, text: str) -> list[int]:
-        """A reply never meets the template, since some templates rewrite `<think>` blocks."""
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        return [*tokens, self.eos_token_id]
+        """Return the tokens that a model must write to give this reply, and to end it.
+
+        The text never meets the template, since some templates rewrite `<think>` blocks.
+        """
+        tokens = self._encode(self._space + text, split_special_tokens=True)
+        return [*self._opening_tokens, *tokens, self.eos_token_id]
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text that tokens spell, control tokens included."""
         return cast(str, self.tokenizer.decode(list(tokens)))
 
     def read(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Reply:
-        closed = bool(tokens) and tokens[-1] == self.eos_token_id
-        text = self.decode(tokens[:-1] if closed else tokens)
-        return Reply(text, not closed, tuple(tokens), tuple(logprobs))
+        """Return the reply that a model wrote, without the tokens that open and close it."""
+        is_closed = bool(tokens) and tokens[-1] in self.stop_token_ids
+        text = self.decode(tokens[:-1] if is_closed else tokens)
+        if self._opening.strip():  # What comes before it is the model's reasoning.
+            text = text.split(self._opening, maxsplit=1)[-1]
+        else:
+            text = text.removeprefix(self._opening)
+        return Reply(text, not is_closed, tuple(tokens), tuple(logprobs))
 
-    def _as_text(self, content: str) -> str:
-        """Keep a post that spells a control token from ending its turn and opening another."""
-        return self._control.sub(lambda it: it[0][0] + _ZERO_WIDTH_SPACE + it[0][1:], content)
+    def has_opened(self, tokens: Sequence[int]) -> bool:
+        """Tell whether an unfinished reply is past its opening, so that its text can only grow."""
+        return not self._opening.strip() or self._opening in self.decode(tokens)
+
+    def _around_a_reply(self) -> tuple[str, str]:
+        """Return what the template writes between a prompt and its reply, and after the reply."""
+        question = [("user", "Hello")]
+        prompt = self._render(question, add_generation_prompt=True)
+        chat = self._render([*question, ("assistant", _PLACEHOLDER)], add_generation_prompt=False)
+        before, found, after = chat.partition(_PLACEHOLDER)
+        return before[len(prompt) :] if found and before.startswith(prompt) else "", after
+
+    def _render(self, turns: Turns, *, add_generation_prompt: bool) -> str:
+        try:
+            rendered = self.tokenizer.apply_chat_template(
+                [{"role": role, "content": text} for role, text in turns],
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                chat_template=self._template,
+                **TEMPLATE_OPTIONS,
+            )
+        except TemplateError as error:
+            raise TemplateRefusedError(self.tokenizer.name_or_path, str(error)) from error
+        return cast(str, rendered)
+
+    def _encode(self, text: str, **options: Any) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
+
+    def _escape(self, text: str) -> str:
+        """Escape the control tokens of known shapes, and then any others of this tokenizer."""
+        return self._special.sub(
+            lambda token: token[0][0] + ZERO_WIDTH_SPACE + token[0][1:], escape_control_tokens(text)
+        )

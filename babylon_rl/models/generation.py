@@ -1,29 +1,149 @@
-"""Replies to a batch of prompts, with every shared beginning computed once."""
+"""Writes the replies to a batch of prompts. A checkpoint's generation config plays no part.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+Axes: T tokens of a pass, V the vocabulary.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.chat import ChatFormat, Sampling
-from babylon_rl.models.prefix_tree.decoder import can_pack, decode
-from babylon_rl.models.prefix_tree.tree import Tree
+from babylon_rl.models.drafting import Drafter, searchable
+from babylon_rl.models.kv_cache import KvCache, PaddedCache
+from babylon_rl.models.prefix_tree.decoder import can_pack
+from babylon_rl.models.shared_cache import SharedPromptCache
 
-_CPU_BATCH_TOKENS = 2**15
+CPU_CACHE_TOKENS = 2**15
+"""The most prompt tokens in a batch on a CPU, where running out of memory ends the process."""
+_DRAFT_TOKENS = 12
+_GREEDY_BELOW = 1e-5
 
 
-class SampledToken(NamedTuple):
-    row: int
-    """The index of its prompt."""
-    token: int
-    logprob: float
+@dataclass(eq=False)
+class Completion:
+    """One reply, as far as it has been written."""
+
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    top_logprobs: int = 0
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     """The model's own, before temperature."""
-    alternatives: list[tuple[int, float]]
-    """The likeliest tokens at this place, with their log-probabilities."""
+    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
+    """The `top_logprobs` likeliest tokens at each place, with their log-probabilities."""
+    is_finished: bool = False
+    """Setting this from outside takes the reply out of its batch at the next pass."""
+    generator: torch.Generator | None = None
+    """Each reply has its own, so a seed gives the same reply in any batch."""
+
+    @cached_property
+    def searchable_prompt(self) -> str:
+        """Return the prompt in the form that a drafter searches."""
+        return searchable(self.prompt)
+
+
+def cache_for(model: PreTrainedModel) -> KvCache:
+    """Return an empty cache of the kind that suits a model and its device."""
+    if model.device.type == "cpu" and can_pack(model.config):
+        return SharedPromptCache(model)
+    return PaddedCache(model)
+
+
+class Batch:
+    """Replies that are written together, by one model under one adapter.
+
+    Each pass reads every reply's newest token, and the drafter's guess of those after it. Tokens
+    are then chosen in order, exactly as they would be with no guess, until one differs from it.
+    """
+
+    def __init__(
+        self, cache: KvCache, stop_token_ids: Collection[int], drafter: Drafter | None = None
+    ) -> None:
+        self.cache = cache
+        self._stop_token_ids = stop_token_ids
+        self._drafter = drafter if cache.is_ragged else None
+        self._rows: dict[int, Completion] = {}
+        self._numbers = count()
+
+    @property
+    def is_finished(self) -> bool:
+        """Tell whether every reply has ended."""
+        return all(completion.is_finished for completion in self._rows.values())
+
+    @torch.no_grad()
+    def add(self, completions: Sequence[Completion]) -> None:
+        """Read their prompts, and write the first token of each.
+
+        Only a batch with a ragged cache can be added to twice.
+        """
+        rows = {next(self._numbers): completion for completion in completions}
+        logits_TV = self.cache.prefill({row: added.prompt for row, added in rows.items()})
+        self._rows |= rows
+        self._write({row: [] for row in rows}, logits_TV)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Write at least one more token of each unfinished reply."""
+        self._rows = {row: going for row, going in self._rows.items() if not going.is_finished}
+        if not self._rows:
+            return
+        drafts = {row: self._draft(completion) for row, completion in self._rows.items()}
+        inputs = {row: [self._rows[row].tokens[-1], *draft] for row, draft in drafts.items()}
+        self._write(drafts, self.cache.extend(inputs))
+
+    def _draft(self, completion: Completion) -> list[int]:
+        if self._drafter is None:
+            return []
+        room = completion.sampling.max_tokens - len(completion.tokens) - 1
+        limit = min(room, _DRAFT_TOKENS)
+        draft = self._drafter.draft(completion.searchable_prompt, completion.tokens, limit)
+        stops = [place for place, token in enumerate(draft) if token in self._stop_token_ids]
+        return draft[: stops[0]] if stops else draft  # Nothing is read after a stop token.
+
+    def _write(self, drafts: dict[int, list[int]], logits_TV: Tensor) -> None:
+        """Choose each row's tokens, and take the part of its draft that was wrong back out."""
+        logits_TV = logits_TV.float()
+        logprob_TV = logits_TV.log_softmax(-1)
+        likeliest_T = logits_TV.argmax(-1)
+        likeliest = likeliest_T.tolist()
+        best_logprobs = logprob_TV.gather(1, likeliest_T[:, None])[:, 0].tolist()
+        rejected = {}
+        first = 0
+        for row, draft in drafts.items():
+            completion = self._rows[row]
+            for accepted, guess in enumerate([*draft, None]):
+                place = first + accepted
+                if completion.sampling.temperature < _GREEDY_BELOW:
+                    token, logprob = likeliest[place], best_logprobs[place]
+                else:
+                    token = _sample(logits_TV[place], completion)
+                    logprob = logprob_TV[place, token].item()
+                self._append(completion, token, logprob, logprob_TV[place])
+                if token != guess or completion.is_finished:
+                    break
+            if accepted < len(draft):
+                rejected[row] = len(draft) - accepted
+            first += len(draft) + 1
+        if rejected:
+            self.cache.rewind(rejected)
+
+    def _append(
+        self, completion: Completion, token: int, logprob: float, logprob_V: Tensor
+    ) -> None:
+        completion.tokens.append(token)
+        completion.logprobs.append(logprob)
+        completion.alternatives.append(_likeliest(logprob_V, completion.top_logprobs))
+        is_full = len(completion.tokens) >= completion.sampling.max_tokens
+        if is_full or token in self._stop_token_ids:
+            completion.is_finished = True
+            if self._drafter:
+                self._drafter.learn(completion.tokens)
 
 
 def answer(
@@ -32,119 +152,73 @@ def answer(
     prompts: Sequence[Prompt],
     sampling: Sampling,
     batch_size: int,
+    drafter: Drafter | None = None,
 ) -> list[Reply]:
-    """Like prompts are batched together, and a greedy answer to a repeated one is made once."""
-    encoded = {prompt: tuple(chat.encode_prompt(prompt)) for prompt in set(prompts)}
-    asked = [(encoded[one], n if sampling.temperature else 0) for n, one in enumerate(prompts)]
-    ordered, replies = sorted(set(asked)), {}
-    if model.device.type == "cpu":  # There, running out of memory ends the process.
-        longest = max(map(len, encoded.values()), default=1)
-        batch_size = max(1, min(batch_size, _CPU_BATCH_TOKENS // longest))
-    for start in range(0, len(ordered), batch_size):
-        batch = ordered[start : start + batch_size]
-        own = sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + start)
-        written: list[tuple[list[int], list[float]]] = [([], []) for _ in batch]
-        for step in generate(model, [one[0] for one in batch], chat.eos_token_id, own):
-            for row, token, logprob, _ in step:
-                written[row][0].append(token)
-                written[row][1].append(logprob)
-        for one, own_reply in zip(batch, written, strict=True):
-            replies[one] = replace(chat.read(*own_reply), prompt=one[0])
-    return [replies[one] for one in asked]
+    """Return a reply to each prompt, in order. A repeated prompt gets one greedy reply.
 
-
-def generate(
-    model: PreTrainedModel,
-    prompts: Sequence[Sequence[int]],
-    closing: int,
-    sampling: Sampling,
-    top_logprobs: int = 0,
-) -> Iterator[list[SampledToken]]:
-    """Yield, step by step, the next token of each unfinished reply.
-
-    A checkpoint's generation config plays no part.
+    Passing the same `drafter` again lets these replies speed up the model's later ones.
     """
-    device, live = model.device, list(range(len(prompts)))
-    dice = torch.Generator(device)
-    dice.seed() if sampling.seed is None else dice.manual_seed(sampling.seed % 2**63)
-    length_B = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    width = max(map(len, prompts))
-    mask_BT = torch.arange(width, device=device) >= width - length_B[:, None]
-    logits_BV, cache = (_read_tree if can_pack(model.config) else _read)(model, prompts, mask_BT)
-    for step in range(sampling.max_tokens):
-        token_B = _choose(logits_BV := logits_BV.float(), sampling, dice)
-        logprob_BV = logits_BV.log_softmax(-1)
-        tokens = token_B.tolist()
-        logprobs = logprob_BV.gather(1, token_B[:, None])[:, 0].tolist()
-        likeliest = _likeliest(logprob_BV, top_logprobs)
-        yield list(map(SampledToken, live, tokens, logprobs, likeliest))
-        going = [row for row, token in enumerate(tokens) if token != closing]
-        if not going or step + 1 == sampling.max_tokens:
-            return
-        if len(going) < len(live):
-            cache.reorder_cache(going_B := torch.tensor(going, device=device))
-            live = [live[row] for row in going]
-            token_B = token_B[going_B]
-            mask_BT = mask_BT[going_B]
-        mask_BT = torch.nn.functional.pad(mask_BT, (0, 1), value=True)
-        logits_BV, cache = _advance(model, token_B[:, None], mask_BT, cache)
+    encoded = {prompt: tuple(chat.encode_prompt(prompt)) for prompt in set(prompts)}
+    keys = [
+        (encoded[prompt], number if sampling.temperature else 0)
+        for number, prompt in enumerate(prompts)
+    ]
+    completions = {
+        (tokens, number): Completion(tokens, for_reply(sampling, number))
+        for tokens, number in sorted(set(keys))  # Sorted, so that like prompts share a batch.
+    }
+    drafter = drafter or Drafter()
+    for members in _divide(list(completions.values()), model, batch_size):
+        batch = Batch(cache_for(model), chat.stop_token_ids, drafter)
+        batch.add(members)
+        while not batch.is_finished:
+            batch.step()
+    return [
+        replace(chat.read(written.tokens, written.logprobs), prompt=written.prompt)
+        for written in map(completions.__getitem__, keys)
+    ]
 
 
-@torch.no_grad()
-def _read_tree(
-    model: PreTrainedModel, prompts: Sequence[Sequence[int]], mask_BT: Tensor
-) -> tuple[Tensor, Any]:
-    tree = Tree()
-    order = sorted(range(len(prompts)), key=lambda row: tuple(prompts[row]))
-    paths = {row: tree.add(prompts[row]) for row in order}
-    node_BT = _padded([paths[row] for row in range(len(prompts))], mask_BT)
-    hidden_BH, states = decode(model, tree, node_BT[:, -1])
-    cache = DynamicCache(config=model.config)
-    for layer, (key, value) in enumerate(zip(states[::2], states[1::2], strict=True)):
-        cache.update(key[node_BT].transpose(1, 2), value[node_BT].transpose(1, 2), layer)
-    return model.get_output_embeddings()(hidden_BH), cache
+def for_reply(sampling: Sampling, number: int) -> Sampling:
+    """Return the sampling for one of several replies, which must not share a seed."""
+    return sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + number)
 
 
-def _read(
-    model: PreTrainedModel, prompts: Sequence[Sequence[int]], mask_BT: Tensor
-) -> tuple[Tensor, Any]:
-    return _advance(model, _padded(prompts, mask_BT), mask_BT, None)
+def _divide(
+    completions: list[Completion], model: PreTrainedModel, batch_size: int
+) -> Iterator[list[Completion]]:
+    """Divide replies into batches that fit in memory."""
+    cache = cache_for(model)
+    members: list[Completion] = []
+    for completion in completions:
+        tokens = cache.tokens_for([member.prompt for member in [*members, completion]])
+        is_too_large = model.device.type == "cpu" and tokens > CPU_CACHE_TOKENS
+        if members and (is_too_large or len(members) == batch_size):
+            yield members
+            members = []
+        members.append(completion)
+    if members:
+        yield members
 
 
-@torch.no_grad()
-def _advance(
-    model: PreTrainedModel, tokens_BN: Tensor, mask_BT: Tensor, cache: Any
-) -> tuple[Tensor, Any]:
-    output = model(
-        input_ids=tokens_BN,
-        attention_mask=mask_BT,
-        position_ids=(mask_BT.cumsum(1) - 1).clamp(min=0)[:, -tokens_BN.shape[1] :],
-        cache=cache,
-        use_cache=True,
-        logits_to_keep=1,
-    )
-    return output.logits[:, -1], output.cache
+def _likeliest(logprob_V: Tensor, wanted: int) -> list[tuple[int, float]]:
+    if not wanted:
+        return []
+    logprobs, tokens = logprob_V.topk(wanted)
+    return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 
-def _padded(rows: Sequence[Sequence[int]], mask_BT: Tensor) -> Tensor:
-    width = mask_BT.shape[1]
-    return torch.tensor([[0] * (width - len(row)) + list(row) for row in rows]).to(mask_BT.device)
-
-
-def _likeliest(logprob_BV: Tensor, count: int) -> list[list[tuple[int, float]]]:
-    if not count:
-        return [[] for _ in range(len(logprob_BV))]
-    logprob_BK, token_BK = logprob_BV.topk(count)
-    rows = zip(token_BK.tolist(), logprob_BK.tolist(), strict=True)
-    return [list(zip(tokens, logprobs, strict=True)) for tokens, logprobs in rows]
-
-
-def _choose(logits_BV: Tensor, sampling: Sampling, dice: torch.Generator) -> Tensor:
-    if sampling.temperature < 1e-5:
-        return logits_BV.argmax(-1)
-    chance_BV = (logits_BV / sampling.temperature).softmax(-1)
+def _sample(logits_V: Tensor, completion: Completion) -> int:
+    sampling = completion.sampling
+    if completion.generator is None:
+        completion.generator = torch.Generator(logits_V.device)
+        if sampling.seed is None:
+            completion.generator.seed()
+        else:
+            completion.generator.manual_seed(sampling.seed % 2**63)
+    probability_V = (logits_V / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
-        sorted_BV, token_BV = chance_BV.sort(descending=True)
-        beyond_BV = sorted_BV.cumsum(-1) - sorted_BV > sampling.top_p
-        chance_BV.scatter_(1, token_BV, sorted_BV.masked_fill(beyond_BV, 0))
-    return torch.multinomial(chance_BV, 1, generator=dice)[:, 0]
+        sorted_V, token_V = probability_V.sort(descending=True)
+        is_beyond_V = sorted_V.cumsum(-1) - sorted_V > sampling.top_p
+        probability_V.scatter_(0, token_V, sorted_V.masked_fill(is_beyond_V, 0))
+    return int(torch.multinomial(probability_V, 1, generator=completion.generator))

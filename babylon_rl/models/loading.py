@@ -1,27 +1,41 @@
-"""Models and adapters are loaded here, from safetensors only: a pickle can run code."""
+"""Models and adapters are loaded here, from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors only: a pickle can run code."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+)
 
 from babylon_rl.errors import ModelError
 from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.hub import explained_loading, first_line
+from babylon_rl.models.prefix_tree.decoder import why_not_packed
 from babylon_rl.settings import HardwareSettings
+
+logger = logging.getLogger(__name__)
 
 # On import it asks for trust_remote_code, to fetch a kernel that `_forbid_repacking` rules out.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def load_base(
-    name: str, hardware: HardwareSettings | None = None, device: torch.device | None = None
+    name: str,
+    hardware: HardwareSettings | None = None,
+    device: torch.device | None = None,
+    revision: str | None = None,
 ) -> tuple[PreTrainedModel, ChatFormat]:
     """Load a model from the Hugging Face Hub or from a folder.
 
@@ -31,10 +45,12 @@ def load_base(
     quantised: dict[str, Any] = {}
     if hardware.quantisation != "none":
         quantised = {"quantization_config": _quantisation(hardware), "device_map": {"": device}}
-    chat = load_chat_format(name)
-    with _loading(name):
+    _check_architecture(name, revision)
+    chat = load_chat_format(name, revision)
+    with explained_loading(name):
         model = AutoModelForCausalLM.from_pretrained(
             name,
+            revision=revision,
             dtype=hardware.dtype,
             use_safetensors=True,
             trust_remote_code=False,
@@ -44,27 +60,35 @@ def load_base(
     return model, chat
 
 
-def load_chat_format(name: str) -> ChatFormat:
+def load_chat_format(name: str, revision: str | None = None) -> ChatFormat:
     """Load a model's tokenizer and chat template, without its weights."""
-    with _loading(name):
-        return ChatFormat(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+    with explained_loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    return ChatFormat(tokenizer)
 
 
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
+def _check_architecture(name: str, revision: str | None) -> None:
+    """Refuse a model that cannot write text, and warn of one that will be slow to train."""
+    with explained_loading(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ModelError(
-            f"Cannot load the model {name!r}: {_gist(error)}. "
-            "Set training.base_model to a Hub name or a folder with safetensors weights, "
-            "and check the connection to the Hub."
-        ) from error
+            f"Cannot load the model {name!r}: transformers does not load its architecture, "
+            f"{config.model_type}, as a causal language model. Set training.base_model to a "
+            "text-only model."
+        )
+    if reason := why_not_packed(config):
+        logger.warning(
+            "%s takes the slow path, since %s. Shared prompts are computed again for each reply.",
+            name,
+            reason,
+        )
 
 
 def load_adapter(
     model: PreTrainedModel | PeftModel, folder: Path, name: str = "default", trainable: bool = False
 ) -> PeftModel:
+    """Load the adapter in a folder onto a model, which may have other adapters already."""
     remedy = "Restore the folder, or remove it and, if it is live, run `babylon-rl rollback`."
     for file in ("adapter_config.json", "adapter_model.safetensors"):
         if not (folder / file).is_file():
@@ -75,9 +99,21 @@ def load_adapter(
         model.load_adapter(folder, name)
         return model
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if not isinstance(model, PeftModel):
+            _remove_adapters(model)
+        elif name in model.peft_config:
+            model.delete_adapter(name)
         raise ModelError(
-            f"Cannot load the adapter in {folder}: {_gist(error)}. {remedy}"
+            f"Cannot load the adapter in {folder}: {first_line(error)}. {remedy}"
         ) from error
+
+
+def _remove_adapters(model: torch.nn.Module) -> None:
+    """Take out the layers that PEFT leaves in a base model when its first adapter fails to load."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, BaseTunerLayer):
+            model.set_submodule(name, module.get_base_layer())
+    vars(model).pop("peft_config", None)
 
 
 def _quantisation(hardware: HardwareSettings) -> BitsAndBytesConfig:
@@ -103,7 +139,3 @@ def _forbid_repacking(model: torch.nn.Module) -> None:
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
-
-
-def _gist(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".: ")

@@ -1,9 +1,10 @@
 """Generation in this process."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -12,35 +13,51 @@ from transformers import PreTrainedModel
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.backend import PROBE
 from babylon_rl.models.chat import Sampling
+from babylon_rl.models.drafting import Drafter
 from babylon_rl.models.generation import answer
 from babylon_rl.models.loading import load_adapter, load_base
 from babylon_rl.settings import HardwareSettings
+
+_UNKNOWN = ""
+"""Stands for the slot in effect after a load or an unload, which may have changed it."""
 
 
 class LocalModel:
     """One copy of a base model, under any number of adapters. One thread may use it at a time."""
 
     def __init__(
-        self, base_model: str, hardware: HardwareSettings | None = None, batch_size: int = 64
+        self,
+        base_model: str,
+        hardware: HardwareSettings | None = None,
+        batch_size: int = 64,
+        revision: str | None = None,
     ) -> None:
         wants_gpu = hardware is None or hardware.gpus > 0
         device = torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
-        self.model, self.chat = load_base(base_model, hardware, device)
+        self.model, self.chat = load_base(base_model, hardware, device, revision)
         if not getattr(self.model, "is_quantized", False):
             self.model.to(device)
         self.batch_size = batch_size
+        self.drafters = defaultdict[str | None, Drafter](Drafter)
+        """What each adapter's replies have been like."""
         self._adapted: PeftModel | None = None
         self._slots: dict[str, str] = {}  # PEFT's own names may have no dot in them.
+        self._selected: str | None = _UNKNOWN
         self._numbers = count()
 
     def load(self, name: str, folder: Path) -> None:
+        """Load an adapter under a name, unless it is loaded already."""
         if name not in self._slots:
             slot = f"adapter{next(self._numbers)}"
+            self._selected = _UNKNOWN
             self._adapted = load_adapter(self._adapted or self.model, folder, slot).eval()
             self._slots[name] = slot
 
     def unload(self, name: str) -> None:
+        """Unload an adapter, if it is loaded."""
+        self.drafters.pop(name, None)
         if self._adapted and (slot := self._slots.pop(name, None)):
+            self._selected = _UNKNOWN
             if self._slots:
                 self._adapted.set_adapter(next(iter(self._slots.values())))
                 self._adapted.delete_adapter(slot)
@@ -48,32 +65,36 @@ class LocalModel:
                 self._adapted.unload()
                 self._adapted = None
 
-    @contextmanager
-    def using(self, name: str | None) -> Iterator[PreTrainedModel]:
-        if name is None and self._adapted:
-            with self._adapted.disable_adapter():
-                yield self.model
-            return
-        if name is not None:
-            slot = self._slots[name]
-            assert self._adapted
-            self._adapted.set_adapter(slot)
-        yield self.model
+    def select(self, name: str | None) -> PreTrainedModel:
+        """Put one adapter in effect, or none, and return the model."""
+        slot = None if name is None else self._slots[name]
+        if self._adapted and slot != self._selected:  # A switch visits every layer.
+            lora: Any = self._adapted.base_model
+            if slot is None:
+                lora.disable_adapter_layers()
+            else:
+                lora.enable_adapter_layers()
+                self._adapted.set_adapter(slot)
+            self._selected = slot
+        return self.model
 
     def answer(
         self, name: str | None, prompts: Sequence[Prompt], sampling: Sampling
     ) -> list[Reply]:
-        with self.using(name) as model:
-            while True:
-                try:
-                    return answer(model, self.chat, prompts, sampling, self.batch_size)
-                except torch.OutOfMemoryError:
-                    if self.batch_size == 1:
-                        raise
-                    self.batch_size //= 2
+        """Return a reply to each prompt. If a GPU's memory runs out, batches are halved."""
+        model, drafter = self.select(name), self.drafters[name]
+        while True:
+            try:
+                return answer(model, self.chat, prompts, sampling, self.batch_size, drafter)
+            except torch.OutOfMemoryError:
+                if self.batch_size == 1:
+                    raise
+                self.batch_size //= 2
 
     def probe(self, name: str | None) -> list[float]:
+        """Return the log-probability of each token of `PROBE` after the first."""
         token_T = torch.tensor(self.chat.encode_reply(PROBE), device=self.model.device)
-        with self.using(name) as model, torch.no_grad():
+        model = self.select(name)
+        with torch.no_grad():
             logprob_TV = model(token_T[None, :-1]).logits[0].float().log_softmax(-1)
         return list(logprob_TV.gather(1, token_T[1:, None])[:, 0].tolist())

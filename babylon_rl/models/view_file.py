@@ -13,6 +13,7 @@ VIEW_FILE = "prompt_view.json"
 
 
 def save_view(view: PromptView, adapter: Path) -> None:
+    """Write a view into an adapter's folder, unless it leaves every prompt untouched."""
     if view.layout:
         fields = {"note": view.describe()} | asdict(view)
         (adapter / VIEW_FILE).write_text(json.dumps(fields, indent=2))

@@ -9,55 +9,81 @@ from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import httpx
+from pydantic import SecretStr
 
 from babylon_rl.errors import ModelError, PromptTooLongError, UnavailableError
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.backend import PROBE
 from babylon_rl.models.chat import TEMPLATE_OPTIONS, Sampling
-from babylon_rl.settings import Settings, bearer
+from babylon_rl.models.control_tokens import escape_control_tokens
+from babylon_rl.settings import TrainingSettings, VllmSettings, bearer
 
 _CONCURRENCY = 32
 OVER_CONTEXT = re.compile("input_tokens|maximum (context|model) length|max_model_len")
 """How the versions of vLLM say that a prompt and its reply do not fit."""
-PLAIN_SAMPLING = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+PLAIN_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 """Left out, these would come from the model's generation config, and bend the policy."""
 
 
-class Vllm:
-    """An adapter's folder must be at the same path on the server as here."""
+class VllmClientSettings(Protocol):
+    """The sections of the settings that a client reads. `Settings` has these, among others."""
 
-    def __init__(self, url: str, settings: Settings) -> None:
+    @property
+    def vllm(self) -> VllmSettings: ...
+    @property
+    def vllm_api_key(self) -> SecretStr | None: ...
+    @property
+    def training(self) -> TrainingSettings: ...
+
+
+class Vllm:
+    """A base model and its adapters on a vLLM server.
+
+    An adapter's folder must be at the same path on the server as here.
+    """
+
+    def __init__(self, url: str, settings: VllmClientSettings) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.headers = bearer(settings.vllm_api_key)
         self._base_model = settings.training.base_model
+        self._min_version = settings.vllm.min_version
         self._http = httpx.Client(
             base_url=self.url, headers=self.headers, timeout=settings.vllm.timeout_seconds
         )
 
     def close(self) -> None:
+        """Close the connections."""
         self._http.close()
 
     def is_up(self) -> bool:
+        """Tell whether the server says that it is healthy."""
         try:
             return self._http.get("/health", timeout=5).is_success
         except httpx.HTTPError:
             return False
 
     def models(self) -> list[dict[str, Any]]:
-        """An adapter has a `parent`, and its path as `root`."""
+        """Return what the server lists. An adapter has a `parent`, and its path as `root`."""
         with self._understood():
             listed = self._request("GET", "/v1/models").json()["data"]
             return [model | {"id": str(model["id"])} for model in listed]
 
     def serves(self, base_model: str) -> bool:
+        """Tell whether the server has a base model of this name or path."""
         return _find(base_model, self._bases()) is not None
 
     @cached_property
     def base_name(self) -> str:
-        """The served name of `training.base_model`, or of the server's only base model."""
+        """Return the served name of `training.base_model`, or of the server's only base model."""
         bases = self._bases()
         if found := _find(self._base_model, bases):
             return str(found["id"])
@@ -78,8 +104,11 @@ class Vllm:
         return client, found["id"] if found.get("parent") else None
 
     def load(self, name: str, folder: Path) -> None:
-        """Names are never reused for other weights, since the prefix cache is keyed on them."""
-        roots = {one["id"]: one.get("root") for one in self.models()}
+        """Load an adapter under a name, unless it is loaded already.
+
+        Names are never reused for other weights, since the prefix cache is keyed on them.
+        """
+        roots = {model["id"]: model.get("root") for model in self.models()}
         if name not in roots:
             body = {"lora_name": name, "lora_path": os.fspath(folder)}
             self._request("POST", "/v1/load_lora_adapter", body)
@@ -87,12 +116,13 @@ class Vllm:
             raise ModelError(f"{self.url} serves other weights as {name}. Unload or restart it.")
 
     def unload(self, name: str) -> None:
-        self._request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, fine=404)
+        """Unload an adapter, if it is loaded."""
+        self._request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, also_accept=404)
 
     def answer(
         self, name: str | None, prompts: Sequence[Prompt], sampling: Sampling
     ) -> list[Reply]:
-        """A repeated prompt is sent once, and asked for as many replies."""
+        """Return a reply to each prompt. A repeated one is sent once, for that many replies."""
         counts = defaultdict[Prompt, int](int)
         for prompt in prompts:
             counts[prompt] = counts[prompt] + 1 if sampling.temperature else 1
@@ -104,9 +134,25 @@ class Vllm:
 
         with ThreadPoolExecutor(_CONCURRENCY) as pool:
             replies = dict(zip(counts, pool.map(ask, range(len(counts)), counts), strict=True))
-        return [replies[one].pop(0) if sampling.temperature else replies[one][0] for one in prompts]
+        if sampling.temperature:
+            return [replies[prompt].pop(0) for prompt in prompts]
+        return [replies[prompt][0] for prompt in prompts]
+
+    def check_version(self) -> None:
+        """Raise ModelError if the server says that it is older than `vllm.min_version`."""
+        reply = self._request("GET", "/version", also_accept=404)  # A proxy may not pass it on.
+        with self._understood():
+            version = reply.json().get("version") if reply.is_success else None
+        if version and _release(str(version)) < _release(self._min_version):
+            raise ModelError(
+                f"vLLM at {self.url} is version {version}, and an engine older than "
+                f"{self._min_version} can crash when an adapter is checked. Upgrade it, or lower "
+                "vllm.min_version."
+            )
 
     def probe(self, name: str | None) -> list[float]:
+        """Return the log-probability of each token of `PROBE` after the first."""
+        self.check_version()
         body = {"prompt": PROBE, "max_tokens": 1, "prompt_logprobs": 0, "return_token_ids": True}
         reply = self._request("POST", "/v1/completions", {"model": name or self.base_name} | body)
         with self._understood():
@@ -131,17 +177,17 @@ class Vllm:
         )
 
     def _chat(
-        self, model: str, prompt: Prompt, sampling: Sampling, more: dict[str, Any]
+        self, model: str, prompt: Prompt, sampling: Sampling, options: dict[str, Any]
     ) -> list[Reply]:
-        body = more | {
+        body = options | {
             "model": model,
             "messages": [
-                {"role": "system", "content": prompt.system},
-                {"role": "user", "content": prompt.user},
+                {"role": "system", "content": escape_control_tokens(prompt.system)},
+                {"role": "user", "content": escape_control_tokens(prompt.user)},
             ],
             "max_completion_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
             **PLAIN_SAMPLING,
+            "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "chat_template_kwargs": TEMPLATE_OPTIONS,
             "logprobs": True,
@@ -150,22 +196,24 @@ class Vllm:
         reply = self._request("POST", "/v1/chat/completions", body)
         with self._understood():
             completion = reply.json()
-            choices = [completion["choices"][index] for index in range(more["n"])]
+            choices = [completion["choices"][index] for index in range(options["n"])]
             return [
                 Reply(
                     choice["message"]["content"] or "",
                     choice["finish_reason"] == "length",
                     tuple(choice.get("token_ids") or ()),
                     tuple(
-                        one["logprob"]
-                        for one in (choice.get("logprobs") or {}).get("content") or ()
+                        entry["logprob"]
+                        for entry in (choice.get("logprobs") or {}).get("content") or ()
                     ),
                     tuple(completion.get("prompt_token_ids") or ()),
                 )
                 for choice in choices
             ]
 
-    def _request(self, method: str, path: str, body: Any = None, fine: int = 200) -> httpx.Response:
+    def _request(
+        self, method: str, path: str, body: Any = None, also_accept: int = 200
+    ) -> httpx.Response:
         try:
             reply = self._http.request(method, path, json=body)
         except httpx.HTTPError as error:
@@ -173,7 +221,7 @@ class Vllm:
                 f"vLLM at {self.url} did not answer ({type(error).__name__}). "
                 "Start it, or correct its URL."
             ) from error
-        if reply.is_success or reply.status_code == fine:
+        if reply.is_success or reply.status_code == also_accept:
             return reply
         try:
             said = str(reply.json()["error"]["message"])
@@ -183,8 +231,8 @@ class Vllm:
             raise PromptTooLongError(
                 f"vLLM at {self.url} refused a prompt: {said[:300]!r}. Raise its --max-model-len."
             )
-        passing = reply.is_server_error or reply.status_code == 429
-        raise (UnavailableError if passing else ModelError)(
+        is_passing = reply.is_server_error or reply.status_code == 429
+        raise (UnavailableError if is_passing else ModelError)(
             f"vLLM at {self.url} answered {path} with {reply.status_code}: {said[:300]!r}. "
             "It needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, the same path to the "
             "home as here, and any key given as BABYLON_RL_VLLM_API_KEY."
@@ -198,6 +246,12 @@ class Vllm:
             raise ModelError(
                 f"The server at {self.url} did not answer as vLLM does ({error!r}). Check its URL."
             ) from error
+
+
+def _release(version: str) -> list[int]:
+    """Return the major, minor and patch numbers of a version such as `0.35.1+cpu`."""
+    numbers = [int(number) for number in re.findall(r"\d+", version)]
+    return [*numbers, 0, 0, 0][:3]
 
 
 def _find(name: str, served: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ import httpx
 from filelock import FileLock, Timeout
 
 from babylon_rl.errors import SettingsError, UnavailableError
-from babylon_rl.processes import free_port, kept_running, last_line
+from babylon_rl.processes import first_error, free_port, kept_running
 
 logger = logging.getLogger(__name__)
 
@@ -125,11 +125,14 @@ async def _own_server(folder: Path, port: int | None, keep_days: float) -> Async
         env["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
         env["PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED"] = "events,flow_runs"
         env["PREFECT_SERVER_SERVICES_DB_VACUUM_RETENTION_PERIOD"] = f"P{max(keep_days, 1):.0f}D"
-    async with kept_running(command, log := folder / "server.log", env) as died:
+    log = folder / "server.log"
+    logged_before = log.stat().st_size if log.exists() else 0
+    async with kept_running(command, log, env) as died:
         deadline = time.monotonic() + _START_SECONDS
         while not await answers(url):
             if died.is_set() or time.monotonic() > deadline:
-                raise UnavailableError(f"Prefect did not start: {last_line(log)}. See {log}.")
+                cause = first_error(log, logged_before)
+                raise UnavailableError(f"Prefect did not start: {cause}. See {log}.")
             await asyncio.sleep(0.25)
         if port:
             address.write_text(url)

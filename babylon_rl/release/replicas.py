@@ -4,8 +4,9 @@ import asyncio
 from contextlib import closing
 
 from babylon_rl.errors import RegistryError
+from babylon_rl.gateway.adapters import load_on
 from babylon_rl.models.backend import prove_effect
-from babylon_rl.models.replica import load_on
+from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.release.settings import ReleaseSettings
 from babylon_rl.store.adapters import fetch_adapter
@@ -36,6 +37,7 @@ async def make_ready(model: ModelVersion, settings: ReleaseSettings) -> None:
 def _prove_here(model: ModelVersion, settings: ReleaseSettings) -> None:
     from babylon_rl.models.local import LocalModel
 
-    local = LocalModel(model.base_model, settings.hardware)
+    revision = revision_to_serve(model.base_model, model.adapter_path, settings.training)
+    local = LocalModel(model.base_model, settings.hardware, revision=revision)
     local.load(model.version, model.adapter_path)
     prove_effect(local, model.version)

@@ -147,6 +147,8 @@ class ServeSettings(Section):
     """The size of the largest request that is accepted."""
     timeout_seconds: PositiveFloat = 30
     """How long a back end may be silent."""
+    caller_timeout_seconds: PositiveFloat = 10
+    """How long a caller may take to send its request, or to read the next part of a stream."""
     check_seconds: PositiveFloat = 2
     """How often each back end is checked."""
     max_adapters: PositiveInt = 4

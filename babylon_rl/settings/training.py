@@ -33,6 +33,9 @@ class TrainingSettings(Section):
     base_model: ModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A model's name on the Hugging Face Hub, or a folder. It needs safetensors weights and a chat
     template."""
+    base_revision: str | None = None
+    """The [commit, tag or branch](models.md#revisions) of the base model on the Hub. By default it
+    is that of the adapter that is continued, or else the newest."""
     archetype: ArchetypeName = DEFAULT_ARCHETYPE
     """The archetype whose adapter is trained. The adapter of `default` learns from every
     archetype."""
@@ -238,9 +241,12 @@ class VllmSettings(Section):
     context_tokens: PositiveInt = 8192
     """The server's limit on a prompt and its reply. The GPU profiles raise it to 10,240."""
     max_lora_rank: PositiveInt = 16
-    """The highest rank of an adapter that the server accepts."""
+    """The highest rank of an adapter that the server accepts. It is rounded up to one that vLLM
+    takes."""
     arguments: str | None = None
     """More arguments for `vllm serve`, as a shell would take them."""
+    min_version: Annotated[str, Field(pattern=r"^\d+(\.\d+){0,2}$")] = "0.35"
+    """No adapter is deployed or benchmarked on a server that is older than this."""
     timeout_seconds: PositiveFloat = 120
     """How long a request may take, for a rollout, a benchmark or the loading of an adapter."""
     start_seconds: PositiveFloat = 1200

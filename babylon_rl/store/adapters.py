@@ -1,18 +1,17 @@
 """Adapters in blob storage, under `models/<version>/`, for machines that did not train them."""
 
 from babylon_rl.errors import RegistryError
-from babylon_rl.settings import Settings
 from babylon_rl.store.artifacts import ArtifactStore
-from babylon_rl.store.blobs import open_blobs
+from babylon_rl.store.blobs import BlobSettings, open_blobs
 from babylon_rl.store.versions import ModelVersion
 
 
-def adapter_storage(settings: Settings) -> ArtifactStore:
+def adapter_storage(settings: BlobSettings) -> ArtifactStore:
     """Open the part of blob storage that holds adapters."""
     return ArtifactStore(open_blobs(settings), "models")
 
 
-def is_available(model: ModelVersion, settings: Settings) -> bool:
+def is_available(model: ModelVersion, settings: BlobSettings) -> bool:
     """Tell whether a version's adapter is on this machine or in storage."""
     if model.has_adapter:
         return True
@@ -22,7 +21,7 @@ def is_available(model: ModelVersion, settings: Settings) -> bool:
     return storage.metadata(model.version).get("served_name") == model.served_name
 
 
-def fetch_adapter(model: ModelVersion, settings: Settings) -> None:
+def fetch_adapter(model: ModelVersion, settings: BlobSettings) -> None:
     """Download a version's adapter from storage, unless this machine has it."""
     if model.has_adapter:
         return

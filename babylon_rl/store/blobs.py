@@ -10,7 +10,7 @@ from typing import Protocol
 from uuid import uuid4
 
 from babylon_rl.errors import SettingsError, StoreError
-from babylon_rl.settings import Settings
+from babylon_rl.settings.release import StorageSettings
 from babylon_rl.store import bucket
 
 _PART = re.compile(r"\w[\w.:+=-]{0,199}", re.ASCII)
@@ -28,7 +28,16 @@ class Blobs(Protocol):
     def delete(self, name: str) -> None: ...
 
 
-def open_blobs(settings: Settings) -> Blobs:
+class BlobSettings(Protocol):
+    """The settings that say where blob storage is. `Settings` has these, among others."""
+
+    @property
+    def home(self) -> Path: ...
+    @property
+    def storage(self) -> StorageSettings: ...
+
+
+def open_blobs(settings: BlobSettings) -> Blobs:
     url = settings.storage.url
     return (
         BucketBlobs(url)

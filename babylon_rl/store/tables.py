@@ -24,6 +24,8 @@ from sqlalchemy import (
     text,
 )
 
+from babylon_rl.store.call_tokens import PackedTokens
+
 REVISION = "0006"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
@@ -449,7 +451,7 @@ calls = Table(
     _required("archetype", Text),
     _required("version", Text),
     _required("fate", Text),
-    Column("tokens", JSON(none_as_null=True)),
+    Column("tokens", PackedTokens(none_as_null=True)),
     Column("key", Text, index=True),
     _required("created_at", UtcTime, index=True),
 )

@@ -1,5 +1,6 @@
 """The model that is being trained: frozen base weights under a LoRA adapter."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -9,6 +10,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from babylon_rl.game.views import PromptView
 from babylon_rl.models.chat import ChatFormat
+from babylon_rl.models.hub import pin_revision, recorded_revision
 from babylon_rl.models.loading import load_adapter, load_base, load_chat_format
 from babylon_rl.models.view_file import save_view
 from babylon_rl.settings import HardwareSettings, JobSettings, TrainingSettings
@@ -16,6 +18,7 @@ from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.sharding import model_without_weights, shard
 
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_NOT_TEXT = r".*(vision|audio|multi_modal).*"
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,11 @@ class Learner:
 def load_learner(settings: JobSettings, parent: Path | None, ranks: Ranks) -> Learner:
     """Load the base model onto this rank's device, under the parent's adapter or a new one."""
     training, hardware = settings.training, settings.hardware
-    model, chat = _load_base(training.base_model, hardware, ranks)
+    wanted = training.base_revision or recorded_revision(parent)
+    revision = ranks.from_leader(pin_revision(training.base_model, wanted) if ranks.leads else None)
+    model, chat = _load_base(training.base_model, revision, hardware, ranks)
     adapter = load_adapter(model, parent, trainable=True) if parent else add_lora(model, training)
+    adapter.active_peft_config.revision = revision
     adapter.eval()  # No dropout: it would make the ratios and the taper noisy.
     if hardware.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
@@ -62,13 +68,13 @@ def load_learner(settings: JobSettings, parent: Path | None, ranks: Ranks) -> Le
 
 
 def _load_base(
-    name: str, hardware: HardwareSettings, ranks: Ranks
+    name: str, revision: str | None, hardware: HardwareSettings, ranks: Ranks
 ) -> tuple[PreTrainedModel, ChatFormat]:
     """Load the base model. Of sharded ranks, only the first reads its weights."""
     if ranks.sharded and not ranks.leads:
         config = ranks.from_leader(cast(Any, None))
-        return model_without_weights(config), load_chat_format(name)
-    model, chat = load_base(name, hardware, ranks.device)
+        return model_without_weights(config), load_chat_format(name, revision)
+    model, chat = load_base(name, hardware, ranks.device, revision)
     if ranks.sharded:
         ranks.from_leader(model.config)
     return model, chat
@@ -77,10 +83,12 @@ def _load_base(
 def add_lora(model: PreTrainedModel, settings: TrainingSettings) -> PeftModel:
     """Adapt every linear layer, or only attention in a mixture of experts."""
     has_experts = any(".experts" in name for name, _ in model.named_parameters())
+    has_other_senses = any(re.fullmatch(_NOT_TEXT, name) for name, _ in model.named_modules())
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         target_modules=_ATTENTION if has_experts else "all-linear",
+        exclude_modules=_NOT_TEXT if has_other_senses else None,
     )
     return cast(PeftModel, get_peft_model(model, config))

@@ -58,7 +58,9 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
     optimizer = Optimizer(gradient.weights, len(steps), training)
     validator = Validator(encode_trees(work.validation, encoder), gradient, training.patience)
-    digest = sha256(repr((steps, work.parent, settings.learning_digest())).encode()).hexdigest()
+    revision = learner.adapter.active_peft_config.revision
+    inputs = (steps, work.parent, revision, settings.learning_digest())
+    digest = sha256(repr(inputs).encode()).hexdigest()
     checkpoints = Checkpoints(work.folder, settings.checkpoints.keep, digest)
     state = TrainState()
     saved = checkpoints.load(settings.checkpoints.resume)
@@ -113,6 +115,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         | checks
         | {
             "mode": training.mode,
+            "base_revision": revision,
             "planned_steps": len(steps),
             "cut_short": optimizer.steps < len(steps) and not validator.has_stalled,
             "validation": validation,

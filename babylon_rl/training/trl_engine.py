@@ -77,6 +77,7 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
     trained = prompts[: len(progress.curve) * online.states]
     return summarise(progress.curve, encoder, prompts, trained) | {
         "mode": settings.training.mode,
+        "base_revision": learner.adapter.active_peft_config.revision,
         "planned_steps": steps,
         "validation": None,
         "seconds": progress.seconds,

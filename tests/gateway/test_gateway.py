@@ -10,7 +10,7 @@ from sqlalchemy import select, update
 
 from babylon_rl import deploy, open_store, rollback
 from babylon_rl.errors import ModelError
-from babylon_rl.gateway.adapters import Adapters
+from babylon_rl.gateway.adapters import AdapterCache
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.batch import load_batch
 from babylon_rl.pipeline.readiness import plan_training, save_batch
@@ -18,7 +18,7 @@ from babylon_rl.release.usage import usage
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store.deployments import live_version
 from babylon_rl.store.tables import calls
-from tests import records
+from tests import records, tiny
 from tests.services import until, web_app
 from tests.versions import add_version
 from tests.vllm_stand_in import StandIn
@@ -36,7 +36,7 @@ def ask(client, model="default", **more):
     return reply.model, reply.choices[0].message.content
 
 
-async def noted(store, count):
+async def recorded(store, count):
     for _ in range(200):
         async with store.read() as db:
             if len(rows := (await db.execute(select(calls).order_by(calls.c.id))).all()) == count:
@@ -64,7 +64,7 @@ async def test_a_deploy_changes_the_answer_and_a_rollback_changes_it_back(
         assert ask(client, stream=True) == answers[-1]
     assert [version for version, _ in answers] == ["base", "v1.0.0", "v1.0.1", "v1.0.0", "base"]
     assert (len({text for _, text in answers}), answers[3:]) == (3, answers[1::-1])
-    await noted(store, 9)
+    await recorded(store, 9)
     assert [
         (row["model"], row["not_as_deployed"])
         for row in await usage(store, store.opened_with.serve, store.opened_with.database_url)
@@ -88,7 +88,7 @@ async def test_who_gets_which_version(store, serve):
         ask(client.with_options(api_key="hers"), user="bob")[0],
         ask(client, "babylon-degen", user="ann")[0],
     ] == ["v1.0.1", "v1.0.0", "v1.0.2", "v1.0.2", "v1.0.2", "v1.0.1"]
-    assert (await noted(store, 6))[0].agent.startswith("prompt-")
+    assert (await recorded(store, 6))[0].agent.startswith("prompt-")
     assert {"default", "babylon-degen"} < {model.id for model in client.models.list()}
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="wrong"))
@@ -98,6 +98,22 @@ async def test_who_gets_which_version(store, serve):
     assert 'babylon_calls_total{fate="unreadable",version="v1.0.2"} 3.0' in metrics.text
 
 
+def test_the_scheme_of_a_key_may_be_in_any_case(serve):
+    url = str(serve({"api_key": "all"}).base_url.join("/v1/models"))
+    headers = ["bearer all", "BEARER  all", "Basic all", "bearer ALL", "all"]
+    statuses = [httpx.get(url, headers={"Authorization": sent}).status_code for sent in headers]
+    assert statuses == [200, 200, 401, 401, 401]
+
+
+async def test_a_prompts_tokens_are_kept_only_where_a_log_could_not_give_them_again(store, serve):
+    client = serve()
+    ask(client)
+    ask(client, messages=[*MESSAGES, {"role": "assistant", "content": "Hm."}, MESSAGES[1]])
+    plain, longer = await recorded(store, 2)
+    assert plain.tokens["prompt_token_ids"] == []
+    assert "Hm." in tiny.tokenizer().decode(longer.tokens["prompt_token_ids"])
+
+
 def test_bad_requests_are_explained(serve, cli):
     client = serve({"serve.max_body_bytes": 9000})
     url = f"{client.base_url}chat/completions"
@@ -105,7 +121,7 @@ def test_bad_requests_are_explained(serve, cli):
         ({"model": "gpt-4"}, openai.NotFoundError),
         ({"messages": []}, openai.BadRequestError),
         ({"messages": [{"role": "user", "content": "x" * 3000}]}, openai.BadRequestError),
-        ({"n": 2, "stream": True}, openai.BadRequestError),
+        ({"n": 17, "stream": True}, openai.BadRequestError),
     ]:
         with pytest.raises(error):
             ask(client, **changes)
@@ -143,7 +159,7 @@ async def test_calls_past_the_limit_get_429_and_the_fallback_is_marked_until_vll
         vllm.is_down = False
         until(lambda: httpx.get(str(client.base_url.join("/health"))).json()["status"] == "ok")
         assert ask(client)[0] == "base"
-    await noted(store, 2)
+    await recorded(store, 2)
     assert [
         (row["model"], row["not_as_deployed"])
         for row in await usage(store, store.opened_with.serve, store.opened_with.database_url)
@@ -197,7 +213,7 @@ async def test_the_least_recently_used_adapter_goes_first_but_never_while_in_use
         "serve.quantisation": "4bit",
         "serve.memory_gb": 5 + 2.5 * size / 2**30,
     }
-    cache = Adapters(lambda _: asyncio.sleep(0), unload, configure(budget))
+    cache = AdapterCache(lambda _: asyncio.sleep(0), unload, configure(budget))
     for model in (a, b, a, c):
         await use(model)
     assert dropped == [b]
@@ -220,7 +236,7 @@ async def test_what_was_served_reaches_the_trainer_until_it_is_too_old(
             "llmCalls": [records.call(systemPrompt=SYSTEM, userPrompt=USER, response=text)]
         }
         rows.append(records.row(agent, [step], finalPnL=agent * 50))
-    served = await noted(store, 2)
+    served = await recorded(store, 2)
     settings = configure({"readiness.min_groups": 1})
     await ingest(store, settings, [records.put(logs / "t.jsonl", records.lines(*rows))])
     await score(store, settings)
@@ -238,4 +254,4 @@ async def test_what_was_served_reaches_the_trainer_until_it_is_too_old(
             .values(created_at=datetime.now(UTC) - timedelta(days=8))
         )
     serve()
-    assert [row.id for row in await noted(store, 1)] == [2]
+    assert [row.id for row in await recorded(store, 1)] == [2]

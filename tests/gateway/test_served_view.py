@@ -20,7 +20,7 @@ from babylon_rl.training.samples import LoggedReply, SampleEncoder
 from babylon_rl.training.trainer import fit
 from babylon_rl.training.work import Work
 from tests import lessons, tiny
-from tests.gateway.test_gateway import noted
+from tests.gateway.test_gateway import recorded
 from tests.long_prompts import REPLY, long_prompt
 from tests.versions import judge
 
@@ -106,7 +106,7 @@ async def test_the_view_comes_from_storage_with_its_adapter(store, version, serv
 
 async def test_the_gateway_notes_the_call_under_its_original_prompt(store, version, serve):
     reply = served(serve()).choices[0].message.content
-    (call,) = await noted(store, 1)
+    (call,) = await recorded(store, 1)
     assert call.digest == call_digest(PROMPT.system, PROMPT.user, reply)
 
 

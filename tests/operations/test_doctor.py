@@ -54,6 +54,7 @@ def test_a_sound_set_up_passes(
             | {"store_url": url, "database_url": url, "storage.url": f"s3://{s3.name}"}
             | {"vllm.url": vllm.url, "training.base_model": tiny_model, "judge_api_key": "s3cret"}
             | {"online.bridge_url": bridge, "bridge_token": "s3cret"}
+            | {"serve.fallback_url": f"{vllm.url}/v1", "serve.fallback_model": tiny_model}
         )
     not_ok = {name for name, (status, _) in found.items() if status != "ok"}
     assert not_ok == {"prefect", "gpus", "logs"}
@@ -72,6 +73,7 @@ def test_each_fault_is_told_with_its_remedy(
         | {"store_url": f"postgres://u:s3cret@{nowhere}/x", "storage.url": "s3://no-such-bucket"}
         | {"database_url": asyncio.run(postgres.new_database()), "judge_api_key": "not-s3cret"}
         | {"vllm.url": vllm.url, "online.bridge_url": f"http://{nowhere}"}
+        | {"serve.fallback_url": f"http://{nowhere}"}
         | {"profile": "l40-4gpu", "hardware.gpus": 64},
         code=1,
     )
@@ -81,6 +83,7 @@ def test_each_fault_is_told_with_its_remedy(
         "storage": "Check the bucket's name",
         "prefect": "Start it",
         "vllm": "Start vLLM with that model",
+        "fallback": "Check serve.fallback_url",
         "judge": "answered 401",
         "bridge": "Start it",
         "wandb": "Check WANDB_API_KEY",
@@ -91,6 +94,12 @@ def test_each_fault_is_told_with_its_remedy(
     assert {name: (status, remedies[name] in text) for name, (status, text) in found.items()} == (
         dict.fromkeys(remedies, ("failed", True))
     )
+
+
+def test_a_fallback_model_that_is_no_longer_served_is_named(doctor, vllm):
+    status, detail = doctor({"serve.fallback_url": f"{vllm.url}/v1"}, code=1)["fallback"]
+    assert status == "failed"
+    assert "refused openai/gpt-oss-20b with 404" in detail
 
 
 def test_a_trial_step_runs_on_sharded_ranks_and_registers_nothing(doctor, tiny_model, cli):

@@ -1,0 +1,154 @@
+"""The back end that passes calls on to vLLM's replicas."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import aiohttp
+
+from babylon_rl.errors import BabylonError, ModelError, UnavailableError
+from babylon_rl.gateway.adapters import AdapterCache, load_on
+from babylon_rl.gateway.messages import ChatRequest, Json, RefusedError
+from babylon_rl.gateway.roles import USUAL_ROLES, role_ignored
+from babylon_rl.gateway.settings import BackendSettings
+from babylon_rl.gateway.upstream import REPLY_LIMITS, post_chat
+from babylon_rl.models.chat import TEMPLATE_OPTIONS
+from babylon_rl.models.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
+from babylon_rl.store.versions import ModelVersion
+
+logger = logging.getLogger(__name__)
+
+
+class Replica:
+    """One vLLM server, and the adapters that it holds."""
+
+    def __init__(self, url: str, settings: BackendSettings, session: aiohttp.ClientSession) -> None:
+        self._client = Vllm(url, settings)
+        self._session = session
+        self._base_name: str | None = None
+        self.is_up = True
+        self.in_flight = 0
+        self.adapters = AdapterCache(
+            lambda model: asyncio.to_thread(load_on, self._client, model),
+            lambda model: asyncio.to_thread(self._client.unload, model.served_name),
+            settings,
+        )
+
+    async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
+        """Have the replica answer, repeating a request whose refusal can be mended.
+
+        An adapter that a restart took away is loaded again. A reply limit that overruns the
+        context, which vLLM refuses, gives way to the room that is left.
+        """
+        url = f"{self._client.url}/v1/chat/completions"
+        if self._base_name is None:
+            self._base_name = await asyncio.to_thread(lambda: self._client.base_name)
+        for role in {message["role"] for message in body["messages"]} - USUAL_ROLES:
+            await asyncio.to_thread(self._check_role, role, body["messages"])
+        request = _request_for(model.served_name if model else self._base_name, body)
+        times_missing = 0
+        while times_missing < 2:
+            try:
+                chunks = post_chat(self._session, url, self._client.headers, request)
+                async with self.adapters.using(model), aclosing(chunks):
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except RefusedError as error:
+                if error.status == 404:
+                    times_missing += 1
+                    self.adapters.forget(model.version if model else "")
+                elif request.keys() & REPLY_LIMITS and OVER_CONTEXT.search(str(error.message)):
+                    request = {key: request[key] for key in request if key not in REPLY_LIMITS}
+                else:
+                    raise
+        raise UnavailableError(f"vLLM at {self._client.url} has lost {request['model']}.")
+
+    async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
+        """Find out whether the replica is up, and load the adapters that it lacks or has lost."""
+        try:
+            is_up = await asyncio.to_thread(self._client.is_up)
+            if is_up:
+                expected = [adapter.model for adapter in self.adapters.loaded.values()]
+                listed = {model["id"] for model in await asyncio.to_thread(self._client.models)}
+                for model in expected:
+                    if model.served_name not in listed:
+                        self.adapters.forget(model.version)
+            self.is_up = is_up
+            await self.adapters.warm(wanted if is_up else [])
+        except BabylonError as error:
+            logger.warning("%s", error)
+
+    def _check_role(self, role: str, messages: list[Json]) -> None:
+        """Refuse the messages of a role if the prompt is as long without them."""
+        others = [message for message in messages if message["role"] != role]
+        try:
+            is_left_out = self._client.count_tokens(messages) == self._client.count_tokens(others)
+        except ModelError:  # Where it cannot be shown, only the protocol's own role is trusted.
+            is_left_out = role != "tool"
+        if is_left_out:
+            raise role_ignored(role)
+
+
+class Replicas:
+    """Spreads calls over the replicas that are up."""
+
+    def __init__(self, settings: BackendSettings, session: aiohttp.ClientSession) -> None:
+        self._replicas = [Replica(url, settings, session) for url in settings.vllm.urls]
+
+    @property
+    def is_up(self) -> bool:
+        """Tell whether any replica is up."""
+        return bool(self._up())
+
+    @property
+    def unloadable(self) -> set[str]:
+        """Return the versions that every replica that is up has failed to load."""
+        failures = [replica.adapters.failed for replica in self._up()]
+        return set.intersection(*failures) if failures else set()
+
+    async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
+        """Check every replica, and bring each to hold the wanted versions."""
+        await asyncio.gather(*(replica.reconcile(wanted) for replica in self._replicas))
+
+    async def complete(
+        self, model: ModelVersion | None, chat: ChatRequest, body: Json
+    ) -> AsyncGenerator[Json]:
+        """Have the least busy replica answer. Until its first word, another can take its place."""
+        for replica in sorted(self._up(), key=lambda replica: replica.in_flight):
+            replica.in_flight += 1
+            has_begun = False
+            try:
+                async with aclosing(replica.complete(model, body)) as chunks:
+                    async for chunk in chunks:
+                        has_begun = True
+                        yield chunk
+                return
+            except BabylonError as error:
+                logger.warning("%s", error)
+                # One request that fails or is slow says little. The next check will tell.
+                if isinstance(error.__cause__, aiohttp.ClientConnectorError):
+                    replica.is_up = False
+                if has_begun:
+                    raise
+            finally:
+                replica.in_flight -= 1
+        raise UnavailableError("No vLLM replica can answer. See the gateway's log.")
+
+    def _up(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.is_up]
+
+
+def _request_for(served_name: str, body: Json) -> Json:
+    """Return a caller's request with our defaults, asking for what a call's record needs."""
+    given = {name: value for name, value in body.items() if value is not None}
+    return {
+        "chat_template_kwargs": TEMPLATE_OPTIONS,
+        **PLAIN_SAMPLING,
+        **given,
+        "model": served_name,
+        "logprobs": True,
+        "top_logprobs": given.get("top_logprobs", 0),  # With null, vLLM gives no logprobs.
+        "return_token_ids": True,
+    }

@@ -1,0 +1,41 @@
+"""Writing and expiring the gateway's record of each call that it served."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+from sqlalchemy import delete, insert
+
+from babylon_rl.store.database import Store
+from babylon_rl.store.tables import calls
+
+Fate = Literal["answered", "unreadable", "error", "dropped"]
+"""How a call ended. It is `dropped` if its request was refused, or its caller hung up."""
+
+
+class ServedCall(BaseModel):
+    """One call to the gateway."""
+
+    digest: str
+    """Of its prompt and reply. Ingest finds the call's trajectory by it."""
+    agent: str
+    archetype: str
+    version: str
+    """The version that answered, or `base`, or `fallback`."""
+    fate: Fate
+    tokens: str | None
+    """From `pack_tokens`."""
+    created_at: datetime
+
+
+async def add_calls(store: Store, served: Sequence[ServedCall]) -> None:
+    """Store calls, in one transaction."""
+    async with store.write() as db:
+        await db.execute(insert(calls), [call.model_dump() for call in served])
+
+
+async def delete_calls_before(store: Store, time: datetime) -> None:
+    """Delete the calls that were made before a time."""
+    async with store.write() as db:
+        await db.execute(delete(calls).where(calls.c.created_at < time))
