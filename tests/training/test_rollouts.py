@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 from babylon_rl.errors import TrainingError
 from babylon_rl.game.chat import Reply
+from babylon_rl.models.local import LocalModel
 from babylon_rl.settings import load_settings
 from babylon_rl.training.rollouts import Rollouts
 from babylon_rl.training.trainer import fit
@@ -17,6 +19,13 @@ class LowTokensPay:
 
     def play(self, seed, ask):
         return [[paid(one, 10 * (one.tokens[0] < 128)) for one in ask([lessons.UP] * 16)]]
+
+
+def chance_of_pay(model, adapter):
+    """The exact chance of a low first token. A step's 16 samples would say little about it."""
+    (local := LocalModel(model)).load("policy", adapter)
+    logits = local.select("policy")(torch.tensor([local.chat.encode_prompt(lessons.UP)])).logits
+    return logits[0, -1].softmax(-1)[:128].sum().item()
 
 
 def train_online(model, folder, changes=None, source=None, parent=None, vllm_url=None):
@@ -39,7 +48,7 @@ def test_the_policy_learns_from_a_ratio_of_one_and_a_kl_of_zero(tmp_path):
     assert [step["ratio"] for step in moved] == pytest.approx([1] * len(moved), abs=1e-4)
     assert moved[0]["kl"] == pytest.approx(0, abs=1e-6)
     assert moved[-1]["kl"] > 0.01
-    assert moved[-1]["reward"] > 1.3 * moved[0]["reward"]
+    assert chance_of_pay(noisy, tmp_path / "job/adapter") > 1.3 * chance_of_pay(noisy, parent)
 
 
 def test_vllm_gets_each_new_adapter_under_a_new_name(tiny_model, tmp_path, vllm):
