@@ -4,16 +4,14 @@ import os
 import shutil
 from pathlib import Path
 
-from sqlalchemy import select
-
 from babylon_rl.cli.app import Invocation
 from babylon_rl.errors import SettingsError
 from babylon_rl.settings import DEMO_MARKER, ENV_PREFIX, load_settings
 from babylon_rl.store.database import open_store
-from babylon_rl.store.tables import inputs
+from babylon_rl.store.inputs import has_inputs_outside
 
 DEFAULT = Path(".babylon-rl-demo")
-_OWN = {
+_MADE_BY_THE_DEMO = {
     DEMO_MARKER,
     "checkpoints",
     "logs",
@@ -51,7 +49,7 @@ async def _is_disposable(home: Path) -> bool:
     names = set(os.listdir(home)) if home.exists() else set()
     if not names:
         return True
-    if DEMO_MARKER not in names or not names <= _OWN:
+    if DEMO_MARKER not in names or not names <= _MADE_BY_THE_DEMO:
         return False
     if any(
         not path.name.startswith(("sim-", "market_outcomes"))
@@ -59,14 +57,11 @@ async def _is_disposable(home: Path) -> bool:
         if path.is_file()
     ):
         return False
-    foreign = select(inputs.c.name).where(
-        ~inputs.c.name.startswith(f"{home}/logs/", autoescape=True)
-    )
     async with (
         open_store(load_settings({"home": home}, ambient=False)) as store,
         store.read() as db,
     ):
-        return await db.scalar(foreign.limit(1)) is None
+        return not await has_inputs_outside(db, f"{home}/logs")
 
 
 def _reset(home: Path) -> None:

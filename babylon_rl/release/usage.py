@@ -6,11 +6,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import SecretStr
-from sqlalchemy import DateTime, column, func, inspect, select, table
-from sqlalchemy.dialects.postgresql import distinct_on
 
 from babylon_rl.gateway.routing import archetype_asked_for, version_for
-from babylon_rl.ingestion.calls import call_digest
+from babylon_rl.ingestion.game_database.call_logs import ActionCall, read_call_log
 from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
 from babylon_rl.settings.release import ServeSettings
 from babylon_rl.store.call_history import answered_digests, calls_since
@@ -20,7 +18,6 @@ from babylon_rl.store.postgres import Postgres
 from babylon_rl.store.versions import served_name, version_summaries
 
 _GRACE = timedelta(seconds=2)
-_TEXTS = ("systemPrompt", "userPrompt", "response")
 _PROVIDERS = ("huggingface", "phala")
 """On these routes the game logs the provider's name, whichever model it asked for."""
 
@@ -55,7 +52,7 @@ async def usage(
     logged, through_gateway = await _game_calls(store, serve, database_url, since)
     for agent, model, time in logged:
         # The log names no archetype, so any that this agent could have asked for will do.
-        near = around(time.replace(tzinfo=UTC))
+        near = around(time)
         live = {version_for(routes, archetype, agent) for routes in near for archetype in routes}
         is_due = all(version_for(routes, DEFAULT_ARCHETYPE, agent) for routes in near)
         if model in comma_separated(serve.aliases):
@@ -76,39 +73,17 @@ async def usage(
 
 async def _game_calls(
     store: Store, serve: ServeSettings, database_url: SecretStr | None, since: datetime
-) -> tuple[list[Any], set[tuple[str, str]]]:
+) -> tuple[list[ActionCall], set[tuple[str, str]]]:
     """Return the calls that chose an action, and the agents and aliases that reached the gateway.
 
-    The game may use other models for other jobs. An alias is also a model of Groq's, so an agent's
-    newest call under it is looked for among those that the gateway answered.
+    An alias is also a model of Groq's, so an agent's newest call under it is looked for among
+    those that the gateway answered.
     """
     if database_url is None:
         return [], set()
     server = Postgres(database_url.get_secret_value(), "DATABASE_URL")
-    names: list[Any] = [column(name) for name in ("trajectoryId", "model", "purpose", *_TEXTS)]
-    logs = table("llm_call_logs", *names, column("timestamp", DateTime), schema=server.schema)
-    agents = table("trajectories", column("trajectoryId"), column("agentId"), schema=server.schema)
-    query = (
-        select(func.coalesce(agents.c.agentId, "unknown"), logs.c.model, logs.c.timestamp)
-        .outerjoin_from(logs, agents, logs.c.trajectoryId == agents.c.trajectoryId)
-        .where(logs.c.timestamp >= since.replace(tzinfo=None), logs.c.purpose == "action")
-    )
-    aliases = comma_separated(serve.aliases)
-    newest = (
-        query.add_columns(*logs.c[_TEXTS])
-        .where(logs.c.model.in_(aliases))
-        .ext(distinct_on(agents.c.agentId, logs.c.model))
-        .order_by(agents.c.agentId, logs.c.model, logs.c.timestamp.desc())
-    )
-    async with server.transaction() as game:
-        if not await game.run_sync(
-            lambda connection: inspect(connection).has_table(logs.name, server.schema)
-        ):
-            return [], set()
-        logged = list(await game.execute(query))
-        uses_alias = any(model in aliases for _, model, _ in logged)
-        samples = list(await game.execute(newest)) if uses_alias else []
-    digests = {(agent, model): call_digest(*texts) for agent, model, _, *texts in samples}
+    log = await read_call_log(server, since, comma_separated(serve.aliases))
+    digests = log.newest_digests
     async with store.read() as db:
         answered = await answered_digests(db, list(digests.values()))
-    return logged, {caller for caller, digest in digests.items() if digest in answered}
+    return log.calls, {caller for caller, digest in digests.items() if digest in answered}

@@ -44,3 +44,9 @@ async def mark_for_reading(db: Connection, names: Sequence[str]) -> None:
     """Have the next ingest read these inputs even if they have not changed."""
     for page in pages(names):
         await db.execute(update(inputs).where(inputs.c.name.in_(page)).values(stamp=""))
+
+
+async def has_inputs_outside(db: Connection, folder: str) -> bool:
+    """Tell whether anything was read that is not in a folder."""
+    elsewhere = ~inputs.c.name.startswith(f"{folder}/", autoescape=True)
+    return await db.scalar(select(inputs.c.name).where(elsewhere).limit(1)) is not None
