@@ -7,7 +7,7 @@ optimizer and the checkpoints are therefore the same for any number of ranks.
 
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -50,7 +50,7 @@ class Ranks:
         values = [value]
         if self.count > 1:
             distributed.broadcast_object_list(values, src=0, group=_control_group())
-        return cast(T, values[0])
+        return values[0]
 
     def highest(self, number: int) -> int:
         """Return the highest of the ranks' numbers."""
