@@ -33,6 +33,7 @@ async def hourly(
         ending = "Started" if await start_training(settings, sources, overrides) else "Busy"
     if settings.game.write:
         await mirror(settings)
+    await data.compact(settings)
     return Completed(name=ending)
 
 

@@ -6,6 +6,7 @@ from babylon_rl.ingestion.listing import choose_sources
 from babylon_rl.ingestion.stages import dedupe, group, read, validate
 from babylon_rl.rewards import scoring
 from babylon_rl.settings import Settings
+from babylon_rl.store.compaction import compact_records
 from babylon_rl.store.database import open_store
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
@@ -71,6 +72,14 @@ async def group_windows(settings: Settings) -> None:
     await publish(
         "group-windows", f"Grouped {len(windows)} windows, {closed} of them closed.", rows
     )
+
+
+@stage(HOUR)
+async def compact(settings: Settings) -> None:
+    """Compress the new records further. A large backlog is spread over several runs."""
+    async with open_store(settings) as store:
+        report = await compact_records(store, seconds=20 * MINUTE)
+    await publish("compact", f"Compacted {report.records} records.", [report.model_dump()])
 
 
 def _counts(what: str, counts: Mapping[str, int]) -> list[dict[str, str | int]]:

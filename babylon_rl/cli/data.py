@@ -1,6 +1,7 @@
 """Commands for taking logs in and looking at them."""
 
 import sys
+from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,9 +9,15 @@ from typer import Argument, Option
 
 from babylon_rl.cli.app import INGEST_FLAGS, WINDOW_FLAGS, Invocation, command
 from babylon_rl.cli.output import Output
+from babylon_rl.errors import SettingsError
 from babylon_rl.ingestion import catalogue
 from babylon_rl.ingestion.stages.group import window_statistics
+from babylon_rl.ingestion.values import storable
+from babylon_rl.ingestion.windows import Window
+from babylon_rl.settings import WindowSettings, archetype_name
+from babylon_rl.store.compaction import compact_records
 from babylon_rl.store.database import open_store, read_only_store
+from babylon_rl.store.trajectories import TrajectoryFilter
 
 if TYPE_CHECKING:
     from babylon_rl.ingestion.reports import IngestReport
@@ -21,7 +28,11 @@ Sources = Annotated[
         help="Files, folders, s3:// or postgres:// URLs. Default: `sources`, or DATABASE_URL."
     ),
 ]
-_NOTHING_YET = "No trajectories yet. `babylon-rl ingest SOURCE` takes some in."
+FirstWindow = Annotated[str | None, Option(help="No earlier window, such as 2025-01-15T10:00.")]
+LastWindow = Annotated[str | None, Option(help="No later window.")]
+Agent = Annotated[str | None, Option(help="Only the agent with this id.")]
+Archetype = Annotated[str | None, Option(help="Only this archetype.")]
+Limit = Annotated[int | None, Option(min=1, max=10**12, help="Stop after this many.")]
 
 
 @command(INGEST_FLAGS)
@@ -76,43 +87,115 @@ async def merge(
 
 
 @command(WINDOW_FLAGS)
-async def trajectories(call: Invocation) -> None:
-    """List the accepted trajectories."""
-    async with read_only_store(settings := call.settings()) as store:
-        call.out.listing(await catalogue.list_trajectories(store, settings.windows), _NOTHING_YET)
+async def trajectories(
+    call: Invocation,
+    first_window: FirstWindow = None,
+    last_window: LastWindow = None,
+    agent: Agent = None,
+    archetype: Archetype = None,
+    limit: Limit = None,
+) -> None:
+    """List the accepted trajectories, oldest first."""
+    settings = call.settings()
+    wanted = _filter(settings.windows, first_window, last_window, agent, archetype, limit)
+    async with read_only_store(settings) as store:
+        rows = catalogue.list_trajectories(store, settings.windows, wanted)
+        await call.out.long_listing(rows, _if_empty(wanted))
 
 
 @command()
 async def rejects(call: Invocation) -> None:
     """List what was set aside, and why."""
     async with read_only_store(call.settings()) as store:
-        call.out.listing(await catalogue.list_rejects(store), "Nothing was set aside.")
+        await call.out.long_listing(catalogue.stream_rejects(store), "Nothing was set aside.")
 
 
-@command()
+@command(WINDOW_FLAGS)
 async def export(
     call: Invocation,
     rejected: Annotated[
         bool, Option("--rejected", help="Print the rejected records instead.")
     ] = False,
+    first_window: FirstWindow = None,
+    last_window: LastWindow = None,
+    agent: Agent = None,
+    archetype: Archetype = None,
+    limit: Limit = None,
 ) -> None:
-    """Print the original records as JSON Lines."""
-    async with read_only_store(call.settings()) as store:
-        originals = catalogue.read_originals(store, rejected=rejected)
-        if call.out.as_json:
-            call.out.result([record.decode(errors="replace") async for record in originals])
-            return
-        async for record in originals:
-            # In valid JSON a line end can only stand between tokens.
-            sys.stdout.buffer.write(record.translate(None, b"\r\n") + b"\n")
+    """Print the original records as JSON Lines, in order of arrival."""
+    settings = call.settings()
+    wanted = _filter(settings.windows, first_window, last_window, agent, archetype, limit)
+    if rejected and wanted != TrajectoryFilter(limit=limit):
+        raise SettingsError("A rejected record may have no window or agent. Give only --limit.")
+    async with (
+        read_only_store(settings) as store,
+        aclosing(catalogue.read_originals(store, wanted, rejected=rejected)) as originals,
+    ):
+        with call.out.writing():
+            if call.out.as_json:
+                await call.out.stream(record.decode(errors="replace") async for record in originals)
+            else:
+                async for record in originals:
+                    sys.stdout.buffer.write(catalogue.as_line(record))
 
 
 @command(WINDOW_FLAGS)
-async def windows(call: Invocation) -> None:
-    """Show each window's agents, trajectories, actions and range of P&L."""
-    async with read_only_store(settings := call.settings()) as store:
-        found = await window_statistics(store, settings.windows)
-    call.out.listing([window.model_dump(by_alias=False) for window in found], _NOTHING_YET)
+async def windows(
+    call: Invocation,
+    first_window: FirstWindow = None,
+    last_window: LastWindow = None,
+    limit: Limit = None,
+) -> None:
+    """Show each window's agents, trajectories, actions and range of P&L, oldest first."""
+    settings = call.settings()
+    wanted = _filter(settings.windows, first_window, last_window, limit=limit)
+    async with read_only_store(settings) as store:
+        found = await window_statistics(store, settings.windows, wanted)
+    with call.out.writing():
+        call.out.listing([window.model_dump(by_alias=False) for window in found], _if_empty(wanted))
+
+
+@command()
+async def compact(call: Invocation) -> None:
+    """Compress the stored records further. The hourly flow does this by itself."""
+    async with open_store(call.settings()) as store:
+        report = await compact_records(store)
+    if report.records:
+        call.out.say(
+            f"Compacted {report.records:,} records from {report.bytes_before / 1e6:,.1f} MB to "
+            f"{report.bytes_after / 1e6:,.1f} MB, which is "
+            f"{report.bytes_after / report.raw_bytes:.1%} of their raw size."
+        )
+    else:
+        call.out.say("No record is waiting, or there are still too few to learn a dictionary from.")
+    call.out.result(report)
+
+
+def _filter(
+    settings: WindowSettings,
+    first_window: str | None,
+    last_window: str | None,
+    agent: str | None = None,
+    archetype: str | None = None,
+    limit: int | None = None,
+) -> TrajectoryFilter:
+    start = Window.from_id(first_window, settings.hours).start if first_window else None
+    end = Window.from_id(last_window, settings.hours).end if last_window else None
+    if start and end and start >= end:
+        raise SettingsError("--first-window is after --last-window. Swap them.")
+    return TrajectoryFilter(
+        start=start,
+        end=end,
+        agent_id=storable(agent) if agent else None,
+        archetype=archetype_name(storable(archetype)) if archetype else None,
+        limit=limit,
+    )
+
+
+def _if_empty(wanted: TrajectoryFilter) -> str:
+    if wanted != TrajectoryFilter(limit=wanted.limit):
+        return "No trajectory matches. Widen the filters, or leave them out."
+    return "No trajectories yet. `babylon-rl ingest SOURCE` takes some in."
 
 
 def _summarise(report: "IngestReport", out: Output) -> None:

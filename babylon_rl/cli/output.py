@@ -1,16 +1,21 @@
 """Printing, for people or as JSON. Agents' text is never read as markup or as terminal codes."""
 
+import os
 import re
 import sys
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from datetime import datetime
 from typing import Any
 
 from pydantic_core import to_json
 
+from babylon_rl.errors import BabylonError
 from babylon_rl.progress import reporting_to
 
+_ROWS_PER_TABLE = 1000
+_CLOSED_PIPE_STATUS = 141
+"""What a shell reports of any program whose reader has gone."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -71,6 +76,37 @@ class Output:
             self.result(rows)
         else:
             self.table(rows, if_empty)
+
+    async def long_listing(self, rows: AsyncGenerator[dict[str, Any], None], if_empty: str) -> None:
+        """Print a listing without holding all of it. For people it is one table for each page."""
+        async with aclosing(rows):
+            with self.writing():
+                if self.as_json:
+                    await self.stream(rows)
+                    return
+                page: list[dict[str, Any]] = []
+                async for row in rows:
+                    if len(page) == _ROWS_PER_TABLE:
+                        self.table(page)
+                        page = []
+                    page.append(row)
+                self.table(page, if_empty)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """End the command quietly if its reader goes away, and with the cause if a write fails."""
+        try:
+            yield
+            sys.stdout.flush()
+        except OSError as error:
+            # Python flushes once more as it exits, and that would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                raise SystemExit(_CLOSED_PIPE_STATUS) from None
+            raise BabylonError(
+                f"Cannot write the output: {error.strerror}. What was written is incomplete. "
+                "Make room, or send it elsewhere."
+            ) from None
 
 
 def complain(message: str) -> None:

@@ -16,12 +16,14 @@ async def status(call: Invocation) -> None:
     from babylon_rl.pipeline.status import archetype_status
     from babylon_rl.rewards.backlog import backlog_warnings, score_backlog
     from babylon_rl.rewards.lookup import reward_totals
+    from babylon_rl.store.disk import disk_use
     from babylon_rl.store.runs import last_run
 
     settings = call.settings()
     async with read_only_store(settings) as store:
         counts = await totals(store) | await reward_totals(store)
         backlog = await score_backlog(store, settings)
+        counts["disk"] = await disk_use(store, counts["trajectories"])
         run = await last_run(store)
         statuses = [
             await archetype_status(store, settings, archetype)
@@ -54,6 +56,8 @@ def _data_lines(counts: dict[str, Any]) -> list[tuple[str, str]]:
     kept = "{trajectories:,} from {agents:,} agents; {scored:,} scored"
     apart = "{for_evaluation:,} for evaluation, {rejected:,} rejected"
     lines = [("Trajectories", kept.format(**counts)), ("Kept apart", apart.format(**counts))]
+    size, growth = counts["disk"].store_bytes / 1e6, counts["disk"].bytes_per_day / 1e6
+    lines.append(("Store", f"{size:,.1f} MB, growing by about {growth:,.1f} MB a day"))
     if counts["trades"]["count"]:
         trades = "{settled:.0%} settled, {waiting:.0%} waiting, {unsettled:.0%} unsettled"
         lines.append(("Trades", trades.format(**counts["trades"])))

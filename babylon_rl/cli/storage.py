@@ -10,6 +10,7 @@ from babylon_rl.cli.app import Invocation, command, group
 from babylon_rl.cli.models import MODELS, Version
 from babylon_rl.errors import RegistryError
 from babylon_rl.ingestion.archive import Archiver
+from babylon_rl.ingestion.archive_files import fetch_archive
 from babylon_rl.models.view_file import load_view
 from babylon_rl.release import stored_models
 from babylon_rl.store.adapters import adapter_storage
@@ -79,7 +80,7 @@ async def save(call: Invocation, window: WindowId) -> None:
 @command(under=ARCHIVE)
 async def fetch(call: Invocation, window: WindowId, folder: Target) -> None:
     """Copy an archive into a folder that `ingest` can read."""
-    await asyncio.to_thread(archive_storage(call.settings()).download, window, folder)
+    await asyncio.to_thread(fetch_archive, archive_storage(call.settings()), window, folder)
     _done(call, "fetched", window)
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from babylon_rl.errors import SettingsError, StoreError
-from babylon_rl.ingestion.catalogue import as_filed
+from babylon_rl.ingestion.archive_files import GROUP_INDEX, TRAJECTORIES, open_compressed
+from babylon_rl.ingestion.catalogue import as_filed, as_line
 from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
 from babylon_rl.ingestion.markets.lookup import window_rows
@@ -20,12 +23,16 @@ from babylon_rl.ingestion.windows import Window, window_id_of
 from babylon_rl.settings import RewardSettings, WindowSettings
 from babylon_rl.store.artifacts import ArtifactStore
 from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.disk import pruned_before
 from babylon_rl.store.records import records_of
 from babylon_rl.store.scores import get_scores
 from babylon_rl.store.trajectories import TrajectorySummary, hours_of_batch, summaries_in
 
+logger = logging.getLogger(__name__)
+
 UNDATED = "undated"
 """The name of the archive of the trajectories that have no time."""
+_WINDOW_ID = re.compile(r"\d{4}-\d\d-\d\dT\d\d:00")
 
 
 @dataclass(frozen=True)
@@ -56,18 +63,20 @@ class Archiver:
                     raise SettingsError(
                         f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
                     )
+                cutoff = await pruned_before(db)
                 # Market rows apply to the logs beside them, so each world gets its own folder.
                 by_world = await _by_world(db, summaries)
                 for number, (world, members) in enumerate(by_world.items()):
                     folder = Path(scratch, f"source-{number}" if len(by_world) > 1 else "")
                     folder.mkdir(exist_ok=True)
-                    markets = await _write_records(db, folder, members)
-                    await _write_groups(db, folder, members)
+                    lines, markets = await _write_records(db, folder, members)
+                    await _write_groups(db, folder, members, lines)
                     if world and window:
                         await self._write_markets(db, folder, world, markets, window)
             keys = {summary.key for summary in summaries}
             name = window.id if window else UNDATED
-            await asyncio.to_thread(self._upload, name, Path(scratch), keys)
+            was_pruned = bool(window and cutoff and window.start < cutoff)
+            await asyncio.to_thread(self._upload, name, Path(scratch), keys, was_pruned)
 
     async def _write_markets(
         self,
@@ -82,10 +91,13 @@ class Archiver:
         for table, dumped in as_dumps(rows).items():
             _write_lines(folder / f"{table}.jsonl", dumped)
 
-    def _upload(self, name: str, folder: Path, keys: set[str]) -> None:
+    def _upload(self, name: str, folder: Path, keys: set[str], was_pruned: bool) -> None:
         """Upload an archive. It is replaced as late records come, but never by one with less."""
         held = self.storage.metadata(name) if self.storage.holds(name) else {}
         if not keys.issuperset(held.get("fingerprints", [])):
+            if was_pruned:
+                logger.warning("%s has been pruned, so its fuller archive is left as it is.", name)
+                return
             raise StoreError(
                 f"The archive of {name} holds trajectories that this store does not. Fetch and "
                 "ingest it, or give each home a storage.url of its own."
@@ -97,6 +109,15 @@ class Archiver:
             "fingerprints": sorted(keys),
         }
         self.storage.upload(name, folder, metadata)
+
+
+def prune_archives(storage: ArtifactStore, before: datetime) -> int:
+    """Delete the archives of the windows that began before this time, and return how many went."""
+    first_kept = Window.containing(before).id
+    old = [name for name in storage.names() if _WINDOW_ID.fullmatch(name) and name < first_kept]
+    for name in old:
+        storage.delete(name)
+    return len(old)
 
 
 async def _by_world(
@@ -111,42 +132,45 @@ async def _by_world(
 
 async def _write_records(
     db: Connection, folder: Path, members: Sequence[TrajectorySummary]
-) -> set[tuple[str, bool]]:
-    """Write the trajectories' records, and return the markets that they name."""
+) -> tuple[dict[str, list[int]], set[tuple[str, bool]]]:
+    """Write the trajectories' records. Return each key's lines, and the markets that they name."""
+    lines = defaultdict[str, list[int]](list)
     markets: set[tuple[str, bool]] = set()
-    with (folder / "trajectories.jsonl").open("w") as file:
+    number = 0
+    with open_compressed(folder / TRAJECTORIES) as file:
         async for record in records_of(db, [member.key for member in members]):
-            filed = as_filed(record.original, record.scenario_hint)
-            file.write(json.dumps(json.loads(filed)) + "\n")
+            file.write(as_line(as_filed(record.original, record.scenario_hint)))
+            lines[record.key].append(number)
+            number += 1
             markets.update(markets_named(restore(record.original, record.scenario_hint)))
-    return markets
+    return lines, markets
 
 
-async def _write_groups(db: Connection, folder: Path, members: Sequence[TrajectorySummary]) -> None:
-    """Write the groups that the trajectories were scored in, and their scores."""
+async def _write_groups(
+    db: Connection,
+    folder: Path,
+    members: Sequence[TrajectorySummary],
+    lines: dict[str, list[int]],
+) -> None:
+    """Write the index of the groups that the trajectories were scored in, and their scores."""
     scores = await get_scores(db, [member.key for member in members])
-    groups = defaultdict[str, list[TrajectorySummary]](list)
+    groups: dict[str, dict[str, Any]] = {}
     score_rows = []
     for member in members:
         if score := scores.get(member.key):
-            groups[score.group_id].append(member)
+            empty = {"groupId": score.group_id, "scenarioId": member.scenario_id, "lines": []}
+            groups.setdefault(score.group_id, empty)["lines"] += lines[member.key]
             row = {"trajectoryId": member.trajectory_id}
             row |= score.model_dump(include={"reward", "advantage"})
             score_rows.append(row | score.opinions.model_dump())
     (folder / "ruler_scores.json").write_text(json.dumps(score_rows))
-    for group_id, group in groups.items():
-        records = records_of(db, [member.key for member in group])
-        line = {
-            "groupId": group_id,
-            "scenarioId": group[0].scenario_id,
-            "trajectories": [json.loads(record.original) async for record in records],
-        }
-        _write_lines(folder / "groups.jsonl", [line])
+    if groups:
+        (folder / GROUP_INDEX).write_text(json.dumps(list(groups.values())))
 
 
 def _write_lines(path: Path, values: Iterable[Any]) -> None:
-    """Append JSON Lines to a file, which is made only if there are any."""
-    lines = [json.dumps(value, default=datetime.isoformat) + "\n" for value in values]
-    if lines:
-        with path.open("a") as file:
-            file.writelines(lines)
+    """Write a compressed file of JSON Lines, unless it would be empty."""
+    text = "".join(json.dumps(value, default=datetime.isoformat) + "\n" for value in values)
+    if text:
+        with open_compressed(path) as file:
+            file.write(text.encode())

@@ -1,7 +1,7 @@
 """Reading back what ingest has stored."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,9 @@ from babylon_rl.settings import WindowSettings
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.records import records_of, stream_records
 from babylon_rl.store.rejects import all_rejects, stream_rejected_originals
-from babylon_rl.store.trajectories import all_keys, count_totals, stream_summaries
+from babylon_rl.store.trajectories import TrajectoryFilter, all_keys, count_totals, stream_summaries
+
+_EVERYTHING = TrajectoryFilter()
 
 
 async def load_trajectories(db: Connection, keys: Sequence[str]) -> dict[str, Trajectory]:
@@ -39,10 +41,16 @@ async def read_trajectories(store: Store) -> AsyncIterator[Trajectory]:
             yield trajectory
 
 
-async def read_originals(store: Store, *, rejected: bool = False) -> AsyncIterator[bytes]:
-    """Yield every record of the accepted trajectories as it came, or else the rejected records."""
+async def read_originals(
+    store: Store, wanted: TrajectoryFilter = _EVERYTHING, *, rejected: bool = False
+) -> AsyncGenerator[bytes, None]:
+    """Yield the records of the accepted trajectories as it came, or else the rejected records."""
     async with store.read() as db:
-        records = stream_rejected_originals(db) if rejected else stream_records(db)
+        records = (
+            stream_rejected_originals(db, limit=wanted.limit)
+            if rejected
+            else stream_records(db, wanted)
+        )
         async for record in records:
             yield as_filed(record.original, record.scenario_hint)
 
@@ -55,11 +63,18 @@ def as_filed(original: bytes, scenario_hint: str | None) -> bytes:
     return original
 
 
-async def list_trajectories(store: Store, windows: WindowSettings) -> list[dict[str, Any]]:
-    """Return the rows that `babylon-rl trajectories` prints, oldest first."""
+def as_line(record: bytes) -> bytes:
+    """Put a record on one line. In valid JSON a line end can only stand between tokens."""
+    return record.translate(None, b"\r\n") + b"\n"
+
+
+async def list_trajectories(
+    store: Store, windows: WindowSettings, wanted: TrajectoryFilter = _EVERYTHING
+) -> AsyncGenerator[dict[str, Any], None]:
+    """Yield the rows that `babylon-rl trajectories` prints, oldest first."""
     async with store.read() as db:
-        return [
-            {
+        async for summary in stream_summaries(db, wanted):
+            yield {
                 "trajectory_id": summary.trajectory_id,
                 "agent_id": summary.agent_id,
                 "window_id": window_id_of(summary.hour, windows.hours),
@@ -70,14 +85,18 @@ async def list_trajectories(store: Store, windows: WindowSettings) -> list[dict[
                 "judge_score": summary.judge_score,
                 "is_evaluation": summary.is_evaluation,
             }
-            async for summary in stream_summaries(db)
-        ]
+
+
+async def stream_rejects(store: Store) -> AsyncGenerator[dict[str, Any], None]:
+    """Yield the rows that `babylon-rl rejects` prints."""
+    async with store.read() as db:
+        async for reject in all_rejects(db):
+            yield reject.model_dump()
 
 
 async def list_rejects(store: Store) -> list[dict[str, Any]]:
-    """Return the rows that `babylon-rl rejects` prints."""
-    async with store.read() as db:
-        return [reject.model_dump() for reject in await all_rejects(db)]
+    """Return those rows all at once."""
+    return [reject async for reject in stream_rejects(store)]
 
 
 async def totals(store: Store) -> dict[str, Any]:

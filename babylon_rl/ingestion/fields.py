@@ -19,6 +19,8 @@ from pydantic_core import core_schema as schemas
 
 from babylon_rl.ingestion import spreadsheets
 from babylon_rl.ingestion.values import (
+    LARGEST,
+    SMALLEST,
     fold,
     is_missing,
     parse_json,
@@ -178,6 +180,14 @@ def _lax(usual: CoreSchema, read: Callable[[Any], Any]) -> GetPydanticSchema:
 
 
 _AS_IT_IS = schemas.simple_ser_schema("any")
+_USUAL_NUMBER = schemas.union_schema(
+    [
+        schemas.float_schema(strict=True, ge=SMALLEST, lt=LARGEST),
+        schemas.float_schema(strict=True, ge=0, le=0),
+        schemas.float_schema(strict=True, gt=-LARGEST, le=-SMALLEST),
+    ],
+    mode="left_to_right",
+)
 _PLAIN_NAME = r"^[a-tA-T][A-Za-z0-9_./:-]{4,99}$"  # Too long for "null", and not "undefined".
 
 Id = Annotated[str, PlainValidator(_to_id)]
@@ -192,9 +202,7 @@ LaxName = Annotated[
     str | None, _lax(schemas.str_schema(strict=True, pattern=_PLAIN_NAME), _to_name)
 ]
 LaxFlag = Annotated[bool | None, _lax(schemas.bool_schema(strict=True), to_flag)]
-LaxNumber = Annotated[
-    float | None, _lax(schemas.float_schema(strict=True, gt=-1e30, lt=1e30), to_number)
-]
+LaxNumber = Annotated[float | None, _lax(_USUAL_NUMBER, to_number)]
 LaxCount = Annotated[int | None, _lax(schemas.int_schema(strict=True), _to_count)]
 LaxTime = Annotated[
     datetime | None, _lax(schemas.datetime_schema(strict=True, tz_constraint=0), to_time)

@@ -31,6 +31,7 @@ MAX_BAD_RUN = 10_000
 """After this many entries in a row that are no records, the file is taken to be something else."""
 MAX_BLANK_RUN = 1_000_000
 
+_CHARS_AT_ONCE = 1 << 18
 _BETWEEN_VALUES = re.compile(f"[{BLANK},]*")
 
 
@@ -98,8 +99,19 @@ def _split_text(name: str, text: TextIO) -> Iterator[RawRecord]:
         for number, line in chain(head, filled):
             yield from split_json(f"line {number}", as_original(line.strip(BLANK + ",")))
     else:
-        document = "".join(line for _, line in head) + text.read(MAX_DOCUMENT_CHARS)
-        yield from _split_document(document)
+        yield from _split_document(_read_document([line for _, line in head], text))
+
+
+def _read_document(head: list[str], text: TextIO) -> str:
+    """Read the rest of a file in parts, since one long read would reserve room for all of it."""
+    parts = list(head)
+    length = sum(map(len, parts))
+    while length <= MAX_DOCUMENT_CHARS:
+        parts.append(text.read(_CHARS_AT_ONCE))
+        if not parts[-1]:
+            return "".join(parts)
+        length += len(parts[-1])
+    raise too_large("A JSON document", MAX_DOCUMENT_CHARS, "Write it as JSON Lines.")
 
 
 def _lines(text: TextIO) -> Iterator[str]:
@@ -117,8 +129,6 @@ def _lines(text: TextIO) -> Iterator[str]:
 
 def _split_document(document: str) -> Iterator[RawRecord]:
     """Walk a document value by value, so that a fault costs only the value that has it."""
-    if len(document) > MAX_DOCUMENT_CHARS:
-        raise too_large("A JSON document", MAX_DOCUMENT_CHARS, "Write it as JSON Lines.")
     if is_too_dense(as_original(document)):
         raise too_many_values()
     document = document.strip(BLANK)

@@ -21,7 +21,9 @@ BLANK = " \t\r\n\ufeff\0\x1a\x1e\xa0"
 
 _MISSING = {"", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "-", "undefined"}
 _ESCAPE = re.compile(rb"(?is)\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2})|.)")
-_LARGEST = 1e30
+LARGEST = 1e30
+SMALLEST = 1e-30
+"""Nearer to zero, a number is read as zero, since dividing by it could overflow."""
 
 
 def parse_json(data: bytes) -> Any:
@@ -94,8 +96,8 @@ def to_number(value: Any) -> float | None:
             raise
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{reprlib.repr(value)} is not a number") from None
-    if -_LARGEST < value < _LARGEST:
-        return float(value)
+    if -LARGEST < value < LARGEST:
+        return 0.0 if 0 < abs(value) < SMALLEST else float(value)
     if math.isfinite(value):
         raise ValueError(f"{value:g} is out of range")
     return None

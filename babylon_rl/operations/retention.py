@@ -1,4 +1,4 @@
-"""Pruning what has had its use. Trajectories, the registry's rows and archives are never pruned."""
+"""Pruning what has had its use. The registry's rows are never pruned."""
 
 import asyncio
 import shutil
@@ -6,9 +6,13 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from babylon_rl.ingestion.archive import prune_archives
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.release.stored_models import forget_model
 from babylon_rl.settings import Settings
+from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import Store
+from babylon_rl.store.disk import prune_trajectories
 from babylon_rl.store.runs import delete_ended_runs
 from babylon_rl.store.versions import failed_versions, get_version
 from babylon_rl.training.job import job_folders
@@ -33,6 +37,12 @@ async def prune(store: Store, settings: Settings) -> dict[str, int]:
         "logs": await asyncio.to_thread(_remove_older, logs, keep.log_days),
         "scratch": await asyncio.to_thread(_remove_older, home.glob("models/.*"), _SCRATCH_DAYS),
     }
+    if keep.trajectory_days is not None:
+        first_kept = Window.containing(_ago(keep.trajectory_days), settings.windows.hours)
+        pruned["trajectories"] = await prune_trajectories(store, first_kept.start)
+    if keep.archive_days is not None:
+        storage, oldest = archive_storage(settings), _ago(keep.archive_days)
+        pruned["archives"] = await asyncio.to_thread(prune_archives, storage, oldest)
     await delete_ended_runs(store, _ago(keep.log_days))
     return pruned
 

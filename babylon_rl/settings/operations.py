@@ -18,6 +18,11 @@ class RetentionSettings(Section):
     """How long an adapter is kept if it did not pass and was never deployed."""
     log_days: Days = 30
     """How long training logs, reports and the records of runs are kept."""
+    trajectory_days: Annotated[float, Field(ge=7, le=100_000)] | None = None
+    """How long a trajectory is kept after its hour, unless it was chosen for training. By default
+    it is kept for ever."""
+    archive_days: Days | None = None
+    """How long an archive is kept after the start of its window. By default it is kept for ever."""
 
 
 class AlertSettings(Section):

@@ -1,4 +1,4 @@
-"""The original records of the accepted trajectories. A record never changes once it is stored.
+"""The original records of the accepted trajectories. An original never changes once stored.
 
 A trajectory has one record, and one more for each copy that brought it other scores.
 """
@@ -11,8 +11,9 @@ from pydantic import BaseModel
 from sqlalchemy import Select, func, select
 
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.originals import decompress
+from babylon_rl.store.originals import read_original
 from babylon_rl.store.tables import records, trajectories
+from babylon_rl.store.trajectories import TrajectoryFilter, matching
 
 _RECORDS_AT_ONCE = 100
 
@@ -39,12 +40,15 @@ async def records_of(db: Connection, keys: Sequence[str]) -> AsyncIterator[Store
     for page in pages(keys, _RECORDS_AT_ONCE):
         query = select(records).where(records.c.key.in_(page)).order_by(records.c.id)
         for row in await db.execute(query):
-            yield _as_record(row)
+            yield await _as_record(db, row)
 
 
-def stream_records(db: Connection) -> AsyncIterator[StoredRecord]:
-    """Yield every record, in order of arrival."""
-    return _stream(db, select(records).order_by(records.c.id))
+def stream_records(db: Connection, wanted: TrajectoryFilter) -> AsyncIterator[StoredRecord]:
+    """Yield the records of the trajectories that pass a filter, in order of arrival."""
+    query = select(records).order_by(records.c.id).limit(wanted.limit)
+    if conditions := matching(wanted):
+        query = query.where(records.c.key.in_(select(trajectories.c.key).where(*conditions)))
+    return _stream(db, query)
 
 
 def stream_records_without_actions(db: Connection) -> AsyncIterator[StoredRecord]:
@@ -77,13 +81,13 @@ async def _stream(db: Connection, query: Select[*tuple[Any, ...]]) -> AsyncItera
     rows = await db.stream(query.execution_options(yield_per=_RECORDS_AT_ONCE))
     async for page in rows.partitions():
         for row in page:
-            yield _as_record(row)
+            yield await _as_record(db, row)
 
 
-def _as_record(row: Any) -> StoredRecord:
+async def _as_record(db: Connection, row: Any) -> StoredRecord:
     return StoredRecord(
         key=row.key,
         source=row.source,
-        original=decompress(row.payload),
+        original=await read_original(db, row.payload),
         scenario_hint=row.scenario_hint,
     )

@@ -95,10 +95,10 @@ async def rejected_under_other_rules(db: Connection, rules: str) -> list[Rejecte
 
 
 async def stream_rejected_originals(
-    db: Connection, codes: Sequence[str] | None = None
+    db: Connection, codes: Sequence[str] | None = None, limit: int | None = None
 ) -> AsyncIterator[RejectedOriginal]:
     """Yield the originals of all rejects, or of those with one of these codes."""
-    query = _WITH_ORIGINAL.order_by(*rejects.primary_key)
+    query = _WITH_ORIGINAL.order_by(*rejects.primary_key).limit(limit)
     if codes is not None:
         query = query.where(rejects.c.code.in_(codes))
     rows = await db.stream(query.execution_options(yield_per=_ORIGINALS_AT_ONCE))
@@ -134,12 +134,14 @@ async def count_rejects(db: Connection, sources: Sequence[str]) -> list[RejectCo
     return counts
 
 
-async def all_rejects(db: Connection) -> list[Reject]:
-    """Return every reject, by source and then by position."""
+async def all_rejects(db: Connection) -> AsyncIterator[Reject]:
+    """Yield every reject, by source and then by position."""
     source, position = rejects.c.source, rejects.c.position
     query = select(*rejects.c[tuple(Reject.model_fields)])
-    rows = await db.execute(query.order_by(source, func.length(position), position))
-    return [Reject(**row) for row in rows.mappings()]
+    rows = await db.stream(query.order_by(source, func.length(position), position))
+    async for page in rows.mappings().partitions(1000):
+        for row in page:
+            yield Reject(**row)
 
 
 async def example_reasons(db: Connection) -> dict[str, str]:

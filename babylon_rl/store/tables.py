@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from babylon_rl.store.call_tokens import PackedTokens
 
-REVISION = "0006"
+REVISION = "0007"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -166,6 +166,9 @@ windows = Table(
     Column("max_pnl", Double),
     Column("scored_under", Text),
 )
+
+# The zstd dictionaries that compacted records name, by a digest of their content.
+dictionaries = Table("dictionaries", metadata, _key("digest"), _required("content", LargeBinary))
 
 # What was set aside. `rules` is set when other settings could admit it.
 rejects = Table(

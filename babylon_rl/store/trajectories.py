@@ -40,6 +40,23 @@ class TrajectorySummary(BaseModel):
     trainable: bool
 
 
+class TrajectoryFilter(BaseModel):
+    """Which trajectories a listing shows. A field that is None leaves none out."""
+
+    start: datetime | None = None
+    end: datetime | None = None
+    """The first hour that is too late."""
+    agent_id: str | None = None
+    archetype: str | None = None
+    limit: int | None = None
+
+    def includes(self, hour: datetime | None) -> bool:
+        """Tell whether an hour is in the range. No time at all is in it only if it is unbounded."""
+        if hour is None:
+            return self.start is None and self.end is None
+        return (self.start is None or self.start <= hour) and (self.end is None or hour < self.end)
+
+
 class JudgeScoreRange(BaseModel):
     """The scores that the game's own judge gave."""
 
@@ -62,6 +79,20 @@ class IngestTotals(BaseModel):
     judge_scores: JudgeScoreRange
 
 
+def matching(wanted: TrajectoryFilter) -> list[ColumnElement[bool]]:
+    """Return the conditions that a filter sets, apart from its limit."""
+    conditions = []
+    if wanted.start:
+        conditions.append(_column.hour >= wanted.start)
+    if wanted.end:
+        conditions.append(_column.hour < wanted.end)
+    if wanted.agent_id is not None:
+        conditions.append(_column.agent_id == wanted.agent_id)
+    if wanted.archetype is not None:
+        conditions.append(_column.archetype == wanted.archetype)
+    return conditions
+
+
 def in_span(span: Span | None) -> ColumnElement[bool]:
     """Select the trajectories of these hours, or with None those that have no time."""
     if span is None:
@@ -73,19 +104,20 @@ async def add_summaries(db: Connection, summaries: Sequence[TrajectorySummary]) 
     """Store the summaries of new trajectories, and queue their hours for grouping."""
     if summaries:
         await db.execute(insert(trajectories), [vars(summary) for summary in summaries])
-        await _queue_hours(db, {summary.hour for summary in summaries})
+        await queue_hours(db, {summary.hour for summary in summaries})
 
 
 async def replace_summaries(db: Connection, summaries: Sequence[TrajectorySummary]) -> None:
     """Overwrite stored summaries, and queue the hours that they were in and are in now."""
     for page in pages(summaries):
         stored = select(_column.hour).where(_column.key.in_([summary.key for summary in page]))
-        await _queue_hours(db, {*await db.scalars(stored), *(summary.hour for summary in page)})
+        await queue_hours(db, {*await db.scalars(stored), *(summary.hour for summary in page)})
         rows = [vars(summary) | {"target": summary.key} for summary in page]
         await db.execute(update(trajectories).where(_column.key == bindparam("target")), rows)
 
 
-async def _queue_hours(db: Connection, hours: set[datetime | None]) -> None:
+async def queue_hours(db: Connection, hours: set[datetime | None]) -> None:
+    """Note that these hours' trajectories have changed, so that their windows are grouped again."""
     await db.execute(insert(tables.ungrouped_hours), [{"hour": hour} for hour in hours])
 
 
@@ -107,9 +139,12 @@ async def reused_ids(db: Connection, ids: Sequence[str]) -> set[str]:
     return reused
 
 
-async def stream_summaries(db: Connection) -> AsyncIterator[TrajectorySummary]:
-    """Yield the summaries, oldest first."""
-    rows = await db.stream(select(trajectories).order_by(*_OLDEST_FIRST))
+async def stream_summaries(
+    db: Connection, wanted: TrajectoryFilter
+) -> AsyncIterator[TrajectorySummary]:
+    """Yield the summaries that pass a filter, oldest first."""
+    query = select(trajectories).where(*matching(wanted)).order_by(*_OLDEST_FIRST)
+    rows = await db.stream(query.limit(wanted.limit))
     async for page in rows.mappings().partitions(1000):
         for row in page:
             yield TrajectorySummary(**row)

@@ -13,8 +13,8 @@ class Intake:
         return await ingest(self.store, settings, sources or [self.logs])
 
     async def listed(self, field="trajectory_id"):
-        rows = await list_trajectories(self.store, self.configure().windows)
-        return [row[field] for row in rows]
+        rows = list_trajectories(self.store, self.configure().windows)
+        return [row[field] async for row in rows]
 
     async def rejects(self):
         return await list_rejects(self.store)

@@ -8,7 +8,7 @@ from babylon_rl.ingestion.windows import Window, window_id_of
 from babylon_rl.settings import WindowSettings
 from babylon_rl.store import windows as stored
 from babylon_rl.store.database import Connection, Store
-from babylon_rl.store.trajectories import all_hours
+from babylon_rl.store.trajectories import TrajectoryFilter, all_hours
 from babylon_rl.store.windows import StoredWindow
 
 
@@ -48,15 +48,22 @@ async def closed_windows(
     return [*dated, None] if None in windows else [*dated]
 
 
-async def window_statistics(store: Store, settings: WindowSettings) -> list[WindowStatistics]:
-    """Return every window as grouping would leave it, oldest first, without writing anything."""
+async def window_statistics(
+    store: Store, settings: WindowSettings, wanted: TrajectoryFilter | None = None
+) -> list[WindowStatistics]:
+    """Return the windows as grouping would leave them, oldest first, without writing anything.
+
+    Only a filter's range of hours and its limit apply.
+    """
+    wanted = wanted or TrajectoryFilter()
     async with store.read() as db:
         if await _has_other_length(db, settings):
             windows, hours = [], await all_hours(db)
         else:
             windows, hours = await stored.all_windows(db), await stored.hours_to_group(db)
-        windows += await _total_windows(db, hours, settings)
-    return _as_statistics(windows, settings)
+        windows = [window for window in windows if wanted.includes(window.start)]
+        windows += await _total_windows(db, set(filter(wanted.includes, hours)), settings)
+    return _as_statistics(windows, settings)[: wanted.limit]
 
 
 async def _has_other_length(db: Connection, settings: WindowSettings) -> bool:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from babylon_rl.ingestion.archive import Archiver
+from babylon_rl.ingestion.archive_files import fetch_archive
 from babylon_rl.ingestion.catalogue import list_rejects
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import open_store
@@ -150,7 +151,7 @@ async def test_an_archive_settles_the_same_in_another_home(
     settings = configure()
     storage = archive_storage(settings)
     await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
-    storage.download(WINDOW, fetched := tmp_path / "fetched")
+    fetch_archive(storage, WINDOW, fetched := tmp_path / "fetched")
     elsewhere = configure(NO_FEES | {"home": tmp_path / "elsewhere"})
     async with open_store(elsewhere) as other_store:
         assert await Settler(other_store, elsewhere, fetched)() == SETTLED

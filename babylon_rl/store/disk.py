@@ -1,0 +1,86 @@
+"""The room that the store takes, and pruning old trajectories to limit it."""
+
+from datetime import UTC, datetime, timedelta
+
+from pydantic import BaseModel
+from sqlalchemy import delete, exists, func, select, text
+
+from babylon_rl.store import compaction, tables
+from babylon_rl.store.cursors import move_cursor, read_cursor
+from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.records import newest_record_id
+from babylon_rl.store.tables import batch_members, trajectories
+from babylon_rl.store.trajectories import queue_hours
+
+_PRUNED = "trajectories pruned"
+_PRUNED_AT_ONCE = 1000
+_SQLITE_BYTES = text("""
+    SELECT (page_count - freelist_count) * page_size
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+""")
+_POSTGRES_BYTES = text("""
+    SELECT sum(pg_total_relation_size(c.oid))
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE n.nspname = :schema AND c.relkind = 'r'
+""")
+
+
+class DiskUse(BaseModel):
+    """The store's size, and an estimate of its growth."""
+
+    store_bytes: int
+    bytes_per_day: int
+    """The share of the size that falls to the trajectories of the last 24 hours, by their count."""
+
+
+async def disk_use(store: Store, stored_trajectories: int) -> DiskUse:
+    """Measure a store that holds this many trajectories."""
+    a_day_ago = datetime.now(UTC) - timedelta(days=1)
+    async with store.read() as db:
+        if store.schema:
+            size = int(await db.scalar(_POSTGRES_BYTES, {"schema": store.schema}) or 0)
+        else:
+            size = await db.scalar(_SQLITE_BYTES) or 0
+        recent = await db.scalar(select(func.count()).where(trajectories.c.hour >= a_day_ago)) or 0
+    return DiskUse(store_bytes=size, bytes_per_day=size * recent // max(stored_trajectories, 1))
+
+
+async def prune_trajectories(store: Store, before: datetime) -> int:
+    """Delete the trajectories of the hours before this one, and return how many went.
+
+    Those that were chosen for a batch stay, since they record what each version was trained on.
+    """
+    is_in_a_batch = exists().where(batch_members.c.key == trajectories.c.key)
+    old = select(*trajectories.c["key", "hour"]).where(trajectories.c.hour < before, ~is_in_a_batch)
+    references = [
+        foreign_key.parent
+        for table in reversed(tables.metadata.sorted_tables)
+        for foreign_key in table.foreign_keys
+        if foreign_key.references(trajectories)
+    ]
+    pruned = 0
+    while True:
+        async with store.write() as db:
+            hour_of = dict((await db.execute(old.limit(_PRUNED_AT_ONCE))).all())
+            if not hour_of:
+                return pruned
+            for key_column in [*references, trajectories.c.key]:
+                await db.execute(delete(key_column.table).where(key_column.in_(list(hour_of))))
+            await queue_hours(db, set(hour_of.values()))
+            await _note_pruning(db, before)
+        pruned += len(hour_of)
+
+
+async def pruned_before(db: Connection) -> datetime | None:
+    """Return the time before which trajectories have been pruned, if any ever were."""
+    cursor = await read_cursor(db, _PRUNED)
+    return datetime.fromisoformat(cursor["before"]) if cursor else None
+
+
+async def _note_pruning(db: Connection, before: datetime) -> None:
+    latest = max(before, await pruned_before(db) or before)
+    await move_cursor(db, _PRUNED, {"before": latest.isoformat()})
+    # SQLite gives out the ids of its last rows again once they are deleted.
+    compacted, newest = await read_cursor(db, compaction.CURSOR), await newest_record_id(db)
+    if compacted.get("id", 0) > newest:
+        await move_cursor(db, compaction.CURSOR, compacted | {"id": newest})

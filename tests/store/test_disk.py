@@ -1,0 +1,94 @@
+"""Compacting, archiving and pruning trajectories, and the room that they take."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+from sqlalchemy import insert
+
+from babylon_rl import ingest
+from babylon_rl.ingestion.archive import Archiver
+from babylon_rl.ingestion.archive_files import fetch_archive
+from babylon_rl.ingestion.catalogue import read_originals, read_trajectories
+from babylon_rl.ingestion.stages.group import window_statistics
+from babylon_rl.operations.retention import prune
+from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.play import play
+from babylon_rl.store import originals, tables
+from babylon_rl.store.archives import archive_storage
+from babylon_rl.store.compaction import compact_records
+from babylon_rl.store.disk import disk_use
+from babylon_rl.store.trajectories import all_keys
+from tests.records import WINDOW, lines, put, row
+
+
+@pytest.fixture(scope="module")
+def live_records():
+    played = play(LiveOptions(prompts="full", hours=4, decisions=200))
+    return [json.dumps(record, default=str).encode() for record in played.tables["trajectories"]]
+
+
+@pytest.fixture
+def archiver(store, settings):
+    return Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+
+
+async def test_live_records_are_compacted_to_a_twentieth_and_come_back_exactly(
+    store, settings, logs, live_records, monkeypatch
+):
+    first, later = live_records[:-3], live_records[-3:]
+    await ingest(store, settings, [put(logs / "a.jsonl", b"\n".join(first))])
+    report = await compact_records(store)
+    assert report.records == len(first)
+    assert report.bytes_after <= report.raw_bytes / 20
+
+    await ingest(store, settings, [put(logs / "b.jsonl", b"\n".join(later))])
+    assert (await compact_records(store)).records == len(later)
+    monkeypatch.setattr(originals, "_loaded", {})
+    assert [record async for record in read_originals(store)] == live_records
+
+
+async def test_an_archive_holds_each_record_once_and_is_fetched_with_its_groups(
+    store, settings, logs, archiver, tmp_path
+):
+    records = [row(number, finalPnL=number) for number in range(12)]
+    raw = put(logs / "a.jsonl", lines(*records))
+    await ingest(store, settings, [raw])
+    await score(store, settings)
+    await archiver.archive_window(WINDOW)
+    stored = sum(path.stat().st_size for path in store.home.glob("storage/*/*/*"))
+    assert stored < raw.stat().st_size / 4
+
+    fetch_archive(archiver.storage, WINDOW, tmp_path / "back")
+    (group,) = map(json.loads, (tmp_path / "back/groups.jsonl").read_text().splitlines())
+    assert sorted(group["trajectories"], key=lambda record: record["finalPnL"]) == records
+
+
+async def test_trajectories_and_archives_are_pruned_only_if_asked(
+    store, settings, configure, logs, archiver
+):
+    now = datetime.now(UTC)
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(row(1), row(2), row(3, start=now)))])
+    await score(store, settings)
+    await archiver.archive_window(WINDOW)
+    async with store.write() as db:
+        member = {"key": (await all_keys(db))[0], "group_id": "g", "reward": 0, "advantage": 0}
+        await db.execute(insert(tables.batches).values(id=1))
+        await db.execute(insert(tables.batch_members).values(batch_id=1, decisions=[], **member))
+    assert (await prune(store, settings)).keys().isdisjoint({"trajectories", "archives"})
+
+    assert (await prune(store, configure({"retention.trajectory_days": 30})))["trajectories"] == 1
+    assert [kept.trajectory_id async for kept in read_trajectories(store)] == ["t1", "t3"]
+    assert (await window_statistics(store, settings.windows))[0].trajectories == 1
+    await archiver.archive_batch(1)
+    assert archiver.storage.metadata(WINDOW)["trajectoryCount"] == 2
+
+    assert (await prune(store, configure({"retention.archive_days": 30})))["archives"] == 1
+    assert archiver.storage.names() == []
+
+
+async def test_growth_is_the_last_days_share_of_the_size(store, settings, logs):
+    await ingest(store, settings, [put(logs / "a.json", [row(1), row(2, start=datetime.now(UTC))])])
+    used = await disk_use(store, 2)
+    assert used.bytes_per_day == used.store_bytes // 2 > 0
