@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from sqlalchemy import func, select
 
 from babylon_rl.store.database import Connection
-from babylon_rl.store.tables import batch_members, trajectories
+from babylon_rl.store.scores import DropReason
+from babylon_rl.store.tables import batch_members, scores, trajectories
 from babylon_rl.store.versions import ancestry
 
 
@@ -51,7 +52,9 @@ async def unseen_hours(
     is_later = trajectories.c.trainable & (hour > after) if after else trajectories.c.trainable
     query = (
         select(*trajectories.c["key", "hour", "archetype"])
+        .outerjoin_from(trajectories, scores)
         .where(hour.is_not(None), trajectories.c.is_evaluation | is_later)
+        .where(scores.c.dropped.is_distinct_from(DropReason.ERROR))  # It cannot be replayed.
         .order_by(hour, trajectories.c.key)
     )
     if archetype:

@@ -14,6 +14,7 @@ from babylon_rl.rewards.lookup import reward_totals
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store import score_queue
 from babylon_rl.store.tables import scores
+from babylon_rl.store.unseen import unseen_hours
 from tests.records import START, WINDOW, lines, put, row
 from tests.rewards.test_hindsight import NO, RAIN, WAIT, YES, resolved, trader
 
@@ -139,6 +140,9 @@ async def test_a_fault_in_one_trajectory_does_not_stop_the_others(pipeline, monk
     assert "Trajectory 't3' has no score: it could not be replayed (Zero" in caplog.text
     imitating = pipeline.configure({"readiness.force": True, "training.objective": "imitation"})
     assert len((await plan_training(pipeline.store, imitating)).keys) == 2
+    async with pipeline.store.read() as db:
+        (for_the_gate,) = await unseen_hours(db, None, None)
+    assert len(for_the_gate.archetypes) == 2
 
 
 def test_the_groups_can_be_listed_by_window_and_up_to_a_limit(cli, logs):
