@@ -158,8 +158,9 @@ async def _write_groups(
     score_rows = []
     for member in members:
         if score := scores.get(member.key):
-            empty = {"groupId": score.group_id, "scenarioId": member.scenario_id, "lines": []}
-            groups.setdefault(score.group_id, empty)["lines"] += lines[member.key]
+            names = {"groupId": score.group_id, "scenarioId": member.scenario_id}
+            group = groups.setdefault(score.group_id, names)
+            group.setdefault("lines", []).extend(lines[member.key])
             row = {"trajectoryId": member.trajectory_id}
             row |= score.model_dump(include={"reward", "advantage"})
             score_rows.append(row | score.opinions.model_dump())

@@ -66,7 +66,7 @@ def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
     its decisions as `reasoning`, so such a call is one too, unless a call with another purpose made
     the step's decision.
     """
-    decisions = []
+    decisions: list[LLMCall] = []
     for step, calls in enumerate(distinct_calls(trajectory)):
         usable = [
             call

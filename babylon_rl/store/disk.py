@@ -61,10 +61,10 @@ async def prune_trajectories(store: Store, before: datetime) -> int:
     pruned = 0
     while True:
         async with store.write() as db:
-            hour_of = dict((await db.execute(old.limit(_PRUNED_AT_ONCE))).all())
+            hour_of = {row.key: row.hour for row in await db.execute(old.limit(_PRUNED_AT_ONCE))}
             if not hour_of:
                 return pruned
-            for key_column in [*references, trajectories.c.key]:
+            for key_column in [*references, tables.scored_trades.c.key, trajectories.c.key]:
                 await db.execute(delete(key_column.table).where(key_column.in_(list(hour_of))))
             await queue_hours(db, set(hour_of.values()))
             await _note_pruning(db, before)

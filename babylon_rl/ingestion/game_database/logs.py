@@ -167,5 +167,5 @@ class LogReader:
 
 
 def _as_clause(found: GameTable) -> FromClause:
-    columns = (column("id"), column("startTime", DateTime))
-    return table(found.name, *columns, schema=found.schema).alias("t")
+    rows = table(found.name, column("id"), column("startTime", DateTime), schema=found.schema)
+    return rows.alias("t")
