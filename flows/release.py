@@ -5,6 +5,7 @@ from typing import Annotated
 from prefect import flow
 from pydantic import Field
 
+from babylon_rl.errors import SettingsError
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.store.deployments import Deployment
 from babylon_rl.tasks.data import ingest_through_windows, score
@@ -32,6 +33,11 @@ async def deploy(
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
     settings = await resolve_settings(overrides)
+    if settings.deploy.strategy == "shadow" and not (percent or agents):
+        raise SettingsError(
+            "This flow does not start a shadow. Use `babylon-rl deploy --strategy shadow` for "
+            "that, or give percent=100 to make the version live."
+        )
     audience = (percent, agents or []) if percent or agents else settings.deploy.audience
     return await deploy_version(settings, version, *audience, force, reason)
 

@@ -58,7 +58,7 @@ async def benchmark(settings: Settings, version: str) -> None:
 
 @stage(5 * MINUTE)
 async def gate(settings: Settings, version: str) -> Verdict:
-    """Judge the paired P&L."""
+    """Rule on the stored trial, and record the verdict."""
     async with open_store(settings) as store:
         verdict, reason = await trial.gate(store, settings, version)
     await publish("gate", reason, [{"version": version, "verdict": verdict.value}])

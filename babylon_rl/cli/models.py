@@ -8,12 +8,13 @@ from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
 from babylon_rl.release import deployments
 from babylon_rl.store.database import open_store, read_only_store
 from babylon_rl.store.deployments import deployment_history, live_version
+from babylon_rl.store.shadows import start_shadow
 from babylon_rl.store.states import VersionState, transition_history
 from babylon_rl.store.versions import list_versions
 
 MODELS = group("models", "List the model versions and their deployments, or work on them.")
 STRATEGY_FLAGS: Flags = {
-    "deploy.strategy": (str, Option(help="immediate, gradual or test.")),
+    "deploy.strategy": (str, Option(help="immediate, gradual, test or shadow.")),
     "deploy.percent": (int, Option(help="For gradual: the share of agents to begin with.")),
     "deploy.agents": (str, Option(help="For test: their ids, with commas between.")),
 }
@@ -87,11 +88,15 @@ async def deploy(
     force: Annotated[bool, Option("--force", help="Even if it did not pass the gate.")] = False,
     reason: Reason = None,
 ) -> None:
-    """Make a version the live one, for all agents or for some."""
+    """Make a version the live one, for all agents or for some, or make it a shadow."""
     for flag, strategy in {"deploy.percent": "gradual", "deploy.agents": "test"}.items():
         if flag in call.overrides:
             call.overrides.setdefault("deploy.strategy", strategy)
     async with open_store(settings := call.settings()) as store:
+        if settings.deploy.strategy == "shadow":
+            call.out.result(await start_shadow(store, version))
+            call.out.say(f"The gateway now asks {version} too. No agent sees its replies.")
+            return
         percent, agents = settings.deploy.audience
         done = await deployments.deploy(
             store, settings, version, force=force, reason=reason, percent=percent, agents=agents

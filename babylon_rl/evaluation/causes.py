@@ -18,7 +18,7 @@ def replay_warnings(
         loss_warning(skipped, looked_at, "the recorded decisions could not be replayed"),
         loss_warning(left_out, played, "the replayed decisions were left out"),
     ]
-    return list(filter(None, warnings))
+    return [warning for warning in warnings if warning]
 
 
 def unreadable_layout(skipped: Mapping[str, int], played: int) -> str | None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from typing import Protocol
 
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.runner import Episode, Player
@@ -15,8 +16,8 @@ from babylon_rl.models.chat import Sampling
 from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
-from babylon_rl.models.vllm_server import vllm_url
-from babylon_rl.settings import BenchmarkSettings, Settings
+from babylon_rl.models.vllm_server import VllmServerSettings, vllm_url
+from babylon_rl.settings import BenchmarkSettings, HardwareSettings
 from babylon_rl.store.replies import reply_key
 from babylon_rl.store.versions import ModelVersion, served_name
 
@@ -54,10 +55,19 @@ class Model:
         return reply_key(served_name(self.adapter) if self.adapter else self.base, settings)
 
 
+class PoolSettings(VllmServerSettings, Protocol):
+    """The sections of the settings that running models reads. `Settings` has these."""
+
+    @property
+    def benchmark(self) -> BenchmarkSettings: ...
+    @property
+    def hardware(self) -> HardwareSettings: ...
+
+
 class ModelPool:
     """Loads the models that are to play, and unloads them when its stack closes."""
 
-    def __init__(self, settings: Settings, stack: ExitStack) -> None:
+    def __init__(self, settings: PoolSettings, stack: ExitStack) -> None:
         self.settings = settings
         self._stack = stack
         self._local = dict[tuple[str, str | None], InferenceBackend]()
@@ -82,10 +92,10 @@ class ModelPool:
 
         view = load_view(model.adapter)
 
-        def decide(episodes: Sequence[Episode]) -> Sequence[Reply | None]:
+        def answer(episodes: Sequence[Episode]) -> Sequence[Reply | None]:
             return self._answer(host, name, [view.apply(episode.prompt()) for episode in episodes])
 
-        return decide
+        return answer
 
     def _answer(
         self, host: InferenceBackend, name: str | None, prompts: Sequence[Prompt]
@@ -117,7 +127,7 @@ class ModelPool:
 
 
 @contextmanager
-def open_model_pool(settings: Settings) -> Iterator[ModelPool]:
+def open_model_pool(settings: PoolSettings) -> Iterator[ModelPool]:
     """Yield a pool of models, and unload them all when the block ends."""
     with ExitStack() as stack:
         yield ModelPool(settings, stack)

@@ -1,6 +1,6 @@
 """Turning a finished run into the result that is stored and shown."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from babylon_rl.evaluation.causes import replay_warnings
@@ -137,14 +137,13 @@ def _disagreements(ours: Sequence[StepResult], theirs: Sequence[StepResult]) -> 
 
 
 def _examples(steps: Sequence[StepResult]) -> list[Example]:
-    """Return the first few replies with each kind of fault."""
-    examples, seen = [], Counter[str]()
+    """Return the first few different replies with each kind of fault."""
+    examples, shown = [], defaultdict[str, set[str]](set)
     for step in steps:
-        fault = fault_in(step.decision)
-        if fault and seen[fault] < _EXAMPLES_OF_A_FAULT:
-            seen[fault] += 1
+        fault, reply = fault_in(step.decision), step.decision.reply.text[:_SHOWN_CHARACTERS]
+        if fault and reply not in shown[fault] and len(shown[fault]) < _EXAMPLES_OF_A_FAULT:
+            shown[fault].add(reply)
             prompt = step.decision.prompt.user[:_SHOWN_CHARACTERS]
-            reply = step.decision.reply.text[:_SHOWN_CHARACTERS]
             examples.append(Example(fault=fault, prompt=prompt, reply=reply))
     return examples
 

@@ -16,6 +16,9 @@ class Metrics:
         self.unrecorded = Counter(
             "babylon_unrecorded", "Calls whose record was given up.", registry=registry
         )
+        self.shadow_calls = Counter(
+            "babylon_shadow_calls", "Requests to a shadow.", ["outcome"], registry=registry
+        )
         self.backend_up = Gauge(
             "babylon_backend_up", "Whether a back end answers.", registry=registry
         )

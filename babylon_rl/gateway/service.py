@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import aiohttp
 
 from babylon_rl.errors import BabylonError
+from babylon_rl.game.chat import Prompt
 from babylon_rl.game.replies import read_reply, with_older_replies
 from babylon_rl.game.views import PromptView
 from babylon_rl.gateway.adapters import ensure_adapter
@@ -21,6 +22,7 @@ from babylon_rl.gateway.recorder import CallRecorder
 from babylon_rl.gateway.replicas import Replicas
 from babylon_rl.gateway.routing import archetype_asked_for, version_for
 from babylon_rl.gateway.settings import GatewaySettings
+from babylon_rl.gateway.shadow import ShadowedCall, Shadows
 from babylon_rl.gateway.upstream import open_session
 from babylon_rl.gateway.views import through_view
 from babylon_rl.ingestion.calls import call_digest
@@ -37,6 +39,7 @@ logger = logging.getLogger(__name__)
 _ROUTES_SECONDS = 0.2
 _STALE_ROUTES_SECONDS = 5
 _SAVE_SECONDS = 0.5
+_SHADOW_SECONDS = 0.5
 _EXPIRY_SECONDS = 600
 
 
@@ -68,6 +71,7 @@ class Gateway:
         self.metrics = Metrics()
         self.metrics.backend_up.set_function(lambda: self._backend.is_up)
         self.recorder = CallRecorder(store, self.metrics.unrecorded)
+        self.shadows = Shadows(store, settings, session, self.metrics.shadow_calls)
 
     async def complete(self, chat: ChatRequest, body: Json, agent: str) -> AsyncGenerator[Json]:
         """Yield a whole reply, or the chunks of a stream, and record the call.
@@ -79,6 +83,7 @@ class Gateway:
         transcript = Transcript(version or "base")
         created_at, started = datetime.now(UTC), time.perf_counter()
         fate: Fate = "error"
+        self.shadows.call_began()
         try:
             model = self._models[version] if version else None
             async with aclosing(self._answer(model, chat, body, transcript)) as chunks:
@@ -93,6 +98,7 @@ class Gateway:
             fate = "dropped"  # The caller's doing, and so no mark against the version.
             raise
         finally:
+            self.shadows.call_ended()
             self.metrics.seconds.observe(time.perf_counter() - started)
             self.metrics.calls.labels(transcript.version, fate).inc()
             # A trajectory holds a system text and a user text, which training tokenises again.
@@ -109,6 +115,9 @@ class Gateway:
                 created_at=created_at,
             )
             self.recorder.add(call)
+            if fate in ("answered", "unreadable") and _is_system_and_user(chat, body):
+                asked = Prompt(chat.last_text("system"), chat.last_text("user"))
+                self.shadows.offer(ShadowedCall(archetype, asked, call.digest))
 
     def health(self) -> Health:
         """Return the gateway's status, and a sentence for each thing that is wrong."""
@@ -205,17 +214,20 @@ async def running_gateway(store: Store, settings: GatewaySettings) -> AsyncItera
     async with open_session(settings.serve) as session:
         gateway = Gateway(store, settings, session)
         await gateway.read_routes()
+        await gateway.shadows.read_shadows()
         stopping = asyncio.Event()
         background = asyncio.gather(
             _every(_ROUTES_SECONDS, gateway.read_routes, stopping),
             _every(settings.serve.check_seconds, gateway.reconcile, stopping),
             _every(_SAVE_SECONDS, gateway.recorder.save, stopping),
+            _every(_SHADOW_SECONDS, gateway.shadows.work, stopping),
             _every(_EXPIRY_SECONDS, gateway.expire_calls, stopping),
         )
         try:
             yield gateway
         finally:
             stopping.set()
+            gateway.shadows.close()
             await background
             await gateway.recorder.close()
 

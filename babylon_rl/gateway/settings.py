@@ -5,7 +5,7 @@ from typing import Protocol
 from pydantic import SecretStr
 
 from babylon_rl.models.vllm import VllmClientSettings
-from babylon_rl.settings import GameRules, HardwareSettings, RewardSettings
+from babylon_rl.settings import BenchmarkSettings, GameRules, HardwareSettings, RewardSettings
 from babylon_rl.settings.release import ServeSettings
 from babylon_rl.store.blobs import BlobSettings
 
@@ -22,6 +22,8 @@ class BackendSettings(VllmClientSettings, BlobSettings, Protocol):
 class GatewaySettings(BackendSettings, Protocol):
     """Everything that the gateway reads. `Settings` has these, among others."""
 
+    @property
+    def benchmark(self) -> BenchmarkSettings: ...
     @property
     def rules(self) -> GameRules: ...
     @property

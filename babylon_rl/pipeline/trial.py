@@ -35,6 +35,7 @@ from babylon_rl.store.evaluations import (
     save_result,
 )
 from babylon_rl.store.replies import StoredReply, forget_replies, load_replies, save_replies
+from babylon_rl.store.shadows import start_shadow
 from babylon_rl.store.states import VersionState
 from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_versions
 
@@ -117,6 +118,9 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
         judge_only=stored["judge_only"] or settings.gate.judge_only,
         awaits_evidence=stored["evidence"] == "replay",
     )
+    is_collecting = (await get_version(store, version)).state is VersionState.COLLECTING
+    if is_collecting and settings.deploy.strategy == "shadow":
+        await start_shadow(store, version)
     return ruling.verdict, reason
 
 

@@ -99,9 +99,10 @@ class GateSettings(Section):
 class DeploySettings(Section):
     """These say how a version that passed is [deployed](serving.md#deploys)."""
 
-    strategy: Literal["immediate", "gradual", "test"] = "immediate"
+    strategy: Literal["immediate", "gradual", "test", "shadow"] = "immediate"
     """A new version goes to every agent (`immediate`), to a growing share of them (`gradual`), or
-    only to those named (`test`)."""
+    only to those named (`test`). With `shadow` it is [a shadow](serving.md#shadows) while it
+    collects evidence, and goes to every agent once it has passed."""
     percent: Annotated[int, Field(ge=1, le=100)] = 10
     """The percentage of agents that a gradual deploy starts with."""
     agents: str | None = None
@@ -110,7 +111,7 @@ class DeploySettings(Section):
     @property
     def audience(self) -> tuple[int | None, list[str]]:
         """Return the percentage and the agents that get a version first. With neither, all do."""
-        named = comma_separated(self.agents) if self.strategy != "immediate" else []
+        named = comma_separated(self.agents) if self.strategy in ("gradual", "test") else []
         return self.percent if self.strategy == "gradual" else None, named
 
     @model_validator(mode="after")
@@ -164,6 +165,10 @@ class ServeSettings(Section):
     """An OpenAI-compatible endpoint that answers while vLLM is down."""
     fallback_model: str = "openai/gpt-oss-20b"
     """The name of the model to ask there."""
+    shadow_calls_per_hour: NonNegativeFloat = 120
+    """The most requests that one gateway makes to [shadows](serving.md#shadows) in an hour."""
+    shadow_url: Url | None = None
+    """A vLLM server for shadows alone. By default they use the last replica, while it is idle."""
     retention_hours: Annotated[float, Field(gt=0, le=1_000_000)] = 168
     """How long the records of calls are kept."""
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 
 from babylon_rl.settings import BenchmarkSettings
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import replies
+from babylon_rl.store.tables import calls, replies
 from babylon_rl.store.upsert import upsert
 
 
@@ -23,6 +23,8 @@ class StoredReply(BaseModel):
     truncated: bool
     key: str | None = None
     """The trajectory that holds the prompt."""
+    call: str | None = None
+    """For a shadow's reply, the digest of the real call, which leads to the trajectory."""
 
 
 def reply_key(weights: str, settings: BenchmarkSettings) -> str:
@@ -43,7 +45,9 @@ async def save_replies(store: Store, new: Iterable[StoredReply]) -> None:
 
 async def load_replies(store: Store, model: str) -> dict[str, StoredReply]:
     """Return a model's stored replies, by the digests of their prompts."""
-    query = select(*replies.c["model", "prompt", "text", "truncated", "key"])
+    linked = select(func.min(calls.c.key)).where(calls.c.digest == replies.c.call)
+    key = func.coalesce(replies.c.key, linked.scalar_subquery()).label("key")
+    query = select(*replies.c["model", "prompt", "text", "truncated", "call"], key)
     async with store.read() as db:
         rows = await db.execute(query.where(replies.c.model == model))
     return {row.prompt: StoredReply(**row._asdict()) for row in rows}

@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from babylon_rl.store.call_tokens import PackedTokens
 
-REVISION = "0007"
+REVISION = "0008"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -442,6 +442,14 @@ replies = Table(
     Column("key", Text),
     Column("call", Text),
     _required("created_at", UtcTime, index=True),
+)
+
+# The version that the gateway also asks about each archetype's calls.
+shadows = Table(
+    "shadows",
+    metadata,
+    _key("archetype"),
+    _required("version", Text, ForeignKey("versions.version")),
 )
 
 # What the gateway served. `key` is the trajectory that a call turned up in.

@@ -4,12 +4,23 @@ from unittest.mock import patch
 
 from babylon_rl.cli import app
 from babylon_rl.envs.bridge_server import bridge_app
+from babylon_rl.evaluation.report import write_run_report
 from babylon_rl.gateway.app import gateway_app
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.identity import fingerprint
+from babylon_rl.pipeline.results import result_for
 from babylon_rl.store.deployments import Deployment
 
-__all__ = ["Deployment", "app", "bridge_app", "call_digest", "fingerprint", "gateway_app"]
+__all__ = [
+    "Deployment",
+    "app",
+    "bridge_app",
+    "call_digest",
+    "fingerprint",
+    "gateway_app",
+    "result_for",
+    "write_run_report",
+]
 
 
 def training_in_process():

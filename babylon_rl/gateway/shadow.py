@@ -1,0 +1,164 @@
+"""Asking a candidate what it would have replied, after the real call and out of its way."""
+
+import asyncio
+import math
+import time
+from contextlib import aclosing, closing
+from typing import NamedTuple
+
+import aiohttp
+from prometheus_client import Counter
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.evaluation.stored_replies import prompt_digest
+from babylon_rl.game.chat import Prompt
+from babylon_rl.gateway.adapters import ensure_adapter
+from babylon_rl.gateway.replicas import Replica
+from babylon_rl.gateway.settings import GatewaySettings
+from babylon_rl.models.view_file import load_view
+from babylon_rl.models.vllm import Vllm
+from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.store.database import Store
+from babylon_rl.store.replies import StoredReply, reply_key, save_replies
+from babylon_rl.store.shadows import current_shadows
+from babylon_rl.store.versions import ModelVersion, get_version, served_name
+
+
+class ShadowedCall(NamedTuple):
+    """A real call that has been answered."""
+
+    archetype: str
+    prompt: Prompt
+    digest: str
+
+
+class _ShadowVersion(ModelVersion):
+    @property
+    def served_name(self) -> str:
+        """Return a name of its own, so that unloading a shadow never unloads a live version."""
+        return f"shadow-{super().served_name}"
+
+
+class Shadows:
+    """Asks each shadow the newest call, one request at a time and within the hourly budget.
+
+    On a server that also answers agents, a shadow is asked only while no real call is in flight,
+    and its request is dropped the moment that one arrives.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        settings: GatewaySettings,
+        session: aiohttp.ClientSession,
+        outcomes: Counter,
+    ) -> None:
+        self._store = store
+        self._settings = settings
+        self._outcomes = outcomes
+        self._url = settings.serve.shadow_url or next(reversed(settings.vllm.urls), None)
+        self._shares_server = self._url in settings.vllm.urls
+        self._session = session
+        self._replica: Replica | None = None
+        self._models: dict[str, ModelVersion] = {}
+        self._newest: dict[str, ShadowedCall] = {}
+        """By the archetype of the shadow that is to answer it."""
+        self._real_calls = 0
+        self._asking: asyncio.Task[StoredReply] | None = None
+        self._asked_at = -math.inf
+
+    def call_began(self) -> None:
+        """Note that a real call is in flight, and get out of its way."""
+        self._real_calls += 1
+        if self._shares_server:
+            self._cancel()
+
+    def call_ended(self) -> None:
+        """Note that a real call has ended."""
+        self._real_calls -= 1
+
+    def offer(self, call: ShadowedCall) -> None:
+        """Make a call the next that its shadows are asked, in place of any earlier one."""
+        for archetype in self._models.keys() & {call.archetype, DEFAULT_ARCHETYPE}:
+            self._newest[archetype] = call
+
+    def close(self) -> None:
+        """Drop the shadow's request, and ask nothing more."""
+        self._asked_at = math.inf
+        self._cancel()
+
+    def _cancel(self) -> None:
+        if self._asking:
+            self._asking.cancel()
+
+    async def work(self) -> None:
+        """Read which versions are shadows, and ask one of them if the budget and the load allow."""
+        await self.read_shadows()
+        if not self._models:
+            return
+        if self._url is None:
+            raise SettingsError(
+                "A shadow is not asked in the gateway's own process, where it could slow real "
+                "calls. Set vllm.url or serve.shadow_url."
+            )
+        hours_since = (time.monotonic() - self._asked_at) / 3600
+        is_due = hours_since * self._settings.serve.shadow_calls_per_hour >= 1
+        if not (self._newest and is_due) or (self._shares_server and self._real_calls):
+            return
+        archetype = next(iter(self._newest))  # The shadow that has waited the longest.
+        call = self._newest.pop(archetype)
+        self._asked_at = time.monotonic()
+        asking = asyncio.create_task(self._ask(self._url, self._models[archetype], call))
+        self._asking = asking
+        await asyncio.wait([asking])
+        self._asking = None
+        if asking.cancelled():
+            self._outcomes.labels("gave_way").inc()
+            return
+        self._outcomes.labels("failed" if asking.exception() else "answered").inc()
+        await save_replies(self._store, [asking.result()])
+
+    async def read_shadows(self) -> None:
+        """Read from the store which versions are shadows, and unload those that no longer are."""
+        wanted = {shadow.archetype: shadow.version for shadow in await current_shadows(self._store)}
+        for archetype, model in list(self._models.items()):
+            if wanted.get(archetype) != model.version:
+                del self._models[archetype]
+                self._newest.pop(archetype, None)
+                await self._unload(model)
+        for archetype in wanted.keys() - self._models.keys():
+            model = await get_version(self._store, wanted[archetype])
+            self._models[archetype] = _ShadowVersion(**dict(model))
+
+    async def _unload(self, model: ModelVersion) -> None:
+        if self._url and self._replica and model.version in self._replica.adapters.loaded:
+            self._replica.adapters.forget(model.version)
+            with closing(Vllm(self._url, self._settings)) as client:
+                await asyncio.to_thread(client.unload, model.served_name)
+
+    async def _ask(self, url: str, model: ModelVersion, call: ShadowedCall) -> StoredReply:
+        """Ask as the gate does: through the version's view, greedily, and with its length limit."""
+        if self._replica is None:
+            self._replica = await asyncio.to_thread(Replica, url, self._settings, self._session)
+        await ensure_adapter(model, self._settings)
+        shown = await asyncio.to_thread(lambda: load_view(model.adapter_path).apply(call.prompt))
+        benchmark = self._settings.benchmark
+        body = {
+            "messages": [
+                {"role": "system", "content": shown.system},
+                {"role": "user", "content": shown.user},
+            ],
+            "temperature": 0,
+            "max_tokens": benchmark.reply_tokens,
+            "stream": False,
+        }
+        async with aclosing(self._replica.complete(model, body)) as chunks:
+            (whole,) = [chunk async for chunk in chunks]
+        choice = whole["choices"][0]
+        return StoredReply(
+            model=reply_key(served_name(model.adapter_path), benchmark),
+            prompt=prompt_digest(call.prompt),
+            text=choice["message"]["content"] or "",
+            truncated=choice["finish_reason"] == "length",
+            call=call.digest,
+        )
