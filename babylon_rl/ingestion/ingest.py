@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from babylon_rl.ingestion.listing import choose_sources
-from babylon_rl.ingestion.reports import IngestReport
+from babylon_rl.ingestion.reports import DedupeReport, IngestReport, ValidationReport
 from babylon_rl.ingestion.stages.dedupe import merge_and_dedupe
 from babylon_rl.ingestion.stages.group import group_windows
 from babylon_rl.ingestion.stages.read import read_sources
@@ -33,10 +33,23 @@ async def ingest(
         sample: Read only this many trajectories from a database, for a store that is thrown away.
     """
     chosen = choose_sources(sources, settings.sources, settings.database_url)
+    deduped: list[DedupeReport] = []
+    validated: list[ValidationReport] = []
+
+    async def dedupe_and_validate() -> None:
+        deduped.append(await merge_and_dedupe(store, settings.ingest))
+        validated.append(await validate_records(store, settings.ingest, accept_all=not validate))
+
+    # During a long read the next two stages take turns with it, so that no worker stands idle.
     read = await read_sources(
-        store, settings.ingest, chosen, keep_unfinished=not validate, skip=skip, sample=sample
+        store,
+        settings.ingest,
+        chosen,
+        keep_unfinished=not validate,
+        skip=skip,
+        sample=sample,
+        at_pause=dedupe_and_validate,
     )
-    deduped = await merge_and_dedupe(store, settings.ingest)
-    validated = await validate_records(store, settings.ingest, accept_all=not validate)
+    await dedupe_and_validate()
     await group_windows(store, settings.windows)
     return IngestReport.of_stages(read, deduped, validated)

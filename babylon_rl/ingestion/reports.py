@@ -1,6 +1,7 @@
 """What each stage of ingest did, and what they did together."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field, computed_field
@@ -76,22 +77,26 @@ class IngestReport(BaseModel):
 
     @classmethod
     def of_stages(
-        cls, read: ReadReport, deduped: DedupeReport, validated: ValidationReport
+        cls,
+        read: ReadReport,
+        deduped: Sequence[DedupeReport],
+        validated: Sequence[ValidationReport],
     ) -> "IngestReport":
-        """Add up the stages' reports."""
+        """Add up the stages' reports. Dedupe and validation may each have run several times."""
         market_rows = read.market_rows.copy()
         market_outcomes = market_rows.pop("market_outcomes", 0)
+        merges: list[DedupeReport | ValidationReport] = [*deduped, *validated]
         return cls(
-            accepted=validated.accepted,
-            duplicates=read.unchanged_records + deduped.duplicates + validated.duplicates,
-            reasons=read.reasons + validated.reasons,
-            rescored=deduped.rescored + validated.rescored,
+            accepted=sum(report.accepted for report in validated),
+            duplicates=read.unchanged_records + sum(report.duplicates for report in merges),
+            reasons=sum((report.reasons for report in validated), read.reasons),
+            rescored=sum(report.rescored for report in merges),
             unchanged_inputs=read.unchanged_inputs,
             market_outcomes=market_outcomes,
             market_rows=market_rows,
             skipped_rows=read.skipped_rows,
             conflicts=read.conflicts,
-            reused_ids=validated.reused_ids,
+            reused_ids={name for report in validated for name in report.reused_ids},
         )
 
     @computed_field  # type: ignore[prop-decorator]

@@ -1,7 +1,7 @@
 """Writing what has been read to the store. An input's records and its stamp commit together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -28,6 +28,8 @@ from babylon_rl.store.rejects import (
 )
 from babylon_rl.store.staging import NewRecord
 
+_STAGED_BETWEEN_PAUSES = 1500
+
 
 @dataclass
 class Reading:
@@ -50,14 +52,24 @@ class Reading:
 
 
 class IngestWriter:
-    """Writes the results of the reading stage, and keeps its report."""
+    """Writes the results of the reading stage, and keeps its report.
 
-    def __init__(self, store: Store, settings: IngestSettings) -> None:
+    It awaits `at_pause`, if that is given, whenever it has staged a good many more records.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        settings: IngestSettings,
+        at_pause: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         self.store = store
         self.settings = settings
         self.rules = digest_of_rules(settings)
         self.report = ReadReport()
         self.staged_hours: set[datetime | None] = set()
+        self._at_pause = at_pause
+        self._staged_at_last_pause = 0
 
     async def changed(self, inputs: Sequence[Input], *, recount: bool = True) -> list[Input]:
         """Return the inputs that have changed, or that had records kept out by other settings.
@@ -97,6 +109,10 @@ class IngestWriter:
             await withdraw_results(db, begun)
             await self.write_records(db, readings)
             await add_stamps(db, [reading.stamp for reading in readings if reading.is_last])
+        newly_staged = self.report.staged - self._staged_at_last_pause
+        if self._at_pause and newly_staged >= _STAGED_BETWEEN_PAUSES:
+            self._staged_at_last_pause = self.report.staged
+            await self._at_pause()
 
     async def write_records(self, db: Connection, readings: Sequence[Reading]) -> None:
         """Stage the trajectories, store the market rows and set the refused records aside."""

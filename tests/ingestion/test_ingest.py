@@ -188,11 +188,16 @@ def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(cli, logs, tmp_pa
     workers = process.children()
     process.kill()
     process.wait()
-    assert 0 < count("staged_records") < total
+    before = count("records")
+    assert 0 < before + count("staged_records") < total
     assert workers
     assert until(lambda: not any(map(command_of, workers)))
     report = cli("ingest", logs, "--home", "h")
-    assert (report["accepted"], report["duplicates"], count("records")) == (total, 0, total)
+    assert (report["accepted"], report["duplicates"], count("records")) == (
+        total - before,
+        before,
+        total,
+    )
 
 
 @pytest.mark.parametrize("names", ["ab", "ba"])

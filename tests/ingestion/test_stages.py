@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import insert, select
 
-from babylon_rl.ingestion import examine, formats
+from babylon_rl.ingestion import examine, formats, writer
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.stages import dedupe, validate
 from babylon_rl.ingestion.stages.group import closed_windows, group_windows, window_statistics
@@ -62,6 +62,15 @@ async def test_copies_are_found_across_pages(intake, monkeypatch):
     monkeypatch.setattr(validate, "_RECORDS_AT_ONCE", 1)
     report = await intake()
     assert (report.accepted, report.duplicates, report.rescored) == (2, 2, 1)
+
+
+async def test_a_long_read_takes_turns_with_the_later_stages(intake, logs, monkeypatch):
+    monkeypatch.setattr(writer, "_STAGED_BETWEEN_PAUSES", 1)
+    first = put(logs / "a.jsonl", lines(row(1), row(2, episode=[])))
+    second = put(logs / "b.jsonl", lines(row(1, aiJudgeReward=0.5), row(3)))
+    report = await intake(first, second)
+    assert (report.accepted, report.duplicates, report.rescored) == (2, 1, 1)
+    assert report.reasons == {"no_steps": 1}
 
 
 async def test_what_was_staged_outlives_its_file(stages, intake, logs):

@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
@@ -44,17 +44,19 @@ async def read_sources(
     keep_unfinished: bool = False,
     skip: Iterable[Path] = (),
     sample: int | None = None,
+    at_pause: Callable[[], Awaitable[None]] | None = None,
 ) -> ReadReport:
     """Parse the new and changed records of the sources that `choose_sources` returned.
 
     Trajectories are staged for dedupe, and market rows are stored. A record that cannot be read, or
     whose episode is still running, is set aside. Rejects of other settings are staged again.
+    `at_pause` is awaited between transactions of a long read, while the workers go on parsing.
     """
     await reopen_chat_rows(store)
     async with store.read() as db:
         digest_calls = await has_served_calls(db)
     examiner = Examiner(ReadOptions(settings.min_call_chars, keep_unfinished, digest_calls))
-    writer = IngestWriter(store, settings)
+    writer = IngestWriter(store, settings, at_pause)
     for source in sources:
         if is_database(source):
             await _read_database(source, writer, examiner, sample)
