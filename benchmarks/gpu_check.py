@@ -33,7 +33,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests import tiny
 
 STEPS, ACTIONS, ACTION_TOKENS = 3, 33, 24
-COLUMNS = ["Profile", "Ranks", "Step, s", "Peak, GiB", "Estimate", "Log-p gap", "Gradient gap"]
+COLUMNS = [
+    "Profile",
+    "Ranks",
+    "Kernel",
+    "Step, s",
+    "Peak, GiB",
+    "Estimate",
+    "Log-p gap",
+    "Gradient gap",
+]
 
 
 def save_model(settings: Settings, layers: int, folder: Path) -> None:
@@ -76,6 +85,7 @@ def check(profile: str, args: argparse.Namespace, folder: Path) -> tuple[list[st
     peak, estimate = metrics["peak_gpu_memory_gb"], training_memory(settings).total
     figures = [
         str(metrics["ranks"]),
+        metrics["attention_kernel"],
         f"{last['tokens'] / last['tokens_per_second']:.2f}",
         f"{peak:.1f}" if peak else "",
         f"{estimate:.1f}",

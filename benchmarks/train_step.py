@@ -23,6 +23,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl import GRPOTrainer
 
+from babylon_rl.models.prefix_tree.selection import candidates, select_attention
 from babylon_rl.settings import Settings, load_settings
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.learner import add_lora
@@ -67,7 +68,9 @@ def build_model(settings: Settings, random_weights: bool):
             model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE)
-    return model, add_lora(model, settings.training).to(DEVICE)
+    adapter = add_lora(model, settings.training).to(DEVICE)
+    select_attention(model, candidates(model.device, settings.hardware.attention))
+    return model, adapter
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -22,11 +22,6 @@ class Drafter:
     def __init__(self) -> None:
         self._followers: dict[tuple[int, ...], Counter[int]] = {}
 
-    @property
-    def has_learnt(self) -> bool:
-        """Tell whether any reply has been seen."""
-        return bool(self._followers)
-
     def learn(self, reply: Sequence[int]) -> None:
         """Count which token followed each context in a finished reply."""
         if len(self._followers) > _MAX_CONTEXTS:

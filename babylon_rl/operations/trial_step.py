@@ -43,6 +43,7 @@ async def take_trial_step(settings: Settings) -> str:
     step = f"A step of {metrics['computed_tokens']:,} tokens took {metrics['seconds']:.1f} s."
     if not (gaps := metrics["packing"]):
         return f"{step} This kind of model is never packed."
+    step += f" Attention used the kernel {metrics['attention_kernel']}."
     gap = (
         f"Packed and unpacked differ by {gaps['logprob_gap']:.1g} in log-probability, and by "
         f"{gaps['gradient_gap']:.1g} of the gradient."

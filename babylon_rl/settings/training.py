@@ -176,6 +176,9 @@ class HardwareSettings(Section):
     """The base model's weights can be held in 8 or 4 bits, to save memory."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    attention: Literal["auto", "blockwise", "flex"] = "auto"
+    """The [attention kernel](models.md#attention-kernels) of training. With `auto`, it is the
+    fastest that agrees with plain attention on the device."""
     nodes: PositiveInt = 1
     """The number of [machines](training.md#ranks-and-nodes) that train together."""
     address: str = "127.0.0.1"

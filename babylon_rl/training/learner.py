@@ -12,6 +12,8 @@ from babylon_rl.game.views import PromptView
 from babylon_rl.models.chat import ChatFormat
 from babylon_rl.models.hub import pin_revision, recorded_revision
 from babylon_rl.models.loading import load_adapter, load_base, load_chat_format
+from babylon_rl.models.prefix_tree.decoder import can_pack
+from babylon_rl.models.prefix_tree.selection import candidates, select_attention
 from babylon_rl.models.view_file import save_view
 from babylon_rl.settings import HardwareSettings, JobSettings, TrainingSettings
 from babylon_rl.training.ranks import Ranks
@@ -29,6 +31,8 @@ class Learner:
     adapter: PeftModel
     chat: ChatFormat
     view: PromptView = field(default_factory=PromptView)
+    attention_kernel: str | None = None
+    """The name of the fast path's kernel. None on the slow path."""
 
     @property
     def is_base(self) -> bool:
@@ -64,7 +68,10 @@ def load_learner(settings: JobSettings, parent: Path | None, ranks: Ranks) -> Le
         shard(model, ranks)
     if not getattr(model, "is_quantized", False):  # That was put in place as it loaded.
         cast(Any, model).to(ranks.device)
-    return Learner(model, adapter, chat)
+    kernel = None
+    if can_pack(model.config):
+        kernel = select_attention(model, candidates(ranks.device, hardware.attention))
+    return Learner(model, adapter, chat, attention_kernel=kernel)
 
 
 def _load_base(

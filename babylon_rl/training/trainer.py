@@ -116,6 +116,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         | {
             "mode": training.mode,
             "base_revision": revision,
+            "attention_kernel": learner.attention_kernel,
             "planned_steps": len(steps),
             "cut_short": optimizer.steps < len(steps) and not validator.has_stalled,
             "validation": validation,

@@ -25,6 +25,8 @@ Attention = Callable[[Tensor, list[Tensor], list[Tensor]], Tensor]
 The queries are T by J by G by D, and are scaled already. Keys and values come in pieces, each
 K by J by D: first those before the tree, and then the tree's.
 """
+AttentionBuilder = Callable[[Tree, Tensor], Attention]
+"""From a tree, and a tensor that gives the device and the type, to attention over that tree."""
 _BLOCK = {"cpu": 64, "cuda": 1024}
 """A smaller block wastes less work on masked pairs, but a GPU needs large ones to stay busy."""
 
@@ -44,20 +46,23 @@ class Block:
     """It masks the last keys, from the block's highest fork on. Every node sees those above."""
 
 
+def block_size(device: torch.device) -> int:
+    """Return how many nodes a block has on a device."""
+    return _BLOCK.get(device.type, _BLOCK["cuda"])
+
+
 def cut_into_blocks(tree: Tree, like: Tensor, size: int | None = None) -> list[Block]:
     """Divide a tree into blocks of `size` nodes. `like` gives the device and the type."""
-    size = size or _BLOCK.get(like.device.type, 1024)
+    size = size or block_size(like.device)
     total = tree.start + len(tree.tokens)
-    ends = [total] * total
     path = list(range(tree.start))
     ancestors = {}
     for node, depth in enumerate(tree.positions):
-        while len(path) > depth:
-            ends[path.pop()] = tree.start + node
+        del path[depth:]
         if node % size == 0:
             ancestors[node] = list(path)
         path.append(tree.start + node)
-    descendants_end = torch.tensor(ends, device=like.device)
+    descendants_end = torch.tensor(tree.descendants_end(), device=like.device)
     blocks = []
     before = list[int]()
     for first, above in ancestors.items():

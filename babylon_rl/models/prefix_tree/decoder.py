@@ -85,7 +85,8 @@ def _decode(
     model: Any, tree: Tree, wanted_N: Tensor | None, past: Sequence[Cache]
 ) -> tuple[Tensor, Cache]:
     hidden_TH, cos_T1D, sin_T1D = embed(model, tree.tokens, tree.positions)
-    attention = blockwise_attention(tree, hidden_TH)
+    # Training may have chosen a faster way, in `selection`.
+    attention = getattr(model, "tree_attention", blockwise_attention)(tree, hidden_TH)
     layers = tree_layers(model)
     cache = []
     last_kept = slice(0) if wanted_N is None else wanted_N

@@ -34,3 +34,18 @@ class Tree:
         self.tokens += suffix[shared:]
         self.positions += range(self.start + shared, len(sequence))
         return list(self._path)
+
+    def descendants_end(self) -> list[int]:
+        """Return, for each key, the index after its last descendant.
+
+        Keys are numbered through the tokens before the tree, and then through its nodes. A node
+        sees exactly the keys that are not after it, and whose descendants end after it.
+        """
+        total = self.start + len(self.tokens)
+        ends = [total] * total
+        path = list(range(self.start))
+        for index, depth in enumerate(self.positions, self.start):
+            while len(path) > depth:
+                ends[path.pop()] = index
+            path.append(index)
+        return ends

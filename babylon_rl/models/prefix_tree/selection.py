@@ -1,0 +1,191 @@
+"""Chooses how attention over a tree is computed, by trying each way on the device at hand.
+
+A kernel may meet its first GPU at a user's site. So each must agree with plain masked attention,
+in its result and its gradients, before it is trained with.
+
+Axes: T nodes, K keys, J key heads, G query heads to each of those, D features.
+"""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from babylon_rl.errors import ModelError
+from babylon_rl.models.hub import first_line
+from babylon_rl.models.prefix_tree.attention import (
+    Attention,
+    AttentionBuilder,
+    block_size,
+    blockwise_attention,
+)
+from babylon_rl.models.prefix_tree.tree import Tree
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.03}
+"""How far a result may be from the plain one, as a share of its size."""
+_TIMED_RUNS = 3
+
+
+@dataclass(frozen=True)
+class KernelTrial:
+    """How one way of computing attention did."""
+
+    name: str
+    seconds: float | None = None
+    """For the trial's forward and backward passes. None if it did not agree."""
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        if self.seconds is None:
+            return f"{self.name} {self.failure}"
+        return f"{self.name} agrees, in {1000 * self.seconds:.1f} ms"
+
+
+class _Case(NamedTuple):
+    tree: Tree
+    query_TJGD: Tensor
+    key_KJD: Tensor
+    value_KJD: Tensor
+    grad_TJGD: Tensor
+
+
+def candidates(device: torch.device, wanted: str = "auto") -> dict[str, AttentionBuilder]:
+    """Return the ways to try, by name. A CPU has one, so its results never depend on a timing."""
+    builders: dict[str, AttentionBuilder] = {}
+    if wanted in ("auto", "blockwise"):
+        builders["blockwise"] = blockwise_attention
+    if wanted == "flex" or (wanted == "auto" and device.type == "cuda"):
+        from babylon_rl.models.prefix_tree.flex import tree_flex_attention  # Slow to import.
+
+        builders["flex"] = tree_flex_attention
+    return builders
+
+
+def select_attention(model: PreTrainedModel, builders: Mapping[str, AttentionBuilder]) -> str:
+    """Give a model the fastest of these ways that agrees with plain attention, and name it."""
+    cases = _cases(model)
+    expected = [_run(_plain_attention, case, torch.float32) for case in cases]
+    trials = [_try(name, builder, cases, expected) for name, builder in builders.items()]
+    report = "; ".join(map(str, trials))
+    seconds = {trial.name: trial.seconds for trial in trials if trial.seconds is not None}
+    if not seconds:
+        raise ModelError(
+            f"No attention kernel can be trusted on this device: {report}. Set "
+            "hardware.attention=auto, or try another version of torch."
+        )
+    fastest = min(seconds, key=seconds.__getitem__)
+    level = logging.INFO if len(seconds) == len(trials) else logging.WARNING
+    logger.log(level, "Attention uses the kernel %s (%s).", fastest, report)
+    decoder: Any = model.get_decoder()
+    decoder.tree_attention = builders[fastest]
+    return fastest
+
+
+def _try(
+    name: str, builder: AttentionBuilder, cases: list[_Case], expected: list[list[Tensor]]
+) -> KernelTrial:
+    dtype = cases[0].query_TJGD.dtype
+    try:
+        gaps = [
+            (found.float() - plain).norm() / plain.norm()
+            for case, plains in zip(cases, expected, strict=True)
+            for found, plain in zip(_run(builder, case, dtype), plains, strict=True)
+        ]
+        gap = torch.stack(gaps).max().item()
+        if not gap <= _TOLERANCES[dtype]:  # Written so that NaN fails too.
+            return KernelTrial(name, failure=f"differs from plain attention by {gap:.2g}")
+        return KernelTrial(name, min(_seconds(builder, cases) for _ in range(_TIMED_RUNS)))
+    except Exception as error:  # A compiler or a driver can raise anything.
+        return KernelTrial(name, failure=f"failed ({first_line(error)[:200]})")
+
+
+def _seconds(builder: AttentionBuilder, cases: list[_Case]) -> float:
+    """Time the passes. Building the masks is left out, since all of a model's layers share them."""
+    attentions = [builder(case.tree, case.query_TJGD) for case in cases]
+    cases[0].query_TJGD.sum().item()  # Reading a result waits for a GPU to finish.
+    started = time.perf_counter()
+    for attention, case in zip(attentions, cases, strict=True):
+        results = _passes(attention, case, case.query_TJGD.dtype)
+    results[-1].sum().item()
+    return time.perf_counter() - started
+
+
+def _run(builder: AttentionBuilder, case: _Case, dtype: torch.dtype) -> list[Tensor]:
+    return _passes(builder(case.tree, case.query_TJGD), case, dtype)
+
+
+@torch.enable_grad()
+def _passes(attention: Attention, case: _Case, dtype: torch.dtype) -> list[Tensor]:
+    """Return attention's result, and the gradients of the queries, the keys and the values."""
+    query, key, value = inputs = [
+        tensor.detach().to(dtype).requires_grad_()
+        for tensor in (case.query_TJGD, case.key_KJD, case.value_KJD)
+    ]
+    pieces = [size for size in (case.tree.start, len(case.tree.tokens)) if size]
+    output = attention(query, list(key.split(pieces)), list(value.split(pieces)))
+    return [output.detach(), *torch.autograd.grad(output, inputs, case.grad_TJGD.to(dtype))]
+
+
+def _cases(model: PreTrainedModel) -> list[_Case]:
+    """Return forked trees of several blocks, with and without a past, at the model's head sizes."""
+    decoder: Any = model.get_decoder()
+    features = decoder.layers[0].self_attn.head_dim
+    key_heads = model.config.num_key_value_heads
+    stacked = model.config.num_attention_heads // key_heads
+    block = block_size(model.device)
+    generator = torch.Generator().manual_seed(0)  # Training's own random stream is left alone.
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(model.device, model.dtype)
+
+    cases = []
+    for start in (0, block // 2 + 1):
+        tree = Tree(start)
+        for branch in range(4):
+            trunk = [0] * (start + block + 3) + [1 + branch // 2] * (block // 3 + 1)
+            tree.add(trunk + [3 + branch] * (block // 4 + branch))
+        query_shape = len(tree.tokens), key_heads, stacked, features
+        key_shape = start + len(tree.tokens), key_heads, features
+        query_TJGD = random(*query_shape) * features**-0.5
+        cases.append(
+            _Case(tree, query_TJGD, random(*key_shape), random(*key_shape), random(*query_shape))
+        )
+    return cases
+
+
+def _plain_attention(tree: Tree, like: Tensor) -> Attention:
+    """Return dense attention, masked by following each node's parents. It shares no code."""
+    total = tree.start + len(tree.tokens)
+    sees_KK = torch.ones(total, total, dtype=torch.bool).tril()
+    newest_at_depth = {tree.start - 1: tree.start - 1}
+    for index, depth in enumerate(tree.positions, tree.start):
+        sees_KK[index] = sees_KK[newest_at_depth[depth - 1]] if depth else False
+        sees_KK[index, index] = True
+        newest_at_depth[depth] = index
+    hidden_TK = ~sees_KK[tree.start :].to(like.device)
+
+    def attend_head(query_TGD: Tensor, key_KD: Tensor, value_KD: Tensor) -> Tensor:
+        score_TGK = (query_TGD @ key_KD.T).masked_fill(hidden_TK[:, None], -torch.inf)
+        return score_TGK.softmax(-1) @ value_KD
+
+    def attend(query_TJGD: Tensor, keys: list[Tensor], values: list[Tensor]) -> Tensor:
+        heads = zip(
+            query_TJGD.unbind(1),
+            torch.cat(keys).unbind(1),
+            torch.cat(values).unbind(1),
+            strict=True,
+        )
+        # One head's scores are held at a time, since the model's weights already fill the card.
+        return torch.stack(
+            [checkpoint(attend_head, *head, use_reentrant=False) for head in heads], 1
+        )
+
+    return attend
