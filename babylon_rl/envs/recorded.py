@@ -145,6 +145,9 @@ def _was_carried_out(intent: Intent | None, done: Intent | None, action: Action)
         return False
     if done is None:
         return None
+    lacks_words = "content" in intent.action.needs and not intent.parameters.get("content")
+    if lacks_words and done.parameters.get("content"):  # They are those of the game's own action.
+        return False
     both_end_tick = done.action.ends_tick and intent.action.ends_tick
     return both_end_tick or done.action.name == intent.action.name
 

@@ -199,6 +199,15 @@ def test_a_reply_that_the_game_replaced_is_not_carried_out(logged):
     assert (bool(decision.refusal), decision.profit) == (True, 0)
 
 
+@pytest.mark.parametrize(
+    ("asked", "refusal"), [('{"postId": "p"}', "missing_parameter"), ('{"content": "Hi"}', None)]
+)
+def test_the_game_may_find_a_comments_post_but_words_of_its_own_are_not_the_replys(asked, refusal):
+    logged = Reply(f'{{"action": "COMMENT", "parameters": {asked}}}')
+    made = {"actionType": "COMMENT", "parameters": {"postId": "p", "content": "Hi"}}
+    assert replay(PRICES, logged, made | {"success": True}).logged.refusal == refusal
+
+
 def test_older_reply_forms_count_only_at_an_older_services_prompts():
     older = Reply('{"action": "open_long", "ticker": "ACME", "amount": 100}')
     assert replay(PRICES, Reply('{"action": "hold"}')).pay(older).profit == pytest.approx(10)
