@@ -8,6 +8,7 @@ from pathlib import Path
 
 from babylon_rl.ingestion.archive import prune_archives
 from babylon_rl.ingestion.windows import Window
+from babylon_rl.pipeline.lifecycle import stop_collecting
 from babylon_rl.release.stored_models import forget_model
 from babylon_rl.settings import Settings
 from babylon_rl.store.archives import archive_storage
@@ -51,7 +52,9 @@ async def _prune_adapters(store: Store, settings: Settings) -> int:
     """This machine's copy goes last, so that a pruning that was cut short is taken up again."""
     here = [f"models/{path.name}" for path in store.home.glob("models/*")]
     found = await failed_versions(store, _ago(settings.retention.adapter_days), here)
+    reason = "It had not passed within retention.adapter_days, so its adapter was pruned."
     for version in found:
+        await stop_collecting(store, version, reason)
         await forget_model(settings, await get_version(store, version))
     return len(found)
 

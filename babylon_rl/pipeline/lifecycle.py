@@ -92,6 +92,13 @@ async def record_lost_adapters(store: Store) -> None:
                     await move(db, model.version, VersionState.LOST, reason)
 
 
+async def stop_collecting(store: Store, version: str, reason: str) -> None:
+    """End a version's wait for evidence, if it is still waiting."""
+    async with store.write() as db:
+        if (await read_standing(db, version)).state is VersionState.COLLECTING:
+            await move(db, version, VersionState.INCONCLUSIVE, reason)
+
+
 async def _limit_collecting(db: Connection, archetype: str) -> None:
     """Keep the oldest, which has the most evidence, and the newest. Each costs a trial an hour."""
     collecting = await read_standings(db, archetype, {VersionState.COLLECTING})

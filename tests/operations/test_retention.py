@@ -11,7 +11,7 @@ from babylon_rl.release.stored_models import stored_models, upload_model
 from babylon_rl.store.tables import versions
 from babylon_rl.store.versions import list_versions
 from tests.records import put
-from tests.versions import add_version
+from tests.versions import add_placeholder, add_version, judge
 
 
 async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(store, settings):
@@ -30,6 +30,16 @@ async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(stor
     kept = {f"v1.0.{number}" for number in range(2, 7)}
     assert {one.version for one in await list_versions(store) if one.has_adapter} == kept
     assert {one["version"] for one in await stored_models(settings)} == kept
+
+
+@pytest.mark.parametrize("store_server", [None])
+async def test_a_version_that_is_pruned_while_it_collects_evidence_is_not_lost(store, configure):
+    for _ in range(2):
+        await judge(store, await add_placeholder(store), "inconclusive", awaits_evidence=True)
+    await prune(store, configure({"retention.adapter_days": 0}))
+    oldest, newest = await list_versions(store)
+    assert (oldest.state, newest.state) == ("inconclusive", "collecting")
+    assert "retention.adapter_days" in oldest.state_reason
 
 
 @pytest.mark.parametrize("store_server", [None])
