@@ -56,7 +56,7 @@ async def models(call: Invocation) -> None:
         }
         for model in versions
     )
-    call.out.table(rows, "No model yet. `babylon-rl run SOURCE` trains event.")
+    call.out.table(rows, "No model yet. `babylon-rl run SOURCE` trains one.")
     call.out.table(
         {
             "when": event.created_at,
