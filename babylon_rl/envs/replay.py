@@ -266,7 +266,7 @@ class ReplayEnv:
             profit = payouts.close_profit(holding, price, later)
         else:
             profit = payouts.perp_profit(trade, later / price, call.rules)
-        return Settlement(TradeState.SETTLED, profit, self._cluster("perpetuals", call.hour))
+        return Settlement(TradeState.SETTLED, profit, self._cluster(perpetuals_of(call.hour)))
 
     def _price_an_hour_on(self, ticker: str) -> float | None:
         """Return the last price within an hour of the decision, else its window's closing price."""
@@ -290,6 +290,11 @@ class ReplayEnv:
     def _cluster(self, name: str, hour: datetime | None = None) -> str:
         source = f"{crc32(self.history.source.encode()):08x}"
         return f"{source}/{name}/{hour:%Y-%m-%dT%H}" if hour else f"{source}/{name}"
+
+
+def perpetuals_of(hour: datetime) -> str:
+    """Return the name of the cluster of an hour's perpetuals, without its source."""
+    return f"perpetuals/{hour:%Y-%m-%dT%H}"
 
 
 def same_markets(cluster: str) -> set[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.envs.replay import ReplayEnv, perpetuals_of
 from babylon_rl.evaluation.causes import TRAINED_ON
 from babylon_rl.evaluation.runner import StepResult
 from babylon_rl.game.actions import Side, Trade
@@ -93,6 +93,8 @@ class ReplayEpisode:
                 at_risk=at_risk,
                 closes_at=closes_at,
             )
+        if self._shares_prices_with_training(trade):
+            return replace(idle, unsettled=TRAINED_ON)
         if not self._is_hour_priced():
             return replace(idle, unsettled=MissingFact.PRICE.value)
         return replace(
@@ -130,6 +132,15 @@ class ReplayEpisode:
             return (trade.stake or 0) * min(1, trade.leverage * _PERPETUAL_MOVE)
         held = self.env.call.board.held(trade.market, False)
         return _PERPETUAL_MOVE * sum(holding.size for holding in held)
+
+    def _shares_prices_with_training(self, trade: Trade) -> bool:
+        """Tell whether training saw this hour's prices through a neighbouring hour's perpetuals.
+
+        With a price history a perpetual is held for an hour, and so into the next window.
+        """
+        neighbours = (perpetuals_of(self.hour + step) for step in (-_HOUR, _HOUR))
+        has_prices = trade.market.upper() in self.env.history.prices
+        return has_prices and not self.trained_on.isdisjoint(neighbours)
 
     def _is_hour_priced(self) -> bool:
         """Tell whether the hour's last trade can be settled too, so that its cluster is whole."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Row, delete, exists, func, insert, or_, select, update
 
 from babylon_rl.errors import RegistryError
-from babylon_rl.game.causes import fit_warning
+from babylon_rl.game.causes import fit_warning, loss_warning
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, record_transition
 from babylon_rl.store.tables import batch_members, batches, deployments, versions
@@ -61,11 +61,14 @@ class ModelVersion(BaseModel):
 
     @property
     def warnings(self) -> list[str]:
-        """Return warnings about samples that did not fit, and about what its trial left out."""
+        """Return warnings about what its training cut or skipped, and what its trial left out."""
         samples = self.metrics.get("samples", {})
         total = samples.get("kept", 0) + samples.get("dropped", 0)
         fit = fit_warning(self.metrics.get("sample_causes", {}), total)
-        return [*([fit] if fit else []), *(self.benchmark or {}).get("warnings", [])]
+        skipped = self.metrics.get("skipped", {})
+        decisions = total + sum(skipped.values())
+        unused = loss_warning(skipped, decisions, "the batch's decisions were not trained on")
+        return [*filter(None, (fit, unused)), *(self.benchmark or {}).get("warnings", [])]
 
     @property
     def adapter_bytes(self) -> int:

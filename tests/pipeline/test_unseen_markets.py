@@ -1,0 +1,68 @@
+"""No result that training was shown counts at the gate, and what training left out is told."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from babylon_rl import ingest
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Reply
+from babylon_rl.game.replies import write_reply
+from babylon_rl.pipeline.evidence import gather_evidence
+from babylon_rl.pipeline.readiness import plan_training, save_batch
+from babylon_rl.pipeline.training_data import load_training_data
+from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play
+from babylon_rl.store.batches import read_members
+from babylon_rl.store.versions import get_version
+from tests.versions import add_placeholder
+
+
+@pytest.fixture
+def store_server():
+    return None
+
+
+def settled_probes(evidence):
+    """Yield each episode with the settled step of a small trade in each of its markets."""
+    for case in evidence.cases:
+        for quote in case().env.call.board.quotes:
+            side = Side.BUY_YES if quote.is_prediction else Side.OPEN_LONG
+            step = (episode := case()).step(Reply(write_reply(Trade(quote.market, side, 5))))
+            if step.cluster:
+                yield episode, step
+
+
+async def test_the_gate_pays_no_market_and_no_price_move_that_training_saw(store, configure, logs):
+    settings = configure({"readiness.min_groups": 1, "benchmark.holdout_share": 0.5})
+    end = datetime(2026, 1, 2, tzinfo=UTC)
+    write_folder(play(LiveOptions(prompts="full", hours=8, agents=2, decisions=48, end=end)), logs)
+    await ingest(store, settings, [logs])
+    await score(store, settings)
+    batch_id = await save_batch(store, await plan_training(store, settings))
+    data = await load_training_data(store, settings, batch_id)
+    shown = set().union(*(listed.markets for listed in [*data.action_lists, *data.validation]))
+    async with store.read() as db:
+        last_hour = (await read_members(db, batch_id))[-1].hour
+    model = await get_version(store, await add_placeholder(store, batch_id=batch_id))
+
+    steps = list(settled_probes(await gather_evidence(store, settings, [model], seed="")))
+    bets = {step.cluster for _, step in steps if step.decision.trade.side.is_prediction}
+    assert bets
+    assert bets.isdisjoint(shown)
+    # A perpetual of training's last hour was paid by the prices of the hour after it.
+    hours = {episode.hour for episode, step in steps if not step.decision.trade.side.is_prediction}
+    assert min(hours) > last_hour + timedelta(hours=1)
+
+
+@pytest.mark.parametrize(("skipped", "warnings"), [(1, 0), (25, 1)])
+async def test_a_version_warns_if_many_decisions_could_not_be_trained_on(store, skipped, warnings):
+    metrics = {"samples": {"kept": 75, "dropped": 0}, "skipped": {"unreadable_prompt": skipped}}
+    model = await get_version(store, await add_placeholder(store, **metrics))
+    warning = (
+        "25% of the batch's decisions were not trained on: "
+        "25 with a prompt whose markets cannot be read."
+    )
+    assert model.warnings == [warning] * warnings
