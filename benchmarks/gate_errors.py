@@ -11,8 +11,8 @@ The incumbent is right 55% of the time and the candidate 60%. A day is 12 agents
 three minutes.
 
 Rules play for the models. Each world is ingested once and each distinct reply is paid once, so
-trials in one world share its markets, and the intervals, which assume independent trials, are a
-little narrow. `--synthetic` tests the statistics alone, on made-up gains.
+trials in one world share its markets, and the intervals, which assume independent trials, are too
+narrow. `--synthetic` tests the statistics alone, on made-up gains.
 """
 
 import argparse
@@ -48,7 +48,7 @@ from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
 from babylon_rl.store.database import open_store
-from babylon_rl.store.eval_results import BettingRecord, TrialState
+from babylon_rl.store.eval_results import BettingRecord, GateRuling, TrialState
 from babylon_rl.store.versions import Verdict
 
 GATE = GateSettings()
@@ -56,7 +56,7 @@ ALPHA = GATE.daily_error_rate / GATE.tests_per_day
 END = datetime(2026, 1, 31, tzinfo=UTC)
 HOUR = timedelta(hours=1)
 DAYS_IN_A_WORLD = 5
-TRIALS_IN_A_WORLD = 25
+TRIALS_IN_A_WORLD = 10
 STAKES = (25, 50, 75)
 BUYS = (Side.BUY_YES, Side.BUY_NO)
 
@@ -192,12 +192,12 @@ def hours_from(world: EvalSet, start: datetime, hours: int = 24) -> EvalSet:
     return replace(world, cases=world.cases[span], times=world.times[span], complete_until=end)
 
 
-def run_trial(evidence: EvalSet, players: dict[str, Player]) -> tuple[Verdict, float]:
-    """Return the verdict, and the hours of logs that it took."""
+def run_trial(evidence: EvalSet, players: dict[str, Player]) -> tuple[GateRuling, float]:
+    """Return the ruling, and the hours of logs that it took."""
     trial = Trial(evidence, players | {"base": baseline("nothing")}, TrialState(alpha=ALPHA))
     trial.play(GATE)
     hours = (evidence.times[trial.run.played - 1] - evidence.times[0]) / HOUR
-    return decide(trial.state, GATE).verdict, hours
+    return decide(trial.state, GATE), hours
 
 
 def rate(count: int, total: int) -> dict[str, object]:
@@ -225,7 +225,7 @@ def false_promotions(days: int, decisions_a_day: int, seed: int) -> dict[str, ob
             for hour in range(24 * length):
                 candidate = as_player(rule, f"{options.seed}/{hour}")
                 evidence = hours_from(world, start + hour * HOUR)
-                if run_trial(evidence, {"candidate": candidate})[0] is Verdict.PROMOTED:
+                if run_trial(evidence, {"candidate": candidate})[0].verdict is Verdict.PROMOTED:
                     promoted_on.add(hour // 24)
             wrong_days[rule.__name__] += len(promoted_on)
     rates = {name: rate(count, days) for name, count in wrong_days.items()}
@@ -236,7 +236,7 @@ def false_promotions(days: int, decisions_a_day: int, seed: int) -> dict[str, ob
 
 
 def power(trials: int, decisions_a_day: int, seed: int) -> dict[str, object]:
-    hours_to_promotion = []
+    hours_to_promotion, held_back_by = [], Counter[str]()
     for number, first in enumerate(range(0, trials, TRIALS_IN_A_WORLD)):
         options = LiveOptions(
             seed=1000 * seed + 500 + number,
@@ -244,7 +244,6 @@ def power(trials: int, decisions_a_day: int, seed: int) -> dict[str, object]:
             end=END,
             decisions=decisions_a_day,
             open_markets=20,
-            bankroll=10_000,
         )
         evidence = hours_from(asyncio.run(load_world(options)), END - 24 * HOUR)
         for trial in range(first, min(first + TRIALS_IN_A_WORLD, trials)):
@@ -252,12 +251,15 @@ def power(trials: int, decisions_a_day: int, seed: int) -> dict[str, object]:
                 "candidate": as_player(right_this_often(0.6), f"{seed}/{trial}/candidate"),
                 "incumbent": as_player(right_this_often(0.55), f"{seed}/{trial}/incumbent"),
             }
-            verdict, hours = run_trial(evidence, players)
-            if verdict is Verdict.PROMOTED:
+            ruling, hours = run_trial(evidence, players)
+            if ruling.verdict is Verdict.PROMOTED:
                 hours_to_promotion.append(hours)
+            else:
+                held_back_by[ruling.cause.name] += 1
     return {
         "power": len(hours_to_promotion) / trials,
         "promotions": rate(len(hours_to_promotion), trials),
+        "held_back_by": held_back_by,
         "median_hours_to_verdict": median(hours_to_promotion) if hours_to_promotion else None,
     }
 
