@@ -11,6 +11,7 @@ from babylon_rl.store.database import open_store
 from babylon_rl.store.inputs import has_inputs_outside
 
 DEFAULT = Path(".babylon-rl-demo")
+DEMO_LOGS = Path("logs", "simulated-game")
 _MADE_BY_THE_DEMO = {
     DEMO_MARKER,
     "checkpoints",
@@ -51,17 +52,19 @@ async def _is_disposable(home: Path) -> bool:
         return True
     if DEMO_MARKER not in names or not names <= _MADE_BY_THE_DEMO:
         return False
-    if any(
-        not path.name.startswith(("sim-", "market_outcomes"))
-        for path in home.glob("logs/**/*")
-        if path.is_file()
-    ):
+    logs = (path for path in home.glob("logs/**/*") if path.is_file())
+    if not all(_is_simulated(path, home) for path in logs):
         return False
     async with (
         open_store(load_settings({"home": home}, ambient=False)) as store,
         store.read() as db,
     ):
         return not await has_inputs_outside(db, f"{home}/logs")
+
+
+def _is_simulated(log: Path, home: Path) -> bool:
+    """Tell whether the demo or `generate` wrote this file."""
+    return log.parent == home / DEMO_LOGS or log.name.startswith(("sim-", "market_outcomes"))
 
 
 def _reset(home: Path) -> None:

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -19,27 +19,40 @@ from babylon_rl.errors import SettingsError, SourceError
 from babylon_rl.operations import plan
 from babylon_rl.progress import report
 from babylon_rl.settings import SECRETS, Settings, load_settings
-from babylon_rl.sim.recorder import Recording, generate
 from babylon_rl.store.database import open_store
 
 if TYPE_CHECKING:
     from babylon_rl.store.runs import RunResult
 
+# The last two days are held out, since it takes some 400 markets to show even a good model better.
+# Of the rest, 700 prompts are enough for the 135M model to learn from.
+_DEMO_WORLD: dict[str, Any] = {"hours": 240, "decisions": 2500}
+_DEMO_SETTINGS = {
+    "training.max_steps": 175,
+    "training.validation_share": 0.02,
+    "benchmark.oracle": "babylon_rl.sim.live.oracle:reply",
+    "benchmark.max_reply_tokens": 64,
+    "gate.stop_early": False,
+}
+
 
 @command()
 async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> None:
     """Simulate agents' logs, and run the whole loop on them."""
-    from babylon_rl.cli.demo_home import claim_demo_home
+    from babylon_rl.cli.demo_home import DEMO_LOGS, claim_demo_home
+    from babylon_rl.sim.live.options import LiveOptions
+    from babylon_rl.sim.live.output import write_folder
+    from babylon_rl.sim.live.play import play
 
     if call.config:
         raise SettingsError("The demo reads no config file. Change its settings with --set.")
-    overrides = {"training.seed": seed, "gate.stop_early": False, "benchmark.max_reply_tokens": 64}
-    overrides |= call.overrides
+    overrides = _DEMO_SETTINGS | {"training.seed": seed} | call.overrides
     load_settings(overrides, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(overrides | {"home": home}, ambient=False)
-    count = generate(home / "logs", Recording(seed=seed))
-    call.out.say(f"Scripted agents played {count:,} episodes in a simulated market.")
+    played = play(LiveOptions(seed=seed, **_DEMO_WORLD))
+    write_folder(played, home / DEMO_LOGS)
+    call.out.say(f"Scripted agents made {len(played.truths):,} decisions in a simulated game.")
     show_run(await _run_flow(settings, [str(home / "logs")]), call.out)
 
     program = sys.argv[0] if os.path.basename(sys.argv[0]) == "babylon-rl" else "babylon-rl"

@@ -127,7 +127,8 @@ class ScoreReport:
 
     def log_warnings(self) -> None:
         """Warn of whatever got a poor score or none."""
-        if any(2 * window.single_ticks > window.episodes for window in self.windows):
+        single_ticks = sum(window.single_ticks for window in self.windows)
+        if 2 * single_ticks > sum(window.trajectories for window in self.windows):
             logger.warning(SINGLE_TICK_WARNING)
         for fault in self.faults:
             logger.warning("%s", fault)

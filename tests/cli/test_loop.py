@@ -40,6 +40,8 @@ def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, wheel, 
         f"training.base_model={tiny_model}",
         "readiness.max_trajectories=30",
         "benchmark.max_reply_tokens=4",
+        "benchmark.replay_decisions=40",
+        "training.max_steps=2",
     ]
     result = command(
         "demo",
@@ -106,7 +108,7 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 def test_demo():
     result = command("demo")
     print(result["pnl"])
-    assert result["outcome"] == "promoted"
+    assert (result["outcome"], result["evidence"]) == ("promoted", "replay")
     assert result["benchmark"]["candidate"]["decisions"] >= 100
     assert result["pnl"]["candidate"] >= 0.7 * result["pnl"]["oracle"]
     assert result["pnl"]["candidate"] > result["pnl"]["scripted"]
