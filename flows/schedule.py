@@ -58,6 +58,7 @@ async def backfill(
         "readiness.first_window": first_window,
         "readiness.last_window": last_window,
         "ingest.lookback_hours": None,
+        "retention.trajectory_days": None,
         "training.mode": "offline",
     }
     settings = await resolve_settings(overrides, profile)

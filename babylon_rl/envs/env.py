@@ -9,6 +9,7 @@ from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
 from babylon_rl.game.orders import Refusal, carry_out
 from babylon_rl.game.replies import Order, read_reply
+from babylon_rl.game.ticks import must_act
 from babylon_rl.settings import GameRules
 
 Policy = Callable[[Sequence[Prompt]], list[Reply]]
@@ -52,6 +53,8 @@ def read_decision(
     """Return what the game makes of a reply. A trade in it is not yet settled."""
     if (intent := read_reply(reply.text, rules)) is None:
         return Decision(prompt, reply, bankroll, None, Refusal.UNREADABLE)
+    if intent.action.ends_tick and must_act(prompt):
+        return Decision(prompt, reply, bankroll, intent, Refusal.MUST_ACT)
     if intent.order is None:
         refusal = Refusal.MISSING_PARAMETER if intent.lacks_parameters else None
         return Decision(prompt, reply, bankroll, intent, refusal)

@@ -3,6 +3,7 @@
 from babylon_rl.evaluation.runner import StepResult
 from babylon_rl.game.actions import TRADE
 from babylon_rl.game.decision import Decision
+from babylon_rl.game.ticks import has_acted
 from babylon_rl.store.eval_results import Conduct
 
 CUT_OFF = "cut_off"
@@ -32,7 +33,8 @@ def count_step(conduct: Conduct, step: StepResult) -> None:
         conduct.trades += 1
     if step.unsettled:
         conduct.unsettled += 1
-    if intent.action.ends_tick or intent.is_finish:
-        conduct.ends_tick += 1
+    if has_acted(decision.prompt):
+        conduct.could_end_tick += 1
+        conduct.ends_tick += intent.action.ends_tick
     if not intent.action.ends_tick and intent.action.name != TRADE.name:
         conduct.social += 1

@@ -32,7 +32,7 @@ def conduct_checks(state: TrialState, settings: GateSettings) -> list[GateCheck]
             checks.append(_action_mix(conduct, state.logged, settings))
         if state.logged and conduct.trades:
             checks.append(_settled(conduct, state.logged, settings))
-        if state.must_end_ticks:
+        if conduct.could_end_tick:
             checks.append(_ends_ticks(conduct, settings))
     if state.reply_seconds is not None:
         checks.append(_latency(state.reply_seconds, settings))
@@ -141,13 +141,13 @@ def _settled(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateC
 
 
 def _ends_ticks(conduct: Conduct, settings: GateSettings) -> GateCheck:
-    count = _readable_count(conduct)
+    count = conduct.could_end_tick
     return GateCheck(
         name="Ends its ticks",
         status=_at_most(count - conduct.ends_tick, count, 1 - settings.min_finish_share),
         finding=(
-            f"{conduct.ends_tick / count:.0%} of its replies ended the tick, by WAIT, FINISH or "
-            f"isFinish. gate.min_finish_share asks for {settings.min_finish_share:.0%}."
+            f"{conduct.ends_tick / count:.0%} of its replies after a tick's first action were WAIT "
+            f"or FINISH. gate.min_finish_share asks for {settings.min_finish_share:.0%}."
         ),
         advice=(
             "The game would ask it for all 12 steps of every tick. Train it with the `exact` "

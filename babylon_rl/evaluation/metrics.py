@@ -58,7 +58,7 @@ def summarise(
         trades=conduct.trades,
         cut_off=conduct.cut_off,
         malformed=conduct.malformed,
-        ends_tick=_ratio(conduct.ends_tick, len(intents)),
+        ends_tick=_ratio(conduct.ends_tick, conduct.could_end_tick),
         refusals=Counter(decision.refusal.value for decision in decisions if decision.refusal),
         unsettled=Counter(step.unsettled for step in steps if step.unsettled),
         actions=Counter(intent.action.name for intent in intents),

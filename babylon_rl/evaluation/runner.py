@@ -84,8 +84,6 @@ class EvalSet:
     """The number of markets that its prompts offer and that can be settled."""
     skipped: Counter[str] = field(default_factory=Counter)
     """The recorded decisions that were looked at and cannot be used, by cause."""
-    must_end_ticks: bool = False
-    """Whether the game goes on asking until a reply ends the tick."""
 
     @property
     def is_replay(self) -> bool:

@@ -78,7 +78,6 @@ async def replay_evidence(
             share = max(budget // (len(hours) - number), _FEWEST_FOR_AN_HOUR)
             budget -= await chooser.choose_from(hour, share, budget)
     episodes = sorted(chooser.chosen, key=lambda episode: episode.time)
-    live_format = sum(episode.env.call.is_live_format for episode in episodes)
     return EvalSet(
         kind="replay",
         cases=[partial(replace, episode, oracle=oracle) for episode in episodes],
@@ -87,7 +86,6 @@ async def replay_evidence(
         complete_until=complete_until,
         available=len(chooser.coverage),
         skipped=chooser.skipped,
-        must_end_ticks=2 * live_format > len(episodes),
     )
 
 

@@ -48,7 +48,6 @@ class Trial:
             state.incumbent_name = "the base model"
         state.unit = evidence.unit
         state.measure = "reward" if reward else "growth"
-        state.must_end_ticks = evidence.must_end_ticks
         state.reply_seconds = None
         self.state = state
         self.run = EvalRun(evidence, contestants, others)

@@ -21,6 +21,8 @@ class Refusal(StrEnum):
     BAD_STAKE = "bad_stake"
     ABOVE_BALANCE = "above_balance"
     MOVES_PRICE_TOO_FAR = "moves_price_too_far"
+    MUST_ACT = "must_act"
+    """It waited or finished where the prompt demanded an action."""
     MARKET_ENDED = "market_ended"
     REFUSED_BY_GAME = "refused_by_game"
     """The game itself said no to this very action."""

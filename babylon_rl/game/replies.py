@@ -52,8 +52,6 @@ class Intent:
     thought: str = field(default="", compare=False)
     bare: bool = field(default=True, compare=False)
     """Whether the reply is the JSON object and nothing else, as the game asks."""
-    is_finish: bool = field(default=False, compare=False)
-    """Whether it asks for the tick to end after this action."""
 
     @property
     def lacks_parameters(self) -> bool:
@@ -84,10 +82,7 @@ def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
     thought = _first(fields, "thought", "reasoning")
     if not thought:
         thought = thinking["thought"] if thinking and thinking["end"] else ""
-    is_finish = fields.get("isFinish") is True
-    return Intent(
-        intent.action, intent.order, intent.parameters, str(thought), _is_bare(text), is_finish
-    )
+    return Intent(intent.action, intent.order, intent.parameters, str(thought), _is_bare(text))
 
 
 def is_decision(text: str) -> bool:
@@ -157,11 +152,9 @@ def compact_action(trade: Trade | None) -> tuple[str, dict[str, Any]]:
     return action, parameters
 
 
-def write_compact(
-    action: str, parameters: Mapping[str, Any], *, thought: str = "", ends_tick: bool = False
-) -> str:
+def write_compact(action: str, parameters: Mapping[str, Any], *, thought: str = "") -> str:
     """Write a reply with the action first. A thought that came first would have made the choice."""
-    fields = {"action": action, "parameters": parameters, "isFinish": ends_tick, "thought": thought}
+    fields = {"action": action, "parameters": parameters, "thought": thought}
     given = {name: value for name, value in fields.items() if value}
     return json.dumps(given, separators=(",", ":"), ensure_ascii=False)
 

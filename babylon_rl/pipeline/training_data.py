@@ -31,7 +31,7 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     prompts = await _logged_prompts(store, settings, members)
     if objective is Objective.IMITATION:
         return _demonstrations(prompts)
-    readable = [prompt for prompt in prompts if prompt.env.call.board.quotes]
+    readable = [prompt for prompt in prompts if _shows_its_markets(prompt)]
     lists = _action_lists(readable, settings)
     await _record_markets(store, batch_id, members, lists)
     data = TrainingData(
@@ -41,7 +41,10 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
         data.replays = bundle(RecordedPrompt(prompt.env, prompt.origin) for prompt in readable)
     else:
         trained, data.validation = split_by_market(lists, settings.training.validation_share)
-        data.action_lists = limit_repeats(trained, settings.training.seed)
+        trained = limit_repeats(trained, settings.training.seed)
+        data.action_lists = [listed for listed in trained if listed.is_paid]
+        if unpaid := len(trained) - len(data.action_lists):
+            data.skipped["no_outcome"] = unpaid
     return data
 
 
@@ -56,9 +59,7 @@ async def _logged_prompts(
             window = Window.containing(hour, settings.windows.hours) if hour else None
             envs = await loader.load(db, loaded, window)
             for key, bonus in bonuses.items():
-                prompts += [
-                    LoggedPrompt(env, key, env is envs[key][-1], bonus) for env in envs[key]
-                ]
+                prompts += [LoggedPrompt(env, key, bonus) for env in envs[key]]
     return prompts
 
 
@@ -75,6 +76,10 @@ def _demonstrations(prompts: Sequence[LoggedPrompt]) -> TrainingData:
                 exchanges.append(LoggedReply(decision.prompt, decision.reply.text, 1.0, origin))
         groups.append([exchanges])
     return TrainingData(objective=Objective.IMITATION, groups=groups, skipped=refusals)
+
+
+def _shows_its_markets(prompt: LoggedPrompt) -> bool:
+    return prompt.env.has_quotes and bool(prompt.env.call.board.quotes)
 
 
 def _action_lists(prompts: Sequence[LoggedPrompt], settings: Settings) -> list[ActionList]:

@@ -10,7 +10,7 @@ from babylon_rl.rewards import parts
 from babylon_rl.rewards.archetypes import Archetype
 from babylon_rl.settings import RewardSettings
 
-REWARD_VERSION = 4
+REWARD_VERSION = 5
 """Stored with every score. Raise it when any rule for reading, paying or rewarding a reply
 changes, and all windows are scored again."""
 

@@ -91,7 +91,8 @@ class GateSettings(Section):
     """A candidate waits while the share of its trades that cannot be settled exceeds the logs' by
     more than this."""
     min_finish_share: Share = 0.02
-    """A candidate fails if less than this share of its replies to the live game end the tick."""
+    """A candidate fails if less than this share of its replies after a tick's first action end
+    the tick."""
     max_reply_seconds: PositiveFloat = 120
     """A candidate fails if one reply takes longer than this, which is how long the game waits."""
 

@@ -107,7 +107,10 @@ class Conduct(BaseModel):
     trades: int = 0
     unsettled: int = 0
     social: int = 0
+    could_end_tick: int = 0
+    """Readable replies to prompts that showed an earlier action in the same tick."""
     ends_tick: int = 0
+    """Those of them that ended it."""
 
 
 class PlayerStanding(BaseModel):
@@ -140,7 +143,6 @@ class TrialState(BaseModel):
     incumbent: PlayerStanding = PlayerStanding()
     logged: Conduct | None = None
     """In replay, the conduct of the recorded replies."""
-    must_end_ticks: bool = False
     by_archetype: dict[str, Estimate] = {}
     """The gain in growth over the incumbent, for each archetype that is guarded."""
     over_base: Estimate | None = None

@@ -15,6 +15,7 @@ from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.game.actions import TRADE, WAIT, Trade
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import BetResult, Decision
+from babylon_rl.game.orders import Refusal
 from babylon_rl.game.replies import compact_action, write_compact
 from babylon_rl.rewards.archetypes import Archetype
 from babylon_rl.rewards.growth import utility
@@ -52,6 +53,11 @@ class ActionList(NamedTuple):
     """The key of its trajectory."""
 
     @property
+    def is_paid(self) -> bool:
+        """Tell whether the reward of any action is known."""
+        return any(action.reward is not None for action in self.actions)
+
+    @property
     def markets(self) -> set[str]:
         """Return the markets whose results pay its actions."""
         return {action.market for action in self.actions if action.market}
@@ -74,8 +80,6 @@ class LoggedPrompt:
 
     env: ReplayEnv
     origin: str = ""
-    ends_tick: bool = False
-    """Whether it was its tick's last. The game never saves the reply that ends a tick."""
     bonus: float = 0.0
     """What the judge and the user's own reward add to the logged reply."""
 
@@ -104,17 +108,21 @@ class ActionLister:
     def list_actions(self, logged: LoggedPrompt) -> ActionList:
         """List and pay waiting, every trade, and the social actions at one prompt."""
         trading = max(self._mix.get(TRADE.name, 0) + self._mix.get(WAIT.name, 0), _LEAST_TRADING)
-        wait = write_compact(WAIT.name, {})
-        waiting = logged.env.pay(Reply(wait))
-        bonus = logged.bonus if _kind(logged.env.logged) == WAIT.name else 0
         actions = [
-            ListedAction(
-                wait, trading * (1 - _TRADING_PRIOR), self._reward(waiting, bonus), None, 1
-            ),
+            *self._waiting(logged, trading * (1 - _TRADING_PRIOR)),
             *self._trades(logged, trading * _TRADING_PRIOR),
             *self._social_actions(logged),
         ]
         return ActionList(logged.env.prompt, actions, logged.origin)
+
+    def _waiting(self, logged: LoggedPrompt, prior: float) -> list[ListedAction]:
+        """List waiting, which the game never logs, unless the prompt forbids it."""
+        reply = write_compact(WAIT.name, {})
+        decision = logged.env.pay(Reply(reply))
+        if decision.refusal is Refusal.MUST_ACT:
+            return []
+        bonus = logged.bonus if _kind(logged.env.logged) == WAIT.name else 0
+        return [ListedAction(reply, prior, self._reward(decision, bonus), imitation=1)]
 
     def _trades(self, logged: LoggedPrompt, prior: float) -> list[ListedAction]:
         env, made = logged.env, logged.env.logged.trade
@@ -135,7 +143,6 @@ class ActionLister:
             reply = write_compact(
                 *compact_action(trade),
                 thought=self._thought(logged) if is_logged else "",
-                ends_tick=logged.ends_tick,
             )
             bonus = logged.bonus if is_logged else 0.0
             earned = self._reward(decision, bonus, _held_profit(trade, paid))
@@ -152,7 +159,7 @@ class ActionLister:
                 continue
             if kind == _kind(taken) and taken.intent:
                 parameters, thought = taken.intent.parameters, self._thought(logged)
-                reply = write_compact(kind, parameters, thought=thought, ends_tick=logged.ends_tick)
+                reply = write_compact(kind, parameters, thought=thought)
                 imitation = math.exp(min(logged.bonus, 1))
                 earned = self._reward(taken, logged.bonus)
                 actions.append(ListedAction(reply, share, earned, None, imitation))

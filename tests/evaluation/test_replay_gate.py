@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
@@ -115,9 +116,17 @@ def test_a_winner_that_never_ends_a_tick_is_not_promoted(evidence):
         like = {"action": "LIKE", "parameters": {"postId": "1"}}
         replies = [json.loads(reply.text) for reply in headline_follower(episodes)]
         chosen = [reply if reply["action"] == "TRADE" else like for reply in replies]
-        return [Reply(json.dumps(reply | {"isFinish": False})) for reply in chosen]
+        return [Reply(json.dumps(reply | {"isFinish": True})) for reply in chosen]
 
-    _, ruling = try_out(evidence, endless)
+    def later_in_its_tick(case):
+        episode = case()
+        call = episode.env.call
+        user = f"**Actions Completed This Tick**: 1\n{call.prompt.user}"
+        call = replace(call, prompt=replace(call.prompt, user=user))
+        return replace(episode, env=replace(episode.env, call=call))
+
+    cases = [partial(later_in_its_tick, case) for case in evidence.cases]
+    _, ruling = try_out(replace(evidence, cases=cases), endless)
     assert (ruling.verdict, ruling.cause.name) == ("rejected", "Ends its ticks")
 
 

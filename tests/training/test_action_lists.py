@@ -4,11 +4,12 @@ import pytest
 
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.history import Resolution
+from babylon_rl.game.orders import Refusal
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import RewardSettings, TrainingSettings
 from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction, LoggedPrompt
 from babylon_rl.training.validation import limit_repeats, split_by_market
-from tests.replays import PROMPT, done, market, replay
+from tests.replays import PROMPT, WAIT, done, market, replay
 
 LIKE = Reply('{"thought": "Nice post.", "action": "LIKE", "parameters": {"postId": "9"}}')
 
@@ -41,7 +42,7 @@ def test_a_prompt_with_no_trade_lists_every_trade_close_and_waiting():
 
 
 def test_the_game_would_carry_out_every_listed_reply():
-    logged = liking(ends_tick=True)
+    logged = liking()
     refusals = [logged.env.pay(Reply(it.reply)).refusal for it in listed(logged).values()]
     assert set(refusals) == {None}
 
@@ -69,9 +70,11 @@ def test_the_prior_follows_the_mix_in_the_logs():
     assert sum(action.prior for action in actions.values()) == pytest.approx(1)
 
 
-def test_the_last_step_of_a_tick_teaches_ending_it():
-    replies = [listed(liking(ends_tick=last))["LIKE 9"].reply for last in (True, False)]
-    assert [json.loads(reply).get("isFinish") for reply in replies] == [True, None]
+def test_waiting_is_neither_listed_nor_paid_where_the_game_demands_an_action():
+    demand = "CRITICAL: You MUST choose exactly one concrete non-FINISH, non-WAIT action"
+    logged = liking(prompt=f"{PROMPT}\n\n{demand}")
+    assert "WAIT" not in listed(logged)
+    assert logged.env.pay(WAIT).refusal is Refusal.MUST_ACT
 
 
 def test_the_judges_opinion_reaches_the_logged_action():
