@@ -72,7 +72,7 @@ def _profile_row(settings: JobSettings) -> dict[str, Any]:
         "model": settings.training.base_model,
         "gpus": hardware.gpus,
         "weights": needs.weights,
-        "optimizer": needs.optimizer,
+        "optimiser": needs.optimizer,
         "activations": needs.activations,
         "vllm": vllm_share,
         "total": needs.total + vllm_share,

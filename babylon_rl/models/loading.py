@@ -1,5 +1,4 @@
-"""Models and adapters are loaded here, from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors only: a pickle can run code."""
+"""Models and adapters are loaded here, from safetensors only: a pickle can run code."""
 
 import logging
 from importlib.util import find_spec
