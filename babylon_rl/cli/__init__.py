@@ -7,6 +7,7 @@ import os
 import sys
 
 from babylon_rl.cli import (  # noqa: F401  They add their commands.
+    custody,
     data,
     evaluation,
     generate,

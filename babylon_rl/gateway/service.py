@@ -117,7 +117,7 @@ class Gateway:
             self.recorder.add(call)
             if fate in ("answered", "unreadable") and _is_system_and_user(chat, body):
                 asked = Prompt(chat.last_text("system"), chat.last_text("user"))
-                self.shadows.offer(ShadowedCall(archetype, asked, call.digest))
+                self.shadows.offer(ShadowedCall(archetype, asked, call.digest, agent))
 
     def health(self) -> Health:
         """Return the gateway's status, and a sentence for each thing that is wrong."""

@@ -19,6 +19,7 @@ from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Store
+from babylon_rl.store.forgotten import read_forgotten
 from babylon_rl.store.replies import StoredReply, reply_key, save_replies
 from babylon_rl.store.shadows import current_shadows
 from babylon_rl.store.versions import ModelVersion, get_version, served_name
@@ -30,6 +31,7 @@ class ShadowedCall(NamedTuple):
     archetype: str
     prompt: Prompt
     digest: str
+    agent: str
 
 
 class _ShadowVersion(ModelVersion):
@@ -116,7 +118,11 @@ class Shadows:
             self._outcomes.labels("gave_way").inc()
             return
         self._outcomes.labels("failed" if asking.exception() else "answered").inc()
-        await save_replies(self._store, [asking.result()])
+        async with self._store.read() as db:
+            forgotten = await read_forgotten(db)
+        reply = asking.result()
+        if call.agent not in forgotten:
+            await save_replies(self._store, [reply])
 
     async def read_shadows(self) -> None:
         """Read from the store which versions are shadows, and unload those that no longer are."""

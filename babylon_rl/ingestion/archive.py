@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from babylon_rl.errors import SettingsError, StoreError
-from babylon_rl.ingestion.archive_files import GROUP_INDEX, TRAJECTORIES, open_compressed
+from babylon_rl.ingestion.archive_files import GROUP_INDEX, SCORES, TRAJECTORIES, open_compressed
 from babylon_rl.ingestion.catalogue import as_filed, as_line
 from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
@@ -164,7 +164,7 @@ async def _write_groups(
             row = {"trajectoryId": member.trajectory_id}
             row |= score.model_dump(include={"reward", "advantage"})
             score_rows.append(row | score.opinions.model_dump())
-    (folder / "ruler_scores.json").write_text(json.dumps(score_rows))
+    (folder / SCORES).write_text(json.dumps(score_rows))
     if groups:
         (folder / GROUP_INDEX).write_text(json.dumps(list(groups.values())))
 

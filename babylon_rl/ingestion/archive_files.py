@@ -16,6 +16,7 @@ from babylon_rl.store.artifacts import MANIFEST, ArtifactStore
 
 TRAJECTORIES = "trajectories.jsonl"
 GROUP_INDEX = "groups.index"
+SCORES = "ruler_scores.json"
 
 _SUFFIX = ".zst"
 _LEVEL = 9

@@ -6,14 +6,12 @@ from hashlib import sha256
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.schema import LLMCall, Trajectory
 from babylon_rl.ingestion.values import storable
-from babylon_rl.store.call_links import has_served_calls, link_calls, linked_keys
+from babylon_rl.store.call_links import CURSOR, has_served_calls, link_calls, linked_keys
 from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.records import keys_after, newest_record_id
 from babylon_rl.store.staging import TrajectoryFacts
 
-_CURSOR = "calls joined"
-"""It holds the id of the last record whose calls have been linked."""
 _RECORDS_AT_ONCE = 200
 
 
@@ -48,7 +46,7 @@ async def link_accepted(
     }
     await link_calls(db, digests)
     if digests and len(digests) == len(accepted) and await _linked_until(db) == last_record_id:
-        await move_cursor(db, _CURSOR, {"id": await newest_record_id(db)})
+        await move_cursor(db, CURSOR, {"id": await newest_record_id(db)})
 
 
 async def link_outstanding(store: Store) -> None:
@@ -65,8 +63,8 @@ async def link_outstanding(store: Store) -> None:
             unlinked = [key for key in dict.fromkeys(keys.values()) if key not in linked]
             loaded = await load_trajectories(db, unlinked)
             await link_calls(db, {key: digests_of(loaded[key]) for key in unlinked})
-            await move_cursor(db, _CURSOR, {"id": max(keys)})
+            await move_cursor(db, CURSOR, {"id": max(keys)})
 
 
 async def _linked_until(db: Connection) -> int:
-    return int((await read_cursor(db, _CURSOR)).get("id", 0))
+    return int((await read_cursor(db, CURSOR)).get("id", 0))

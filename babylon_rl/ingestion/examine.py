@@ -43,6 +43,7 @@ class ExaminedRecord:
     """The original, compressed."""
     scenario_hint: str | None = None
     trajectory_id: str | None = None
+    agent_id: str | None = None
     hour: datetime | None = None
     parsed: ParsedTrajectory | None = None
     table: str | None = None
@@ -88,6 +89,7 @@ class Examiner:
     def _parse_trajectory(self, raw: RawRecord, record: ExaminedRecord) -> None:
         trajectory = parse_trajectory(raw.value, raw.scenario)
         record.trajectory_id = trajectory.trajectory_id
+        record.agent_id = trajectory.agent_id
         # It is no copy of the finished record: it may share that one's calls, but not its scores.
         if is_unfinished(trajectory) and not self.options.keep_unfinished:
             raise RecordError(

@@ -32,6 +32,8 @@ class Code(StrEnum):
     LOW_JUDGE_SCORE = "low_judge_score"
     OTHER_ARCHETYPE = "other_archetype"
     TOO_OLD = "too_old"
+    FORGOTTEN = "forgotten"
+    """It is only counted, and nothing of it is stored."""
 
 
 _CHECKS: dict[str, str] = {

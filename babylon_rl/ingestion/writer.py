@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from babylon_rl.ingestion.examine import ExaminedRecord
+from babylon_rl.ingestion.forgetting import anonymise, is_forgotten
 from babylon_rl.ingestion.inputs import Input
 from babylon_rl.ingestion.markets.writer import write_market_rows
 from babylon_rl.ingestion.refusals import Code
@@ -16,6 +17,7 @@ from babylon_rl.settings import IngestSettings
 from babylon_rl.store import staging
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.folders import Content, note_folders
+from babylon_rl.store.forgotten import read_forgotten
 from babylon_rl.store.inputs import InputStamp, add_stamps, delete_stamps, get_stamps
 from babylon_rl.store.market_results import withdraw_results
 from babylon_rl.store.market_rows import MarketRow
@@ -43,6 +45,8 @@ class Reading:
     written: int = 0
     """How many records have been staged or rejected, in all parts so far."""
     was_unreadable: bool = False
+    forgotten: int = 0
+    """How many records were passed over, since their agents have been forgotten."""
 
     @property
     def stamp(self) -> InputStamp:
@@ -108,7 +112,11 @@ class IngestWriter:
             await staging.supersede(db, begun)
             await withdraw_results(db, begun)
             await self.write_records(db, readings)
-            await add_stamps(db, [reading.stamp for reading in readings if reading.is_last])
+            # A file that holds only a forgotten agent may well be named after it.
+            ended = (read for read in readings if read.is_last)
+            await add_stamps(
+                db, [read.stamp for read in ended if read.written or not read.forgotten]
+            )
         newly_staged = self.report.staged - self._staged_at_last_pause
         if self._at_pause and newly_staged >= _STAGED_BETWEEN_PAUSES:
             self._staged_at_last_pause = self.report.staged
@@ -120,9 +128,14 @@ class IngestWriter:
         rejects: list[NewReject] = []
         market_rows: list[tuple[str, MarketRow]] = []
         log_sources: set[str] = set()
+        forgotten = await read_forgotten(db)
         for reading in readings:
             source = reading.input.name
             for record in reading.records:
+                if is_forgotten(record, forgotten):
+                    self.report.reasons[Code.FORGOTTEN.value] += 1
+                    reading.forgotten += 1
+                    continue
                 if record.trajectory_id:
                     log_sources.add(source)
                 if record.parsed and record.payload:
@@ -131,7 +144,9 @@ class IngestWriter:
                     self.staged_hours.add(record.hour)
                     reading.written += 1
                 elif record.market_rows:
-                    market_rows += [(source, row) for row in record.market_rows]
+                    market_rows += [
+                        (source, anonymise(row, forgotten)) for row in record.market_rows
+                    ]
                 elif record.refusal is None:
                     self.report.skipped_rows[str(record.table)] += 1
                 elif record.trajectory_id or record.table or not _is_worker_log(source):

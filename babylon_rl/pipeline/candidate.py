@@ -57,7 +57,7 @@ async def _fixed_data(
     if path.exists() and any(folder.glob("step-*")):
         return TrainingData.model_validate_json(path.read_bytes())
     data = await load_training_data(store, settings, batch_id)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold prompts.
     path.write_text(data.model_dump_json(), encoding="utf-8")
     return data
 

@@ -3,6 +3,7 @@
 from babylon_rl.errors import RegistryError
 from babylon_rl.store.artifacts import ArtifactStore
 from babylon_rl.store.blobs import BlobSettings, open_blobs
+from babylon_rl.store.permissions import share_adapter
 from babylon_rl.store.versions import ModelVersion
 
 
@@ -22,12 +23,12 @@ def is_available(model: ModelVersion, settings: BlobSettings) -> bool:
 
 
 def fetch_adapter(model: ModelVersion, settings: BlobSettings) -> None:
-    """Download a version's adapter from storage, unless this machine has it."""
-    if model.has_adapter:
-        return
+    """Download a version's adapter from storage, unless this machine has it, and share it."""
     if not is_available(model, settings):
         raise RegistryError(
             f"The adapter of {model.version} is missing from {model.adapter_path}. "
             "Restore it, or deploy another version."
         )
-    adapter_storage(settings).download(model.version, model.adapter_path)
+    if not model.has_adapter:
+        adapter_storage(settings).download(model.version, model.adapter_path)
+    share_adapter(model.adapter_path)

@@ -1,7 +1,9 @@
 """Folders in blob storage that are whole or absent: a manifest of SHA-256 sums is written last."""
 
+import errno
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,16 +31,9 @@ class ArtifactStore:
             (note := Path(scratch, METADATA)).write_text(
                 json.dumps(metadata, indent=2, default=str)
             )
-            files = {
-                path.relative_to(folder).as_posix(): path
-                for path in folder.rglob("[!.]*")
-                if path.is_file()
-            }
-            files = {checked(part): path for part, path in files.items() if part != MANIFEST} | {
-                METADATA: note
-            }
-            sums = "".join(f"{_digest(path)}  {part}\n" for part, path in sorted(files.items()))
-            (manifest := Path(scratch, MANIFEST)).write_text(sums)
+            files = {checked(part): path for part, path in _files_in(folder).items()}
+            files[METADATA] = note
+            (manifest := Path(scratch, MANIFEST)).write_text(_sums(files))
             root = self._root(name)
             # The old manifest stays until the new one replaces it. Whatever fails meanwhile, files
             # that are the same as before still check, and any others are refused.
@@ -55,7 +50,7 @@ class ArtifactStore:
         if f"{root}/{MANIFEST}" not in stored:
             state = "was not uploaded to its end" if stored else "is not in storage"
             raise StoreError(f"{root} {state}. Upload it, or check the name and storage.url.")
-        with _appearing(target) as folder:
+        with appearing(target) as folder:
             self.blobs.get(f"{root}/{MANIFEST}", folder / MANIFEST)
             for line in (folder / MANIFEST).read_text(errors="replace").splitlines() or [""]:
                 digest, _, part = line.partition("  ")
@@ -90,13 +85,36 @@ class ArtifactStore:
         for blob in [f"{root}/{MANIFEST}", *stored]:
             self.blobs.delete(blob)
 
+    def delete_unfinished(self) -> None:
+        """Delete the files of every folder whose upload never came to its manifest."""
+        whole = set(self.names())
+        for blob in self.blobs.names(self.prefix):
+            if blob.split("/")[1] not in whole:
+                self.blobs.delete(blob)
+
     def _root(self, name: str) -> str:
         return f"{self.prefix}/{checked(name.replace('/', ' '))}"
 
 
+def write_manifest(folder: Path) -> None:
+    """Write the sums of a folder's files into it, in the form that `sha256sum -c` reads."""
+    (folder / MANIFEST).write_text(_sums(_files_in(folder)))
+
+
+def check_manifest(folder: Path) -> None:
+    """Raise unless every file in a folder's manifest is there, and is as it was."""
+    for line in (folder / MANIFEST).read_text(errors="replace").splitlines() or [""]:
+        digest, _, part = line.partition("  ")
+        if not (folder / part).is_file() or _digest(folder / part) != digest:
+            raise StoreError(f"{folder / part} is missing or was altered. Use another copy.")
+
+
 @contextmanager
-def _appearing(target: Path) -> Iterator[Path]:
+def appearing(target: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes the target if the block ends without an error."""
     try:
+        if target.exists() and any(target.iterdir()):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
             (folder := Path(scratch, "download")).mkdir()
@@ -104,8 +122,17 @@ def _appearing(target: Path) -> Iterator[Path]:
             folder.rename(target)
     except OSError as error:
         raise SettingsError(
-            f"Cannot write {target}: {error.strerror}. Choose a new or empty folder."
+            f"Cannot write {target}: {error.strerror or error}. Choose a new or empty folder."
         ) from error
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    found = (path for path in folder.rglob("[!.]*") if path.is_file() and path != folder / MANIFEST)
+    return {path.relative_to(folder).as_posix(): path for path in found}
+
+
+def _sums(files: dict[str, Path]) -> str:
+    return "".join(f"{_digest(path)}  {part}\n" for part, path in sorted(files.items()))
 
 
 def _digest(path: Path) -> str:

@@ -9,6 +9,9 @@ from sqlalchemy import bindparam, func, select, update
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.tables import calls
 
+CURSOR = "calls joined"
+"""It holds the id of the last record whose calls have been linked."""
+
 
 class CallTokens(BaseModel):
     """What the gateway noted of a call, under the names that `LLMCall` has for it."""

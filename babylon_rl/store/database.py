@@ -16,6 +16,7 @@ from sqlalchemy.schema import CreateSchema
 
 from babylon_rl.errors import StoreError, UnavailableError
 from babylon_rl.settings import Settings
+from babylon_rl.store.permissions import keep_home_private
 from babylon_rl.store.tables import REVISION
 
 T = TypeVar("T")
@@ -58,6 +59,27 @@ class Store:
         with self._server.explained(StoreError) if self._server else self._explained():
             async with self._engine.begin() as connection:
                 yield connection
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[AsyncConnection]:
+        """Open a transaction in which every query sees the store as the first one did."""
+        async with self.read() as connection:
+            isolated = (
+                "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ" if self._server else "BEGIN"
+            )
+            await connection.exec_driver_sql(isolated)
+            yield connection
+
+    @asynccontextmanager
+    async def outside_a_transaction(self) -> AsyncIterator[AsyncConnection]:
+        """Open a connection for statements that no transaction may hold, such as VACUUM."""
+        if not self._server:
+            async with self.read() as connection:  # On SQLite, `read` begins none.
+                yield connection
+            return
+        with self._server.explained(StoreError):
+            async with self._engine.connect() as connection:
+                yield await connection.execution_options(isolation_level="AUTOCOMMIT")
 
     @asynccontextmanager
     async def write(self) -> AsyncIterator[AsyncConnection]:
@@ -104,7 +126,8 @@ async def read_only_store(settings: Settings) -> AsyncIterator[Store]:
     """
     with TemporaryDirectory() as scratch:
         home = settings.home if has_store(settings) else Path(scratch)
-        async with connected(Store(home, settings.store_url, settings.lease_seconds)) as store:
+        store = Store(home, settings.store_url, settings.lease_seconds)
+        async with connected(store, only_looks=True):
             with guarded_by(_refuse_write):
                 yield store
 
@@ -128,12 +151,14 @@ def _unusable(home: Path, error: OSError) -> StoreError:
 
 
 @asynccontextmanager
-async def connected(store: S) -> AsyncIterator[S]:
+async def connected(store: S, *, only_looks: bool = False) -> AsyncIterator[S]:
     """Make the store's home and migrate its schema, and close the store when the block ends."""
     try:
         store.home.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _unusable(store.home, error) from error
+    if not only_looks:
+        keep_home_private(store.home, has_sqlite=store.schema is None)
     try:
         async with store.read() as connection:
             revision = await connection.run_sync(_revision, store.schema)

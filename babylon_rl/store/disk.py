@@ -1,11 +1,12 @@
 """The room that the store takes, and pruning old trajectories to limit it."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from pydantic import BaseModel
 from sqlalchemy import delete, exists, func, select, text
 
-from babylon_rl.store import compaction, tables
+from babylon_rl.store import call_links, compaction, tables
 from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.records import newest_record_id
@@ -51,36 +52,40 @@ async def prune_trajectories(store: Store, before: datetime) -> int:
     Those that were chosen for a batch stay, since they record what each version was trained on.
     """
     is_in_a_batch = exists().where(batch_members.c.key == trajectories.c.key)
-    old = select(*trajectories.c["key", "hour"]).where(trajectories.c.hour < before, ~is_in_a_batch)
+    old = select(trajectories.c.key).where(trajectories.c.hour < before, ~is_in_a_batch)
+    pruned = 0
+    while True:
+        async with store.write() as db:
+            keys = (await db.scalars(old.limit(_PRUNED_AT_ONCE))).all()
+            if not keys:
+                return pruned
+            await delete_trajectories(db, keys)
+            latest = max(before, await pruned_before(db) or before)
+            await move_cursor(db, _PRUNED, {"before": latest.isoformat()})
+        pruned += len(keys)
+
+
+async def delete_trajectories(db: Connection, keys: Sequence[str]) -> None:
+    """Delete a page of trajectories with their records and scores, and regroup their hours."""
+    hours = select(trajectories.c.hour).where(trajectories.c.key.in_(keys))
+    await queue_hours(db, set(await db.scalars(hours)))
     references = [
         foreign_key.parent
         for table in reversed(tables.metadata.sorted_tables)
         for foreign_key in table.foreign_keys
         if foreign_key.references(trajectories)
     ]
-    pruned = 0
-    while True:
-        async with store.write() as db:
-            hour_of = {row.key: row.hour for row in await db.execute(old.limit(_PRUNED_AT_ONCE))}
-            if not hour_of:
-                return pruned
-            for key_column in [*references, tables.scored_trades.c.key, trajectories.c.key]:
-                await db.execute(delete(key_column.table).where(key_column.in_(list(hour_of))))
-            await queue_hours(db, set(hour_of.values()))
-            await _note_pruning(db, before)
-        pruned += len(hour_of)
+    for key_column in [*references, tables.scored_trades.c.key, trajectories.c.key]:
+        await db.execute(delete(key_column.table).where(key_column.in_(keys)))
+    # SQLite gives out the ids of its last rows again once they are deleted.
+    newest = await newest_record_id(db)
+    for name in (compaction.CURSOR, call_links.CURSOR):
+        cursor = await read_cursor(db, name)
+        if cursor.get("id", 0) > newest:
+            await move_cursor(db, name, cursor | {"id": newest})
 
 
 async def pruned_before(db: Connection) -> datetime | None:
     """Return the time before which trajectories have been pruned, if any ever were."""
     cursor = await read_cursor(db, _PRUNED)
     return datetime.fromisoformat(cursor["before"]) if cursor else None
-
-
-async def _note_pruning(db: Connection, before: datetime) -> None:
-    latest = max(before, await pruned_before(db) or before)
-    await move_cursor(db, _PRUNED, {"before": latest.isoformat()})
-    # SQLite gives out the ids of its last rows again once they are deleted.
-    compacted, newest = await read_cursor(db, compaction.CURSOR), await newest_record_id(db)
-    if compacted.get("id", 0) > newest:
-        await move_cursor(db, compaction.CURSOR, compacted | {"id": newest})

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 TRAINING = "training"
 DEPLOYING = "deploying"
+COMPACTING = "compacting"
 
 
 @asynccontextmanager

@@ -79,9 +79,14 @@ def decompress(payload: bytes) -> bytes:
     return zstandard.decompress(payload)
 
 
+def is_compact(payload: bytes) -> bool:
+    """Tell whether a payload is in the compact form, and so needs a dictionary."""
+    return payload.startswith(_COMPACT)
+
+
 async def read_original(db: Connection, payload: bytes) -> bytes:
     """Return the original that a payload in either form holds."""
-    if not payload.startswith(_COMPACT):
+    if not is_compact(payload):
         return decompress(payload)
     import numpy as np  # Slow to import, and most commands read no original.
 
@@ -96,7 +101,7 @@ async def read_original(db: Connection, payload: bytes) -> bytes:
 
 
 async def add_dictionary(db: Connection, compactor: Compactor) -> None:
-    """Store a compactor's dictionary, unless it is there. A dictionary is never deleted."""
+    """Store a compactor's dictionary, unless it is there."""
     content = Compressor().compress(compactor.dictionary)
     await upsert(db, dictionaries, [{"digest": compactor.digest.hex(), "content": content}])
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from sqlalchemy import delete, insert
 
 from babylon_rl.store.database import Store
+from babylon_rl.store.forgotten import read_forgotten
 from babylon_rl.store.tables import calls
 
 Fate = Literal["answered", "unreadable", "error", "dropped"]
@@ -30,9 +31,11 @@ class ServedCall(BaseModel):
 
 
 async def add_calls(store: Store, served: Sequence[ServedCall]) -> None:
-    """Store calls, in one transaction."""
+    """Store calls, in one transaction, but for those of forgotten agents."""
     async with store.write() as db:
-        await db.execute(insert(calls), [call.model_dump() for call in served])
+        forgotten = await read_forgotten(db)
+        if rows := [call.model_dump() for call in served if call.agent not in forgotten]:
+            await db.execute(insert(calls), rows)
 
 
 async def delete_calls_before(store: Store, time: datetime) -> None:

@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from babylon_rl.store.call_tokens import PackedTokens
 
-REVISION = "0008"
+REVISION = "0009"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -368,6 +368,20 @@ batch_members = Table(
     _required("reward", Double),
     _required("advantage", Double),
     _required("decisions", JSON),
+)
+
+# The agents that ingest and the gateway keep out, each by a digest of its id.
+forgotten_agents = Table("forgotten_agents", metadata, _key("pseudonym"), _created())
+
+# What is left of a forgotten agent's part of a batch: its size, and the results that it was shown.
+forgotten_members = Table(
+    "forgotten_members",
+    metadata,
+    Column("batch_id", BigInteger, ForeignKey("batches.id"), primary_key=True),
+    _key("pseudonym"),
+    _required("trajectories", Integer),
+    _required("clusters", JSON),
+    Column("last_hour", UtcTime),
 )
 
 versions = Table(

@@ -1,15 +1,16 @@
 """What a model has been trained on, and the trajectories that are left to judge it by."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import groupby
+from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import func, select
 
 from babylon_rl.store.database import Connection
 from babylon_rl.store.scores import DropReason
-from babylon_rl.store.tables import batch_members, scores, trajectories
+from babylon_rl.store.tables import batch_members, forgotten_members, scores, trajectories
 from babylon_rl.store.versions import ancestry
 
 
@@ -32,16 +33,31 @@ class UnseenHour(BaseModel):
 async def seen_in_training(db: Connection, versions: Sequence[str]) -> SeenInTraining:
     """Return the markets and the last hour that these versions or their ancestors trained on."""
     batch_ids = [batch for version in versions for batch in await ancestry(db, version)]
+    return await seen_in_batches(db, batch_ids)
+
+
+async def seen_in_batches(db: Connection, batch_ids: Sequence[int]) -> SeenInTraining:
+    """Return the markets and the last hour of these batches, with those of forgotten agents."""
     in_batches = batch_members.c.batch_id.in_(batch_ids)
-    clusters = {
+    clusters = clusters_shown(await db.scalars(select(batch_members.c.decisions).where(in_batches)))
+    last_hour = select(func.max(trajectories.c.hour)).join_from(batch_members, trajectories)
+    hours = [await db.scalar(last_hour.where(in_batches))]
+    forgotten = select(forgotten_members).where(forgotten_members.c.batch_id.in_(batch_ids))
+    for part in await db.execute(forgotten):
+        clusters.update(part.clusters)
+        hours.append(part.last_hour)
+    return SeenInTraining(clusters=clusters, last_hour=max(filter(None, hours), default=None))
+
+
+def clusters_shown(stored_decisions: Iterable[Any]) -> set[str]:
+    """Return the markets whose results were shown, given batch members' stored `decisions`."""
+    return {
         cluster
-        for decisions in await db.scalars(select(batch_members.c.decisions).where(in_batches))
+        for decisions in stored_decisions
         for decision in decisions
         for cluster in (decision["market"], *(decision.get("listed_markets") or ()))
         if cluster
     }
-    last_hour = select(func.max(trajectories.c.hour)).join_from(batch_members, trajectories)
-    return SeenInTraining(clusters=clusters, last_hour=await db.scalar(last_hour.where(in_batches)))
 
 
 async def unseen_hours(

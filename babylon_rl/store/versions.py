@@ -12,8 +12,9 @@ from sqlalchemy import Row, delete, exists, func, insert, or_, select, update
 from babylon_rl.errors import RegistryError
 from babylon_rl.game.causes import fit_warning, loss_warning
 from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.permissions import share_adapter
 from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, record_transition
-from babylon_rl.store.tables import batch_members, batches, deployments, versions
+from babylon_rl.store.tables import batch_members, batches, deployments, forgotten_members, versions
 
 
 class Verdict(StrEnum):
@@ -102,7 +103,12 @@ def served_name(folder: Path) -> str:
 
 
 _SIZE = select(func.count()).where(batch_members.c.batch_id == versions.c.batch_id)
-_VERSIONS = select(versions, _SIZE.scalar_subquery().label("trajectories"))
+_FORGOTTEN = select(func.coalesce(func.sum(forgotten_members.c.trajectories), 0)).where(
+    forgotten_members.c.batch_id == versions.c.batch_id
+)
+_VERSIONS = select(
+    versions, (_SIZE.scalar_subquery() + _FORGOTTEN.scalar_subquery()).label("trajectories")
+)
 
 
 async def register(
@@ -144,7 +150,7 @@ async def register(
             )
         )
         await record_transition(db, version, state, reason)
-        adapter.rename(store.home / folder)
+        share_adapter(adapter.rename(store.home / folder))
     return version
 
 

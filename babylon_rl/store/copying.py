@@ -1,0 +1,63 @@
+"""Copying a whole store as it stood at one moment, between SQLite and PostgreSQL in any way."""
+
+from typing import Any
+
+from sqlalchemy import JSON, Select, Table, func, insert, select, type_coerce
+
+from babylon_rl.errors import StoreError
+from babylon_rl.store.call_tokens import PackedTokens
+from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.tables import leases, metadata, versions
+
+_ROWS_AT_ONCE = 500
+_COPIED = [table for table in metadata.sorted_tables if table is not leases]
+"""Parents come before their children. A lease belongs to a process, and means nothing elsewhere."""
+
+
+async def copy_store(source: Store, target: Store) -> int:
+    """Copy every row to an empty store in one transaction, and return how many there were.
+
+    Nobody who writes to the source is held up, and nothing that they write meanwhile is copied.
+    """
+    copied = 0
+    async with source.snapshot() as reading, target.write() as writing:
+        await require_empty(writing)
+        for table in _COPIED:
+            rows = await reading.stream(_in_order(table).execution_options(yield_per=_ROWS_AT_ONCE))
+            async for page in rows.mappings().partitions():
+                await writing.execute(insert(table), list(map(dict, page)))
+                copied += len(page)
+            if target.schema:
+                await _advance_sequence(writing, target.schema, table)
+    return copied
+
+
+async def require_empty(db: Connection) -> None:
+    """Raise unless the store has no rows, so that nothing is ever overwritten."""
+    for table in _COPIED:
+        if await db.scalar(select(select(table).exists())):
+            raise StoreError(
+                f"The store already holds {table.name}, so it was left alone. Restore into a new "
+                "--home or, on PostgreSQL, a new database or ?schema=."
+            )
+
+
+def _in_order(table: Table) -> Select[*tuple[Any, ...]]:
+    """Select a table's rows as they are stored, with none before a row that it refers to."""
+    columns = [
+        type_coerce(column, JSON).label(column.name)
+        if isinstance(column.type, PackedTokens)
+        else column
+        for column in table.columns
+    ]
+    order = [versions.c.batch_id] if table is versions else table.primary_key.columns
+    return select(*columns).order_by(*order)
+
+
+async def _advance_sequence(db: Connection, schema: str, table: Table) -> None:
+    """PostgreSQL would otherwise hand out the copied ids again."""
+    if (column := table.autoincrement_column) is not None:
+        quoted = db.dialect.identifier_preparer.quote_identifier
+        name = f"{quoted(schema)}.{quoted(table.name)}"
+        sequence = func.pg_get_serial_sequence(name, column.name)
+        await db.execute(select(func.setval(sequence, func.max(column))))

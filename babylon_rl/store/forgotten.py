@@ -1,0 +1,81 @@
+"""The agents that have been forgotten. Only a pseudonym is kept of each."""
+
+import re
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+from sqlalchemy import select
+
+from babylon_rl.store.database import Connection
+from babylon_rl.store.tables import forgotten_agents
+from babylon_rl.store.upsert import upsert
+
+SHORTEST_SEARCHED_ID = 6
+"""A shorter id, such as 7, could stand in any text by chance."""
+
+
+def pseudonym_of(agent_id: str) -> str:
+    """Return the name that takes the place of a forgotten agent's id. It is a digest of the id."""
+    return "forgotten" + sha256(agent_id.encode(errors="replace")).hexdigest()[:24]
+
+
+class Agent:
+    """An agent that is being forgotten. It finds the agent's id in text, and replaces it."""
+
+    def __init__(self, agent_id: str) -> None:
+        self.id = agent_id
+        self.pseudonym = pseudonym_of(agent_id)
+
+    @cached_property
+    def _word(self) -> re.Pattern[str]:
+        """Match the id as a whole word, so that agent-1 is not found in agent-12."""
+        return re.compile(rf"(?<![A-Za-z0-9]){re.escape(self.id)}(?![A-Za-z0-9])")
+
+    def is_named_in(self, text: str) -> bool:
+        """Tell whether a text holds the id."""
+        if len(self.id) < SHORTEST_SEARCHED_ID or self.id not in text:
+            return False
+        return self._word.search(text) is not None
+
+    def redact(self, value: Any) -> Any:
+        """Return a text, or any JSON value, with the pseudonym in place of the id."""
+        if isinstance(value, dict):
+            return {name: self.redact(inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [self.redact(inner) for inner in value]
+        if isinstance(value, str) and self.is_named_in(value):
+            return self._word.sub(self.pseudonym, value)
+        return value
+
+
+def anonymous_position(position_id: str, agent_id: str) -> tuple[str, str]:
+    """Return the id and the user under which a forgotten agent's position is kept.
+
+    It cannot be dropped, since the winnings of everyone in its market depend on it.
+    """
+    pseudonym = pseudonym_of(agent_id)
+    return position_id.replace(agent_id, pseudonym), pseudonym
+
+
+async def add_forgotten(db: Connection, agent: Agent) -> None:
+    """Note that an agent is to be kept out from now on."""
+    await upsert(db, forgotten_agents, [{"pseudonym": agent.pseudonym}])
+
+
+class Forgotten:
+    """The forgotten agents. `agent_id in forgotten` tells whether one is among them."""
+
+    def __init__(self, pseudonyms: set[str]) -> None:
+        self._pseudonyms = pseudonyms
+
+    def __bool__(self) -> bool:
+        return bool(self._pseudonyms)
+
+    def __contains__(self, agent_id: str) -> bool:
+        return bool(self) and pseudonym_of(agent_id) in self._pseudonyms
+
+
+async def read_forgotten(db: Connection) -> Forgotten:
+    """Return the agents that have been forgotten."""
+    return Forgotten(set(await db.scalars(select(forgotten_agents.c.pseudonym))))

@@ -1,0 +1,147 @@
+"""A backup that is taken in mid-run restores to a home that works."""
+
+import asyncio
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+from sqlalchemy import select
+
+from babylon_rl import deploy, ingest, live_version, load_settings, open_store, rollback
+from babylon_rl.ingestion.archive import Archiver
+from babylon_rl.operations.backup import back_up, restore
+from babylon_rl.release.stored_models import upload_model
+from babylon_rl.rewards.scoring import score
+from babylon_rl.store import copying, tables
+from babylon_rl.store.archives import archive_storage
+from babylon_rl.store.call_tokens import pack_tokens
+from babylon_rl.store.leases import TRAINING, lease, lease_holder
+from babylon_rl.store.served_calls import ServedCall, add_calls
+from babylon_rl.store.versions import get_version, list_versions
+from tests.records import WINDOW, lines, put, row
+from tests.versions import add_placeholder, judge
+
+
+async def contents(store):
+    async with store.read() as db:
+        return {
+            table.name: sorted(map(repr, await db.execute(select(table))))
+            for table in tables.metadata.sorted_tables
+            if table is not tables.leases
+        }
+
+
+async def fill(store, settings, logs):
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(row(1), row(2, finalPnL=1)))])
+    await score(store, settings)
+    archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+    await archiver.archive_window(WINDOW)
+    version = None
+    for _ in range(11):  # By name, v1.0.10 comes before its parent.
+        version = await add_placeholder(store, parent=version)
+    await deploy(store, await judge(store, version))
+    fields = dict.fromkeys(("digest", "agent", "archetype", "version"), "a")
+    tokens, now = pack_tokens([1], [2], [-0.5]), datetime.now(UTC)
+    await add_calls(store, [ServedCall(**fields, fate="answered", tokens=tokens, created_at=now)])
+    put(store.home / "reports/run.html", "A report.")
+
+
+async def test_a_backup_in_mid_run_restores_to_a_working_home(
+    store, settings, store_server, logs, tmp_path, monkeypatch
+):
+    await fill(store, settings, logs)
+    before = await contents(store)
+
+    async def go_on_running():
+        async with open_store(settings) as running:
+            await ingest(running, settings, [put(logs / "b.json", row(3))])
+            await deploy(running, await judge(running, await add_placeholder(running)))
+
+    def in_order(table, query=copying._in_order):
+        if table is tables.trajectories:  # The run commits when some tables have been copied.
+            with ThreadPoolExecutor() as apart:
+                apart.submit(asyncio.run, go_on_running()).result()
+        return query(table)
+
+    holding, finished = asyncio.Event(), asyncio.Event()
+
+    async def hold_the_lease():
+        async with lease(store, TRAINING):
+            holding.set()
+            await finished.wait()
+
+    holder = asyncio.create_task(hold_the_lease())
+    await holding.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(copying, "_in_order", in_order)
+        report = await back_up(store, settings, tmp_path / "backup")
+    finished.set()
+    await holder
+    assert (report.versions, await live_version(store)) == (11, "v1.0.11")
+
+    url = store_server and await store_server.new_database()
+    anew = load_settings({"home": tmp_path / "new", "store_url": url}, ambient=False)
+    async with open_store(anew) as restored:
+        await restore(restored, anew, tmp_path / "backup")
+        assert await contents(restored) == before
+        assert await lease_holder(restored, TRAINING) is None
+        assert all(model.has_adapter for model in await list_versions(restored))
+        assert (anew.home / "reports/run.html").read_text() == "A report."
+        assert archive_storage(anew).names() == [WINDOW]
+
+        assert (await ingest(restored, anew, [logs])).accepted == 1
+        await score(restored, anew)
+        await deploy(restored, await judge(restored, await add_placeholder(restored)))
+        assert (await rollback(restored)).version == "v1.0.10"
+
+
+def test_restore_refuses_what_would_lose_or_damage_data(cli, logs, tmp_path):
+    cli("ingest", put(logs / "a.json", row()))
+    cli("backup", "backup")
+    assert "new or empty folder" in cli("backup", "backup", code=2)["error"]
+    assert "left alone" in cli("restore", "backup", code=2)["error"]
+    assert "not a backup" in cli("restore", logs, "--home", "new", code=2)["error"]
+    cli("restore", "backup", "--home", "new")
+    assert cli("status", "--home", "new")["trajectories"] == 1
+    os.truncate("backup/store.db", 16384)
+    assert "was altered" in cli("restore", "backup", "--home", "third", code=2)["error"]
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+async def test_restore_warns_of_a_later_version_in_storage(store, configure, tmp_path):
+    settings = configure({"storage.url": str(tmp_path / "bucket")})
+    await upload_model(store, settings, await add_placeholder(store))
+    await back_up(store, settings, tmp_path / "backup")
+    await upload_model(store, settings, await add_placeholder(store))
+    anew = configure({"storage.url": str(tmp_path / "bucket"), "home": tmp_path / "new"})
+    async with open_store(anew) as restored:
+        (warning,) = (await restore(restored, anew, tmp_path / "backup")).warnings
+    assert "models delete v1.0.1" in warning
+
+
+def others_may(path):
+    return stat.S_IMODE(path.stat().st_mode) & 0o077
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+async def test_prompts_are_private_and_adapters_are_not(store, settings, tmp_path):
+    umask = os.umask(0o077)
+    try:
+        adapter = (await get_version(store, await add_placeholder(store))).adapter_path
+    finally:
+        os.umask(umask)
+    await back_up(store, settings, tmp_path / "backup")
+    names = ("store.db", "store.db-wal", "reports", "checkpoints", "../backup")
+    assert [others_may(store.home / name) for name in names] == [0] * len(names)
+    shared = (adapter.parent, adapter, adapter / "adapter_model.safetensors")
+    assert list(map(others_may, shared)) == [0o055, 0o055, 0o044]
+
+
+@pytest.mark.parametrize(("was", "becomes"), [(0o644, 0), (0o660, 0o060)])
+def test_an_older_store_is_closed_unless_it_was_shared_with_a_group(cli, tmp_path, was, becomes):
+    cli("compact", "--home", tmp_path)
+    (tmp_path / "store.db").chmod(was)
+    cli("compact", "--home", tmp_path)
+    assert others_may(tmp_path / "store.db") == becomes
