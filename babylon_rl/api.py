@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 from babylon_rl.errors import BabylonError as BabylonError
+from babylon_rl.errors import TrainingError
 from babylon_rl.ingestion.catalogue import read_trajectories as read_trajectories
 from babylon_rl.ingestion.formats import parse_trajectory as parse_trajectory
 from babylon_rl.ingestion.ingest import ingest as ingest
@@ -18,13 +20,22 @@ from babylon_rl.ingestion.schema import Step as Step
 from babylon_rl.ingestion.schema import Trajectory as Trajectory
 from babylon_rl.ingestion.schema import WindowStatistics as WindowStatistics
 from babylon_rl.ingestion.windows import Window as Window
+from babylon_rl.pipeline.decisions import LoggedDecision as LoggedDecision
+from babylon_rl.pipeline.decisions import read_decisions as read_decisions
+from babylon_rl.pipeline.decisions import read_scores as read_scores
 from babylon_rl.release import deployments
+from babylon_rl.rewards.scoring import score as score
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.settings import Settings as Settings
 from babylon_rl.settings import load_settings as load_settings
 from babylon_rl.store.database import Store, connected
 from babylon_rl.store.deployments import Deployment
 from babylon_rl.store.deployments import live_version as live_version
+from babylon_rl.store.leases import TRAINING, lease
+from babylon_rl.store.runs import RunResult as RunResult
+from babylon_rl.store.score_listings import NamedScore as NamedScore
+from babylon_rl.store.versions import ModelVersion as ModelVersion
+from babylon_rl.store.versions import get_version
 
 
 class LibraryStore(Store):
@@ -40,6 +51,48 @@ async def open_store(settings: Settings) -> AsyncIterator[LibraryStore]:
     """Open the store that the settings name, and bring its schema up to date."""
     async with connected(LibraryStore(settings)) as store:
         yield store
+
+
+async def train(store: Store, settings: Settings) -> ModelVersion:
+    """Train a version on what has been scored, or resume one that was interrupted.
+
+    It raises a `BabylonError` that says what is missing if there is too little to train on.
+    """
+    from babylon_rl.pipeline.candidate import interrupted_batch, train_candidate
+    from babylon_rl.pipeline.readiness import plan_training, save_batch
+
+    async with lease(store, TRAINING):
+        batch_id = await interrupted_batch(store, settings)
+        if batch_id is None:
+            plan = await plan_training(store, settings)
+            if not plan.ready:
+                raise TrainingError(f"There is too little to train on. {plan.reason}")
+            batch_id = await save_batch(store, plan)
+        return await get_version(store, await train_candidate(store, settings, batch_id))
+
+
+async def evaluate(store: Store, settings: Settings, version: str) -> RunResult:
+    """Put a version on trial against the live model, and return the gate's verdict.
+
+    It spends the gate's error budget, and writes the report. It deploys nothing.
+    """
+    from babylon_rl.evaluation.report import write_run_report
+    from babylon_rl.pipeline import trial
+    from babylon_rl.pipeline.results import result_for
+
+    async with lease(store, TRAINING):
+        stored = await trial.benchmark(store, settings, version, afresh=True)
+        await trial.gate(store, settings, version)
+        result = await result_for(store, version)
+        await write_run_report(store, result, f"gate-{stored['evaluation']}")
+    return result
+
+
+async def benchmark(store: Store, settings: Settings, model: str | None = None) -> dict[str, Any]:
+    """Measure one model, by default the live one, and return what `benchmark --json` prints."""
+    from babylon_rl.pipeline.comparison import benchmark_model
+
+    return await benchmark_model(store, settings, model)
 
 
 async def deploy(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.records import put, row
+from tests.records import lines, put, row
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,27 @@ def test_the_docstrings_examples(module):
     assert (result.failed, result.attempted > 0) == (0, True)
 
 
-def test_the_manuals_example(tmp_path, capsys):
+def run_example(number):
     page = (Path(__file__).parents[1] / "docs/library.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number], {"__name__": "__main__"})
+
+
+def test_the_manuals_example(tmp_path, capsys):
     put(tmp_path / "logs/t.json", row())
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "__main__"})
+    run_example(0)
     assert capsys.readouterr().out == "1 accepted\nagent-0 7.5\n"
+
+
+def test_the_manuals_example_scores_trains_and_evaluates(tmp_path, capsys, tiny_model, in_process):
+    put(tmp_path / "logs/t.jsonl", lines(row(1, finalPnL=-5), row(2, finalPnL=9)))
+    config = f"""
+        training = {{base_model = "{tiny_model}", max_steps = 1, learning_rate = 0.01}}
+        benchmark = {{evidence = "scenarios", runs = 1, ticks = 1, max_reply_tokens = 2}}
+    """
+    put(tmp_path / "babylon-rl.toml", config)
+    run_example(1)
+    *printed, verdict = capsys.readouterr().out.splitlines()
+    advantages = {line.split()[1]: float(line.split()[3]) for line in printed[:2]}
+    assert advantages["agent-1"] < 0 < advantages["agent-2"]
+    assert ["buy_no" in line for line in printed[2:]] == [True] * 4
+    assert verdict.startswith("v1.0.0 rejected")

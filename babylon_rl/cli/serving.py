@@ -1,11 +1,14 @@
 """Commands that serve the live models, and watch over them."""
 
+import sys
 from typing import Annotated
 
 from typer import Option
 
 from babylon_rl.cli.app import Invocation, command
+from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import open_store
+from babylon_rl.store.deployments import Routes, live_in
 
 
 @command({"vllm.url": (str, Option("--vllm-url", help="With none, models run in this process."))})
@@ -22,7 +25,12 @@ async def serve(
     async with open_store(settings):
         pass  # A store that cannot be opened should say so in a sentence.
     missing_secret = None if settings.api_key or settings.agent_keys else "BABYLON_RL_API_KEY"
-    await serve_http(gateway_app(settings), host, port, call.out, missing_secret)
+
+    def announce(routes: Routes) -> None:
+        call.out.say(f"Ready. {_describe(routes, settings.training.base_model)}")
+        sys.stdout.flush()  # A supervisor may be waiting for this line, through a pipe.
+
+    await serve_http(gateway_app(settings, announce), host, port, call.out, missing_secret)
 
 
 @command()
@@ -32,3 +40,15 @@ async def watch(call: Invocation) -> None:
 
     async with open_store(settings := call.settings()) as store:
         call.out.listing(await canary.watch(store, settings), "No canary is running.")
+
+
+def _describe(routes: Routes, base_model: str) -> str:
+    """Say what is live, first for all agents and then for each archetype with a deployment."""
+    sentences = []
+    for archetype in dict.fromkeys([DEFAULT_ARCHETYPE, *sorted(routes)]):
+        live = live_in(routes, archetype) or f"The base model, {base_model},"
+        whom = "" if archetype == DEFAULT_ARCHETYPE else f" for {archetype}"
+        route = routes.get(archetype)
+        canary = f", and {route.canary} serves {route.audience}" if route and route.canary else ""
+        sentences.append(f"{live} is live{whom}{canary}.")
+    return " ".join(sentences)

@@ -46,7 +46,8 @@ async def status(call: Invocation) -> None:
     first = statuses[0]
     call.out.result(
         counts
-        | first.model_dump(include={"ready", "reason", "missing", "start", "live_version"})
+        | first.model_dump(include={"ready", "reason", "missing", "causes", "start"})
+        | first.model_dump(include={"live_version", "canary", "shadow"})
         | {"pipelines": statuses, "score_backlog": backlog}
         | {"last_run": run, "rules": settings.rules}
     )
@@ -71,7 +72,12 @@ def _data_lines(counts: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _archetype_lines(found: "ArchetypeStatus") -> list[tuple[str, str]]:
     start = found.start
-    lines = [("Live", found.live_version or "the base model")]
+    live = found.live_version or "the base model"
+    lines = [("Live", f"{live}, for the agents outside the canary" if found.canary else live)]
+    if found.canary:
+        lines.append(("Canary", f"{found.canary.version}, for {found.canary.audience}"))
+    if found.shadow:
+        lines.append(("Shadow", f"{found.shadow}, whose replies no agent sees"))
     lines += [(shown.version, f"{shown.state}: {shown.state_reason}") for shown in found.versions]
     if found.next_action in ("judge", "deploy", "resume"):
         lines.append(("Next", f"{found.next_action}: {found.next_reason}"))

@@ -29,10 +29,10 @@ _CAUSES = {
 }
 
 
-def describe(counts: Mapping[str, int]) -> str:
+def describe(counts: Mapping[str, int], words: Mapping[str, str] = _CAUSES) -> str:
     """List counts by cause in words, the largest first."""
     ordered = sorted(counts.items(), key=lambda item: -item[1])
-    return "; ".join(f"{count:,} {_CAUSES.get(cause, cause)}" for cause, count in ordered if count)
+    return "; ".join(f"{count:,} {words.get(cause, cause)}" for cause, count in ordered if count)
 
 
 def loss_warning(counts: Mapping[str, int], total: int, what: str) -> str | None:

@@ -18,7 +18,7 @@ from babylon_rl.gateway.connections import (
 from babylon_rl.gateway.keys import ApiKeys
 from babylon_rl.gateway.messages import ChatRequest, Json, RefusedError
 from babylon_rl.gateway.roles import with_one_system_message
-from babylon_rl.gateway.service import Gateway, running_gateway
+from babylon_rl.gateway.service import Gateway, OnReady, running_gateway
 from babylon_rl.gateway.settings import GatewaySettings
 from babylon_rl.ingestion.refusals import RecordError
 from babylon_rl.ingestion.values import parse_json, storable
@@ -36,14 +36,14 @@ _ERROR_HEADERS = {
 }
 
 
-def gateway_app(settings: GatewaySettings) -> FastAPI:
+def gateway_app(settings: GatewaySettings, on_ready: OnReady | None = None) -> FastAPI:
     """Build the gateway's web app. It opens the store and its back ends when it is started."""
     handlers = Handlers(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         store = Store(settings.home, settings.store_url, settings.lease_seconds)
-        async with connected(store), running_gateway(store, settings) as gateway:
+        async with connected(store), running_gateway(store, settings, on_ready) as gateway:
             handlers.gateway = gateway
             yield
 

@@ -42,6 +42,9 @@ _SAVE_SECONDS = 0.5
 _SHADOW_SECONDS = 0.5
 _EXPIRY_SECONDS = 600
 
+OnReady = Callable[[Routes], None]
+"""It is called once the back end can serve what is deployed, and again after each deploy."""
+
 
 class Health(NamedTuple):
     """How the gateway is doing."""
@@ -57,8 +60,14 @@ class Gateway:
     """Serves calls by the routes that it last read, so that it outlasts an outage of the store."""
 
     def __init__(
-        self, store: Store, settings: GatewaySettings, session: aiohttp.ClientSession
+        self,
+        store: Store,
+        settings: GatewaySettings,
+        session: aiohttp.ClientSession,
+        on_ready: OnReady | None = None,
     ) -> None:
+        self._on_ready = on_ready
+        self._announced: Routes | None = None
         self._store = store
         self._settings = settings
         self._session = session
@@ -156,8 +165,12 @@ class Gateway:
 
     async def reconcile(self) -> None:
         """Check the back end, and have it load the versions that are routed to."""
-        models = list(self._models.values())
+        routes, models = self.routes, list(self._models.values())
         await self._backend.reconcile(models)
+        is_ready = self._backend.is_up and self._backend.unloadable.isdisjoint(self._models)
+        if self._on_ready and is_ready and routes != self._announced:
+            self._announced = routes
+            self._on_ready(routes)
         for model in models:  # A back end that restarts will need the files again.
             await ensure_adapter(model, self._settings)
 
@@ -209,10 +222,12 @@ class Gateway:
 
 
 @asynccontextmanager
-async def running_gateway(store: Store, settings: GatewaySettings) -> AsyncIterator[Gateway]:
+async def running_gateway(
+    store: Store, settings: GatewaySettings, on_ready: OnReady | None = None
+) -> AsyncIterator[Gateway]:
     """Yield a gateway, and do its background work until the block ends."""
     async with open_session(settings.serve) as session:
-        gateway = Gateway(store, settings, session)
+        gateway = Gateway(store, settings, session, on_ready)
         await gateway.read_routes()
         await gateway.shadows.read_shadows()
         stopping = asyncio.Event()

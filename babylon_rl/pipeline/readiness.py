@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
+from babylon_rl.game.causes import describe
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.holdout import held_out_from
 from babylon_rl.settings import Settings
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import live_version
+from babylon_rl.store.scores import DropReason
 from babylon_rl.store.states import DISTRUSTED
 from babylon_rl.store.training_pool import (
     Pool,
     PoolGroup,
     Signal,
+    count_not_new,
     count_scored,
     newest_decisions,
     sample_groups,
@@ -41,6 +44,22 @@ _WHAT_COUNTS = {
     Objective.EXACT: _RESOLVED_GROUP,
     Objective.SAMPLED: _RESOLVED_GROUP,
     Objective.IMITATION: "For imitation, each trajectory is a group.",
+}
+_WHY_NOT_NEW = {
+    "not_for_training": "kept for evaluation, or marked as not for training",
+    "other_archetype": "of another archetype",
+    "other_window": "outside the windows that were asked for",
+    "held_out": "held out for the gate",
+    "unscored": "in an open window, or not scored yet",
+    "inherited": "already learnt by the model that training would start from",
+    "tried": "trained on by an earlier candidate",
+    "no_hindsight": "without market tables to settle their trades",
+    DropReason.WAITING: "waiting for their markets to resolve",
+    DropReason.NO_REWARD: "without a reward",
+    DropReason.ALONE: "alone in their group",
+    DropReason.TIED: "tied with the rest of their group",
+    DropReason.OUT_OF_RANGE: "with a number out of range",
+    DropReason.ERROR: "impossible to replay",
 }
 
 
@@ -73,6 +92,8 @@ class Plan:
     """How many more `groups` and `trajectories` are needed, where any are."""
     keys: list[str] = field(default_factory=list, repr=False)
     objective: Objective = Objective.TAPERED
+    causes: dict[str, int] = field(default_factory=dict)
+    """If groups are missing, the trajectories that bring nothing new, counted by cause."""
 
 
 async def plan_training(store: Store, settings: Settings) -> Plan:
@@ -95,13 +116,17 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
         inherited = await ancestry(db, start.parent)
         new, groups = await sample_groups(db, pool, _SIGNALS[objective], inherited, limit)
 
-    missing, lacks = {}, []
+    missing, lacks, causes = {}, [], {}
     if new < needs.min_groups and not (needs.force and groups):
         missing["groups"] = (1 if needs.force else needs.min_groups) - new
+        async with store.read() as db:
+            causes = await count_not_new(db, pool, _SIGNALS[objective], inherited)
         lacks.append(
-            f"{new} new groups carry signal, {missing['groups']} too few "
-            f"(readiness.min_groups). {_WHAT_COUNTS[objective]}"
+            f"{new} new groups carry signal, {missing['groups']} too few (readiness.min_groups)."
         )
+        if causes:
+            lacks.append(f"The other trajectories: {describe(causes, _WHY_NOT_NEW)}.")
+        lacks.append(_WHAT_COUNTS[objective])
     if start.strategy is not Strategy.FORCE_FIRST and scored < needs.min_scored and not needs.force:
         missing["trajectories"] = needs.min_scored - scored
         lacks.append(
@@ -109,7 +134,7 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
             "(readiness.min_scored)."
         )
     if missing:
-        return Plan(False, " ".join(lacks), start, missing, objective=objective)
+        return Plan(False, " ".join(lacks), start, missing, objective=objective, causes=causes)
 
     most = min(needs.max_trajectories, await _affordable(store, settings))
     keys = _fill_batch(groups, most, objective, settings)

@@ -5,11 +5,22 @@ from pydantic import BaseModel
 from babylon_rl.pipeline.holdout import EvidenceChoice, choose_evidence
 from babylon_rl.pipeline.next_action import ActionKind, next_action
 from babylon_rl.pipeline.readiness import StartingPoint, plan_training
-from babylon_rl.settings import Settings
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store
-from babylon_rl.store.deployments import live_version
+from babylon_rl.store.deployments import Routes, current_routes, live_in
+from babylon_rl.store.shadows import current_shadows
 from babylon_rl.store.states import WAITING, Standing, VersionState, read_standings
 from babylon_rl.store.versions import newest_version
+
+
+class Canary(BaseModel):
+    """A version that some of an archetype's agents get in place of the live one."""
+
+    version: str
+    percent: int
+    agents: list[str]
+    audience: str
+    """The two above, in words."""
 
 
 class ArchetypeStatus(BaseModel):
@@ -17,6 +28,9 @@ class ArchetypeStatus(BaseModel):
 
     archetype: str
     live_version: str | None
+    canary: Canary | None
+    shadow: str | None
+    """The version that the gateway also asks, without showing its replies to any agent."""
     versions: list[Standing]
     """Its canary, the versions that are waiting, and the newest unless that is live."""
     next_action: ActionKind
@@ -25,6 +39,8 @@ class ArchetypeStatus(BaseModel):
     """Whether there is enough to train on. `reason`, `missing` and `start` go with it."""
     reason: str
     missing: dict[str, int]
+    causes: dict[str, int]
+    """If groups are missing, the trajectories that bring nothing new, counted by cause."""
     start: StartingPoint
     evidence: EvidenceChoice
     """What the gate would judge a new version by."""
@@ -45,16 +61,36 @@ async def archetype_status(store: Store, settings: Settings, archetype: str) -> 
         if standing.state in {*WAITING, VersionState.CANARY}
         or (standing is standings[-1] and standing.state is not VersionState.LIVE)
     ]
+    routes = await current_routes(store)
+    shadows = {shadow.archetype: shadow.version for shadow in await current_shadows(store)}
     return ArchetypeStatus(
         archetype=archetype,
-        live_version=await live_version(store, archetype),
+        live_version=live_in(routes, archetype),
+        canary=_canary(routes, archetype),
+        shadow=shadows.get(archetype),
         versions=shown,
         next_action=action.kind,
         next_reason=action.reason,
         ready=plan.ready,
         reason=plan.reason,
         missing=plan.missing,
+        causes=plan.causes,
         start=plan.start,
         evidence=await choose_evidence(store, settings),
         warnings=[f"{newest.version}: {text}" for text in newest.warnings] if newest else [],
     )
+
+
+def _canary(routes: Routes, archetype: str) -> Canary | None:
+    """Return the archetype's canary or, while it has no live version of its own, the default's."""
+    for route in filter(None, map(routes.get, (archetype, DEFAULT_ARCHETYPE))):
+        if route.canary:
+            return Canary(
+                version=route.canary,
+                percent=route.percent,
+                agents=route.agents,
+                audience=route.audience,
+            )
+        if route.version:
+            break
+    return None

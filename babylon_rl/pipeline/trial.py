@@ -20,6 +20,7 @@ from babylon_rl.evaluation.stored_replies import remembering
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.pipeline.holdout import choose_evidence
 from babylon_rl.pipeline.lifecycle import record_trial, record_trial_failure, record_verdict
+from babylon_rl.pipeline.tracking import send_verdict
 from babylon_rl.progress import in_thread
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.reward import reward
@@ -121,6 +122,7 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
     is_collecting = (await get_version(store, version)).state is VersionState.COLLECTING
     if is_collecting and settings.deploy.strategy == "shadow":
         await start_shadow(store, version)
+    await send_verdict(store, settings, version)
     return ruling.verdict, reason
 
 

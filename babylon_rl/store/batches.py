@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import bindparam, func, insert, select, update
+from sqlalchemy import bindparam, delete, func, insert, select, update
 
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.scores import DecisionScore, Opinions, dump_decisions
@@ -36,6 +36,15 @@ class BatchMember(BaseModel):
     """What the judge and the user's function now make of it."""
 
 
+class BatchData(BaseModel):
+    """Where the trajectories that a batch still holds came from."""
+
+    agents: int
+    simulated: int
+    first_hour: datetime | None
+    last_hour: datetime | None
+
+
 _BATCHES = select(batches.c.id, batches.c.parent, versions.c.version).outerjoin(versions)
 
 
@@ -61,6 +70,26 @@ async def get_batch(store: Store, batch_id: int) -> Batch:
     async with store.read() as db:
         row = (await db.execute(_BATCHES.where(batches.c.id == batch_id))).one()
     return Batch(**row._asdict())
+
+
+async def delete_batch(store: Store, batch_id: int) -> None:
+    """Delete a batch that no version was trained on."""
+    async with store.write() as db:
+        await db.execute(delete(batch_members).where(batch_members.c.batch_id == batch_id))
+        await db.execute(delete(batches).where(batches.c.id == batch_id))
+
+
+async def describe_batch(store: Store, batch_id: int) -> BatchData:
+    """Count a batch's agents and its simulated trajectories, and find the hours that it spans."""
+    query = select(
+        func.count(trajectories.c.agent_id.distinct()).label("agents"),
+        func.count().filter(trajectories.c.simulated).label("simulated"),
+        func.min(trajectories.c.hour).label("first_hour"),
+        func.max(trajectories.c.hour).label("last_hour"),
+    ).join_from(batch_members, trajectories)
+    async with store.read() as db:
+        row = (await db.execute(query.where(batch_members.c.batch_id == batch_id))).one()
+    return BatchData(**row._asdict())
 
 
 async def untrained_batches(store: Store, archetype: str) -> list[Batch]:

@@ -1,6 +1,6 @@
 """Reading scores for people: the groups with signal, one trajectory's score, and the totals."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from pydantic import BaseModel
 from sqlalchemy import func, select
@@ -98,6 +98,13 @@ async def scores_named(db: Connection, trajectory_id: str) -> list[NamedScore]:
     query = select(scores, *_NAMES).join_from(scores, trajectories)
     rows = await db.execute(query.where(trajectories.c.trajectory_id == trajectory_id))
     return [NamedScore.model_validate(row, from_attributes=True) for row in rows]
+
+
+async def named_scores(db: Connection, keys: Sequence[str]) -> dict[str, NamedScore]:
+    """Return by key the scores of a page of trajectories, leaving out those that have none."""
+    query = select(scores, *_NAMES).join_from(scores, trajectories).where(scores.c.key.in_(keys))
+    rows = await db.execute(query)
+    return {row.key: NamedScore.model_validate(row, from_attributes=True) for row in rows}
 
 
 async def total_scores(db: Connection) -> ScoreTotals:

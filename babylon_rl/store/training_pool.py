@@ -8,12 +8,13 @@ from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Select, Subquery, case, func, select
+from sqlalchemy import ColumnElement, Select, Subquery, and_, case, false, func, select, true
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.scores import Basis, DecisionScore, DropReason, read_decisions
 from babylon_rl.store.tables import batch_members, scores, trajectories, versions
+from babylon_rl.store.trajectories import TrajectoryFilter, matching
 
 _WINDOWS_SAMPLED_TOGETHER = 24
 
@@ -107,6 +108,36 @@ async def sample_groups(
     return await db.scalar(new_groups) or 0, groups
 
 
+async def count_not_new(
+    db: Connection, pool: Pool, signal: Signal, inherited: Sequence[int]
+) -> dict[str, int]:
+    """Count the trajectories that bring training nothing new, each under the first cause of that.
+
+    One that has no signal is counted under its score's `DropReason`, or else as `no_hindsight`.
+    """
+    column, tried = trajectories.c, _tried(pool, inherited)
+    is_other = (
+        false() if pool.archetype == DEFAULT_ARCHETYPE else column.archetype != pool.archetype
+    )
+    lacks_signal = ~func.coalesce(has_signal(signal), false())
+    lacks_hindsight = scores.c.basis != Basis.HINDSIGHT if signal is Signal.OUTCOME else false()
+    cause = case(
+        (~column.trainable, "not_for_training"),
+        (is_other, "other_archetype"),
+        (~func.coalesce(and_(true(), *_in_windows(pool)), false()), "other_window"),
+        (column.hour >= pool.held_out_from if pool.held_out_from else false(), "held_out"),
+        (scores.c.key.is_(None), "unscored"),
+        (tried.c.is_inherited == 1, "inherited"),
+        (tried.c.key.is_not(None), "tried"),
+        (lacks_hindsight, "no_hindsight"),
+        (lacks_signal, func.coalesce(scores.c.dropped, DropReason.NO_REWARD.value)),
+    )
+    joined = trajectories.outerjoin(scores).outerjoin(tried, tried.c.key == column.key)
+    causes = select(cause.label("cause")).select_from(joined).subquery().c.cause
+    query = select(causes, func.count()).where(causes.is_not(None)).group_by(causes)
+    return dict((await db.execute(query)).all())
+
+
 async def settled_hours(db: Connection) -> list[datetime]:
     """Return the hours that hold a settled trade, newest first."""
     query = (
@@ -136,16 +167,20 @@ async def has_real_logs(db: Connection) -> bool:
     return bool(await db.scalar(select(trajectories.c.key).where(~is_ours).limit(1)))
 
 
-def _available(pool: Pool, signal: Signal, inherited: Sequence[int]) -> Subquery:
+def _tried(pool: Pool, inherited: Sequence[int]) -> Subquery:
     """Past batches are summed up once by trajectory, so the cost is not multiplied by ancestors."""
     is_inherited = case((batch_members.c.batch_id.in_(inherited), 1), else_=0)
-    tried = (
+    return (
         select(batch_members.c.key, func.max(is_inherited).label("is_inherited"))
         .join(versions, versions.c.batch_id == batch_members.c.batch_id)
         .where(versions.c.archetype == pool.archetype)
         .group_by(batch_members.c.key)
         .subquery()
     )
+
+
+def _available(pool: Pool, signal: Signal, inherited: Sequence[int]) -> Subquery:
+    tried = _tried(pool, inherited)
     group_id = scores.c.key if signal is Signal.REPLY else scores.c.group_id
     is_new = func.max(case((tried.c.key.is_(None), 1), else_=0)).over(partition_by=group_id)
     columns = select(
@@ -174,10 +209,11 @@ def _in_pool(query: Select[*tuple[Any, ...]], pool: Pool) -> Select[*tuple[Any, 
     query = query.join_from(scores, trajectories).where(trajectories.c.trainable)
     if pool.archetype != DEFAULT_ARCHETYPE:
         query = query.where(trajectories.c.archetype == pool.archetype)
-    if pool.start:
-        query = query.where(hour >= pool.start)
-    if pool.end:
-        query = query.where(hour < pool.end)
+    query = query.where(*_in_windows(pool))
     if pool.held_out_from:
         query = query.where(hour.is_(None) | (hour < pool.held_out_from))
     return query
+
+
+def _in_windows(pool: Pool) -> list[ColumnElement[bool]]:
+    return matching(TrajectoryFilter(start=pool.start, end=pool.end))

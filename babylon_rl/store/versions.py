@@ -228,6 +228,14 @@ async def newest_version(store: Store, archetype: str) -> ModelVersion | None:
     return next((model for model in newest if model.has_adapter), None)
 
 
+async def lineage_of(store: Store, model: ModelVersion) -> list[ModelVersion]:
+    """Return a version and then its ancestors, from its parent back to the first."""
+    lineage = [model]
+    while parent := lineage[-1].parent:
+        lineage.append(await get_version(store, parent))
+    return lineage
+
+
 async def ancestry(db: Connection, version: str | None) -> list[int]:
     """Return the ids of the batches that a version and its ancestors were trained on."""
     rows = await db.execute(select(*versions.c["version", "parent", "batch_id"]))

@@ -3,13 +3,16 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from babylon_rl import deploy
+from babylon_rl import deploy, ingest, score
 from babylon_rl.errors import StoreError
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.store.database import read_only_store
-from tests.records import lines, put, row
+from babylon_rl.store.shadows import start_shadow
+from tests.records import START, WINDOW, lines, put, row
 from tests.versions import add_placeholder, judge
 
 LOOKS = (
@@ -34,8 +37,9 @@ def contents(home):
 
 
 @pytest.fixture
-def store_server():
-    return None
+def store_server(request):
+    is_asked_for = getattr(request, "param", None) == "postgres"
+    return request.getfixturevalue("postgres") if is_asked_for else None
 
 
 @pytest.fixture
@@ -78,3 +82,36 @@ async def test_status_and_models_say_why_a_version_is_not_live(store, cli):
         shown = await asyncio.to_thread(cli, command, "--home", store.home, as_json=False)
         assert "It serves 50% of agents." in shown.stdout
         assert "It waits for its trial." in shown.stdout
+
+
+async def test_status_shows_the_canary_and_the_shadow(store, cli):
+    await deploy(store, await judge(store, await add_placeholder(store)), percent=50)
+    await start_shadow(store, await add_placeholder(store))
+    words = ("status", "--home", store.home, "--archetype", "trader")
+    assert (await asyncio.to_thread(cli, *words))["canary"]["version"] == "v1.0.0"
+    shown = await asyncio.to_thread(cli, *words[:3], as_json=False)
+    assert "Canary         v1.0.0, for 50% of agents\nShadow         v1.0.1," in shown.stdout
+
+
+@pytest.mark.parametrize("store_server", ["sqlite", "postgres"], indirect=True)
+async def test_too_few_groups_is_explained_by_cause(store, configure, logs):
+    hour = timedelta(hours=1)
+    records = [
+        *(row(1, finalPnL=1), row(2, finalPnL=9)),
+        *(row(3, start=START + hour), row(4, start=START + hour)),
+        row(5, start=START + 2 * hour),
+        row(6, archetype="degen"),
+        row(7, isEvaluation=True),
+        row(8, start=datetime.now(UTC)),
+        row(9, start=START - hour),
+    ]
+    settings = configure({"training.archetype": "trader", "readiness.first_window": WINDOW})
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(*records))])
+    await score(store, settings)
+    forced = configure({"training.archetype": "trader", "readiness.force": True})
+    batch_id = await save_batch(store, await plan_training(store, forced))
+    await add_placeholder(store, archetype="trader", batch_id=batch_id)
+    plan = await plan_training(store, settings)
+    once = ("alone", "other_archetype", "not_for_training", "unscored", "other_window")
+    assert plan.causes == {"tried": 2, "tied": 2} | dict.fromkeys(once, 1)
+    assert "2 tied with the rest of their group" in plan.reason
