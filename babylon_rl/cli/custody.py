@@ -71,7 +71,7 @@ def _of_a_home_with_a_store(call: Invocation) -> Settings:
 
 
 def _show_backup(report: "BackupReport", done: str, out: Output) -> None:
-    out.say(f"{done}: {report.rows:,} rows, with {report.versions:,} versions.")
+    out.say(f"{done}. Rows: {report.rows:,}. Versions: {report.versions:,}.")
     if report.without_adapter:
         out.say(f"These have no adapter in the home: {', '.join(report.without_adapter)}.")
     for warning in report.warnings:

@@ -40,7 +40,6 @@ class BatchData(BaseModel):
     """Where the trajectories that a batch still holds came from."""
 
     agents: int
-    simulated: int
     first_hour: datetime | None
     last_hour: datetime | None
 
@@ -80,10 +79,9 @@ async def delete_batch(store: Store, batch_id: int) -> None:
 
 
 async def describe_batch(store: Store, batch_id: int) -> BatchData:
-    """Count a batch's agents and its simulated trajectories, and find the hours that it spans."""
+    """Count a batch's agents, and find the hours that it spans."""
     query = select(
         func.count(trajectories.c.agent_id.distinct()).label("agents"),
-        func.count().filter(trajectories.c.simulated).label("simulated"),
         func.min(trajectories.c.hour).label("first_hour"),
         func.max(trajectories.c.hour).label("last_hour"),
     ).join_from(batch_members, trajectories)

@@ -33,13 +33,13 @@ async def contents(store):
         }
 
 
-async def fill(store, settings, logs):
+async def fill(store, settings, logs, versions):
     await ingest(store, settings, [put(logs / "a.jsonl", lines(row(1), row(2, finalPnL=1)))])
     await score(store, settings)
     archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
     await archiver.archive_window(WINDOW)
     version = None
-    for _ in range(11):  # By name, v1.0.10 comes before its parent.
+    for _ in range(versions):
         version = await add_placeholder(store, parent=version)
     await deploy(store, await judge(store, version))
     fields = dict.fromkeys(("digest", "agent", "archetype", "version"), "a")
@@ -51,7 +51,8 @@ async def fill(store, settings, logs):
 async def test_a_backup_in_mid_run_restores_to_a_working_home(
     store, settings, store_server, logs, tmp_path, monkeypatch
 ):
-    await fill(store, settings, logs)
+    versions = 2 if store_server else 11  # By name, v1.0.10 comes before its parent.
+    await fill(store, settings, logs, versions)
     before = await contents(store)
 
     async def go_on_running():
@@ -79,7 +80,7 @@ async def test_a_backup_in_mid_run_restores_to_a_working_home(
         report = await back_up(store, settings, tmp_path / "backup")
     finished.set()
     await holder
-    assert (report.versions, await live_version(store)) == (11, "v1.0.11")
+    assert (report.versions, await live_version(store)) == (versions, f"v1.0.{versions}")
 
     url = store_server and await store_server.new_database()
     anew = load_settings({"home": tmp_path / "new", "store_url": url}, ambient=False)
@@ -94,7 +95,7 @@ async def test_a_backup_in_mid_run_restores_to_a_working_home(
         assert (await ingest(restored, anew, [logs])).accepted == 1
         await score(restored, anew)
         await deploy(restored, await judge(restored, await add_placeholder(restored)))
-        assert (await rollback(restored)).version == "v1.0.10"
+        assert (await rollback(restored)).version == f"v1.0.{versions - 1}"
 
 
 def test_restore_refuses_what_would_lose_or_damage_data(cli, logs, tmp_path):

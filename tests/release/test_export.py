@@ -81,7 +81,7 @@ async def test_the_card_gives_the_lineage_the_data_and_the_verdict(store, settin
 
     card = ModelCard(await model_card(store, model, is_merged=False))
     assert (card.data.base_model, card.data.library_name) == ("org/base", "peft")
-    assert "| exact | 7 | 2 | 0 | 2 | 2025-03-14 09:00 | 2025-03-14 09:00 | rejected |" in card.text
+    assert "| exact | 7 | 2 | 2 | 2025-03-14 09:00 | 2025-03-14 09:00 | rejected |" in card.text
     assert "\n| v1.0.0 |" in card.text
     assert "**rejected**. A test says so." in card.text
     assert "| Trained model v1.0.1 | 1 | 0.00 |" in card.text
