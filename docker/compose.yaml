@@ -14,6 +14,7 @@ x-babylon: &babylon
     BABYLON_RL_STORAGE__URL: s3://babylon-rl
     BABYLON_RL_API_KEY: ${GATEWAY_SECRET:?run make docker/.env}
     BABYLON_RL_VLLM_API_KEY: ${VLLM_SECRET:?run make docker/.env}
+    BABYLON_RL_CONSOLE_URL: ${BABYLON_RL_CONSOLE_URL:-http://127.0.0.1:${CONSOLE_PORT:-4300}}
     AWS_ENDPOINT_URL: http://minio:9000
     AWS_ACCESS_KEY_ID: babylon
     AWS_SECRET_ACCESS_KEY: ${MINIO_SECRET:?run make docker/.env}
@@ -115,6 +116,15 @@ services:
     <<: *babylon
     command: [babylon-rl, serve, --host=0.0.0.0, --port=8080]
     ports: ["127.0.0.1:${GATEWAY_PORT:-8080}:8080"]
+
+  # By default its key is Prefect's password, since whoever has that can already run anything.
+  console:
+    <<: *babylon
+    command: [babylon-rl, console, --host=0.0.0.0, --port=8080]
+    environment:
+      <<: *environment
+      BABYLON_RL_CONSOLE_KEY: ${BABYLON_RL_CONSOLE_KEY:-${PREFECT_SECRET:?}}
+    ports: ["127.0.0.1:${CONSOLE_PORT:-4300}:8080"]
 
 volumes:
   data:

@@ -34,7 +34,7 @@ async def hourly(
     if settings.game.write:
         await mirror(settings)
     await data.compact(settings)
-    return Completed(name=ending)
+    return Completed(name=ending, message=settings.console_url and f"See {settings.console_url}")
 
 
 @flow(name="backfill", persist_result=False)

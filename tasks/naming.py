@@ -32,12 +32,14 @@ async def name_after_result(flow: Flow[..., Any], flow_run: FlowRun, state: Stat
     """Add the version and the outcome to a completed run's name, and name its state likewise."""
     result: RunResult = await state.aresult()
     outcome = result.outcome.replace("_", " ")
-    named: State[None] = Completed(
-        name=outcome.title().replace(" ", ""),
-        message=f"{result.reason} The report is at {result.report_path}.",
-    )
+    where = f"The report is at {result.report_path}."
+    if result.console_url:
+        where = f"See {result.console_url}"
     async with get_client() as client:
         started_as = (await client.read_flow_run(flow_run.id)).name
         name = " ".join(filter(None, [started_as, result.version, outcome]))
+        named: State[None] = Completed(
+            name=outcome.title().replace(" ", ""), message=f"{name}: {result.reason} {where}"
+        )
         await client.update_flow_run(flow_run.id, name=name)
         await client.set_flow_run_state(flow_run.id, named, force=True)

@@ -14,10 +14,12 @@ from babylon_rl.pipeline.lifecycle import record_lost_adapters
 from babylon_rl.pipeline.next_action import NextAction, next_action
 from babylon_rl.pipeline.results import result_for, result_when_waiting
 from babylon_rl.release.deployments import sync_game_tables
+from babylon_rl.release.webhook import console_link
 from babylon_rl.settings import Settings
 from babylon_rl.store import runs
 from babylon_rl.store.database import Store, open_store
 from babylon_rl.store.leases import TRAINING, lease
+from babylon_rl.store.run_history import record_result
 from babylon_rl.store.runs import RunResult
 from babylon_rl.store.states import VersionState
 from babylon_rl.store.versions import get_version
@@ -94,7 +96,12 @@ class Run:
             name += f"-{len(self.results) + 1}"
         counts = await write_run_report(self.store, result, name)
         rows = [{"stage": step, "count": count} for step, count in counts.items()]
-        await publish("report", f"{result.reason} The report is at {result.report_path}.", rows)
+        await record_result(self.store, result, self.id)
+        result.console_url = console_link(self.settings.console_url, f"runs/{self.id}")
+        description = f"{result.reason} The report is at {result.report_path}."
+        if result.console_url:
+            description += f" [See it in the console]({result.console_url})."
+        await publish("report", description, rows)
         self.results.append(result)
 
 

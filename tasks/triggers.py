@@ -18,6 +18,7 @@ from babylon_rl.pipeline.next_action import NextAction, next_action
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store, open_store
 from babylon_rl.store.leases import TRAINING, lease_holder
+from babylon_rl.store.run_history import record_wait
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
 _STARTING = timedelta(minutes=30)
@@ -34,9 +35,15 @@ async def check_freshness(settings: Settings) -> None:
 
 @stage(10 * MINUTE)
 async def check_readiness(settings: Settings) -> bool:
-    """Tell whether a run of `train` would have anything to do, for any archetype."""
+    """Tell whether a run of `train` would have anything to do, for any archetype.
+
+    What each of the others waits for is recorded, for the console to show.
+    """
     async with open_store(settings) as store:
         actions = await _next_actions(store, settings)
+        for action in actions:
+            if not action.is_due:
+                await record_wait(store, action.archetype, action.reason)
     rows = [
         {"archetype": action.archetype, "ready": action.is_due, "reason": action.reason}
         for action in actions

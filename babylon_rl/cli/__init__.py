@@ -7,11 +7,13 @@ import os
 import sys
 
 from babylon_rl.cli import (  # noqa: F401  They add their commands.
+    console,
     custody,
     data,
     evaluation,
     experiment,
     generate,
+    history,
     loop,
     model_export,
     models,

@@ -67,6 +67,7 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
     from babylon_rl.pipeline.next_action import ActionKind, unfinished_action
     from babylon_rl.pipeline.results import result_for
     from babylon_rl.release.deployments import promote
+    from babylon_rl.store.run_history import record_result
     from babylon_rl.store.versions import get_version
 
     settings = call.settings()
@@ -80,6 +81,7 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
             await promote(store, settings, version)
         result = await result_for(store, version)
         await write_run_report(store, result, f"gate-{stored['evaluation']}")
+        await record_result(store, result)
     show_run(result, call.out)
 
 

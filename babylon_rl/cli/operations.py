@@ -11,6 +11,7 @@ from typing import Annotated
 from typer import Option
 
 from babylon_rl.cli.app import Invocation, command
+from babylon_rl.cli.console import claim_console_port, console_process
 from babylon_rl.cli.data import Sources
 from babylon_rl.cli.loop import storable_sources
 from babylon_rl.errors import SettingsError
@@ -37,13 +38,18 @@ async def up(
     apply_only: Annotated[
         bool, Option("--apply-only", help="Set the server up, start no worker, and end.")
     ] = False,
+    console_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Of the console. Default: 4300, if it is free.")
+    ] = None,
 ) -> None:
-    """Run every hour: start Prefect and its workers, with the deployments and the schedule."""
+    """Run every hour: start Prefect, its workers and the console, and apply the schedule."""
     from babylon_rl.operations.server import prefect_server, server_url
 
     if unknown := set(worker or ()) - set(plan.POOLS):
         raise SettingsError(f"There is no pool {min(unknown)}. Name {' or '.join(plan.POOLS)}.")
     stored = storable_sources(call, sources)
+    has_console = not apply_only and plan.CPU_POOL in (worker or plan.POOLS)
+    console_port = claim_console_port(call, console_port) if has_console else None
     settings = call.settings()
     async with open_store(settings):
         pass  # A store that cannot be opened should say so now, and not in an hour.
@@ -59,6 +65,8 @@ async def up(
             own_port = None if (apply_only or worker) and server_url(settings.home) else port
             server = prefect_server(settings.home, own_port, settings.retention.log_days)
             url = await stack.enter_async_context(server)
+            if console_port:
+                await stack.enter_async_context(console_process(call, console_port))
             from babylon_rl.operations.apply import apply
 
             types = await apply(settings, stored, pools)
@@ -93,7 +101,10 @@ def _announce(call: Invocation, settings: Settings, url: str, workers: list[str]
         f"  PREFECT_API_URL={url} prefect deployment run {training} --watch\n"
         f"Workers here: {', '.join(workers) or 'none'}. Logs are in {settings.home / 'prefect'}."
     )
-    call.out.result({"ui_url": ui, "api_url": url, "deployment": training, "workers": workers})
+    if settings.console_url:
+        call.out.say(f"The console is at {settings.console_url}")
+    addresses = {"ui_url": ui, "api_url": url, "console_url": settings.console_url}
+    call.out.result(addresses | {"deployment": training, "workers": workers})
     sys.stdout.flush()
 
 

@@ -11,6 +11,7 @@ from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.records import keys_after, newest_record_id
 from babylon_rl.store.staging import TrajectoryFacts
+from babylon_rl.store.trajectories import queue_hours
 
 _RECORDS_AT_ONCE = 200
 
@@ -63,6 +64,9 @@ async def link_outstanding(store: Store) -> None:
             unlinked = [key for key in dict.fromkeys(keys.values()) if key not in linked]
             loaded = await load_trajectories(db, unlinked)
             await link_calls(db, {key: digests_of(loaded[key]) for key in unlinked})
+            if newly_linked := await linked_keys(db, unlinked):
+                # Their windows' stats say who served them, and so have to be counted again.
+                await queue_hours(db, {loaded[key].hour for key in newly_linked})
             await move_cursor(db, CURSOR, {"id": max(keys)})
 
 

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from babylon_rl.release.webhook import send_alert
+from babylon_rl.release.webhook import console_link, send_alert
 from babylon_rl.settings import Settings
 from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import Store
@@ -23,7 +23,8 @@ async def alert_on_rejections(store: Store, settings: Settings, model: ModelVers
             f"The last was {model.version}: {model.reason}"
         )
         details = {"version": model.version, "archetype": model.archetype, "count": count}
-        await send_alert(settings.webhook_url, "rejections", text, **details)
+        link = console_link(settings.console_url, f"versions/{model.version}")
+        await send_alert(settings.webhook_url, "rejections", text, link, **details)
 
 
 async def alert_on_stale_data(store: Store, settings: Settings) -> None:
@@ -40,6 +41,7 @@ async def alert_on_stale_data(store: Store, settings: Settings) -> None:
         f"The newest trajectory is {hours:,.0f} hours old. Check that the game is logging, "
         "and see `babylon-rl rejects`."
     )
-    if await send_alert(settings.webhook_url, "stale_data", text, newest=newest.isoformat()):
+    link = console_link(settings.console_url, "data")
+    if await send_alert(settings.webhook_url, "stale_data", text, link, newest=newest.isoformat()):
         async with store.write() as db:
             await move_cursor(db, _STALE_DATA, {"newest": newest.isoformat()})

@@ -12,7 +12,7 @@ from scipy.stats import permutation_test, rankdata
 from babylon_rl.errors import BabylonError
 from babylon_rl.release.deployments import move_canary
 from babylon_rl.release.settings import ReleaseSettings
-from babylon_rl.release.webhook import send_alert
+from babylon_rl.release.webhook import console_link, send_alert
 from babylon_rl.settings import CanarySettings
 from babylon_rl.store.canaries import (
     AgentRecord,
@@ -126,7 +126,8 @@ async def watch(store: Store, settings: ReleaseSettings) -> list[dict[str, objec
             if (await current_routes(store))[route.archetype].reason != decision.reason:
                 continue
             text = f"{route.canary}: {decision.action}. {decision.reason}"
-            await send_alert(settings.webhook_url, "canary", text, **item)
+            link = console_link(settings.console_url, f"versions/{route.canary}")
+            await send_alert(settings.webhook_url, "canary", text, link, **item)
         news.append(item)
     if failures:
         raise failures[0]

@@ -8,7 +8,7 @@ from babylon_rl.errors import BabylonError, RegistryError, SettingsError
 from babylon_rl.release.lifecycle import descendants_to_taint, follow_deployment
 from babylon_rl.release.replicas import make_ready
 from babylon_rl.release.settings import ReleaseSettings
-from babylon_rl.release.webhook import send_alert
+from babylon_rl.release.webhook import console_link, send_alert
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.adapters import is_available
 from babylon_rl.store.database import Connection, Store
@@ -257,6 +257,7 @@ async def _alert(settings: ReleaseSettings, before: Routes, after: Deployment) -
         settings.webhook_url,
         event,
         f"{text} {after.reason or ''}".strip(),
+        console_link(settings.console_url, f"versions/{version.partition(',')[0]}"),
         version=version,
         archetype=archetype,
         action=after.action,

@@ -9,13 +9,22 @@ from pydantic import SecretStr
 logger = logging.getLogger(__name__)
 
 
-async def send_alert(url: SecretStr | None, event: str, text: str, **details: object) -> bool:
+def console_link(console_url: str | None, page: str) -> str | None:
+    """Return the address of one of the console's pages, if it is known where the console is."""
+    return console_url and f"{console_url.rstrip('/')}/{page}"
+
+
+async def send_alert(
+    url: SecretStr | None, event: str, text: str, link: str | None = None, **details: object
+) -> bool:
     """Post an alert if there is a webhook, and tell whether it arrived. A failure is only logged.
 
     The text is escaped as Slack asks, so that a reason cannot hold a link or ping a channel.
     """
     if url is None:
         return False
+    if link:
+        text, details = f"{text} {link}", details | {"link": link}
     body = {**details, "event": event, "text": html.escape(text, quote=False)}
     try:
         async with httpx.AsyncClient() as client:

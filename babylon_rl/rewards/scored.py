@@ -8,6 +8,7 @@ from statistics import fmean
 
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.game.decision import Decision, Settlement, TradeState
+from babylon_rl.game.orders import Refusal
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import Archetype
@@ -123,6 +124,8 @@ class ScoredTrajectory:
             advantage=scored.advantage,
             lists_actions=in_hindsight and scored.lists_actions,
             demonstration=is_bare and self.dropped is DropReason.NO_REWARD,
+            action=decision.intent.action.name if decision.intent else Refusal.UNREADABLE.value,
+            prompt_chars=len(decision.prompt.system) + len(decision.prompt.user),
         )
 
 

@@ -7,6 +7,7 @@ A run does only what is outstanding, in three steps:
 3. Groups that the judge has not scored are tried again, for as long as its budget lasts.
 
 Each step starts with the newest window, so that the judge's budget goes to what will be trained on.
+A window whose scores have changed then has its stats counted again, for the console.
 """
 
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -23,7 +24,7 @@ from babylon_rl.rewards.report import ScoreReport
 from babylon_rl.rewards.scored import ScoredGroup
 from babylon_rl.rewards.scorer import Scorer
 from babylon_rl.rewards.settings import ScoringSettings
-from babylon_rl.store import score_queue
+from babylon_rl.store import score_queue, window_stats
 from babylon_rl.store.database import Connection, Store, pages
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ async def score(store: Store, settings: ScoringSettings) -> ScoreReport:
         if judge:
             await run.judge_backlog(judge)
             run.report.judge = judge.usage
+    await window_stats.count_outstanding(store)
     run.report.log_warnings()
     return run.report
 
@@ -80,8 +82,11 @@ class _ScoringRun:
                 is_due = await score_queue.needs_scoring(db, span, self.scorer.rules)
             if is_due:
                 await self._score_window(window)
+            async with self.store.read() as db:
+                stats = await window_stats.count_stats(db, span)
             async with self.store.write() as db:
                 await score_queue.finish_window(db, span, self.scorer.rules)
+                await window_stats.save_stats(db, span, stats)
 
     async def score_due_groups(self) -> None:
         """Score again each group in which a trade has a new result, or has stopped waiting."""
@@ -146,6 +151,7 @@ class _ScoringRun:
         scores = [score for group in groups for score in group.scores(self.scorer.rules, window_id)]
         trades = [trade for group in groups for trade in group.trades()]
         await score_queue.save_scores(db, scores, trades)
+        await window_stats.save_stats(db, window.span if window else None, None)
 
 
 def _newest_first(window_ids: Iterable[str | None]) -> list[str | None]:

@@ -31,7 +31,7 @@ from babylon_rl.settings.training import (
     VllmSettings,
     WandbSettings,
 )
-from babylon_rl.settings.whole import SECRETS, Settings
+from babylon_rl.settings.whole import SECRETS, Settings, dotted_settings
 
 __all__ = [
     "DEFAULT_ARCHETYPE",
@@ -61,5 +61,6 @@ __all__ = [
     "bearer",
     "built_in_profiles",
     "comma_separated",
+    "dotted_settings",
     "load_settings",
 ]

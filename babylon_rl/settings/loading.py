@@ -27,6 +27,7 @@ _REACH_PRODUCTION = (
     "database_url",
     "judge_api_key",
     "webhook_url",
+    "console_url",
     "storage",
     "game",
     "vllm",

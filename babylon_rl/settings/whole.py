@@ -1,5 +1,6 @@
 """All the settings, as one object."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
-from babylon_rl.settings.fields import ENV_PREFIX, AbsolutePath, Places, Secret, secret_text
+from babylon_rl.settings.fields import ENV_PREFIX, AbsolutePath, Places, Secret, Url, secret_text
 from babylon_rl.settings.job import JobSettings
 from babylon_rl.settings.operations import AlertSettings, RetentionSettings
 from babylon_rl.settings.release import (
@@ -45,6 +46,7 @@ SECRETS = (
     "agent_keys",
     "fallback_api_key",
     "webhook_url",
+    "console_key",
 )
 
 
@@ -87,6 +89,11 @@ class Settings(BaseSettings):
     """The key for `serve.fallback_url`."""
     webhook_url: Secret = None
     """[Alerts](operating.md#alerts) are posted to this URL as JSON that Slack accepts."""
+    console_url: Url | None = None
+    """Where [the console](console.md) is reached, for the links in Prefect and in alerts. `up` sets
+    it to the console that it serves."""
+    console_key: Secret = None
+    """The key that the console's visitors must give. It needs one to listen beyond loopback."""
     ingest: IngestSettings = IngestSettings()
     windows: WindowSettings = WindowSettings()
     rules: GameRules = GameRules()
@@ -137,10 +144,15 @@ class Settings(BaseSettings):
 
     def dotted(self) -> dict[str, Any]:
         """Return the public settings under the names that `--set` takes."""
-        flat: dict[str, Any] = {}
-        for name, value in self.public().items():
-            if isinstance(value, dict):
-                flat |= {f"{name}.{key}": inner for key, inner in value.items()}
-            else:
-                flat[name] = value
-        return flat
+        return dotted_settings(self.public())
+
+
+def dotted_settings(public: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten settings, as a run or a version stores them, to the names that `--set` takes."""
+    flat: dict[str, Any] = {}
+    for name, value in public.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            flat[name] = value
+    return flat

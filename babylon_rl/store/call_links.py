@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import bindparam, case, func, select, update
 
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.tables import calls
+from babylon_rl.store.tables import calls, trajectories
+
+SEVERAL = "several"
+"""A trajectory's `served_by`, if more than one version answered its calls."""
 
 CURSOR = "calls joined"
 """It holds the id of the last record whose calls have been linked."""
@@ -35,7 +38,7 @@ async def linked_keys(db: Connection, keys: Sequence[str]) -> set[str]:
 
 
 async def link_calls(db: Connection, digests_by_key: Mapping[str, Sequence[str]]) -> None:
-    """Link served calls to trajectories by their digests.
+    """Link served calls to trajectories by their digests, and note who served each trajectory.
 
     Two agents can make the very same call, so each trajectory takes one that is still free.
     """
@@ -47,8 +50,17 @@ async def link_calls(db: Connection, digests_by_key: Mapping[str, Sequence[str]]
     free = select(func.min(calls.c.id)).where(
         calls.c.digest == bindparam("wanted"), calls.c.key.is_(None)
     )
-    if links:
-        await db.execute(update(calls).where(calls.c.id == free.scalar_subquery()), links)
+    if not links:
+        return
+    await db.execute(update(calls).where(calls.c.id == free.scalar_subquery()), links)
+    first, last = func.min(calls.c.version), func.max(calls.c.version)
+    server = select(case((first < last, SEVERAL), else_=first)).where(
+        calls.c.key == trajectories.c.key
+    )
+    served_by = func.coalesce(server.scalar_subquery(), trajectories.c.served_by)
+    for page in pages(list(digests_by_key)):
+        linked = update(trajectories).where(trajectories.c.key.in_(page))
+        await db.execute(linked.values(served_by=served_by))
 
 
 async def served_tokens(db: Connection, keys: Sequence[str]) -> dict[tuple[str, str], CallTokens]:

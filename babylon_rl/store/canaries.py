@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Integer, cast, func, insert, select
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, Routes, read_routes
-from babylon_rl.store.scores import Basis, read_decisions
+from babylon_rl.store.scores import Basis, read_decisions, realised_pnl
 from babylon_rl.store.tables import calls, evaluations, scores, trajectories
 
 CanaryAction = Literal["wait", "widen", "roll back"]
@@ -84,13 +84,10 @@ async def agent_records(store: Store, stage: Deployment) -> dict[str, AgentRecor
             .where(scores.c.waiting == 0)
         )
         for row in await db.execute(earned):
-            if row.basis == Basis.HINDSIGHT:
-                decisions = read_decisions(row.decisions)
-                profits[row.agent].append(sum(decision.profit or 0 for decision in decisions))
-                settled[row.agent] += bool(row.settled)
-            elif row.pnl is not None:
-                profits[row.agent].append(row.pnl)
-                settled[row.agent] += 1
+            pnl = realised_pnl(row.basis, read_decisions(row.decisions), row.pnl)
+            if pnl is not None:
+                profits[row.agent].append(pnl)
+                settled[row.agent] += row.basis != Basis.HINDSIGHT or bool(row.settled)
     return {
         agent: AgentRecord(
             calls=count,

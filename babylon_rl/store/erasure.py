@@ -37,6 +37,7 @@ _MAY_NAME_AN_AGENT = (
     *tables.deployments.c["agents", "reason"],
     *tables.versions.c["settings", "reason", "state_reason"],
     *tables.runs.c["settings", "reason"],
+    tables.run_results.c.reason,
     tables.transitions.c.reason,
     tables.evaluations.c.result,
 )

@@ -134,6 +134,12 @@ async def count_rejects(db: Connection, sources: Sequence[str]) -> list[RejectCo
     return counts
 
 
+async def rejects_by_code(db: Connection) -> dict[str, int]:
+    """Count the rejects of each cause."""
+    query = select(rejects.c.code, func.count()).group_by(rejects.c.code)
+    return dict((await db.execute(query)).all())
+
+
 async def all_rejects(db: Connection) -> AsyncIterator[Reject]:
     """Yield every reject, by source and then by position."""
     source, position = rejects.c.source, rejects.c.position

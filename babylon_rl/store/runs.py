@@ -1,7 +1,7 @@
 """Each run of the loop: the settings that it resolved, and how it ended."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,7 +10,7 @@ from sqlalchemy import delete, insert, select, update
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Store
 from babylon_rl.store.states import VersionState
-from babylon_rl.store.tables import runs
+from babylon_rl.store.tables import run_results, runs
 
 NOT_READY = "not_ready"
 PLAYERS = ("candidate", "incumbent", "scripted", "oracle")
@@ -36,6 +36,8 @@ class RunResult(BaseModel):
     evidence_reason: str | None = None
     benchmark: dict[str, Any] | None = None
     report_path: str | None = None
+    console_url: str | None = None
+    """The run's page in the console, if the setting `console_url` says where that is."""
     others: list["RunResult"] = []
     """The run's results for other versions and archetypes."""
 
@@ -62,10 +64,9 @@ async def start_run(store: Store, settings: Mapping[str, Any], run_id: str) -> N
 
 async def end_run(store: Store, run_id: str, outcome: str, reason: str) -> None:
     """Record how a run ended."""
+    ending = {"outcome": outcome, "reason": reason, "ended_at": datetime.now(UTC)}
     async with store.write() as db:
-        await db.execute(
-            update(runs).where(runs.c.id == run_id).values(outcome=outcome, reason=reason)
-        )
+        await db.execute(update(runs).where(runs.c.id == run_id).values(ending))
 
 
 async def last_run(store: Store) -> RunRecord | None:
@@ -82,3 +83,4 @@ async def delete_ended_runs(store: Store, before: datetime) -> None:
         await db.execute(
             delete(runs).where(runs.c.created_at < before, runs.c.outcome.is_not(None))
         )
+        await db.execute(delete(run_results).where(run_results.c.created_at < before))

@@ -69,6 +69,9 @@ class DecisionScore(BaseModel):
     """Whether the other actions at its prompt can be listed and paid, as exact GRPO needs."""
     demonstration: bool = False
     """Whether it can never have a reward, so that only imitation can learn from it."""
+    action: str | None = Field(None, exclude_if=_is_none)
+    """The name of the action that the reply asks for, or `unreadable`."""
+    prompt_chars: int | None = Field(None, exclude_if=_is_none)
     listed_markets: list[str] | None = Field(None, exclude_if=_is_none)
     """On a batch member's first decision, every cluster whose result training was shown."""
 
@@ -120,6 +123,15 @@ def read_decisions(stored: Any) -> list[DecisionScore]:
 def dump_decisions(decisions: list[DecisionScore]) -> Any:
     """Turn records into the value of a `decisions` column."""
     return _DECISIONS.dump_python(decisions, mode="json")
+
+
+def realised_pnl(
+    basis: Basis, decisions: Sequence[DecisionScore], logged_pnl: float | None
+) -> float | None:
+    """Return what a trajectory made: in hindsight its trades' profits, else what its log says."""
+    if basis == Basis.HINDSIGHT:
+        return sum(decision.profit or 0 for decision in decisions)
+    return logged_pnl
 
 
 async def get_scores(db: Connection, keys: Sequence[str]) -> dict[str, Score]:

@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from babylon_rl.store.call_tokens import PackedTokens
 
-REVISION = "0009"
+REVISION = "0010"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -113,7 +113,8 @@ staged_originals = Table(
     "staged_originals", metadata, _given_id(), _required("payload", LargeBinary)
 )
 
-# A summary of each accepted trajectory, keyed by its fingerprint.
+# A summary of each accepted trajectory, keyed by its fingerprint. `served_by` is who answered its
+# calls at the gateway, which is kept here because the records of calls expire.
 trajectories = Table(
     "trajectories",
     metadata,
@@ -132,6 +133,8 @@ trajectories = Table(
     _required("is_evaluation", Boolean),
     _required("simulated", Boolean, index=True),
     _required("trainable", Boolean),
+    Column("served_by", Text),
+    Index("ix_trajectories_agent_id_hour", "agent_id", "hour"),
 )
 
 # The originals, compressed, one for each scoring of a trajectory. Never changed.
@@ -151,6 +154,7 @@ ungrouped_hours = Table("ungrouped_hours", metadata, _serial(), Column("hour", U
 
 # Each window that has trajectories. The one with no start gathers those that have no time.
 # `scored_under` is the rules that all its scores were made under, until its trajectories change.
+# `stats` is what its scores add up to, and is null from when they change until it is counted again.
 windows = Table(
     "windows",
     metadata,
@@ -165,6 +169,7 @@ windows = Table(
     Column("mean_pnl", Double),
     Column("max_pnl", Double),
     Column("scored_under", Text),
+    Column("stats", JSON(none_as_null=True)),
 )
 
 # The zstd dictionaries that compacted records name, by a digest of their content.
@@ -179,7 +184,7 @@ rejects = Table(
     Column("trajectory_id", Text),
     Column("key", Text, index=True),
     Column("revision", Text),
-    _required("code", Text),
+    _required("code", Text, index=True),
     _required("reason", Text),
     Column("setting", Text),
     Column("rules", Text, index=True),
@@ -402,6 +407,8 @@ versions = Table(
     Column("state", Text, nullable=False, server_default=""),
     Column("state_reason", Text, nullable=False, server_default=""),
     Column("incumbent", Text),
+    Index("ix_versions_created_at", "created_at"),
+    Index("ix_versions_state", "state"),
 )
 
 # Each entry of a version into a state. Only ever added to.
@@ -496,5 +503,21 @@ runs = Table(
     _required("settings", JSON),
     Column("outcome", Text),
     Column("reason", Text),
+    _created(),
+    Column("ended_at", UtcTime),
+)
+
+# What a run concluded about each version or archetype. `report` is the name of its report's file.
+# The command `gate` and the hourly check for work are no runs, so their rows have no `run_id`.
+run_results = Table(
+    "run_results",
+    metadata,
+    _serial(),
+    Column("run_id", Text, index=True),
+    _required("archetype", Text),
+    Column("version", Text, index=True),
+    _required("outcome", Text),
+    _required("reason", Text),
+    Column("report", Text),
     _created(),
 )

@@ -59,7 +59,8 @@ async def grouped_length(db: Connection) -> int | None:
 
 async def all_windows(db: Connection) -> list[StoredWindow]:
     """Return the stored windows."""
-    return [StoredWindow(**row) for row in (await db.execute(select(windows))).mappings()]
+    rows = await db.execute(select(*windows.c[tuple(StoredWindow.model_fields)]))
+    return [StoredWindow(**row) for row in rows.mappings()]
 
 
 async def closed_starts(db: Connection) -> set[datetime | None]:

@@ -42,6 +42,7 @@ from babylon_rl.store.deployments import live_version
 from babylon_rl.store.evaluations import list_evaluations
 from babylon_rl.store.leases import TRAINING, lease, lease_holder
 from babylon_rl.store.postgres import Postgres
+from babylon_rl.store.run_history import latest_results, list_runs
 from babylon_rl.store.runs import last_run
 from babylon_rl.store.tables import batch_members, trajectories
 from babylon_rl.store.versions import list_versions
@@ -283,14 +284,23 @@ async def test_one_archetypes_failure_does_not_hold_up_the_next(run, store, monk
     assert [model.archetype for model in await list_versions(store)] == ["default"]
 
 
-async def test_prefect_shows_a_runs_profile_version_verdict_and_progress(small, logs, caplog):
+async def test_prefect_shows_a_runs_profile_version_verdict_and_progress(
+    small, logs, store, caplog
+):
+    small |= {"console_url": "http://127.0.0.1:4300/"}
     options = {"max_steps": 2, "judge_only": True}
     state = await train([str(logs)], "cpu", small, options, return_state=True)
     async with get_client() as client:
         shown = await client.read_flow_run(state.state_details.flow_run_id)
     assert re.fullmatch(r"cpu \d\d-\d\d \d\d:\d\d v1.0.0 rejected", shown.name)
     assert (shown.state.name, shown.state.is_completed()) == ("Rejected", True)
-    assert "The report is at" in shown.state.message
+    link = f"http://127.0.0.1:4300/runs/{shown.id}"
+    assert shown.state.message.startswith(shown.name)
+    assert shown.state.message.endswith(link)
+    assert link in (await Artifact.aget("report")).description
+    (listed,) = await list_runs(store, run_id=str(shown.id))
+    assert (listed.profile, listed.versions, listed.outcome) == ("cpu", ["v1.0.0"], "rejected")
+    assert (store.home / "reports" / listed.results[0].report).is_file()
     assert "Training: 2 of 2." in caplog.text
 
 
@@ -357,6 +367,7 @@ async def test_an_hour_starts_a_training_only_if_there_is_work_and_nobody_has_it
     triggered, small, logs, store
 ):
     await hourly([str(logs)], "cpu", small | {"readiness.min_groups": 100})
+    assert "readiness.min_groups" in (await latest_results(store))["default"].reason
     async with lease(store, TRAINING):
         await hourly([str(logs)], "cpu", small)
     assert await triggered() == []

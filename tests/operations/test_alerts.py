@@ -53,6 +53,14 @@ async def test_a_promotion_and_a_rollback_are_posted_and_a_reason_stays_text(
     ]
 
 
+async def test_an_alert_links_to_the_console(store, settings, webhook):
+    linked = settings.model_copy(update={"console_url": "https://rl.example/"})
+    await promote(store, linked, await judge(store, await add_placeholder(store)))
+    (alert,) = webhook.heard
+    assert alert["link"] == "https://rl.example/versions/v1.0.0"
+    assert alert["text"].endswith(alert["link"])
+
+
 async def test_a_webhook_that_fails_stops_no_deploy_and_its_url_is_not_logged(
     store, webhook, caplog
 ):

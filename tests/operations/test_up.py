@@ -12,6 +12,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import boto3
+import httpx
 import pytest
 from prefect.client.base import PrefectHttpxSyncClient
 from starlette.applications import Starlette
@@ -94,6 +95,7 @@ def up(postgres, minio, tiny_model, wheel, tmp_path_factory):
     env |= {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2", "CUDA_VISIBLE_DEVICES": ""}
     env |= {"BABYLON_RL_STORE_URL": asyncio.run(postgres.new_database())}
     command = [*PROGRAM, "up", "--port", str(port := free_port()), "--json"]
+    command += ["--console-port", str(free_port())]
     exported = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
     with webhook() as (env["BABYLON_RL_WEBHOOK_URL"], hooks):
         process = subprocess.Popen(command, cwd=folder, env=env | exported, stdout=subprocess.PIPE)
@@ -134,6 +136,9 @@ def test_a_deployment_trains_from_the_games_database_to_an_adapter_in_the_bucket
         f"{up.said['ui_url']}/v2/runs/flow-run/{up.runs('train/cpu')[0]['id']}?tab=Artifacts", read
     )
     assert all(key in text for key in ("ingest", "score", "fit", "archive", "benchmark", "gate"))
+    link = up.runs("train/cpu")[0]["state"]["message"].split()[-1]
+    assert link.startswith(up.said["console_url"])
+    assert "v1.0.0" in httpx.get(link, trust_env=False).raise_for_status().text
 
 
 def test_the_schedule_fires_and_an_hour_with_nothing_to_train_starts_nothing(up):

@@ -1,0 +1,187 @@
+"""A simulated week of the loop: promotions, rejections, a rollback, a canary and a shadow.
+
+The logs, the scores, the trials, the verdicts, the deploys and the reports are the real code's.
+Nothing is trained: rules play for the versions, and their training curves are made up.
+"""
+
+import json
+import math
+import random
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
+from uuid import uuid4
+
+from sqlalchemy import select, update
+
+from babylon_rl import deploy, ingest, open_store, rollback
+from babylon_rl.evaluation.players import ModelPool
+from babylon_rl.evaluation.report import write_run_report
+from babylon_rl.evaluation.runner import baseline
+from babylon_rl.game.chat import Reply
+from babylon_rl.ingestion.calls import call_digest
+from babylon_rl.pipeline import trial
+from babylon_rl.pipeline.readiness import plan_training
+from babylon_rl.pipeline.results import result_for
+from babylon_rl.release.deployments import promote
+from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play
+from babylon_rl.store import runs, tables
+from babylon_rl.store.batches import create_batch
+from babylon_rl.store.deployments import live_version
+from babylon_rl.store.run_history import record_result, record_wait
+from babylon_rl.store.served_calls import ServedCall, add_calls
+from babylon_rl.store.shadows import start_shadow
+from babylon_rl.store.training_pool import Signal
+from babylon_rl.store.versions import register
+from tests.players import always
+
+MARKUP = '</pre></a><img src="x.png"><script>document.title = "owned"</script>'
+MARKED_AGENT = '"><script>document.title = "owned"</script>'
+HOURS = 138
+ERAS = [
+    ("base", HOURS, 108, 0.1),
+    ("v1.0.1", 108, 76, 0.55),
+    ("v1.0.3", 76, 58, 0.0),
+    ("v1.0.1", 58, 34, 0.55),
+    ("v1.0.5", 34, 0, 0.8),
+]
+"""Who served the agents, from and until how many hours ago, and with what skill."""
+_DATED = ("runs", "run_results", "batches", "versions", "transitions", "deployments", "evaluations")
+
+
+@dataclass
+class Week:
+    """Plays the week's events in order, and dates each as if it had happened at its hour."""
+
+    store: object
+    now: datetime
+
+    async def date_back(self, hours_ago, minutes=6):
+        time = self.now.replace(minute=minutes, second=0) - timedelta(hours=hours_ago)
+        async with self.store.write() as db:
+            for table in (tables.metadata.tables[name] for name in _DATED):
+                fresh = update(table).where(table.c.created_at >= self.now)
+                await db.execute(fresh.values(created_at=time))
+            ended = update(tables.runs).where(tables.runs.c.ended_at >= self.now)
+            await db.execute(ended.values(ended_at=time + timedelta(minutes=9 + hours_ago % 7)))
+
+    async def add_version(self, hours_ago, learning_rate):
+        store, base = self.store, self.store.opened_with
+        training = base.training.model_copy(update={"learning_rate": learning_rate})
+        settings = base.model_copy(update={"training": training})
+        is_past = tables.trajectories.c.hour < self.now - timedelta(hours=hours_ago)
+        async with store.read() as db:
+            keys = list(await db.scalars(select(tables.trajectories.c.key).where(is_past)))
+        batch = await create_batch(store, await live_version(store), keys, Signal.OUTCOME)
+        (adapter := store.home / f"models/.{uuid4().hex}/adapter").mkdir(parents=True)
+        (adapter / "adapter_model.safetensors").touch()
+        return await register(store, settings.public(), batch, adapter, metrics(learning_rate))
+
+    async def run(self, hours_ago, learning_rate, player, percent=None):
+        store, settings, run_id = self.store, self.store.opened_with, str(uuid4())
+        await runs.start_run(store, settings.public(), run_id)
+        version = await self.add_version(hours_ago, learning_rate)
+
+        def choose(_, model):
+            is_candidate = model.adapter and model.adapter.name.startswith(version)
+            return player if is_candidate else baseline("nothing")
+
+        with patch.object(ModelPool, "player", choose):
+            await trial.benchmark(store, settings, version)
+        await trial.gate(store, settings, version)
+        await (
+            deploy(store, version, percent=percent)
+            if percent
+            else promote(store, settings, version)
+        )
+        result = await result_for(store, version)
+        await write_run_report(store, result, version)
+        await record_result(store, result, run_id)
+        await runs.end_run(store, run_id, result.outcome, result.reason)
+        await self.date_back(hours_ago)
+
+
+def metrics(learning_rate, steps=175):
+    rng, curve = random.Random(learning_rate), []
+    for step in range(1, steps + 1):
+        learnt = 1 - math.exp(-step * learning_rate * 40)
+        curve.append(
+            {
+                "step": step,
+                "loss": 0.9 - 0.7 * learnt + rng.gauss(0, 0.03),
+                "expected_reward": 0.3 * learnt + rng.gauss(0, 0.02),
+                "validation_reward": None if step % 25 else 0.26 * learnt,
+                "entropy": 2.1 - learnt + rng.gauss(0, 0.04),
+                "grad_norm": rng.lognormvariate(0, 0.3),
+                "learning_rate": learning_rate * min(step / 10, 1 - step / (steps + 20)),
+            }
+        )
+    totals = {"steps": steps, "tokens": 900 * steps, "seconds": 420.0, "prompt_tokens": 200}
+    return totals | {"curve": curve}
+
+
+async def write_logs(store, folder, now, decisions_an_hour, marked):
+    """Write each era's logs, and record their calls as the gateway would have."""
+    this_hour = now.replace(minute=0, second=0, microsecond=0)
+    for seed, (version, first, last, skill) in enumerate(ERAS):
+        hours, end = first - last, this_hour - timedelta(hours=last)
+        size = {"hours": hours, "decisions": round(hours * decisions_an_hour)}
+        size |= {"open_markets": 3, "market_minutes": (60, 240)}
+        played = play(LiveOptions(seed=seed, end=end, skill=skill, **size))
+        if marked and not seed:
+            mark(played.tables["trajectories"][0])
+        write_folder(played, folder / f"era-{seed}")
+        facts = {"agent": "any", "archetype": "default", "fate": "answered", "tokens": None}
+        served = [
+            ServedCall(
+                digest=call_digest(truth.prompt.system, truth.prompt.user, truth.reply),
+                version=version,
+                created_at=truth.time,
+                **facts,
+            )
+            for truth in played.truths
+        ]
+        await add_calls(store, served)
+    (folder / "era-0/broken.json").write_text('{"trajectoryId": ')
+
+
+def mark(row):
+    """Put markup in every part of a trajectory that an agent or its owner chooses."""
+    steps = json.loads(row["stepsJson"])
+    for call in steps[0]["llmCalls"]:
+        for part in ("systemPrompt", "userPrompt", "response"):
+            call[part] = f"{MARKUP}\n{call[part]}"
+    row |= {"stepsJson": json.dumps(steps), "agentId": MARKED_AGENT, "archetype": MARKUP}
+    row |= {"trajectoryId": MARKUP}
+
+
+async def play_week(settings, folder, decisions_an_hour=1.5, marked=True):
+    """Fill a home. Its settings must have the gate judge by scenarios."""
+    async with open_store(settings) as store:
+        week = Week(store, datetime.now(UTC))
+        await write_logs(store, folder, week.now, decisions_an_hour, marked)
+        await ingest(store, settings, [folder])
+        await score(store, settings)
+        oracle, nonsense = baseline("oracle"), always(Reply(MARKUP if marked else "Buy the dip."))
+        await week.run(122, 5e-3, nonsense)
+        await week.run(108, 5e-4, oracle)
+        await week.run(93, 2e-3, nonsense)
+        await week.run(76, 1e-3, oracle)
+        await rollback(store, MARKUP if marked else "Its agents ignore the news.")
+        await week.date_back(58)
+        await week.run(47, 3e-3, nonsense)
+        await runs.start_run(store, settings.public(), run_id := str(uuid4()))
+        await runs.end_run(store, run_id, "failed", "vLLM did not answer. Check that it is up.")
+        await week.date_back(40)
+        await week.run(34, 5e-4, oracle)
+        await week.run(6, 3e-4, oracle, percent=25)
+        await start_shadow(store, await week.add_version(3, 2e-4))
+        await week.date_back(3)
+        choosy = settings.readiness.model_copy(update={"min_groups": 50})
+        plan = await plan_training(store, settings.model_copy(update={"readiness": choosy}))
+        for hours_ago in range(HOURS, 0, -1) if not marked else [1]:
+            await record_wait(store, "default", plan.reason)
+            await week.date_back(hours_ago)
