@@ -22,7 +22,6 @@ from babylon_rl.errors import BabylonError
 from babylon_rl.game.chat import Prompt
 from babylon_rl.settings import Settings, built_in_profiles, load_settings
 from babylon_rl.training.action_lists import ActionList, ListedAction
-from babylon_rl.training.agreement import largest_gap
 from babylon_rl.training.estimates import training_memory
 from babylon_rl.training.job import Job
 from babylon_rl.training.launch import run_job
@@ -92,7 +91,7 @@ def check(profile: str, args: argparse.Namespace, folder: Path) -> tuple[list[st
         f"{gaps['logprob_gap']:.1g}",
         f"{gaps['gradient_gap']:.1g}",
     ]
-    if not all(gap <= largest_gap(settings.hardware) for gap in gaps.values()):
+    if not all(gap <= metrics["largest_gap"] for gap in gaps.values()):
         return figures, "The fast path disagrees with the model."
     if peak and peak > estimate:
         return figures, "The peak is above the estimate."

@@ -4,8 +4,14 @@ Both get the same tokens, weights and LoRA shape. TRL runs without gradient chec
 tried at each micro-batch size, with samples sorted by length so that padding is least; its fastest
 counts, and its memory is measured there. Generation and the optimizer are left out on both sides.
 
-The floor is 4 x parameters x distinct tokens, with the head for reply tokens only, over the rate
-of a large matrix product. Memory is the peak of tensors allocated in the pass, beyond the weights.
+The floor is the arithmetic that no method can skip, over the rate of a large matrix product. That
+is 4 x parameters for each distinct token, the head for each that predicts a reply, and 12 x the
+attention's width for each pair of a token and one that it sees. Memory is the peak of tensors
+allocated in the pass, beyond the weights.
+
+On a CPU, TRL takes the replies of the `live` shape one at a time, each with the whole prompt. That
+would take many minutes, so one is timed and counted for all. Where the CPU has bfloat16, our step
+is also timed in that, and its log-probabilities are compared with float32's, as transformers' are.
 """
 
 import argparse
@@ -23,11 +29,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl import GRPOTrainer
 
+from babylon_rl.models.loading import cpu_has_bfloat16
 from babylon_rl.models.prefix_tree.selection import candidates, select_attention
 from babylon_rl.settings import Settings, load_settings
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.learner import add_lora
-from babylon_rl.training.packing import distinct_tokens, in_order
+from babylon_rl.training.logprobs import packed_logprobs, unpacked_logprobs
+from babylon_rl.training.packing import MicroBatch, computed_tokens, pack_on_prefixes
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
 from babylon_rl.training.shapes import SHAPES
@@ -50,24 +58,36 @@ def shapes() -> dict[str, list[Sample]]:
     def samples(count: int, prompt: Callable[[], tuple[int, ...]]) -> list[Sample]:
         return [Sample(prompt(), tokens(20, 60), (-1) ** n) for n in range(count)]
 
+    def actions(prompt: tuple[int, ...]) -> list[Sample]:
+        """Waiting, and eight markets with two sides and two stakes, forking as real replies do."""
+        opening, sides, stakes = tokens(4, 4), [tokens(6, 6), tokens(6, 6)], [(7, 8), (9, 8)]
+        trade = opening + tokens(8, 8)
+        markets = [trade + tokens(18, 18) for _ in range(8)]
+        replies = [
+            market + side + stake for market in markets for side in sides for stake in stakes
+        ]
+        replies.append(opening + tokens(5, 5))
+        return [Sample(prompt, reply, (-1) ** n) for n, reply in enumerate(replies)]
+
     prompt, shared, feed = tokens(300, 300), tokens(200, 200), tokens(1500, 1500)
     return {
         "rollouts": samples(8, lambda: prompt),
         "logs": samples(6, lambda: shared + tokens(40, 200)),
         "unshared": samples(6, lambda: tokens(240, 400)),
         "game": samples(4, lambda: feed + tokens(500, 500)),
+        "live": actions(tokens(4000, 4000)),
     }
 
 
-def build_model(settings: Settings, random_weights: bool):
+def build_model(settings: Settings, random_weights: bool, dtype: torch.dtype = DTYPE):
     torch.manual_seed(0)
     name = settings.training.base_model
     if random_weights:
         config = SHAPES[name].config() if name in SHAPES else AutoConfig.from_pretrained(name)
         with torch.device(DEVICE):
-            model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     adapter = add_lora(model, settings.training).to(DEVICE)
     select_attention(model, candidates(model.device, settings.hardware.attention))
     return model, adapter
@@ -103,28 +123,57 @@ def floor_seconds(model, samples: list[Sample]) -> float:
     rate = 2 * size**3 / min(seconds(lambda: square @ square) for _ in range(5))
     layers = model.get_decoder().layers.named_parameters()
     body = sum(weight.numel() for name, weight in layers if "lora_" not in name)
-    head, replies = model.get_output_embeddings().weight, sum(len(one.reply) for one in samples)
-    return 4 * (body * distinct_tokens(in_order(samples)) + head.numel() * replies) / rate
+    row, config = MicroBatch.of(samples), model.config
+    weights = body * len(row.tree.tokens)
+    weights += model.get_output_embeddings().weight.numel() * len(set(row.predictors))
+    width = config.num_attention_heads * model.get_decoder().layers[0].self_attn.head_dim
+    pairs = sum(position + 1 for position in row.tree.positions)
+    return (4 * weights + 12 * width * pairs * config.num_hidden_layers) / rate
 
 
-def measure(ours: Gradient, trl: GRPOTrainer, samples: list[Sample], repeats: int) -> dict:
-    runs = {"ours": partial(ours.compute, samples)} | {
+def trl_runs(trl: GRPOTrainer, samples: list[Sample]) -> tuple[dict[int, Callable], int]:
+    """Return TRL's pass at each batch size that fits, and how many such passes make the step."""
+    if len(samples[0].inputs) > TRL_TOKENS and not CUDA:
+        return {1: partial(trl_oracle.backward, trl, samples[:1], 1)}, len(samples)
+    return {
         size: partial(trl_oracle.backward, trl, samples, size)
         for size in range(1, len(samples) + 1)
         if len(samples) % size == 0 and (CUDA or size * len(samples[0].inputs) <= TRL_TOKENS)
-    }
+    }, 1
+
+
+def measure(
+    ours: Gradient, halved: Gradient | None, trl: GRPOTrainer, samples: list[Sample], repeats: int
+) -> dict:
+    theirs, passes = trl_runs(trl, samples)
+    runs = {"ours": partial(ours.compute, samples), **theirs}
+    if halved:
+        runs["bfloat16"] = partial(halved.compute, samples)
     rounds = [{who: seconds(run) for who, run in runs.items()} for _ in range(repeats)]
-    times = {who: min(one[who] for one in rounds) for who in runs}
-    our_seconds, best, work = times.pop("ours"), min(times, key=times.get), runs["ours"]()
-    return {
-        "tokens": int(work.tokens),
-        "computed_tokens": int(work.computed_tokens),
-        "seconds": our_seconds,
-        "trl_seconds_by_batch_size": {k: v for k, v in times.items() if v < float("inf")},
-        "speedup": times[best] / our_seconds,
-        "floor_share": floor_seconds(ours.model, samples) / our_seconds,
+    times = {who: min(timed[who] for timed in rounds) for who in runs}
+    trl_times = {size: passes * times[size] for size in theirs if times[size] < float("inf")}
+    best = min(trl_times, key=trl_times.get)
+    result = {
+        "tokens": sum(len(sample.inputs) for sample in samples),
+        "computed_tokens": computed_tokens(pack_on_prefixes(samples, ours.row_tokens)),
+        "seconds": times["ours"],
+        "trl_seconds_by_batch_size": trl_times,
+        "speedup": trl_times[best] / times["ours"],
+        "floor_share": floor_seconds(ours.model, samples) / times["ours"],
         "peak_mb": peak_megabytes(runs["ours"], ours.model),
         "trl_peak_mb": peak_megabytes(runs[best], trl.model),
+    }
+    return result | ({"bfloat16_speedup": times["ours"] / times["bfloat16"]} if halved else {})
+
+
+@torch.no_grad()
+def bfloat16_errors(model, halved) -> dict[str, float]:
+    """Return the mean distance of bfloat16's log-probabilities from float32's, on both paths."""
+    row = MicroBatch.of(shapes()["rollouts"])
+    exact_N = unpacked_logprobs(model, row)[0]
+    paths = {"ours": packed_logprobs, "transformers": unpacked_logprobs}
+    return {
+        name: (path(halved, row)[0] - exact_N).abs().mean().item() for name, path in paths.items()
     }
 
 
@@ -141,18 +190,27 @@ def main() -> None:
     torch.set_num_threads(args.threads)
 
     settings = load_settings({"profile": args.profile}, ambient=False)
+    warm_up = shapes()["logs"][:1]
+
+    def gradient(dtype: torch.dtype) -> Gradient:
+        model = build_model(settings, args.random_weights, dtype)[0]
+        made = Gradient(model, settings.training.row_tokens, settings.online, Ranks())
+        made.compute(warm_up)
+        return made
+
     with tempfile.TemporaryDirectory() as scratch:
         trl = trl_oracle.trainer(build_model(settings, args.random_weights)[1], scratch)
-        model = build_model(settings, args.random_weights)[0]
-        ours = Gradient(model, settings.training.row_tokens, settings.online, Ranks())
-        ours.compute(warm_up := shapes()["logs"][:1])
+        ours, halved = gradient(DTYPE), None
+        if not CUDA and cpu_has_bfloat16():
+            halved = gradient(torch.bfloat16)
         trl_oracle.backward(trl, warm_up, 1)
         results = {
-            name: measure(ours, trl, shapes()[name], args.repeats)
+            name: measure(ours, halved, trl, shapes()[name], args.repeats)
             for name in args.shape or shapes()
         }
+    errors = {"bfloat16_error": bfloat16_errors(ours.model, halved.model)} if halved else {}
     if args.json:
-        print(json.dumps(results, indent=2))
+        print(json.dumps(results | errors, indent=2))
         return
     for name, one in results.items():
         print(

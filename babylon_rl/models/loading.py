@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 
@@ -41,16 +42,20 @@ def load_base(
     It is left on the CPU, unless it is quantised: that happens on the way to `device`.
     """
     hardware = hardware or HardwareSettings()
+    with explained_loading(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    _check_architecture(name, config)
+    dtype = _dtype(hardware, config)
     quantised: dict[str, Any] = {}
     if hardware.quantisation != "none":
-        quantised = {"quantization_config": _quantisation(hardware), "device_map": {"": device}}
-    _check_architecture(name, revision)
+        quantised["quantization_config"] = _quantisation(hardware, dtype)
+        quantised["device_map"] = {"": device}
     chat = load_chat_format(name, revision)
     with explained_loading(name):
         model = AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision,
-            dtype=hardware.dtype,
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             **quantised,
@@ -66,10 +71,22 @@ def load_chat_format(name: str, revision: str | None = None) -> ChatFormat:
     return ChatFormat(tokenizer)
 
 
-def _check_architecture(name: str, revision: str | None) -> None:
+def cpu_has_bfloat16() -> bool:
+    """Tell whether this CPU has instructions for bfloat16. Without them it is the slower type."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def _dtype(hardware: HardwareSettings, config: PreTrainedConfig) -> str:
+    """Return the type to load weights in. `auto` never rounds weights that were saved finer."""
+    if hardware.dtype != "auto":
+        return hardware.dtype
+    is_plain_cpu = not hardware.gpus and hardware.quantisation == "none"
+    gains = is_plain_cpu and cpu_has_bfloat16() and config.dtype == torch.bfloat16
+    return "bfloat16" if gains else "float32"
+
+
+def _check_architecture(name: str, config: PreTrainedConfig) -> None:
     """Refuse a model that cannot write text, and warn of one that will be slow to train."""
-    with explained_loading(name):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ModelError(
             f"Cannot load the model {name!r}: transformers does not load its architecture, "
@@ -115,7 +132,7 @@ def _remove_adapters(model: torch.nn.Module) -> None:
     vars(model).pop("peft_config", None)
 
 
-def _quantisation(hardware: HardwareSettings) -> BitsAndBytesConfig:
+def _quantisation(hardware: HardwareSettings, dtype: str) -> BitsAndBytesConfig:
     if not find_spec("bitsandbytes"):
         raise ModelError("hardware.quantisation needs bitsandbytes. Install the `gpu` extra.")
     if hardware.quantisation == "8bit":
@@ -124,7 +141,7 @@ def _quantisation(hardware: HardwareSettings) -> BitsAndBytesConfig:
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=hardware.dtype,
+        bnb_4bit_compute_dtype=dtype,
     )
 
 

@@ -48,9 +48,7 @@ async def take_trial_step(settings: Settings) -> str:
         f"Packed and unpacked differ by {gaps['logprob_gap']:.1g} in log-probability, and by "
         f"{gaps['gradient_gap']:.1g} of the gradient."
     )
-    from babylon_rl.training.agreement import largest_gap  # It imports torch, which is slow.
-
-    if not all(found <= largest_gap(hardware) for found in gaps.values()):
+    if not all(found <= metrics["largest_gap"] for found in gaps.values()):
         raise TrainingError(
             f"{gap} That is too much, so do not train with this profile here. Try another version "
             "of torch, or hardware.dtype=float32, and report the card and the model."

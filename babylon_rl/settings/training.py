@@ -170,8 +170,10 @@ class HardwareSettings(Section):
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """With `ddp` every rank holds the whole model. With `fsdp` the ranks share it out, which needs
     weights that are not quantised."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """The type of the base model's weights."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "float32"
+    """The type of the base model's weights. With `auto`, which the `cpu` profile sets, it is
+    bfloat16 on a CPU that has instructions for it, if the weights were saved in it. Otherwise it is
+    float32."""
     quantisation: Literal["none", "8bit", "4bit"] = "none"
     """The base model's weights can be held in 8 or 4 bits, to save memory."""
     gradient_checkpointing: bool = False

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from babylon_rl.models.backend import PROBE
 from babylon_rl.models.prefix_tree.decoder import can_pack
-from babylon_rl.settings import HardwareSettings
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.logprobs import forward_backward, unpacked_logprobs
 from babylon_rl.training.packing import MicroBatch, pack_on_prefixes
@@ -51,6 +50,8 @@ def packed_against_unpacked(learner: Learner) -> dict[str, float] | None:
     }
 
 
-def largest_gap(hardware: HardwareSettings) -> float:
+def largest_gap(learner: Learner) -> float:
     """Return the gap that is allowed. In 16 bits or fewer, each shape of product rounds its way."""
-    return 0.01 if (hardware.dtype, hardware.quantisation) == ("float32", "none") else 0.2
+    model = learner.model
+    is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    return 0.01 if is_exact else 0.2

@@ -16,6 +16,7 @@ LIVE_PROMPT_TOKENS = 5200
 """A live prompt, once a prompt view has left out the rules that never change."""
 
 _BYTES = {"float32": 4, "bfloat16": 2, "8bit": 1, "fp8": 1, "4bit": 0.52, "bitsandbytes": 0.52}
+_BYTES["auto"] = _BYTES["float32"]  # It is the most that `auto` can turn out to be.
 _RUNTIME = 1.0
 """What each process takes on a card: CUDA's context, kernels, and memory that cannot be reused."""
 _HOST_RUNTIME = 3.0

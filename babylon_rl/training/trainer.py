@@ -12,7 +12,7 @@ from accelerate.utils import set_seed
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.settings import JobSettings, TrainingSettings
 from babylon_rl.training.action_trees import encode_trees
-from babylon_rl.training.agreement import packed_against_unpacked
+from babylon_rl.training.agreement import largest_gap, packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
 from babylon_rl.training.early_stopping import Validator
 from babylon_rl.training.gradient import Gradient, StepStats
@@ -107,7 +107,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         learner.save(work.folder / "adapter")
     checks = {}
     if work.check_packing:
-        checks["packing"] = packed_against_unpacked(learner)
+        checks = {"packing": packed_against_unpacked(learner), "largest_gap": largest_gap(learner)}
     trained = [example for step in steps[: optimizer.taken] if step for example in step.examples]
     planned = [example for step in logged for example in step.examples]
     return (
@@ -121,6 +121,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
             "cut_short": optimizer.steps < len(steps) and not validator.has_stalled,
             "validation": validation,
             "seconds": state.seconds,
+            "dtype": str(learner.model.dtype).removeprefix("torch."),
             "ranks": ranks.count,
             "peak_gpu_memory_gb": torch.cuda.max_memory_allocated() / 2**30 or None,
             "row_tokens": gradient.row_tokens,

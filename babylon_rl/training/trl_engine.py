@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from accelerate.utils import set_seed
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
@@ -62,7 +63,7 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
     trainer = GRPOTrainer(
         learner.adapter,
         reward_funcs=replay_reward,
-        args=_config(work, settings, steps, min(online.states, len(prompts))),
+        args=_config(work, settings, steps, min(online.states, len(prompts)), learner.model.dtype),
         train_dataset=Dataset.from_list(rows),
         processing_class=learner.chat.tokenizer,
         callbacks=[progress],
@@ -86,7 +87,9 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
     }
 
 
-def _config(work: Work, settings: JobSettings, steps: int, prompts_per_step: int) -> GRPOConfig:
+def _config(
+    work: Work, settings: JobSettings, steps: int, prompts_per_step: int, dtype: torch.dtype
+) -> GRPOConfig:
     training, online, hardware = settings.training, settings.online, settings.hardware
     return GRPOConfig(
         output_dir=str(work.folder / "trl"),
@@ -107,7 +110,7 @@ def _config(work: Work, settings: JobSettings, steps: int, prompts_per_step: int
         chat_template_kwargs=TEMPLATE_OPTIONS,
         seed=training.seed % 2**32,
         use_cpu=not hardware.gpus,
-        bf16=hardware.dtype == "bfloat16",
+        bf16=dtype == torch.bfloat16,
         activation_checkpointing=hardware.gradient_checkpointing,
         logging_steps=1,
         save_strategy="no",
