@@ -1,6 +1,7 @@
 """Runs child processes so that they cannot outlive this one."""
 
 import asyncio
+import gc
 import logging
 import os
 import re
@@ -78,6 +79,24 @@ def thread_variables() -> dict[str, str]:
     By default they spin. On a busy machine that takes the core from the very thread they wait for.
     """
     return {"OMP_WAIT_POLICY": os.getenv("OMP_WAIT_POLICY") or "PASSIVE"}
+
+
+def allocator_variables() -> dict[str, str]:
+    """Return the variables that make glibc keep freed memory for the next tensor, unless set.
+
+    By default it gives large blocks back, and a training step then faults every page in again.
+    """
+    sizes = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**31 - 1}
+    return {name: os.getenv(name) or str(size) for name, size in sizes.items()}
+
+
+def collect_garbage_seldom() -> None:
+    """Make Python search for cycles after 100,000 new objects, in place of 700.
+
+    torch, transformers and Prefect make a million objects as they load, and no garbage. Searching
+    those again and again takes almost half of the time that the imports do.
+    """
+    gc.set_threshold(100_000, 20, 20)
 
 
 async def ended(child: subprocess.Popen[bytes]) -> int:

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from babylon_rl import open_store
 from babylon_rl.cli import app
+from babylon_rl.processes import collect_garbage_seldom
 from babylon_rl.settings import load_settings
 from babylon_rl.store import bucket
 from tests import services
@@ -38,6 +39,10 @@ os.environ.update(
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
+# Dozens of child processes import the package, and each would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+collect_garbage_seldom()
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 

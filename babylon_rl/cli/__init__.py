@@ -25,7 +25,7 @@ from babylon_rl.cli import (  # noqa: F401  They add their commands.
     training,
 )
 from babylon_rl.cli.app import app
-from babylon_rl.processes import thread_variables
+from babylon_rl.processes import collect_garbage_seldom, thread_variables
 
 
 def main() -> None:
@@ -33,7 +33,6 @@ def main() -> None:
     os.environ.update(thread_variables())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal takes every text.
-    # The imports leave many objects and no garbage. Searching them, above all at exit, is slow.
-    gc.freeze()
-    atexit.register(gc.freeze)
+    collect_garbage_seldom()
+    atexit.register(gc.freeze)  # The search at exit is the slowest, and frees nothing of use.
     app(prog_name="babylon-rl")

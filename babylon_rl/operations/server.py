@@ -17,7 +17,7 @@ from babylon_rl.processes import first_error, free_port, kept_running
 
 logger = logging.getLogger(__name__)
 
-PREFECT = (sys.executable, "-P", "-m", "prefect")
+PREFECT = (sys.executable, "-P", "-m", "babylon_rl.operations.prefect_cli")
 _START_SECONDS = 180
 _QUIET = {
     "DO_NOT_TRACK": "1",

@@ -13,7 +13,13 @@ from typing import Any
 
 from babylon_rl import errors
 from babylon_rl.models.vllm_server import vllm_url
-from babylon_rl.processes import free_port, last_line, supervised_process, thread_variables
+from babylon_rl.processes import (
+    allocator_variables,
+    free_port,
+    last_line,
+    supervised_process,
+    thread_variables,
+)
 from babylon_rl.progress import keep_alive, report
 from babylon_rl.settings import HardwareSettings, JobSettings
 from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile, jobs_folder
@@ -143,7 +149,7 @@ def _environment(settings: JobSettings) -> dict[str, str]:
     hardware = settings.hardware
     environment = settings.secret_variables() | thread_variables()
     if not hardware.gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment |= allocator_variables() | {"CUDA_VISIBLE_DEVICES": ""}
     if hardware.ranks_per_node > 1:  # Or torchrun gives each rank a single thread.
         threads = max(1, (os.cpu_count() or 1) // hardware.ranks_per_node)
         environment["OMP_NUM_THREADS"] = os.getenv("OMP_NUM_THREADS") or str(threads)

@@ -15,7 +15,7 @@ from pydantic import SecretStr
 from babylon_rl.envs.bundles import unbundle
 from babylon_rl.envs.loading import replay_options
 from babylon_rl.errors import BabylonError, SettingsError
-from babylon_rl.processes import exit_with_supervisor
+from babylon_rl.processes import collect_garbage_seldom, exit_with_supervisor
 from babylon_rl.settings import JOB_SECRETS
 from babylon_rl.training.job import FOLDER_VARIABLE, Job, MetricsFile
 
@@ -64,7 +64,8 @@ def main() -> None:
     told_to_stop = Event()
     signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
     exit_with_supervisor()
-    import torch  # It is slow to import, so the two safeguards above come first.
+    collect_garbage_seldom()
+    import torch  # It is slow to import, so all of the above comes first.
 
     from babylon_rl.training.ranks import Ranks
 

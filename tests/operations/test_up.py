@@ -148,7 +148,7 @@ def test_the_schedule_fires_and_an_hour_with_nothing_to_train_starts_nothing(up)
     soon = {"schedule": {"interval": 10}, "parameters": {"overrides": {"readiness.min_groups": 99}}}
     up.api.patch(path := f"/deployments/{hourly['id']}/schedules/{one['id']}", json=soon)
     [run, *_] = until(
-        lambda: [one for one in up.runs("hourly/default") if one["state_name"] == "Completed"], 1
+        lambda: [one for one in up.runs("hourly/default") if one["state_name"] == "Idle"], 1
     )
     up.api.patch(path, json={"schedule": one["schedule"]})
     assert (run["auto_scheduled"], len(up.runs("train/cpu"))) == (True, trainings)
