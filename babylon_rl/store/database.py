@@ -45,7 +45,7 @@ class Store:
         if url:
             from babylon_rl.store.postgres import Postgres  # asyncpg is slow to import.
 
-            self._server = Postgres(url.get_secret_value(), "BABYLON_RL_STORE_URL")
+            self._server = Postgres(url.get_secret_value(), "BABYLON_RL_STORE_URL", pooled=True)
             self.schema = self._server.schema = self._server.schema or SCHEMA
         self._engine = self._server.engine if self._server else _sqlite(self.home / "store.db")
 

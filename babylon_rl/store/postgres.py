@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
+from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from uuid import uuid4
 
@@ -20,15 +21,21 @@ _DRIVER_PARAMETERS = {
     "sslmode", "sslrootcert", "sslcert", "sslkey", "sslpassword", "sslcrl",
 }
 # fmt: on
+_POOLED: dict[str, Any] = {"pool_size": 2, "max_overflow": -1, "pool_pre_ping": True}
 _PASSING_FAULTS = ("08", "40", "53", "57")
 """SQLSTATE classes: lost connection, rolled back, out of resources, shutting down."""
 
 
 class Postgres:
-    """A server, named by a setting. Its `name` and its errors never hold the password."""
+    """A server, named by a setting. Its `name` and its errors never hold the password.
 
-    def __init__(self, url: str, setting: str) -> None:
+    With `pooled`, connections are reused, and the caller must dispose of the engine. Signing in
+    takes far longer than most of the store's transactions do.
+    """
+
+    def __init__(self, url: str, setting: str, *, pooled: bool = False) -> None:
         self.setting = setting
+        self._pool_options = _POOLED if pooled else {"poolclass": NullPool}
         try:
             parts = urlsplit(url.strip().strip("\"'"))
             query = dict(parse_qsl(parts.query))
@@ -51,10 +58,9 @@ class Postgres:
 
     @cached_property
     def engine(self) -> AsyncEngine:
-        """No pool, no statement cache and no reused statement name: PgBouncer allows none."""
+        """Return an engine that caches no statement and reuses no name, as PgBouncer needs."""
         engine = create_async_engine(
             "postgresql+asyncpg://",
-            poolclass=NullPool,
             connect_args={
                 "dsn": self._dsn,
                 "timeout": self._timeout,
@@ -63,12 +69,13 @@ class Postgres:
                 "prepared_statement_name_func": lambda: f"s{uuid4().hex}",
             },
             hide_parameters=True,
+            **self._pool_options,
         )
         return engine.execution_options(schema_translate_map={None: self.schema})
 
     @asynccontextmanager
     async def transaction(self, *, read_only: bool = True) -> AsyncIterator[AsyncConnection]:
-        """In a database that is not ours. Its connection ends with it."""
+        """Open a transaction in a database that is not ours. Its connection ends with it."""
         with self.explained(SourceError):
             async with self.engine.execution_options(postgresql_readonly=read_only).begin() as db:
                 yield db

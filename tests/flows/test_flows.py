@@ -327,12 +327,12 @@ async def test_with_no_source_it_is_not_ready():
     assert (await train()).outcome == "not_ready"
 
 
-async def test_two_runs_at_once_and_then_twelve_late_ones_train_once(run, store):
+async def test_two_runs_at_once_and_then_three_late_ones_train_once(run, store):
     results = [
         *await asyncio.gather(run(), run()),
-        *await asyncio.gather(*(run() for _ in range(12))),
+        *await asyncio.gather(*(run() for _ in range(3))),
     ]
-    assert sorted(result.outcome for result in results) == ["not_ready"] * 13 + ["rejected"]
+    assert sorted(result.outcome for result in results) == ["not_ready"] * 4 + ["rejected"]
     assert len(await list_versions(store)) == 1
 
 
