@@ -61,7 +61,7 @@ docker-lock: ## Pin the images' packages afresh, with uv
 test: install ## Run the tests, on tiny models
 	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
-test-learning: install ## Run the demo as a test, on the real model
+test-learning: install ## Train the real model from the game's database, until it is promoted
 	$(BIN)/pytest -m learning $(PYTEST_ARGS)
 
 gpu-check: install ## Try each profile on this machine's GPUs, with no download

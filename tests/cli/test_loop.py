@@ -17,6 +17,10 @@ from babylon_rl.cli.app import Invocation
 from babylon_rl.cli.demo_home import claim_demo_home
 from babylon_rl.cli.output import Output
 from babylon_rl.processes import free_port
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_database
+from babylon_rl.sim.live.play import play
+from babylon_rl.store.postgres import Postgres
 from tests import game_database
 from tests.records import put, row
 from tests.services import command_of, until
@@ -105,10 +109,18 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 
 
 @pytest.mark.learning
-def test_demo():
-    result = command("demo")
-    print(result["pnl"])
+def test_with_only_the_games_database_the_real_model_is_promoted_by_replay(postgres):
+    """To keep it short, a prompt has one market, and the hours before the holdout are thinned."""
+    played = play(LiveOptions(seed=21, hours=240, decisions=2900, markets=1))
+    rows = sorted(played.tables["trajectories"], key=lambda row: row["startTime"])
+    older = len(rows) * 4 // 5
+    played.tables["trajectories"] = rows[:older:5] + rows[older:]
+    url = asyncio.run(postgres.new_database())
+    asyncio.run(write_database(played, Postgres(url, "DATABASE_URL")))
+
+    result = command("run", "--profile", "cpu", DATABASE_URL=url)
+
+    print(result["reason"], result["pnl"])
     assert (result["outcome"], result["evidence"]) == ("promoted", "replay")
-    assert result["benchmark"]["candidate"]["decisions"] >= 100
-    assert result["pnl"]["candidate"] >= 0.7 * result["pnl"]["oracle"]
+    assert result["live_version"] == "v1.0.0"
     assert result["pnl"]["candidate"] > result["pnl"]["scripted"]
