@@ -17,15 +17,19 @@ _PART = re.compile(r"\w[\w.:+=-]{0,199}", re.ASCII)
 
 
 class Blobs(Protocol):
-    def put(self, name: str, source: Path) -> None: ...
+    """Storage for files by name. A name may have slashes in it, as a path does."""
 
-    def get(self, name: str, target: Path) -> None: ...
+    def put(self, name: str, source: Path) -> None:
+        """Store a copy of a file, replacing any of that name."""
+
+    def get(self, name: str, target: Path) -> None:
+        """Copy a stored file to `target`."""
 
     def names(self, folder: str) -> list[str]:
-        """Everything below it, in full."""
-        ...
+        """Return the full name of every file below a folder, in order."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Delete a stored file, if it is there."""
 
 
 class BlobSettings(Protocol):
@@ -38,6 +42,7 @@ class BlobSettings(Protocol):
 
 
 def open_blobs(settings: BlobSettings) -> Blobs:
+    """Return the storage that `storage.url` names, or else a folder in the home."""
     url = settings.storage.url
     return (
         BucketBlobs(url)
@@ -47,13 +52,15 @@ def open_blobs(settings: BlobSettings) -> Blobs:
 
 
 def checked(name: str) -> str:
-    """So that no name can lead out of its prefix."""
+    """Return a name, or raise if it could lead out of the storage's folder or prefix."""
     if not all(map(_PART.fullmatch, name.split("/"))):
         raise SettingsError(f"{name!r} cannot name anything in storage. Check its spelling.")
     return name
 
 
 class FolderBlobs:
+    """Keeps files in a local folder that only its owner can read."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -90,6 +97,8 @@ class FolderBlobs:
 
 
 class BucketBlobs:
+    """Keeps files under an `s3://` prefix."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self.bucket, _, prefix = self.url.removeprefix("s3://").partition("/")

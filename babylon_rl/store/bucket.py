@@ -11,11 +11,12 @@ from babylon_rl.errors import SourceError, UnavailableError
 
 
 def is_url(location: str) -> bool:
+    """Tell whether a location is in a bucket."""
     return location.startswith("s3://")
 
 
 def list_objects(url: str) -> Iterator[tuple[str, str, int]]:
-    """The object at `url`, or those in the folder of that name: each one's URL, ETag and size."""
+    """Yield the URL, ETag and size of the object at `url`, or of each in that folder."""
     bucket, _, key = url.removeprefix("s3://").partition("/")
     folder = key.rstrip("/") + "/" if key else ""
     with _explained(url):
@@ -27,6 +28,7 @@ def list_objects(url: str) -> Iterator[tuple[str, str, int]]:
 
 
 def open_object(url: str) -> BinaryIO:
+    """Open an object for reading as a stream."""
     bucket, _, key = url.removeprefix("s3://").partition("/")
     with _explained(url, one_object=True):
         body = _client(os.getpid()).get_object(Bucket=bucket, Key=key)["Body"]
@@ -35,6 +37,7 @@ def open_object(url: str) -> BinaryIO:
 
 @contextmanager
 def client_for(url: str) -> Iterator[Any]:
+    """Yield the S3 client, and raise its errors as ours, naming this URL."""
     with _explained(url):
         yield _client(os.getpid())
 

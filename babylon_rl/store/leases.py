@@ -66,7 +66,7 @@ class _Lease:
         self.ended, self.lost = Event(), False
 
     async def take(self) -> str | None:
-        """Returns whoever has it instead."""
+        """Take the lease and return None, or return whoever holds it."""
         async with self.store.write() as db:
             if holder := await _holder(db, self.name):
                 return holder
@@ -76,7 +76,7 @@ class _Lease:
         return None
 
     async def keep(self) -> None:
-        """A lease that ran out, but that nobody took, is still ours to renew."""
+        """Renew the lease until the work ends. One that ran out is still ours if nobody took it."""
         store = self.store.reconnect()
         while not self.lost and not self.ended.wait(self.term.total_seconds() / 4):
             with suppress(BabylonError):
@@ -104,7 +104,7 @@ async def _holder(db: AsyncConnection, name: str) -> str | None:
 
 
 async def _now(db: AsyncConnection) -> datetime:
-    """The database's clock, since the machines' own may differ."""
+    """Return the time by the database's clock, since the machines' own may differ."""
     if db.dialect.name == "sqlite":
         return datetime.now(UTC)
     now: datetime = (await db.execute(select(func.clock_timestamp()))).scalar_one()
