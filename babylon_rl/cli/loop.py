@@ -57,7 +57,7 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
 
     program = sys.argv[0] if os.path.basename(sys.argv[0]) == "babylon-rl" else "babylon-rl"
     call.out.say("\nNext, try:")
-    for words in ("serve", "models", "score", "rollback"):
+    for words in ("console", "serve", "models", "score", "rollback"):
         call.out.say("  " + shlex.join([program, words, "--home", os.path.relpath(home)]))
     call.out.say(f"  {shlex.quote(program)} run YOUR_LOGS --profile cpu")
 

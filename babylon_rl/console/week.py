@@ -16,6 +16,7 @@ from babylon_rl.store.deployments import deployment_history
 from babylon_rl.store.run_history import ListedRun, list_runs, run_settings, waits_during
 from babylon_rl.store.runs import NOT_READY
 from babylon_rl.store.training_pool import newest_start
+from babylon_rl.store.versions import Verdict
 from babylon_rl.store.window_stats import CountedWindow, add_stats, counted_windows
 
 router = APIRouter()
@@ -70,8 +71,9 @@ def _count_outcomes(runs: Sequence[ListedRun]) -> Counter[str]:
 
 
 def _run_of_each_hour(runs: Sequence[ListedRun]) -> dict[datetime, ListedRun]:
-    """Choose for each hour its last run, preferring one that had something to do."""
-    least_first = sorted(runs, key=lambda run: (run.outcome != NOT_READY, run.created_at))
+    """Choose for each hour its last run, preferring a promotion, and then any that had work."""
+    news = {NOT_READY: 0, Verdict.PROMOTED.value: 2}
+    least_first = sorted(runs, key=lambda run: (news.get(run.outcome, 1), run.created_at))
     return {Window.containing(run.created_at).start: run for run in least_first}
 
 

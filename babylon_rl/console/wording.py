@@ -81,6 +81,7 @@ def figure(value: object) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     **{write.__name__: write for write in (number, signed, share, when, duration, ago, figure)},
+    "short": lambda name: name if len(name) <= 12 else f"\N{HORIZONTAL ELLIPSIS}{name[-6:]}",
     "words": lambda name: str(name).replace("_", " "),
     "cause": lambda name: describe({name: 1}).removeprefix("1 ").replace(name, figure(name), 1),
     "server": lambda name: _SERVERS.get(name, name),

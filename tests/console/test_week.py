@@ -46,6 +46,7 @@ def stored(home):
 def week(tmp_path_factory):
     folder = tmp_path_factory.mktemp("week")
     chosen = {"home": folder / "home", "benchmark.evidence": "scenarios", "windows.hours": 24}
+    chosen |= {"gate.tests_per_day": 1}  # Its trials are then short, and none is a close call.
     settings = load_settings(chosen, ambient=False)
     with ThreadPoolExecutor() as apart:  # An event loop may be running in this thread.
         apart.submit(asyncio.run, play_week(settings, folder / "logs")).result()
