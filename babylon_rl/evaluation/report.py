@@ -12,12 +12,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from babylon_rl.evaluation import charts
 from babylon_rl.evaluation.conduct import CUT_OFF, MALFORMED
 from babylon_rl.game.causes import describe
+from babylon_rl.settings.whole import dotted_settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.eval_results import EvalResult, TrialState
 from babylon_rl.store.evaluations import evaluation_result
 from babylon_rl.store.funnel import funnel_counts
 from babylon_rl.store.runs import RunResult
-from babylon_rl.store.versions import ModelVersion, get_version, list_versions
+from babylon_rl.store.versions import ModelVersion, get_version, lineage_of, list_versions
 
 _VERSIONS_SHOWN = 24
 _CURVES = {
@@ -73,8 +74,13 @@ async def funnel(store: Store, model: ModelVersion | None) -> list[FunnelStage]:
         FunnelStage("Records found", counts.records),
         FunnelStage("Trajectories accepted", counts.accepted, "copies, rejects or market rows"),
         FunnelStage("Given a reward", counts.rewarded, "waiting for results, or not for training"),
-        FunnelStage("In groups with signal", counts.with_signal, "alone in a group, or tied"),
     ]
+    objective = model.metrics.get("objective", "tapered") if model else None
+    if objective == "imitation":
+        stages.pop()  # It needs no reward.
+    if objective == "tapered":  # The other objectives need no peers.
+        others = "alone in a group, or tied"
+        stages.append(FunnelStage("In groups with signal", counts.with_signal, others))
     if model:
         others = "held out, trained on before, or left for a later run"
         stages.append(FunnelStage("In this version's batch", model.trajectories, others))
@@ -109,7 +115,7 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
             "warnings": model.warnings,
             "samples": model.metrics.get("trained", {}).get("samples"),
             "curves": _curves(model),
-            "lineage": await _lineage(store, model),
+            "lineage": (await lineage_of(store, model))[:_VERSIONS_SHOWN],
             "evidence_chart": _evidence_chart(result.trial),
             **_changed_settings(model, versions),
         }
@@ -156,35 +162,18 @@ def _history(versions: list[ModelVersion]) -> dict[str, Any]:
     return {"history": rows, "history_x": charts.Scale.over([0, *ends], 400)}
 
 
-async def _lineage(store: Store, model: ModelVersion) -> list[ModelVersion]:
-    lineage = [model]
-    while (parent := lineage[-1].parent) and len(lineage) < _VERSIONS_SHOWN:
-        lineage.append(await get_version(store, parent))
-    return lineage
-
-
 def _changed_settings(model: ModelVersion, versions: list[ModelVersion]) -> dict[str, Any]:
     """Compare a version's settings with those of the version before it."""
     earlier = [version for version in versions if version.created_at < model.created_at]
     if not earlier:
         return {}
-    before, after = _dotted(earlier[-1].settings), _dotted(model.settings)
+    before, after = dotted_settings(earlier[-1].settings), dotted_settings(model.settings)
     changes = {
         name: (before[name], value)
         for name, value in after.items()
         if name in before and before[name] != value
     }
     return {"previous_version": earlier[-1].version, "changed_settings": changes}
-
-
-def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            flat |= _dotted(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
 
 
 def _evidence_chart(trial: TrialState | None) -> charts.Lines | None:

@@ -117,7 +117,6 @@ def test_an_empty_home_says_on_each_page_what_is_missing(tour):
 
 def test_no_page_is_wider_than_a_phone(tour):
     seen = tour.pages | tour.empty_pages
-    del seen["report"]  # It is a file of its own, which the console only serves.
     assert [name for name, page in seen.items() if page.phone_width > 360] == []
 
 
