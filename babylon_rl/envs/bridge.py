@@ -183,7 +183,10 @@ class BridgeEnv:
         return replace(decision, settlement=Settlement(TradeState.WAITING))
 
     def measure(self, decision: Decision) -> Decision:
-        """Settle an executed trade by the account, since the game's `pnl` is 0 or random."""
+        """Return the decision with its trade's profit, measured by the change in the NPC's equity.
+
+        The `pnl` that the game's servers report is 0 or random, so it is not used.
+        """
         if decision.settlement.state is not TradeState.WAITING:
             return decision
         profit = _profit(self.state, self.bridge.scenario(self.state.npc_id))

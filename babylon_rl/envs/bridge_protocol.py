@@ -122,7 +122,7 @@ class BridgeScenario(BridgeMessage):
         return Board(listed.quotes, tuple(holdings), self.balance)
 
     def view(self) -> Observation:
-        """Return enough of our own simulator's state to write its prompt from."""
+        """Return the scenario as our simulator's observation, from which the prompt is written."""
         about = (self.stories and self.stories[0].market_id) or ""
         news = News(about, "\n".join(self.headlines), 0)
         return Observation(

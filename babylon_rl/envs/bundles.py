@@ -29,7 +29,7 @@ class ReplayBundle(BaseModel):
 
 
 def bundle(prompts: Iterable[RecordedPrompt]) -> list[ReplayBundle]:
-    """Return the prompts as data, with each history written once."""
+    """Pack prompts into records that can be saved, with each market history stored once."""
     bundles: dict[int, ReplayBundle] = {}
     for env, origin in prompts:
         history = env.history
@@ -43,7 +43,7 @@ def bundle(prompts: Iterable[RecordedPrompt]) -> list[ReplayBundle]:
 
 
 def unbundle(bundles: Iterable[ReplayBundle], options: ReplayOptions) -> list[RecordedPrompt]:
-    """Return the prompts that were bundled."""
+    """Rebuild the prompts, with their environments, from the records that `bundle` made."""
     prompts = []
     for saved in bundles:
         history = replace(saved.history, window_outcomes=dict(saved.window_outcomes))

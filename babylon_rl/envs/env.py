@@ -25,7 +25,7 @@ class Env(Protocol):
         ...
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
-        """List the trades that the prompt allows at these stakes. None, the first, is no trade."""
+        """List the trades that the prompt allows at these stakes, after a None for no trade."""
         ...
 
     def pay(self, reply: Reply) -> Decision:
@@ -65,7 +65,10 @@ def read_decision(
 
 
 def listed_actions(board: Board, rules: GameRules, stakes: Sequence[float]) -> list[Trade | None]:
-    """List no trade, each side of each market at each stake, and leaving each position whole."""
+    """List the trades that the game would carry out on this board, after a None for no trade.
+
+    They are each side of each market at each stake, and a full exit from each position.
+    """
     sides = {True: (Side.BUY_YES, Side.BUY_NO), False: (Side.OPEN_LONG, Side.OPEN_SHORT)}
     exits = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
     orders = [

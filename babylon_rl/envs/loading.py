@@ -16,7 +16,7 @@ from babylon_rl.store.database import Connection
 
 
 def replay_options(rewards: RewardSettings) -> ReplayOptions:
-    """Return the options by which recorded prompts are paid now."""
+    """Return the options for paying recorded prompts, as of the present time."""
     horizon = timedelta(hours=rewards.horizon_hours)
     return ReplayOptions(
         horizon, rewards.default_bankroll, datetime.now(UTC), _quote_parser(rewards)
@@ -59,7 +59,7 @@ class ReplayLoader:
     async def histories(
         self, db: Connection, markets: Mapping[str, Set[tuple[str, bool]]], window: Window | None
     ) -> dict[str, MarketHistory]:
-        """Return by trajectory key what its markets did, if its source says."""
+        """Return the history of each trajectory's markets, by its key, where one is stored."""
         if window is None:
             return {}
         # A reply can name anything as its market, even what a query cannot hold.

@@ -62,7 +62,7 @@ class RecordedCall:
         return shown | ({(trade.market.upper(), trade.side.is_prediction)} if trade else set())
 
     def holding_left(self, price: float) -> Holding | None:
-        """Return what a recorded sale or close shows to have been held, at least."""
+        """Infer from a logged sale or close the least that the agent held before it."""
         trade = self.trade
         if trade is None or trade.side.opens:
             return None

@@ -23,13 +23,13 @@ _LEVEL = 9
 
 
 def open_compressed(path: Path) -> BinaryIO:
-    """Open for writing the compressed file that stands for this path."""
+    """Open a zstd file for writing, at this path with the compressed suffix added."""
     compressor = zstandard.ZstdCompressor(level=_LEVEL)
     return compressor.stream_writer(path.with_name(path.name + _SUFFIX).open("wb"))
 
 
 def fetch_archive(storage: ArtifactStore, name: str, folder: Path) -> None:
-    """Download an archive as plain files, which `ingest` can read. An older one is so already."""
+    """Download an archive, and expand whatever is compressed into files that `ingest` can read."""
     storage.download(name, folder)
     try:
         for compressed in list(folder.rglob(f"*{_SUFFIX}")):

@@ -44,7 +44,7 @@ async def read_trajectories(store: Store) -> AsyncIterator[Trajectory]:
 async def read_originals(
     store: Store, wanted: TrajectoryFilter = _EVERYTHING, *, rejected: bool = False
 ) -> AsyncGenerator[bytes, None]:
-    """Yield the records of the accepted trajectories as it came, or else the rejected records."""
+    """Yield the accepted trajectories' records as they came, or else the rejected records."""
     async with store.read() as db:
         records = (
             stream_rejected_originals(db, limit=wanted.limit)
@@ -56,7 +56,11 @@ async def read_originals(
 
 
 def as_filed(original: bytes, scenario_hint: str | None) -> bytes:
-    """Return an original, inside a group if only the collection around it named its scenario."""
+    """Return an original record for export, keeping its scenario.
+
+    If only the collection around the record named its scenario, the record is wrapped in a group of
+    that name, so that ingesting it again gives the same scenario.
+    """
     with suppress(RecordError):
         if scenario_hint and restore(original, None).scenario_id is None:
             return b'{"scenarioId": %b, "trajectories": [%b]}' % (to_json(scenario_hint), original)
@@ -95,7 +99,7 @@ async def stream_rejects(store: Store) -> AsyncGenerator[dict[str, Any], None]:
 
 
 async def list_rejects(store: Store) -> list[dict[str, Any]]:
-    """Return those rows all at once."""
+    """Return the rows that `babylon-rl rejects` prints, as a list."""
     return [reject async for reject in stream_rejects(store)]
 
 

@@ -137,7 +137,7 @@ def unpacked(value: Any) -> Any:
 
 
 def folded(value: Any) -> dict[str, Any]:
-    """Return an object's fields under names that no style of spelling changes."""
+    """Return an object's fields under names that `fold` has normalised, or {} for a non-object."""
     return {fold(key): field for key, field in value.items()} if isinstance(value, dict) else {}
 
 

@@ -51,7 +51,10 @@ def fingerprint(
 
 
 def earlier_fingerprint(trajectory: Trajectory) -> str | None:
-    """Return the key that a chat row had when only part of it was read, if that was another."""
+    """Return the key that an earlier release gave a chat row, or None if it is the same now.
+
+    That release read only the last system turn and the last user turn before each reply.
+    """
     row = trajectory.original_record
     if not (is_chat_row(row) and has_ids(row)):
         return None
@@ -74,7 +77,7 @@ def earlier_fingerprint(trajectory: Trajectory) -> str | None:
 
 
 def revision(trajectory: Trajectory) -> str:
-    """Return a digest that differs between two records when one has something to add."""
+    """Return a digest of the fields in which copies of a trajectory may differ, such as scores."""
     parts = [getattr(trajectory, name) for name in _LATEST_WINS]
     parts += [
         trajectory.pnl,

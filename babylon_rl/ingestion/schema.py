@@ -145,7 +145,7 @@ class Trajectory(Record):
 
     @property
     def pnl(self) -> float | None:
-        """The P&L of this episode alone. A log with no running P&L has only that to give."""
+        """The P&L of this episode alone, or `final_pnl` as it is if no step has a running P&L."""
         states = [step.environment_state for step in self.steps]
         if not any(state and "agent_pnl" in state.model_fields_set for state in states):
             return self.final_pnl

@@ -31,7 +31,7 @@ def folder_of(source: str) -> str:
 
 
 async def worlds_of(db: Connection, keys: Sequence[str]) -> dict[str, World]:
-    """Return the world of each of these trajectories that has one."""
+    """Return, by trajectory key, the folders or databases whose market rows apply to it."""
     scopes = await folders_holding(db, Content.MARKETS)
     if not scopes:
         return {}

@@ -30,7 +30,10 @@ _DEFAULT_DATES = (datetime(1970, 1, 1, tzinfo=UTC), datetime(2004, 3, 3, tzinfo=
 
 
 def possible_headers(lines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yield each first line split at each delimiter, as a title may stand above the header."""
+    """Yield each of the first few lines, split at each delimiter in turn, as a possible header.
+
+    A title may stand above the real header.
+    """
     for line in islice(lines, _LINES_ABOVE_HEADER):
         for delimiter in _DELIMITERS:
             rows = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)

@@ -40,7 +40,10 @@ def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
 
 
 def measure_call(step: int, call: LLMCall, short_reply_chars: int) -> CallFacts:
-    """Measure a call. A reply under `short_reply_chars` is let off if it reads as a decision."""
+    """Return whether a call is filler, and the length of its shortest part.
+
+    A reply under `short_reply_chars` is not counted as a part if it reads as a decision.
+    """
     system = call.system_prompt.strip()
     user = call.user_prompt.strip()
     reply = call.response.strip()
@@ -82,7 +85,11 @@ def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
 
 
 def admit(facts: TrajectoryFacts, settings: IngestSettings) -> None:
-    """Raise `RecordError` unless a trajectory may be stored. Lasting faults are told first."""
+    """Raise `RecordError` unless a trajectory may be stored.
+
+    Its kind is checked first, then its calls and then the filters, so a lasting fault is reported
+    ahead of one that a setting would lift.
+    """
     _check_kind(facts)
     _check_calls(facts, settings)
     _check_filters(facts.summary, settings)

@@ -104,7 +104,10 @@ class IngestWriter:
         return [candidate for name, candidate in by_name.items() if name not in unchanged]
 
     async def write(self, readings: Sequence[Reading]) -> None:
-        """Write readings in one transaction. The first part of each replaces the last reading."""
+        """Write what was read from some inputs, in one transaction.
+
+        An input's first part replaces what its previous read left in the store.
+        """
         begun = [reading.input.name for reading in readings if reading.is_first]
         async with self.store.write() as db:
             await delete_stamps(db, begun)

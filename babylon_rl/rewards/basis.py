@@ -12,7 +12,11 @@ _LEAST_COVERAGE = 0.25
 
 
 def choose_basis(trajectories: Sequence[Trajectory], envs: Sequence[ReplayEnv]) -> Basis:
-    """Return the best basis that these peers, whose decisions are `envs`, can have."""
+    """Choose where the main reward of some comparable trajectories comes from.
+
+    Their markets' results are preferred, then their P&L, then their recorded rewards, and last the
+    judge's or the user's own score. `envs` has one environment for each of their decisions.
+    """
     if has_hindsight(envs):
         return Basis.HINDSIGHT
     if any(trajectory.pnl is not None for trajectory in trajectories):

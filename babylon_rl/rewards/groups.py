@@ -39,7 +39,10 @@ class Peers:
 
 
 def split(members: Sequence[GroupMember], max_size: int) -> list[list[GroupMember]]:
-    """Split a crowd by market and then by time, into even groups that leave nobody alone."""
+    """Split trajectories into groups of at most `max_size`, by market and then by time.
+
+    One that is alone in its market joins others, so that it has peers to be compared with.
+    """
     ordered = sorted(members, key=_by_time)
     if len(ordered) <= max_size:
         return [ordered]

@@ -23,7 +23,7 @@ _RECENT_TRAJECTORIES = 2000
 async def list_groups(
     store: Store, window_id: str | None = None, limit: int | None = None
 ) -> AsyncGenerator[ListedGroup, None]:
-    """Yield the groups that carry signal, oldest first, without holding them all in memory."""
+    """Yield the groups that have advantages, oldest first, without holding them all in memory."""
     listed = 0
     async with store.read() as db, aclosing(score_listings.stream_groups(db, window_id)) as groups:
         async for group in groups:

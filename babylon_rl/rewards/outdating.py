@@ -13,7 +13,7 @@ from babylon_rl.store.market_changes import take_changes
 
 
 async def apply_market_changes(store: Store, horizon: timedelta) -> None:
-    """Empty the queue of market changes, and mark as due whatever they bear on."""
+    """Empty the queue of market changes, and mark the scores that they affect for rescoring."""
     async with store.write() as db:
         changes = await take_changes(db)
         await score_queue.outdate_hours(db, await outdated_hours(db, changes, horizon))

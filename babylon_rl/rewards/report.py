@@ -126,7 +126,7 @@ class ScoreReport:
         del self.faults[_MOST_LOGGED:]
 
     def log_warnings(self) -> None:
-        """Warn of whatever got a poor score or none."""
+        """Log warnings about single-tick episodes, and trajectories that failed or are unjudged."""
         single_ticks = sum(window.single_ticks for window in self.windows)
         if 2 * single_ticks > sum(window.trajectories for window in self.windows):
             logger.warning(SINGLE_TICK_WARNING)

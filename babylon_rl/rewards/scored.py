@@ -61,7 +61,7 @@ class ScoredTrajectory:
 
     @property
     def settlements(self) -> list[Settlement]:
-        """The settlement of each decision. Only in hindsight does each have one of its own."""
+        """The settlement of each decision, or an empty list unless it is scored in hindsight."""
         in_hindsight = self.decisions if self.basis is Basis.HINDSIGHT else []
         return [scored.decision.settlement for scored in in_hindsight]
 
@@ -70,7 +70,7 @@ class ScoredTrajectory:
         return sum(settlement.state is state for settlement in self.settlements)
 
     def drop_if_out_of_range(self, what: str, number: float | None) -> bool:
-        """Drop it, and return True, if this number of its would overflow or is not a number."""
+        """Drop the trajectory, and return True, if `number` is NaN or too large to add up."""
         if number is None or abs(number) <= _LARGEST:
             return False
         self.dropped = DropReason.OUT_OF_RANGE
@@ -162,7 +162,10 @@ class ScoredGroup:
         return self._dependencies() if self.basis is Basis.HINDSIGHT else set()
 
     def markets_shown(self) -> set[tuple[datetime, str, bool]]:
-        """Return the markets whose results could give it hindsight, each with its hour."""
+        """Return the markets whose results would let it be scored in hindsight, if it is not yet.
+
+        Each is given as its hour, its name, and whether it is a prediction market.
+        """
         shown = set() if self.basis is Basis.HINDSIGHT else self._dependencies()
         return {(found.hour, found.market, found.is_prediction) for found in shown}
 
@@ -230,7 +233,10 @@ def add_opinion(
     scores: Mapping[str, float | None],
     weight: float,
 ) -> None:
-    """Add scores that mean something only beside each other. A missing one counts as their mean."""
+    """Add the judge's or the user's scores to each trajectory's bonus, less their mean.
+
+    Such scores mean something only beside each other. A missing one adds nothing.
+    """
     rated = []
     for scored in compared:
         score = scores[scored.key]

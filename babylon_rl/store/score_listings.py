@@ -62,7 +62,7 @@ class ScoreTotals(BaseModel):
 async def stream_groups(
     db: Connection, window_id: str | None = None
 ) -> AsyncGenerator[ListedGroup, None]:
-    """Yield the groups that carry signal, of one window or of all, oldest first."""
+    """Yield the groups that have advantages, of one window or of all, oldest first."""
     query = (
         select(*scores.c["window_id", "group_id", "basis", "reward", "advantage"], *_NAMES)
         .join_from(scores, trajectories)

@@ -48,9 +48,10 @@ def longest_reply(listed: ActionList) -> LoggedReply:
 
 
 def encode_branches(listed: ActionList, chat: ChatFormat) -> tuple[Branch, ...]:
-    """Tokenise the replies. One that is not imitated is cut off once it is told from the others.
+    """Tokenise the listed replies, as the branches of a tree.
 
-    What follows is the same for any action of its kind, so one whole reply is enough to teach it.
+    A reply that is not imitated ends at the first token that sets it apart from the others. What
+    follows is the same for any action of its kind, so one whole reply is enough to teach it.
     """
     replies = [tuple(chat.encode_reply(action.reply)) for action in listed.actions]
     deciding = _tokens_to_tell_apart(replies)

@@ -51,7 +51,10 @@ def packed_against_unpacked(learner: Learner) -> dict[str, float] | None:
 
 
 def largest_gap(learner: Learner) -> float:
-    """Return the gap that is allowed. In 16 bits or fewer, each shape of product rounds its way."""
+    """Return how far the packed passes may differ from the model's own.
+
+    Weights of 16 bits or fewer are allowed more, as their rounding depends on the tensors' shapes.
+    """
     model = learner.model
     is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
     return 0.01 if is_exact else 0.2

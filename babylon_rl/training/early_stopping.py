@@ -31,7 +31,10 @@ class Validator:
         return self.since_best >= self.patience
 
     def measure_if_due(self, step: int, steps: int) -> float | None:
-        """Return the mean expected reward, if it is time to measure it. The end has its own."""
+        """Measure and return the mean expected reward on the held-out prompts, if that is due.
+
+        It is never due near the last step, where `keep_the_best` measures it.
+        """
         gap = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_MEASUREMENTS)
         if len(self.trees) < 2 or step - self.last_step < gap or steps - step < gap / 2:
             return None
@@ -67,7 +70,7 @@ class Validator:
     def added_to(
         self, tensors: dict[str, Tensor], state: dict[str, Any]
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return a checkpoint's contents with the validator's own."""
+        """Return a checkpoint's tensors and state, with the best weights and progress added."""
         best = {f"{number}.best": weight for number, weight in enumerate(self._best_weights)}
         progress = [self.best, self.best_step, self.last_step, self.since_best]
         return tensors | best, state | {"validation": progress}

@@ -41,7 +41,7 @@ class MemoryEstimate:
 
     @property
     def total(self) -> float:
-        """Return the sum, with what the process itself takes."""
+        """Return the GiB of the weights, optimiser and activations, plus the runtime's own."""
         return self.weights + self.optimizer + self.activations + _RUNTIME
 
 
@@ -125,7 +125,7 @@ def host_memory(settings: JobSettings) -> float:
 
 
 def download_size(model: str) -> float:
-    """Estimate the size of a model's weights on the Hub, where they have 16 bits."""
+    """Estimate the GiB of a model's weights on the Hub, where they have 16 bits."""
     shape = shape_of(model)
     return 2 * (shape.layer_parameters * shape.num_hidden_layers + shape.embedding_parameters) / GIB
 

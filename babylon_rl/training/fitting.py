@@ -21,7 +21,10 @@ _STEP_CHARACTERS = 16
 def choose_view(
     exchanges: Iterable[tuple[Prompt, str]], chat: ChatFormat, max_tokens: int, parent: PromptView
 ) -> PromptView:
-    """Return the view for these prompts and replies, or the parent's if they say nothing of it."""
+    """Work out the prompt view under which these prompts and replies fit `max_tokens`.
+
+    If no prompt is long and the parent's view covers none of them, the parent's view is kept.
+    """
     rooms = _rooms(exchanges, chat, max_tokens)
     long = {
         prompt: room

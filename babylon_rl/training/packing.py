@@ -83,7 +83,7 @@ def pack_on_prefixes(
 
 
 def share_out(samples: Iterable[Sample], ranks: int) -> list[list[Sample]]:
-    """Give each rank a run of the sorted samples, so that the most tokens any has are fewest."""
+    """Split the sorted samples among the ranks, so that the busiest has the fewest tokens."""
     ordered = in_order(samples)
     if ranks == 1 or not ordered:
         return [ordered] + [[] for _ in range(ranks - 1)]

@@ -92,10 +92,11 @@ class Rollouts:
             shutil.rmtree(folder)
 
     def samples(self, groups: list[list[Decision]]) -> list[Sample]:
-        """Centre the rewards within each group, and divide by one scale for the whole step.
+        """Turn groups of rollouts into samples, with their advantages.
 
-        A tied group is where the policy has stopped exploring, so the KL term must see it.
-        A reply whose trade cannot be settled yet is left out.
+        Rewards are centred within each group, and divided by one scale for the whole step. A tied
+        group is where the policy has stopped exploring, so the KL term must see it. A reply whose
+        trade cannot be settled yet is left out.
         """
         samples = []
         for group in groups:

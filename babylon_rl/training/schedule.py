@@ -70,7 +70,7 @@ def _passes(tokens: int, settings: TrainingSettings) -> int:
 
 
 def with_rollouts(logged: Sequence[StepBatch], settings: JobSettings) -> list[StepBatch | None]:
-    """Return the steps up to the cap, with online steps, each a None, spread among them."""
+    """Spread online steps, each a None, among the logged steps, up to `training.max_steps`."""
     mode = settings.training.mode
     cap = settings.training.max_steps
     if mode == "online":

@@ -20,9 +20,10 @@ _MOST_REPEATS = 3
 def split_by_market(
     lists: Sequence[ActionList], share: float
 ) -> tuple[list[ActionList], list[ActionList]]:
-    """Return the prompts to train on, and the newest, which are paid only on markets of their own.
+    """Split the prompts into those to train on and the newest, which are held out.
 
-    The lists are oldest first. With too few such prompts to measure anything, none is held out.
+    A held-out prompt is paid only on markets that training never sees. The lists are oldest first.
+    With too few such prompts to measure anything, none is held out.
     """
     cut = len(lists) - min(int(share * len(lists)), _MOST_PROMPTS)
     trained_markets = {market for listed in lists[:cut] for market in listed.markets}

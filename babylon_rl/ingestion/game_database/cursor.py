@@ -50,7 +50,7 @@ class GameTable:
         return {"identity": self.identity, "horizon": self.horizon}
 
     def continues(self, last: dict[str, Any]) -> bool:
-        """Tell whether a position still holds. After a restart or a restore it does not."""
+        """Tell whether reading can go on from a stored cursor, which a restart or restore voids."""
         return (
             self.has_xmin
             and last.get("identity") == self.identity

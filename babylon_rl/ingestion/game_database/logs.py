@@ -46,7 +46,10 @@ _TIME_TO_RESOLVE = timedelta(hours=3)
 
 
 async def find_log_table(server: Postgres, name: str) -> GameTable | None:
-    """Describe a table. Like the other market tables, `market_outcomes` need not be granted."""
+    """Describe a table of logs, or return None if it is missing.
+
+    A `market_outcomes` that the role may not read counts as missing, with a warning.
+    """
     found = await describe(server, name)
     if found and name == OUTCOMES and not found.columns:
         logger.warning(

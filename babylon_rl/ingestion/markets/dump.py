@@ -56,7 +56,10 @@ def markets_named(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
 
 
 def as_dumps(rows: WindowRows) -> dict[str, Iterable[Any]]:
-    """Return each table's rows in the game's shape. The newest price says how far prices go."""
+    """Return each market table's rows in the game's shape, by the table's name.
+
+    The newest price is included, since it shows up to what time prices are known.
+    """
     newest = [rows.newest_price] if rows.newest_price else []
     return {
         "market_outcomes": (json.loads(decompress(row.payload)) for row in rows.outcomes),

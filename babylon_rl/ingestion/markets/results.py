@@ -22,7 +22,7 @@ R = TypeVar("R", bound=ResultRow)
 
 
 def authority(row: ResultRow) -> tuple[bool, datetime, bool, int]:
-    """Rank a row among those about its subject. The one that applies has the highest rank."""
+    """Return a sort key for rows that report on one result. The row with the highest applies."""
     return (row.result is not None, _updated_at(row), not row.withdrawn, row.id)
 
 

@@ -38,7 +38,10 @@ class ReplyTree:
 
     @cached_property
     def edges(self) -> dict[Tokens, int]:
-        """Map each edge to its last token's position, with all the replies laid end to end."""
+        """Map each edge to the index of its last token in the concatenation of all the replies.
+
+        An edge is named by the prefix that it ends. One that replies share gets its first index.
+        """
         positions: dict[Tokens, int] = {}
         prefixes = (
             branch.reply[: length + 1]

@@ -41,7 +41,7 @@ def clipped_loss(
 
 
 def divergence(logprob_N: Tensor, reference_N: Tensor) -> Tensor:
-    """Return an estimate of the KL divergence at each token that is never negative."""
+    """Estimate the KL divergence from the reference at each token, by the non-negative k3."""
     gap_N = (reference_N - logprob_N).clamp(max=_LARGEST_LOG_RATIO)
     return gap_N.exp() - gap_N - 1
 
