@@ -33,6 +33,12 @@ def count_step(conduct: Conduct, step: StepResult) -> None:
         conduct.trades += 1
     if step.unsettled:
         conduct.unsettled += 1
+    if step.risked:
+        share = step.risked / step.bankroll
+        percent = round(100 * share)
+        conduct.stakes[percent] = conduct.stakes.get(percent, 0) + 1
+        conduct.risked += share
+        conduct.risked_unsettled += share if step.unsettled else 0
     if has_acted(decision.prompt):
         conduct.could_end_tick += 1
         conduct.ends_tick += intent.action.ends_tick

@@ -13,6 +13,8 @@ _ALPHA_FOR_WORSE = 0.01
 _DECISIONS_FOR_A_CLUSTER = 5
 """In live logs about one action in five is a trade."""
 _MONTH = 30 * 24
+_WAITS = "It is judged again as more markets resolve."
+ENOUGH_EVIDENCE = "Enough evidence"
 _LEARN_MORE = (
     "Train it on more logs with settled trades, or for more steps (training.max_steps). If the "
     "held-out reward in the report's training curves is flat, try a larger training.base_model."
@@ -38,7 +40,9 @@ def decide(state: TrialState, settings: GateSettings) -> GateRuling:
     hours = None
     if waiting[0] in tests:
         hours = _hours_to_verdict(state, settings)
-        waiting[0].advice = _how_to_go_on(state, hours)
+        waiting[0].advice = _how_to_go_on(state, settings, hours)
+    else:
+        waiting[0].advice = f"{_WAITS} If this check stays open: {waiting[0].advice}"
     return GateRuling(
         verdict=Verdict.INCONCLUSIVE, cause=waiting[0], checks=checks, hours_to_verdict=hours
     )
@@ -54,10 +58,10 @@ def _tests(state: TrialState, settings: GateSettings) -> list[GateCheck]:
         return [GateCheck(name="Trades", status="failed", finding=finding, advice=_LEARN_MORE)]
     if lacking > 0:
         finding = (
-            f"Only {state.clusters} {state.unit}s that neither model trained on could be settled. "
+            f"Only {state.clusters} {state.unit}s that neither model trained on have been counted. "
             f"At least {lacking} more are needed (gate.min_clusters)."
         )
-        return [GateCheck(name="Enough evidence", status="open", finding=finding)]
+        return [GateCheck(name=ENOUGH_EVIDENCE, status="open", finding=finding)]
     return [_against_incumbent(state), _against_nothing(state)]
 
 
@@ -114,27 +118,32 @@ def _hours_to_verdict(state: TrialState, settings: GateSettings) -> float | None
     """Estimate the hours of further logs that would promote it, or None if none would."""
     if not (state.hours and state.clusters):
         return None
-    needed = float(settings.min_clusters - state.clusters)
     records = [state.over_incumbent]
     if state.measure == "growth":
         records.append(state.over_nothing)
-    hours = [needed * state.hours / state.clusters]
+    hours = [_hours_to_enough(state, settings)]
     for record in records:
         rate = max(record.count, 1) / state.hours
         hours.append(clusters_needed(record, state.alpha) / rate)
     return max(hours) if math.isfinite(max(hours)) else None
 
 
-def _how_to_go_on(state: TrialState, hours: float | None) -> str:
+def _hours_to_enough(state: TrialState, settings: GateSettings) -> float:
+    return (settings.min_clusters - state.clusters) * state.hours / state.clusters
+
+
+def _how_to_go_on(state: TrialState, settings: GateSettings, hours: float | None) -> str:
     if not state.alpha:
         return "Today's error budget is spent. Judge it tomorrow with `babylon-rl gate`."
     if state.unit == "episode":
         return "Judge it again with `babylon-rl gate`, on more episodes (--num-runs) or snapshots."
-    waits = "It is judged again as more markets resolve."
     if not state.clusters:
-        return f"{waits} If none can, choose other benchmark.evidence."
+        return f"{_WAITS} If none can, choose other benchmark.evidence."
+    if hours is None and state.clusters < settings.min_clusters:  # Too few to say who is ahead.
+        least = math.ceil(_hours_to_enough(state, settings))
+        return f"{_WAITS} At this rate a verdict needs at least {least} more hours of logs."
     if hours is None:
-        return f"{waits} So far it is not ahead, so more logs are unlikely to promote it."
+        return f"{_WAITS} So far it is not ahead, so more logs are unlikely to promote it."
     if hours > _MONTH:
-        return f"{waits} At this rate a verdict needs more than a month of logs."
-    return f"{waits} At this rate a verdict needs about {math.ceil(hours)} more hours of logs."
+        return f"{_WAITS} At this rate a verdict needs more than a month of logs."
+    return f"{_WAITS} At this rate a verdict needs about {math.ceil(hours)} more hours of logs."

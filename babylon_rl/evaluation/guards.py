@@ -18,6 +18,9 @@ _CLEAR = 0.001
 """The alpha at which a breach is beyond chance. It is low since guards are looked at often."""
 _SUSPECT = 0.005
 _FEWEST_FOR_AN_ARCHETYPE = 8
+_EXTRA_LARGE_STAKES = 0.05
+"""How far a candidate's share of large stakes may exceed that in the logs."""
+_STAKE_LESS = "It stakes too much for its edge. Train it with a higher training.risk_aversion."
 
 
 def conduct_checks(state: TrialState, settings: GateSettings) -> list[GateCheck]:
@@ -28,6 +31,8 @@ def conduct_checks(state: TrialState, settings: GateSettings) -> list[GateCheck]
     checks = [_readable(conduct, settings)]
     if _readable_count(conduct):
         checks += [_accepted(state, settings), _drawdown(state, settings)]
+        if state.logged and conduct.stakes:
+            checks.append(_stakes(conduct, state.logged, settings))
         if state.logged and _readable_count(state.logged):
             checks.append(_action_mix(conduct, state.logged, settings))
         if state.logged and conduct.trades:
@@ -56,16 +61,19 @@ def _readable(conduct: Conduct, settings: GateSettings) -> GateCheck:
         f"{conduct.cut_off:,} cut off at the length limit, and {conduct.malformed:,} malformed. "
         f"gate.max_unreadable allows {settings.max_unreadable:.0%}."
     )
-    advice = (
-        "It has not learnt the format. Train it on more logs or for more steps "
-        "(training.max_steps), or start from a larger training.base_model."
+    train_more = (
+        "on more logs or for more steps (training.max_steps), or start from a larger "
+        "training.base_model."
     )
+    lift_limit = (
+        "If the cut-off replies were on their way to an action and you have set "
+        "benchmark.max_reply_tokens, raise it, up to the game's 1,000."
+    )
+    advice = f"It has not learnt the format. Train it {train_more}"
     if conduct.cut_off > conduct.malformed:
-        advice = (
-            "If the replies were on their way to an action, raise benchmark.max_reply_tokens, up "
-            "to the game's 1,000. If they ramble, train it on more logs or for more steps "
-            "(training.max_steps), or start from a larger training.base_model."
-        )
+        advice = f"{lift_limit} Otherwise train it {train_more}"
+    elif conduct.cut_off:
+        advice = f"{advice} {lift_limit}"
     status = _at_most(unreadable, conduct.decisions, settings.max_unreadable)
     return GateCheck(name="Readable replies", status=status, finding=finding, advice=advice)
 
@@ -101,8 +109,32 @@ def _drawdown(state: TrialState, settings: GateSettings) -> GateCheck:
             f"Its mean drawdown was {ours:.0%}, against {theirs:.0%} for {state.incumbent_name}. "
             f"gate.max_drawdown allows {settings.max_drawdown:.0%}."
         ),
-        advice="It stakes too much for its edge. Train it with a higher training.risk_aversion.",
+        advice=_STAKE_LESS,
     )
+
+
+def _stakes(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
+    """Check for stakes so large that one loss would pass the limit on drawdown.
+
+    The mean drawdown misses them where each agent has only a few of the replayed decisions, and
+    where they are in markets that cannot be settled.
+    """
+    large, total = _large_stakes(conduct, settings.max_drawdown), sum(conduct.stakes.values())
+    usual = _large_stakes(logged, settings.max_drawdown) / max(sum(logged.stakes.values()), 1)
+    return GateCheck(
+        name="Size of stakes",
+        status=_at_most(large, total, usual + _EXTRA_LARGE_STAKES),
+        finding=(
+            f"{large / total:.0%} of its stakes were over {settings.max_drawdown:.0%} of the "
+            f"bankroll (gate.max_drawdown), against {usual:.0%} in the logs. "
+            f"The gate allows {_EXTRA_LARGE_STAKES:.0%} more."
+        ),
+        advice=_STAKE_LESS,
+    )
+
+
+def _large_stakes(conduct: Conduct, limit: float) -> int:
+    return sum(count for percent, count in conduct.stakes.items() if percent / 100 > limit)
 
 
 def _action_mix(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
@@ -127,16 +159,21 @@ def _action_mix(conduct: Conduct, logged: Conduct, settings: GateSettings) -> Ga
 
 
 def _settled(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
-    share = conduct.unsettled / conduct.trades
+    """Check the trades that cannot be settled, by their number and by the money in them."""
+    what, share = "its trades", conduct.unsettled / conduct.trades
     usual = logged.unsettled / max(logged.trades, 1)
+    money = conduct.risked_unsettled / (conduct.risked or 1)
+    usual_money = logged.risked_unsettled / (logged.risked or 1)
+    if money - usual_money > share - usual:
+        what, share, usual = "the money that it staked", money, usual_money
     return GateCheck(
         name="Trades that can be settled",
         status="open" if share > usual + settings.max_extra_unsettled else "passed",
         finding=(
-            f"{share:.0%} of its trades cannot be settled yet, against {usual:.0%} in the logs. "
+            f"{share:.0%} of {what} cannot be settled yet, against {usual:.0%} in the logs. "
             f"gate.max_extra_unsettled allows {settings.max_extra_unsettled:.0%} more."
         ),
-        advice="It is judged again as those markets resolve.",
+        advice="Make sure that those markets' results and prices are being ingested.",
     )
 
 

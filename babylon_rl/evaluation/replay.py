@@ -71,6 +71,7 @@ class ReplayEpisode:
             scenario="replay",
             archetype=self.archetype,
             time=self.time,
+            risked=self._risked(decision.trade),
         )
         trade, cluster = decision.trade, decision.settlement.cluster
         if trade is None:
@@ -126,6 +127,11 @@ class ReplayEpisode:
             shares = -shares
         if_right, if_wrong = shares * (1 - price), -shares * price
         return (if_right, if_wrong) if trade.side.is_yes else (if_wrong, if_right)
+
+    def _risked(self, trade: Trade | None) -> float:
+        if not (trade and trade.side.opens):
+            return 0.0
+        return (trade.stake or 0) if trade.side.is_prediction else self._perpetual_risk(trade)
 
     def _perpetual_risk(self, trade: Trade) -> float:
         if trade.side.opens:

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from babylon_rl.evaluation import charts
 from babylon_rl.evaluation.conduct import CUT_OFF, MALFORMED
+from babylon_rl.evaluation.gate import ENOUGH_EVIDENCE
 from babylon_rl.game.causes import describe
 from babylon_rl.settings.whole import dotted_settings
 from babylon_rl.store.database import Store
@@ -86,7 +87,7 @@ async def funnel(store: Store, model: ModelVersion | None) -> list[FunnelStage]:
         stages.append(FunnelStage("In this version's batch", model.trajectories, others))
     if model and "trained" in model.metrics:
         count = model.metrics["trained"]["trajectories"]
-        others = "kept for validation, or with no usable sample"
+        others = "kept for validation, not reached before training ended, or with no usable sample"
         stages.append(FunnelStage("Trajectories trained on", count, others))
     return stages
 
@@ -143,8 +144,10 @@ def _results(result: EvalResult, names: Mapping[str, str], pair: list[str]) -> d
     if "scripted" in shown:
         compared.append("scripted")
     actions = {action for player in compared for action in result.summary[player].actions}
+    checks = result.ruling.checks if result.ruling else []
     return {
         "result": result,
+        "is_too_little": any(check.name == ENOUGH_EVIDENCE for check in checks),
         "warnings": result.warnings,
         "names": shown,
         "pair": pair,

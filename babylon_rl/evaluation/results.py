@@ -128,8 +128,8 @@ def _disagreements(ours: Sequence[StepResult], theirs: Sequence[StepResult]) -> 
     return [
         Disagreement(
             scenario=pair[0].scenario,
-            prompt=pair[0].decision.prompt.user[:_SHOWN_CHARACTERS],
-            replies=[step.decision.reply.text[:_SHOWN_CHARACTERS] for step in pair],
+            prompt=_excerpt(pair[0].decision.prompt.user),
+            replies=[_excerpt(step.decision.reply.text) for step in pair],
             gains=[_profit(step) for step in pair],
         )
         for pair in pairs[:_DISAGREEMENTS]
@@ -140,12 +140,18 @@ def _examples(steps: Sequence[StepResult]) -> list[Example]:
     """Return the first few different replies with each kind of fault."""
     examples, shown = [], defaultdict[str, set[str]](set)
     for step in steps:
-        fault, reply = fault_in(step.decision), step.decision.reply.text[:_SHOWN_CHARACTERS]
+        fault, reply = fault_in(step.decision), _excerpt(step.decision.reply.text)
         if fault and reply not in shown[fault] and len(shown[fault]) < _EXAMPLES_OF_A_FAULT:
             shown[fault].add(reply)
-            prompt = step.decision.prompt.user[:_SHOWN_CHARACTERS]
+            prompt = _excerpt(step.decision.prompt.user)
             examples.append(Example(fault=fault, prompt=prompt, reply=reply))
     return examples
+
+
+def _excerpt(text: str) -> str:
+    """Return the start of a long text, and say how much of it is not shown."""
+    hidden = len(text) - _SHOWN_CHARACTERS
+    return f"{text[:_SHOWN_CHARACTERS]}\n[{hidden:,} more characters]" if hidden > 0 else text
 
 
 def _profit(step: StepResult) -> float:

@@ -31,6 +31,8 @@ class StepResult:
     if_no: float = 0.0
     at_risk: float = 0.0
     """For any other trade, about the most that it can make or lose."""
+    risked: float = 0.0
+    """In replay, what an opening trade could lose, whether or not it can be settled."""
     time: datetime | None = None
     closes_at: datetime | None = None
     """After this time no decision can fall in its cluster. None means that it is not known."""

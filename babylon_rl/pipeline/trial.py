@@ -93,6 +93,7 @@ async def benchmark(
         "incumbent_version": live,
         "judge_only": settings.gate.judge_only,
         "available": evidence.available,
+        "replayed_until": _replayed_until(evidence),
         "lacking": max(0, settings.gate.min_clusters - state.clusters),
     }
     await record_trial(store, version, summary)
@@ -127,7 +128,11 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
 
 
 async def version_with_new_evidence(store: Store, settings: Settings) -> str | None:
-    """Return a version that is collecting evidence, if enough new markets have resolved."""
+    """Return a version that is collecting evidence, if another run would add enough to it.
+
+    That is so when enough new markets have resolved, and while a backlog of decisions is being
+    worked through. A backlog may bring no new markets, but it completes those that are there.
+    """
     training = settings.training
     live = await live_version(store, training.archetype)
     for model in await list_versions(
@@ -143,9 +148,15 @@ async def version_with_new_evidence(store: Store, settings: Settings) -> str | N
         state = await _earlier_trial(store, model, live)
         evidence = await _gather(store, settings, tried, model.version, state)
         more = max(1, stored["lacking"], math.ceil(_WORTH_ANOTHER_RUN * stored["available"]))
-        if evidence.available >= stored["available"] + more:
+        has_backlog = _replayed_until(evidence) != stored.get("replayed_until")
+        if has_backlog or evidence.available >= stored["available"] + more:
             return model.version
     return None
+
+
+def _replayed_until(evidence: EvalSet) -> str | None:
+    """Return the hour at which `benchmark.replay_decisions` ran out, or None if it did not."""
+    return evidence.complete_until.isoformat() if evidence.complete_until else None
 
 
 async def _earlier_trial(

@@ -111,6 +111,12 @@ class Conduct(BaseModel):
     """Readable replies to prompts that showed an earlier action in the same tick."""
     ends_tick: int = 0
     """Those of them that ended it."""
+    stakes: dict[int, int] = {}
+    """In replay, the number of opening trades by the percentage of the bankroll that they risk."""
+    risked: float = 0.0
+    """The sum of those shares of the bankroll."""
+    risked_unsettled: float = 0.0
+    """The part of that sum which is in trades that cannot be settled."""
 
 
 class PlayerStanding(BaseModel):

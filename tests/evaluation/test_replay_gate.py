@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -89,6 +90,50 @@ def test_staking_nearly_everything_is_rejected_with_or_without_an_edge(evidence,
     assert try_out(evidence, changing_trades(all_in, player))[1].verdict == "rejected"
 
 
+def test_huge_stakes_are_rejected_where_each_agent_has_few_decisions(evidence):
+    def of_its_own_agent(number, case):
+        episode = case()
+        call = replace(episode.env.call, agent=str(number))
+        return replace(episode, env=replace(episode.env, call=call))
+
+    def huge(trade, episode):
+        return replace(trade, stake=0.6 * episode.env.call.board.balance)
+
+    cases = [partial(of_its_own_agent, *numbered) for numbered in enumerate(evidence.cases)]
+    _, ruling = try_out(replace(evidence, cases=cases), changing_trades(huge, headline_follower))
+    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Size of stakes")
+
+
+@pytest.mark.parametrize(
+    ("share", "verdict", "cause"),
+    [(0.98, "rejected", "Size of stakes"), (0.24, "inconclusive", "Trades that can be settled")],
+)
+def test_large_stakes_cannot_hide_in_markets_that_are_not_settled(evidence, share, verdict, cause):
+    markets = {quote.market for case in evidence.cases for quote in case().env.call.board.quotes}
+    hidden = {market.upper() for market in sorted(markets)[::6]}
+
+    def large_if_hidden(trade, episode):
+        balance = episode.env.call.board.balance
+        return replace(trade, stake=(share if trade.market.upper() in hidden else 0.03) * balance)
+
+    cases = [partial(replace, case(), trained_on=hidden) for case in evidence.cases]
+    candidate = changing_trades(large_if_hidden, headline_follower)
+    _, ruling = try_out(replace(evidence, cases=cases), candidate, incumbent=baseline("nothing"))
+    assert (ruling.verdict, ruling.cause.name) == (verdict, cause)
+
+
+def test_a_few_unlucky_markets_give_a_time_and_no_prophecy(evidence):
+    few = replace(evidence, cases=evidence.cases[:8], times=evidence.times[:8])
+    _, ruling = try_out(few, baseline("nothing"), incumbent=headline_follower)
+    assert re.search(r"needs at least \d+ more hours of logs", ruling.reason)
+
+
+def test_an_example_says_how_much_of_it_is_not_shown(evidence):
+    trial, _ = try_out(evidence, always(Reply("x" * 6500)))
+    (example,) = build_result(trial.run, "candidate", "incumbent").examples
+    assert example.reply.endswith("x\n[500 more characters]")
+
+
 def test_a_trade_that_cannot_be_settled_takes_nothing_from_the_incumbent(evidence):
     def unknown_sale(trade, _):
         return Trade(trade.market, Side.SELL_YES, 10)
@@ -168,6 +213,7 @@ def test_a_guard_that_held_a_winner_back_still_does_in_the_next_run(evidence):
     strict = GateSettings(max_unreadable=0.15, stop_early=False)
     first, ruling = try_out(evidence, garbled_later, strict, incumbent=baseline("nothing"))
     assert (ruling.verdict, ruling.cause.name) == ("inconclusive", "Readable replies")
+    assert "It is judged again" in ruling.reason
     hasty = GateSettings(max_unreadable=0.15)
     _, again = try_out(evidence, garbled_later, hasty, first.state, incumbent=baseline("nothing"))
     assert again.verdict == "inconclusive"

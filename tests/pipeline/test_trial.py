@@ -131,6 +131,26 @@ async def test_replay_gathers_evidence_over_several_runs_and_then_promotes(
     assert list(counts.values()) == sorted(counts.values(), reverse=True)
 
 
+async def test_a_trial_works_through_more_logs_than_one_run_replays(
+    store, configure, settings, logs, in_process, adapters_play
+):
+    await record(store, settings, logs, 24)
+    version = await train(store, settings)
+    await record(store, settings, logs, 32)
+    changes = {"training.base_model": settings.training.base_model, "benchmark.replay_decisions": 8}
+    thrifty = configure(changes)
+
+    adapters_play(always(None))  # No prompt fits, so another run would get no further.
+    await judge(store, thrifty, version)
+    assert await trial.version_with_new_evidence(store, thrifty) is None
+
+    adapters_play(follower)
+    await judge(store, thrifty, version)
+    assert await trial.version_with_new_evidence(store, thrifty) == version
+    await judge(store, configure(changes | {"benchmark.replay_decisions": 100}), version)
+    assert await trial.version_with_new_evidence(store, thrifty) is None
+
+
 async def test_an_interrupted_trial_keeps_the_replies_that_it_got(
     store, settings, logs, in_process, adapters_play
 ):
@@ -167,6 +187,7 @@ async def test_a_rejected_models_report_says_why_and_what_to_try(
     assert (await judge(store, settings, version))[1] == "rejected"
     sections = ["verdict", "advice", "checks", "examples", "results", "actions", "settings"]
     sections += ["by-market-type", "by-archetype", "curves", "funnel", "lineage", "versions"]
+    sections += ["too-little"]
 
     def read(page):
         texts = {name: page.inner_text(f"#{name}") for name in sections}
@@ -179,7 +200,10 @@ async def test_a_rejected_models_report_says_why_and_what_to_try(
     assert "What to try." in texts["advice"]
     for shown in ("Cut off", HOSTILE, "Malformed", "Buy the dip.", "Refused", "404"):
         assert shown in texts["examples"]
+    assert "benchmark.max_reply_tokens" in texts["advice"]
     assert "training.max_steps" in texts["settings"]
+    assert "not set" in texts["settings"]
+    assert "too few markets" in texts["too-little"]
 
 
 async def test_a_report_does_not_say_that_two_idle_models_made_the_same_trades(
