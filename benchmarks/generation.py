@@ -43,8 +43,10 @@ def timed(
 ) -> tuple[list[Reply], dict]:
     """Answer the prompts with nothing yet to draft from, and count the passes after the first."""
     model.drafters.clear()
-    step = generation.Batch.step
-    with patch.object(generation.Batch, "step", autospec=True, side_effect=step) as counted:
+    step = generation.GenerationBatch.step
+    with patch.object(
+        generation.GenerationBatch, "step", autospec=True, side_effect=step
+    ) as counted:
         started, cpu_started = time.perf_counter(), time.process_time()
         replies = model.answer(adapter, prompts, sampling)
         return replies, {

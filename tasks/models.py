@@ -33,7 +33,8 @@ async def fit(settings: Settings, batch_id: int) -> str:
         with logged_progress():
             version = await train_candidate(store, settings, batch_id)
         model = await get_version(store, version)
-    row = {name: model.metrics[name] for name in ("steps", "tokens", "computed_tokens", "seconds")}
+    sizes = ("steps", "tokens", "computed_tokens", "seconds")
+    row = {name: model.metrics.get(name) for name in sizes}
     description = f"Trained {model.version} on {model.trajectories} trajectories."
     description = f"{description} {cut_short_notice(model.metrics)}".strip()
     await publish("fit", description, [row | model.metrics["samples"]])

@@ -13,7 +13,7 @@ from babylon_rl.gateway.adapters import AdapterCache
 from babylon_rl.gateway.choices import ChoiceWriter, whole_choice
 from babylon_rl.gateway.messages import ChatMessage, ChatRequest, Json, RefusedError
 from babylon_rl.gateway.roles import role_ignored
-from babylon_rl.gateway.scheduler import Job, Scheduler
+from babylon_rl.gateway.scheduler import GenerationRequest, Scheduler
 from babylon_rl.gateway.settings import BackendSettings
 from babylon_rl.models.backend import prove_effect
 from babylon_rl.models.chat import ChatFormat, Sampling, TemplateRefusedError
@@ -115,7 +115,7 @@ class InProcess:
         def on_progress() -> None:
             post([choice for writer in writers for choice in writer.new_choices()])
 
-        job = Job(local, adapter, completions, on_progress, post)
+        job = GenerationRequest(local, adapter, completions, on_progress, post)
         self._scheduler.submit(job)
         unfinished = len(completions)
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from babylon_rl.models.generation import CPU_CACHE_TOKENS, Batch, Completion, cache_for
+from babylon_rl.models.generation import CPU_CACHE_TOKENS, Completion, GenerationBatch, cache_for
 from babylon_rl.models.local import LocalModel
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _CPU_PREFILL_TOKENS = 2048
 
 
 @dataclass(eq=False)
-class Job:
+class GenerationRequest:
     """One request's replies. Its functions are called on the scheduler's thread."""
 
     local: LocalModel
@@ -45,8 +45,8 @@ class Job:
 
 @dataclass(eq=False)
 class _RunningBatch:
-    batch: Batch
-    jobs: list[Job] = field(default_factory=list)
+    batch: GenerationBatch
+    jobs: list[GenerationRequest] = field(default_factory=list)
 
 
 class Scheduler:
@@ -57,7 +57,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._waiting: list[Job] = []
+        self._waiting: list[GenerationRequest] = []
         self._running: list[_RunningBatch] = []
         self._is_busy = False
 
@@ -65,11 +65,11 @@ class Scheduler:
         """Do other work on a model or its tokenizer, between two passes."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: GenerationRequest) -> None:
         """Queue a job."""
         self._thread.submit(self._enqueue, job)
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: GenerationRequest) -> None:
         self._waiting.append(job)
         if not self._is_busy:
             self._is_busy = True
@@ -95,10 +95,10 @@ class Scheduler:
             running.jobs = [job for job in running.jobs if not job.is_finished]
         self._running = [running for running in self._running if running.jobs]
 
-    def _admit(self) -> list[Job]:
+    def _admit(self) -> list[GenerationRequest]:
         """Take the oldest waiting job, and others with its weights, as far as there is room."""
         active = [job for running in self._running for job in running.jobs]
-        admitted: list[Job] = []
+        admitted: list[GenerationRequest] = []
         for job in [job for job in self._waiting if job.weights == self._waiting[0].weights]:
             together = [*active, *admitted, job]
             replies = sum(len(member.completions) for member in together)
@@ -111,12 +111,12 @@ class Scheduler:
         self._waiting = [job for job in self._waiting if job not in admitted]
         return admitted
 
-    def _batch_for(self, job: Job) -> _RunningBatch:
+    def _batch_for(self, job: GenerationRequest) -> _RunningBatch:
         for running in self._running:
             if running.batch.cache.is_ragged and running.jobs[0].weights == job.weights:
                 return running
         local = job.local
-        batch = Batch(
+        batch = GenerationBatch(
             cache_for(local.model), local.chat.stop_token_ids, local.drafters[job.adapter]
         )
         self._running.append(_RunningBatch(batch))
@@ -138,5 +138,5 @@ class Scheduler:
                 job.on_error(error)
 
 
-def _prompt_tokens(jobs: list[Job]) -> int:
+def _prompt_tokens(jobs: list[GenerationRequest]) -> int:
     return sum(len(completion.prompt) for job in jobs for completion in job.completions)

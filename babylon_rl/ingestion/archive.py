@@ -18,7 +18,7 @@ from babylon_rl.ingestion.catalogue import as_filed, as_line
 from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
 from babylon_rl.ingestion.markets.lookup import window_rows
-from babylon_rl.ingestion.scopes import World, worlds_of
+from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window, window_id_of
 from babylon_rl.settings import RewardSettings, WindowSettings
 from babylon_rl.store.artifacts import ArtifactStore
@@ -82,7 +82,7 @@ class Archiver:
         self,
         db: Connection,
         folder: Path,
-        world: World,
+        world: MarketScopes,
         markets: set[tuple[str, bool]],
         window: Window,
     ) -> None:
@@ -122,9 +122,9 @@ def prune_archives(storage: ArtifactStore, before: datetime) -> int:
 
 async def _by_world(
     db: Connection, summaries: Sequence[TrajectorySummary]
-) -> dict[World | None, list[TrajectorySummary]]:
+) -> dict[MarketScopes | None, list[TrajectorySummary]]:
     world_of = await worlds_of(db, [summary.key for summary in summaries])
-    by_world = defaultdict[World | None, list[TrajectorySummary]](list)
+    by_world = defaultdict[MarketScopes | None, list[TrajectorySummary]](list)
     for summary in summaries:
         by_world[world_of.get(summary.key)].append(summary)
     return by_world

@@ -8,7 +8,7 @@ from babylon_rl.game.history import MarketHistory, MarketRecord
 from babylon_rl.game.markets import PoolPosition, Reserves
 from babylon_rl.ingestion.markets.changes import PRICE_REACH
 from babylon_rl.ingestion.markets.lookup import WindowRows, window_rows
-from babylon_rl.ingestion.scopes import World, worlds_of
+from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.store.database import Connection
 from babylon_rl.store.market_rows import StoredMarket
@@ -26,7 +26,7 @@ async def load_histories(
     capitals, with whether it is a prediction market.
     """
     world_of = await worlds_of(db, list(markets))
-    wanted = defaultdict[World, set[tuple[str, bool]]](set)
+    wanted = defaultdict[MarketScopes, set[tuple[str, bool]]](set)
     for key, world in world_of.items():
         wanted[world] |= markets[key]
     histories = {}
@@ -36,7 +36,7 @@ async def load_histories(
     return {key: histories[world] for key, world in world_of.items()}
 
 
-def _as_history(rows: WindowRows, world: World, window: Window) -> MarketHistory:
+def _as_history(rows: WindowRows, world: MarketScopes, window: Window) -> MarketHistory:
     outcomes = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
     for outcome in rows.outcomes:
         if outcome.hour:

@@ -15,7 +15,7 @@ from babylon_rl.store.folders import Content, folders_holding, origins_of
 
 
 @dataclass(frozen=True)
-class World:
+class MarketScopes:
     """The scopes that describe one trajectory's markets, with the most trusted last."""
 
     scopes: tuple[str, ...]
@@ -30,7 +30,7 @@ def folder_of(source: str) -> str:
     return source.removesuffix(os.path.basename(source))
 
 
-async def worlds_of(db: Connection, keys: Sequence[str]) -> dict[str, World]:
+async def worlds_of(db: Connection, keys: Sequence[str]) -> dict[str, MarketScopes]:
     """Return, by trajectory key, the folders or databases whose market rows apply to it."""
     scopes = await folders_holding(db, Content.MARKETS)
     if not scopes:
@@ -58,7 +58,7 @@ class _Layout:
             reach = next((parent for parent in _upwards(scope) if parent in above_logs), "")
             self.serving[scope if _is_database(scope) else reach].append(scope)
 
-    def world_at(self, places: tuple[str, ...], is_simulated: bool) -> World:
+    def world_at(self, places: tuple[str, ...], is_simulated: bool) -> MarketScopes:
         nearest = [self._nearest(place) for place in places]
         distinct = dict.fromkeys(scope for found in nearest for scope in found)
         scopes = sorted(distinct, key=_is_database)
@@ -66,7 +66,7 @@ class _Layout:
             is_another_world = is_simulated and self.databases[0] in self.logs
             scopes = [] if is_another_world else self.databases
         rivals = (scope for found in nearest if len(found) > 1 for scope in found)
-        return World(tuple(scopes), frozenset(rivals))
+        return MarketScopes(tuple(scopes), frozenset(rivals))
 
     def _nearest(self, place: str) -> list[str]:
         for reach in [*_upwards(place), ""]:

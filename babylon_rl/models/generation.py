@@ -55,7 +55,7 @@ def cache_for(model: PreTrainedModel) -> KvCache:
     return PaddedCache(model)
 
 
-class Batch:
+class GenerationBatch:
     """Replies that are written together, by one model under one adapter.
 
     Each pass reads every reply's newest token, and the drafter's guess of those after it. Tokens
@@ -169,7 +169,7 @@ def answer(
     }
     drafter = drafter or Drafter()
     for members in _divide(list(completions.values()), model, batch_size):
-        batch = Batch(cache_for(model), chat.stop_token_ids, drafter)
+        batch = GenerationBatch(cache_for(model), chat.stop_token_ids, drafter)
         batch.add(members)
         while not batch.is_finished:
             batch.step()

@@ -16,9 +16,9 @@ from babylon_rl.store.deployments import live_version
 from babylon_rl.store.scores import DropReason
 from babylon_rl.store.states import DISTRUSTED
 from babylon_rl.store.training_pool import (
-    Pool,
     PoolGroup,
     Signal,
+    TrainingPool,
     count_not_new,
     count_scored,
     newest_decisions,
@@ -174,11 +174,11 @@ def _fill_batch(
     return keys
 
 
-async def _pool(store: Store, settings: Settings) -> Pool:
+async def _pool(store: Store, settings: Settings) -> TrainingPool:
     """Return the archetype's windows that were asked for, less those held out for the gate."""
     first, last = settings.readiness.first_window, settings.readiness.last_window
     hours = settings.windows.hours
-    return Pool(
+    return TrainingPool(
         settings.training.archetype,
         start=Window.from_id(first, hours).start if first else None,
         end=Window.from_id(last, hours).end if last else None,

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
@@ -48,7 +48,7 @@ _WORTH_ANOTHER_RUN = 0.1
 
 async def benchmark(
     store: Store, settings: Settings, version: str, *, afresh: bool = False
-) -> dict[str, Any]:
+) -> Mapping[str, Any]:
     """Play a version against the live model, and return the summary that is kept with it.
 
     A replay trial that is still open goes on where it stopped. Unless `afresh`, a result that an

@@ -13,9 +13,9 @@ from pydantic_core import to_json
 
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.rewards.judge_client import (
-    Completion,
     JudgeClient,
     JudgeError,
+    JudgeResponse,
     JudgeStatusError,
     TokenCount,
 )
@@ -129,7 +129,7 @@ class Judge:
             self._is_over_budget = True
             raise JudgeError("This run has spent judge.tokens_per_run. The next will go on.")
 
-    async def _send(self, request: dict[str, Any], estimate: TokenCount) -> Completion:
+    async def _send(self, request: dict[str, Any], estimate: TokenCount) -> JudgeResponse:
         """Ask the judge once, and count the cost.
 
         The worst-case cost is reserved first, so concurrent requests cannot exceed

@@ -56,7 +56,7 @@ class _Choice(BaseModel):
     finish_reason: str | None = None
 
 
-class Completion(BaseModel):
+class JudgeResponse(BaseModel):
     """The parts of a chat completion that we read. The `openai` client does not validate them."""
 
     choices: list[_Choice]
@@ -108,7 +108,7 @@ class JudgeClient:
             }
         return request | {"max_tokens": settings.reply_tokens, "temperature": 0}
 
-    async def send(self, request: dict[str, Any]) -> Completion:
+    async def send(self, request: dict[str, Any]) -> JudgeResponse:
         """Send a request, and raise `JudgeError` unless a completion comes back in time."""
         headers = {} if self._key else {"Authorization": openai.omit}
         create = self._openai.chat.completions.with_raw_response.create
@@ -116,7 +116,7 @@ class JudgeClient:
             # The client's own timeout is for each read, so a server that trickles would outlast it.
             async with asyncio.timeout(self.settings.timeout_seconds):
                 response = await create(**request, extra_headers=headers)
-            return Completion.model_validate_json(response.content)
+            return JudgeResponse.model_validate_json(response.content)
         except openai.APIStatusError as error:
             raise self._explain(error) from None
         except (openai.APIConnectionError, TimeoutError) as error:

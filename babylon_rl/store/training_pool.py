@@ -31,7 +31,7 @@ class Signal(StrEnum):
 
 
 @dataclass(frozen=True)
-class Pool:
+class TrainingPool:
     """Which trajectories a training may draw on."""
 
     archetype: str
@@ -63,10 +63,10 @@ def has_signal(signal: Signal) -> ColumnElement[bool]:
 async def count_scored(db: Connection, archetype: str, signal: Signal) -> int:
     """Count an archetype's trajectories with a reward or, if replies are enough, with a score."""
     counted = scores.c.key if signal is Signal.REPLY else scores.c.reward
-    return await db.scalar(_in_pool(select(func.count(counted)), Pool(archetype))) or 0
+    return await db.scalar(_in_pool(select(func.count(counted)), TrainingPool(archetype))) or 0
 
 
-async def newest_decisions(db: Connection, pool: Pool, limit: int) -> list[DecisionScore]:
+async def newest_decisions(db: Connection, pool: TrainingPool, limit: int) -> list[DecisionScore]:
     """Return the decisions of the newest trajectories with a reward or, if none has, the newest."""
     newest = _in_pool(select(scores.c.decisions), pool)
     newest = newest.order_by(trajectories.c.hour.desc().nulls_last()).limit(limit)
@@ -76,7 +76,7 @@ async def newest_decisions(db: Connection, pool: Pool, limit: int) -> list[Decis
 
 
 async def sample_groups(
-    db: Connection, pool: Pool, signal: Signal, inherited: Sequence[int], limit: int
+    db: Connection, pool: TrainingPool, signal: Signal, inherited: Sequence[int], limit: int
 ) -> tuple[int, list[PoolGroup]]:
     """Return the count of new groups, and the groups of the first `limit` trajectories to take.
 
@@ -109,7 +109,7 @@ async def sample_groups(
 
 
 async def count_not_new(
-    db: Connection, pool: Pool, signal: Signal, inherited: Sequence[int]
+    db: Connection, pool: TrainingPool, signal: Signal, inherited: Sequence[int]
 ) -> dict[str, int]:
     """Count the trajectories that bring training nothing new, each under the first cause of that.
 
@@ -167,7 +167,7 @@ async def has_real_logs(db: Connection) -> bool:
     return bool(await db.scalar(select(trajectories.c.key).where(~is_ours).limit(1)))
 
 
-def _tried(pool: Pool, inherited: Sequence[int]) -> Subquery:
+def _tried(pool: TrainingPool, inherited: Sequence[int]) -> Subquery:
     """Past batches are summed up once by trajectory, so the cost is not multiplied by ancestors."""
     is_inherited = case((batch_members.c.batch_id.in_(inherited), 1), else_=0)
     return (
@@ -179,7 +179,7 @@ def _tried(pool: Pool, inherited: Sequence[int]) -> Subquery:
     )
 
 
-def _available(pool: Pool, signal: Signal, inherited: Sequence[int]) -> Subquery:
+def _available(pool: TrainingPool, signal: Signal, inherited: Sequence[int]) -> Subquery:
     tried = _tried(pool, inherited)
     group_id = scores.c.key if signal is Signal.REPLY else scores.c.group_id
     is_new = func.max(case((tried.c.key.is_(None), 1), else_=0)).over(partition_by=group_id)
@@ -204,7 +204,7 @@ async def _decision_counts(db: Connection, keys: Sequence[str]) -> dict[str, int
     return counts
 
 
-def _in_pool(query: Select[*tuple[Any, ...]], pool: Pool) -> Select[*tuple[Any, ...]]:
+def _in_pool(query: Select[*tuple[Any, ...]], pool: TrainingPool) -> Select[*tuple[Any, ...]]:
     hour = trajectories.c.hour
     query = query.join_from(scores, trajectories).where(trajectories.c.trainable)
     if pool.archetype != DEFAULT_ARCHETYPE:
@@ -215,5 +215,5 @@ def _in_pool(query: Select[*tuple[Any, ...]], pool: Pool) -> Select[*tuple[Any, 
     return query
 
 
-def _in_windows(pool: Pool) -> list[ColumnElement[bool]]:
+def _in_windows(pool: TrainingPool) -> list[ColumnElement[bool]]:
     return matching(TrajectoryFilter(start=pool.start, end=pool.end))

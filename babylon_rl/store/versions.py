@@ -15,6 +15,7 @@ from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.permissions import share_adapter
 from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, record_transition
 from babylon_rl.store.tables import batch_members, batches, deployments, forgotten_members, versions
+from babylon_rl.store.version_results import TrainingMetrics, TrialSummary
 
 
 class Verdict(StrEnum):
@@ -39,9 +40,9 @@ class ModelVersion(BaseModel):
     batch_id: int
     trajectories: int
     settings: dict[str, Any]
-    metrics: dict[str, Any]
-    benchmark: dict[str, Any] | None
-    """A summary of its latest trial."""
+    """Those that it was trained under. They may name settings that a later release has not."""
+    metrics: TrainingMetrics
+    benchmark: TrialSummary | None
     verdict: Verdict | None
     reason: str | None
     """Why the gate gave that verdict."""
@@ -90,7 +91,7 @@ class VersionSummary(BaseModel):
     """Where its adapter is, within the home."""
     verdict: Verdict | None
     reason: str | None
-    benchmark: dict[str, Any] | None
+    benchmark: TrialSummary | None
     view_note: str | None
 
 

@@ -12,7 +12,7 @@ from babylon_rl.game.causes import describe
 from babylon_rl.training.samples import SampleEncoder
 
 
-class Example(Protocol):
+class TrainingExample(Protocol):
     """Anything that is trained on: a tokenised prompt, and the key of its trajectory."""
 
     @property
@@ -25,8 +25,8 @@ class Example(Protocol):
 def summarise(
     curve: list[dict[str, Any]],
     encoder: SampleEncoder,
-    planned: Sequence[Example],
-    trained: Sequence[Example],
+    planned: Sequence[TrainingExample],
+    trained: Sequence[TrainingExample],
 ) -> dict[str, Any]:
     """Return the metrics that are stored with a version, given those of each step."""
     reached = {example.origin for example in trained}

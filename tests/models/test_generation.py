@@ -8,7 +8,7 @@ import torch
 from babylon_rl.models import generation, shared_cache
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.drafting import Drafter, searchable
-from babylon_rl.models.generation import Batch, Completion
+from babylon_rl.models.generation import Completion, GenerationBatch
 from babylon_rl.models.kv_cache import PaddedCache
 from babylon_rl.models.shared_cache import SharedPromptCache
 from tests import tiny
@@ -40,7 +40,7 @@ def finish(batch):
 
 
 def write(cache, members, drafter=None):
-    batch = Batch(cache, STOPS, drafter)
+    batch = GenerationBatch(cache, STOPS, drafter)
     batch.add(members)
     return finish(batch)
 
@@ -91,7 +91,7 @@ def test_a_reply_that_has_been_seen_takes_a_few_passes():
     model, drafter = tiny.adapted()[0], Drafter()
     passes = []
     for _ in range(8):
-        batch = Batch(SharedPromptCache(model), (), drafter)
+        batch = GenerationBatch(SharedPromptCache(model), (), drafter)
         batch.add([Completion(PROMPTS[0], Sampling(20))])
         passes.append(finish(batch))
     assert passes[0] > 15
@@ -101,7 +101,7 @@ def test_a_reply_that_has_been_seen_takes_a_few_passes():
 def test_replies_may_join_and_leave_a_running_batch():
     model = tiny.adapted()[0]
     leaving, *members = completions(1)
-    batch = Batch(SharedPromptCache(model), STOPS)
+    batch = GenerationBatch(SharedPromptCache(model), STOPS)
     batch.add([leaving, *members[:2]])
     batch.step()
     leaving.is_finished = True

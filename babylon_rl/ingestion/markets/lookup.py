@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from babylon_rl.ingestion.markets.changes import PRICE_REACH
 from babylon_rl.ingestion.markets.results import authority
-from babylon_rl.ingestion.scopes import World
+from babylon_rl.ingestion.scopes import MarketScopes
 from babylon_rl.ingestion.values import EPOCH
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.store.database import Connection
@@ -49,7 +49,7 @@ class WindowRows:
 
 async def window_rows(
     db: Connection,
-    world: World,
+    world: MarketScopes,
     wanted: Set[tuple[str, bool]],
     window: Window,
     horizon: timedelta,
@@ -84,7 +84,7 @@ async def window_rows(
     )
 
 
-def _applying(results: Sequence[R], world: World) -> list[R]:
+def _applying(results: Sequence[R], world: MarketScopes) -> list[R]:
     """Choose one row for each result. Where rival scopes disagree, there is none."""
     by_subject = defaultdict[Subject, dict[str, R]](dict)
     for row in sorted(results, key=authority):
