@@ -35,6 +35,7 @@ from babylon_rl.store.records import stream_records
 from babylon_rl.store.states import VersionState
 from babylon_rl.store.trajectories import TrajectoryFilter
 from babylon_rl.store.versions import list_versions
+from babylon_rl.store.window_stats import count_outstanding
 from babylon_rl.training.job import job_folders
 
 
@@ -75,7 +76,9 @@ async def forget(store: Store, settings: Settings, agent_id: str) -> ForgetRepor
     """
     if not agent_id.strip():
         raise SettingsError("Name the agent. `babylon-rl trajectories` lists their ids.")
-    agent, erased = Agent(storable(agent_id.strip())), Erased()
+    agent_id, erased = storable(agent_id.strip()), Erased()
+    async with store.read() as db:
+        agent = Agent(agent_id, await erasure.ids_containing(db, agent_id))
     async with store.write() as db:
         await add_forgotten(db, agent)
         erased.trajectories = await erasure.erase_staged(db, agent)
@@ -86,6 +89,7 @@ async def forget(store: Store, settings: Settings, agent_id: str) -> ForgetRepor
         erased.reports = await _erase_quotes(store, keys)
         batch_ids = await _erase_rows(store, agent, keys, erased)
         await group_windows(store, settings.windows)
+        await count_outstanding(store)  # Grouping has dropped the counts that the console shows.
         await replace_dictionaries(store)
         await asyncio.to_thread(_erase_files, settings, agent, batch_ids)
         await asyncio.to_thread(_redact_adapters, adapter_storage(settings), agent)

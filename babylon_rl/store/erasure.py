@@ -19,6 +19,7 @@ from babylon_rl.store.staging import TrajectoryFacts, unstage
 from babylon_rl.store.tables import (
     batch_members,
     calls,
+    deployments,
     folders,
     forgotten_members,
     inputs,
@@ -34,13 +35,22 @@ from babylon_rl.store.tables import (
 from babylon_rl.store.unseen import clusters_shown
 
 _MAY_NAME_AN_AGENT = (
-    *tables.deployments.c["agents", "reason"],
+    deployments.c.reason,
     *tables.versions.c["settings", "reason", "state_reason"],
     *tables.runs.c["settings", "reason"],
     tables.run_results.c.reason,
     tables.transitions.c.reason,
     tables.evaluations.c.result,
 )
+
+
+async def ids_containing(db: Connection, agent_id: str) -> set[str]:
+    """Return the ids that contain this one, of agents that have logs, calls or a test deploy."""
+    ids = {name for names in await db.scalars(select(deployments.c.agents)) for name in names}
+    for column in (trajectories.c.agent_id, calls.c.agent):
+        query = select(column).where(column.contains(agent_id, autoescape=True))
+        ids.update(await db.scalars(query.distinct()))
+    return {name for name in ids if agent_id in name}
 
 
 async def keys_of(db: Connection, agent: Agent) -> Sequence[str]:
@@ -171,6 +181,12 @@ async def anonymise_positions(db: Connection, agent: Agent) -> int:
 
 async def erase_names(db: Connection, agent: Agent) -> None:
     """Take the agent's id out of the histories, and forget the files that are named after it."""
+    for row_id, names in await db.execute(select(*deployments.c["id", "agents"])):
+        if agent.id in names:
+            audience = [agent.pseudonym if name == agent.id else name for name in names]
+            await db.execute(
+                update(deployments).where(deployments.c.id == row_id).values(agents=audience)
+            )
     for column in _MAY_NAME_AN_AGENT:
         (identity,) = column.table.primary_key
         query = select(identity, column)

@@ -1,6 +1,7 @@
 """The agents that have been forgotten. Only a pseudonym is kept of each."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -21,22 +22,28 @@ def pseudonym_of(agent_id: str) -> str:
 
 
 class Agent:
-    """An agent that is being forgotten. It finds the agent's id in text, and replaces it."""
+    """An agent that is being forgotten. It finds the agent's id in text, and replaces it.
 
-    def __init__(self, agent_id: str) -> None:
+    `longer_ids` are other agents' ids that contain this one, as `trader-2` contains `trader`.
+    They are neither found nor changed.
+    """
+
+    def __init__(self, agent_id: str, longer_ids: Iterable[str] = ()) -> None:
         self.id = agent_id
         self.pseudonym = pseudonym_of(agent_id)
+        self._ids = sorted({agent_id, *longer_ids}, key=len, reverse=True)
 
     @cached_property
     def _word(self) -> re.Pattern[str]:
-        """Match the id as a whole word, so that agent-1 is not found in agent-12."""
-        return re.compile(rf"(?<![A-Za-z0-9]){re.escape(self.id)}(?![A-Za-z0-9])")
+        """Match the longest id that is a whole word, so that agent-1 is not found in agent-12."""
+        any_id = "|".join(map(re.escape, self._ids))
+        return re.compile(rf"(?<![A-Za-z0-9])(?:{any_id})(?![A-Za-z0-9])")
 
     def is_named_in(self, text: str) -> bool:
         """Tell whether a text holds the id."""
         if len(self.id) < SHORTEST_SEARCHED_ID or self.id not in text:
             return False
-        return self._word.search(text) is not None
+        return self.id in self._word.findall(text)
 
     def redact(self, value: Any) -> Any:
         """Return a text, or any JSON value, with the pseudonym in place of the id."""
@@ -45,8 +52,11 @@ class Agent:
         if isinstance(value, list):
             return [self.redact(inner) for inner in value]
         if isinstance(value, str) and self.is_named_in(value):
-            return self._word.sub(self.pseudonym, value)
+            return self._word.sub(self._replacement, value)
         return value
+
+    def _replacement(self, found: re.Match[str]) -> str:
+        return self.pseudonym if found[0] == self.id else found[0]
 
 
 def anonymous_position(position_id: str, agent_id: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """The recorded prompts that the stored evaluations quote as examples."""
 
 from collections.abc import Set
+from typing import Any
 
 from sqlalchemy import select, update
 
@@ -8,16 +9,13 @@ from babylon_rl.store.database import Connection
 from babylon_rl.store.tables import evaluations
 
 _QUOTING = ("disagreements", "examples")
-_REPLAYS = select(*evaluations.c["id", "result"]).where(
-    evaluations.c.result["evidence"].as_string() == "replay"
-)
 
 
 async def quoted_prompts(db: Connection) -> set[str]:
     """Return every quoted prompt. Each is the start of a recorded user message."""
     return {
         quote["prompt"]
-        for _, result in await db.execute(_REPLAYS)
+        for result in (await _replays(db)).values()
         for field in _QUOTING
         for quote in result.get(field, [])
     }
@@ -25,7 +23,7 @@ async def quoted_prompts(db: Connection) -> set[str]:
 
 async def delete_quotes(db: Connection, prompts: Set[str]) -> None:
     """Delete the examples that quote these prompts, with their replies. The figures stay."""
-    for evaluation_id, result in await db.execute(_REPLAYS):
+    for evaluation_id, result in (await _replays(db)).items():
         kept = {
             field: [quote for quote in result[field] if quote["prompt"] not in prompts]
             for field in _QUOTING
@@ -34,3 +32,12 @@ async def delete_quotes(db: Connection, prompts: Set[str]) -> None:
         if result | kept != result:
             changed = update(evaluations).where(evaluations.c.id == evaluation_id)
             await db.execute(changed.values(result=result | kept))
+
+
+async def _replays(db: Connection) -> dict[int, dict[str, Any]]:
+    """Return the results of the replays, by the ids of their evaluations.
+
+    They are told apart here, because PostgreSQL cannot look into JSON in which a quote has a NUL.
+    """
+    rows = await db.execute(select(*evaluations.c["id", "result"]))
+    return {row.id: row.result for row in rows if (row.result or {}).get("evidence") == "replay"}

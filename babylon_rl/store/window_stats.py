@@ -56,6 +56,7 @@ class CountedWindow(BaseModel):
     start: datetime | None
     """None gathers the trajectories that have no time."""
     hours: int
+    closed: bool
     trajectories: int
     stats: WindowStats | None
     """None until it is closed and scored."""
@@ -127,15 +128,18 @@ async def save_stats(db: Connection, span: Span | None, stats: WindowStats | Non
 
 
 async def count_outstanding(store: Store) -> None:
-    """Count and store the stats of each scored window that has none."""
-    query = _WINDOWS.where(windows.c.stats.is_(None), windows.c.scored_under.is_not(None))
+    """Count and store the stats of each closed window that has none."""
+    is_uncounted = windows.c.stats.is_(None)
+    query = _WINDOWS.where(is_uncounted, windows.c.closed)
     async with store.read() as db:
         outstanding = [CountedWindow(**row) for row in (await db.execute(query)).mappings()]
     for window in outstanding:
         async with store.read() as db:
             stats = await count_stats(db, window.span)
         async with store.write() as db:
-            await save_stats(db, window.span, stats)
+            # If another process has scored the window meanwhile, its count is the newer one.
+            uncounted = update(windows).where(windows.c.start == window.start, is_uncounted)
+            await db.execute(uncounted.values(stats=stats.model_dump(mode="json")))
 
 
 async def counted_windows(
@@ -152,6 +156,11 @@ async def counted_windows(
 async def grouped_trajectories(db: Connection) -> int:
     """Count the trajectories of all windows, without reading the trajectories' own table."""
     return await db.scalar(select(func.sum(windows.c.trajectories))) or 0
+
+
+def uncounted_trajectories(counted: Iterable[CountedWindow]) -> int:
+    """Count the trajectories of the closed windows that have no stats, which every sum lacks."""
+    return sum(window.trajectories for window in counted if window.closed and not window.stats)
 
 
 def add_stats(counted: Iterable[CountedWindow]) -> WindowStats:

@@ -22,9 +22,10 @@ from babylon_rl.store import originals, tables
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.compaction import compact_records
+from babylon_rl.store.deployments import current_routes
 from babylon_rl.store.eval_results import Disagreement, EvalResult, Interval
 from babylon_rl.store.evaluations import evaluation_result, open_evaluation, save_result
-from babylon_rl.store.forgotten import Agent
+from babylon_rl.store.forgotten import Agent, pseudonym_of
 from babylon_rl.store.judgments import JudgeScore, Judgment, save_judgment
 from babylon_rl.store.originals import read_original
 from babylon_rl.store.replies import StoredReply, load_replies, save_replies
@@ -70,7 +71,7 @@ def reply(text, **link):
 
 def quoting(*agents):
     quotes = [
-        Disagreement(scenario="replay", prompt=prompt_of(agent, 0)[:200], replies=[], gains=[])
+        Disagreement(scenario="replay", prompt=prompt_of(agent, 0)[:200], replies=["\0"], gains=[])
         for agent in agents
     ]
     empty = {"summary": {}, "differences": [], "by_scenario": {}, "by_archetype": {}, "left_out": 0}
@@ -178,6 +179,8 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     async with store.read() as db:
         assert await seen_in_training(db, [trained]) == seen
         assert len((await db.execute(select(tables.positions))).all()) == 2
+        (counted,) = await db.scalars(select(tables.windows.c.stats))
+        assert counted["scored"] == len(theirs)
     fetch_archive(storage, WINDOW, tmp_path / "back")
     groups = map(json.loads, (tmp_path / "back/groups.jsonl").read_text().splitlines())
     archived = [member for group in groups for member in group["trajectories"]]
@@ -191,6 +194,29 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
     assert (again.accepted, again.reasons["forgotten"]) == (0, 23)
     assert await places_with_traces(store, s3) == set()
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("gone", ["quokka", "q"])
+async def test_an_agent_whose_id_contains_the_forgotten_one_loses_nothing(
+    store, settings, logs, gone
+):
+    logged, deployed = f"{gone}-2", f"big_{gone}"
+    refused = record(logged, 2, finalStatus="active", endTime=None)
+    put(logs / logged / "log.jsonl", lines(record(logged, 1), refused))
+    put(logs / "a.json", record(gone, 1))
+    await ingest(store, settings, [logs])
+    version = await judge(store, await add_placeholder(store))
+    await deploy(store, version, agents=[gone, deployed], reason=f"{logged} and {deployed} asked.")
+
+    report = await forget(store, settings, gone)
+
+    (canary,) = (await current_routes(store)).values()
+    assert set(canary.agents) == {pseudonym_of(gone), deployed}
+    assert canary.reason == f"{logged} and {deployed} asked."
+    assert report.mentions == 0
+    async with store.read() as db:
+        assert (await db.scalars(select(tables.rejects.c.trajectory_id))).all() == [f"{logged}-2"]
 
 
 @pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
