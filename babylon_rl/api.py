@@ -32,6 +32,7 @@ from babylon_rl.store.database import Store, connected
 from babylon_rl.store.deployments import Deployment
 from babylon_rl.store.deployments import live_version as live_version
 from babylon_rl.store.leases import TRAINING, lease
+from babylon_rl.store.run_history import record_result
 from babylon_rl.store.runs import RunResult as RunResult
 from babylon_rl.store.score_listings import NamedScore as NamedScore
 from babylon_rl.store.versions import ModelVersion as ModelVersion
@@ -85,6 +86,7 @@ async def evaluate(store: Store, settings: Settings, version: str) -> RunResult:
         await trial.gate(store, settings, version)
         result = await result_for(store, version)
         await write_run_report(store, result, f"gate-{stored['evaluation']}")
+        await record_result(store, result)
     return result
 
 

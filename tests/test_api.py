@@ -38,7 +38,9 @@ def test_the_manuals_example(tmp_path, capsys):
     assert capsys.readouterr().out == "1 accepted\nagent-0 7.5\n"
 
 
-def test_the_manuals_example_scores_trains_and_evaluates(tmp_path, capsys, tiny_model, in_process):
+def test_the_manuals_example_scores_trains_and_evaluates(
+    tmp_path, capsys, tiny_model, in_process, cli
+):
     put(tmp_path / "logs/t.jsonl", lines(row(1, finalPnL=-5), row(2, finalPnL=9)))
     config = f"""
         training = {{base_model = "{tiny_model}", max_steps = 1, learning_rate = 0.01}}
@@ -51,3 +53,4 @@ def test_the_manuals_example_scores_trains_and_evaluates(tmp_path, capsys, tiny_
     assert advantages["agent-1"] < 0 < advantages["agent-2"]
     assert ["buy_no" in line for line in printed[2:]] == [True] * 4
     assert verdict.startswith("v1.0.0 rejected")
+    assert Path(cli("models", "show", "v1.0.0", "--home", "state")["report_path"]).is_file()

@@ -19,7 +19,13 @@ from babylon_rl.store.decisions import DecisionFilter, PageStart, decision_page
 from babylon_rl.store.rejects import rejects_by_code
 from babylon_rl.store.scores import DropReason
 from babylon_rl.store.training_pool import newest_start
-from babylon_rl.store.window_stats import CountedWindow, WindowStats, add_stats, counted_windows
+from babylon_rl.store.window_stats import (
+    CountedWindow,
+    WindowStats,
+    add_stats,
+    counted_windows,
+    uncounted_trajectories,
+)
 
 router = APIRouter()
 _BINS = 20
@@ -65,6 +71,7 @@ async def data(store: PageStore, until: Until = None) -> Response:
         week=week,
         until=until,
         stats=stats,
+        uncounted=uncounted_trajectories(windows),
         funnel=_funnel(sum(window.trajectories for window in windows), stats),
         rejects=rejects,
         setting_behind=SETTING_BEHIND,
@@ -97,6 +104,7 @@ async def decisions(
         week=week,
         until=until,
         stats=add_stats(windows),
+        uncounted=uncounted_trajectories(windows),
         wanted=wanted.model_dump(),
         rows=list(zip(page.decisions, gists, strict=True)),
         start=start,

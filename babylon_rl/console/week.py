@@ -17,7 +17,12 @@ from babylon_rl.store.run_history import ListedRun, list_runs, run_settings, wai
 from babylon_rl.store.runs import NOT_READY
 from babylon_rl.store.training_pool import newest_start
 from babylon_rl.store.versions import Verdict
-from babylon_rl.store.window_stats import CountedWindow, add_stats, counted_windows
+from babylon_rl.store.window_stats import (
+    CountedWindow,
+    add_stats,
+    counted_windows,
+    uncounted_trajectories,
+)
 
 router = APIRouter()
 
@@ -45,6 +50,7 @@ async def week(store: PageStore, until: Until = None) -> Response:
         wait_at={Window.containing(wait.created_at).start: wait for wait in waits},
         changes=changes,
         stats=add_stats(windows),
+        uncounted=uncounted_trajectories(windows),
         chart=_pnl_chart(windows, period),
         newest=newest,
     )

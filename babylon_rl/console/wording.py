@@ -40,9 +40,11 @@ def signed(value: float | None, decimals: int = 2) -> str:
 
 
 def share(value: float | None) -> str:
-    """Write a share as a percentage. One that is small but not zero does not read as zero."""
+    """Write a share as a percentage. Only none reads as 0%, and only all as 100%."""
     if value is None:
         return _NOTHING
+    if 0.995 <= value < 1:
+        return ">99%"
     return "<1%" if 0 < value < 0.005 else f"{value:.0%}"
 
 

@@ -51,7 +51,7 @@ class VersionFigures(BaseModel):
             tokens=model.metrics.get("tokens"),
             minutes=seconds and seconds / 60,
             evidence=trial.get("evidence"),
-            incumbent=(trial["incumbent_version"] or "base") if trial else None,
+            incumbent=_rival(trial) if trial else None,
             pnl=played.get("pnl"),
             gain=gain.get("mean"),
             gain_margin=gain.get("margin"),
@@ -61,6 +61,13 @@ class VersionFigures(BaseModel):
     def titled(self) -> dict[str, Any]:
         """Return the figures under the titles that people see."""
         return {str(VersionFigures.model_fields[name].title): value for name, value in self}
+
+
+def _rival(trial: dict[str, Any]) -> str:
+    """Name whom a trial's gain is over. With no version live, replay uses the logs' own replies."""
+    if trial["incumbent_version"]:
+        return str(trial["incumbent_version"])
+    return "the recorded replies" if trial["evidence"] == "replay" else "base"
 
 
 class VersionDetails(Lineage, ModelVersion):

@@ -126,7 +126,20 @@ async def results_of(store: Store, version: str) -> list[StoredResult]:
 async def _read(store: Store, query: Select[*tuple[Any, ...]]) -> list[StoredResult]:
     async with store.read() as db:
         rows = await db.execute(query.order_by(run_results.c.id))
-    return [StoredResult(**row) for row in rows.mappings()]
+    results = [StoredResult(**row) for row in rows.mappings()]
+    for result in results:
+        if result.run_id and not result.report:
+            result.report = _only_report_of(store.home, result.run_id)
+    return results
+
+
+def _only_report_of(home: Path, run_id: str) -> str | None:
+    """Find the report of a run from an older release, which stored no name for it.
+
+    A report's name holds its run's id. If the run wrote several, nothing says which is whose.
+    """
+    found = list(home.glob(f"reports/*-{run_id[:8]}*.html"))
+    return found[0].name if len(found) == 1 else None
 
 
 def _during(time: ColumnElement[datetime], span: Span) -> ColumnElement[bool]:

@@ -12,8 +12,10 @@ from babylon_rl.cli.app import Invocation
 from babylon_rl.cli.console import claim_console_port
 from babylon_rl.console.app import console_app
 from babylon_rl.console.plots import plot
+from babylon_rl.console.wording import share
 from babylon_rl.errors import SettingsError
 from babylon_rl.ingestion.calls import call_digest
+from babylon_rl.pipeline.inspection import VersionFigures
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import load_settings
 from babylon_rl.sim.live.options import LiveOptions
@@ -24,8 +26,10 @@ from babylon_rl.store.leases import TRAINING, lease
 from babylon_rl.store.run_history import list_runs
 from babylon_rl.store.runs import start_run
 from babylon_rl.store.served_calls import ServedCall, add_calls, delete_calls_before
+from babylon_rl.store.versions import get_version
 from babylon_rl.store.window_stats import add_stats, counted_windows
-from tests.records import put
+from tests.records import WINDOW, lines, put, row
+from tests.versions import add_placeholder
 
 END = datetime(2025, 3, 1, 12, tzinfo=UTC)
 sqlite_only = pytest.mark.parametrize("store_server", [None])
@@ -133,6 +137,33 @@ async def test_stats_follow_late_results_and_pages_list_each_decision_once(
     assert len(listed) == len(set(listed)) == settled.trades["settled"]
     for path in ("/", "/week?until=2025-03-01", "/data", listed[0]):
         assert (await client.get(path)).status_code == 200
+
+
+@sqlite_only
+async def test_a_page_says_how_many_trajectories_it_has_not_counted(store, settings, logs):
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(row(1), row(2)))])
+    client = visitor(settings)
+    paths = [f"/{page}?until={WINDOW[:10]}" for page in ("week", "data", "decisions")]
+    for path in paths:
+        assert "lacks the decisions of 2 trajectories" in (await client.get(path)).text
+    await score(store, settings)
+    for path in paths:
+        assert "lacks the decisions" not in (await client.get(path)).text
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    ("evidence", "live", "rival"),
+    [("replay", None, "the recorded replies"), ("scenarios", None, "base"), ("replay", "v7", "v7")],
+)
+async def test_a_gain_names_whom_it_is_over(store, evidence, live, rival):
+    model = await get_version(store, await add_placeholder(store))
+    trial = {"evidence": evidence, "incumbent_version": live}
+    assert VersionFigures.of(model.model_copy(update={"benchmark": trial})).incumbent == rival
+
+
+def test_only_none_and_all_read_as_such():
+    assert list(map(share, [0, 0.004, 0.5, 0.996, 1])) == ["0%", "<1%", "50%", ">99%", "100%"]
 
 
 @pytest.mark.parametrize("values", [[0.0], [3e-5, 3e-5], [1, float("nan"), -1e30]])

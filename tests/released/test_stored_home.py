@@ -62,6 +62,13 @@ def test_the_library_reads_every_trajectory(home):
     ]
 
 
+def test_a_released_run_leads_to_its_version_and_its_report(home):
+    runs = home.cli("runs")
+    assert [result["version"] for run in runs for result in run["results"]] == ["v1.0.1", "v1.0.0"]
+    report = Path(home.cli("models", "show", "v1.0.0")["report_path"])
+    assert report.stem.endswith(runs[1]["id"][:8])
+
+
 def test_the_live_version_is_still_live(home):
     assert home.use(babylon_rl.live_version) == "v1.0.0"
 

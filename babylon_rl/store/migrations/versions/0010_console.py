@@ -19,6 +19,15 @@ def upgrade() -> None:
         sa.Column("report", sa.Text),
         sa.Column("created_at", sa.DateTime, nullable=False),
     )
+    # An earlier run gave its last verdict's reason as its own, which shows the version it trained.
+    op.execute("""
+        INSERT INTO run_results (run_id, archetype, version, outcome, reason, created_at)
+        SELECT runs.id, archetype, version, runs.outcome, runs.reason, versions.created_at
+        FROM versions JOIN runs ON runs.reason = versions.reason AND runs.created_at = (
+            SELECT max(created_at) FROM runs AS began WHERE began.created_at <= versions.created_at
+        )
+        ORDER BY versions.created_at
+    """)
     op.add_column("runs", sa.Column("ended_at", sa.DateTime))
     op.add_column("windows", sa.Column("stats", sa.JSON))  # The next scoring fills it in.
     op.add_column("trajectories", sa.Column("served_by", sa.Text))
