@@ -6,6 +6,7 @@ Every step finds for itself what is left to do, so after any failure it is simpl
 import asyncio
 import html
 import json
+import re
 import shutil
 from bisect import bisect_right
 from collections.abc import Sequence, Set
@@ -37,6 +38,9 @@ from babylon_rl.store.trajectories import TrajectoryFilter
 from babylon_rl.store.versions import list_versions
 from babylon_rl.store.window_stats import count_outstanding
 from babylon_rl.training.job import job_folders
+
+_REPLAY_HEADING = "<h2>Results on replay</h2>"
+_QUOTE = re.compile(r"<small>The prompt[^<]*</small><pre>([^<]*)</pre>")
 
 
 class AffectedVersion(BaseModel):
@@ -120,8 +124,9 @@ async def _erase_rows(store: Store, agent: Agent, keys: Sequence[str], erased: E
 
 async def _erase_quotes(store: Store, keys: Sequence[str]) -> int:
     """Delete the examples that quote the agent's prompts, and count the reports that go too."""
+    in_reports = await asyncio.to_thread(_quoted_in_reports, store.home / "reports")
     async with store.read() as db:
-        quoted = sorted(await quoted_prompts(db))
+        quoted = sorted(await quoted_prompts(db) | in_reports)
         # Nothing says whose a quote is once its trajectory has been pruned.
         unwanted = set(quoted) if await pruned_before(db) else set()
         for page in pages(keys if quoted else [], 200):
@@ -135,6 +140,16 @@ async def _erase_quotes(store: Store, keys: Sequence[str]) -> int:
     async with store.write() as db:
         await delete_quotes(db, unwanted)
     return deleted
+
+
+def _quoted_in_reports(folder: Path) -> set[str]:
+    """Return the recorded prompts that the reports quote.
+
+    A trial that goes on replaces its stored examples, so the earlier ones are only in its reports.
+    """
+    texts = (path.read_bytes().decode(errors="replace") for path in folder.glob("*.html"))
+    replays = (text for text in texts if _REPLAY_HEADING in text)
+    return {html.unescape(quote) for text in replays for quote in _QUOTE.findall(text)}
 
 
 def _delete_reports(folder: Path, prompts: Set[str]) -> int:

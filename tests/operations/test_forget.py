@@ -10,6 +10,8 @@ import zstandard
 from sqlalchemy import select
 
 from babylon_rl import deploy, ingest
+from babylon_rl.evaluation.metrics import summarise
+from babylon_rl.evaluation.report import write_comparison_report
 from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.ingestion.archive_erasure import erase_from_archives
 from babylon_rl.ingestion.archive_files import fetch_archive
@@ -194,6 +196,20 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
     assert (again.accepted, again.reasons["forgotten"]) == (0, 23)
     assert await places_with_traces(store, s3) == set()
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+async def test_a_report_goes_though_its_trial_has_other_examples_by_now(store, settings, logs):
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(record(GONE, 0), record(STAYS, 0)))])
+    summary = dict.fromkeys(("model", "nothing"), summarise([], [], None))
+    for agent in (GONE, STAYS):
+        quote = Disagreement(
+            scenario="replay", prompt=prompt_of(agent, 0)[:200], replies=["a", "b"], gains=[1, 0]
+        )
+        result = quoting().model_copy(update={"summary": summary, "disagreements": [quote]})
+        write_comparison_report(store.home / f"reports/{agent}.html", result, {"model": "m"}, "")
+    await forget(store, settings, GONE)
+    assert [path.stem for path in store.home.glob("reports/*")] == [STAYS]
 
 
 @pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
