@@ -3,7 +3,8 @@
 Each trains the model on simulated logs in the live game's shape, with short prompts, and then
 answers prompts from another world. The figure is its share of the oracle's expected profit there.
 All start from one adapter, which imitated the logs for a few steps, since sampling needs a model
-that can write an action. The TRL engine gets five times the others' minutes.
+that can write an action. Each may pass over the logs again until its minutes are used, and the TRL
+engine gets five times as many. Run it with one thread, so that those minutes are CPU time.
 """
 
 import argparse
@@ -13,11 +14,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 from babylon_rl import ingest, load_settings, open_store
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
+from babylon_rl.processes import collect_garbage_seldom
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
@@ -55,14 +59,16 @@ async def training_data(settings, logs):
 
 
 def train(folder, name, overrides, parent=None):
-    """Train in this process, and return the adapter's folder and the CPU seconds that it took."""
+    """Train in this process, and return the adapter's folder and what the training cost."""
     settings = load_settings(overrides | {"home": folder / "home"}, ambient=False)
     data = asyncio.run(training_data(settings, folder / "logs"))
     (folder / name).mkdir()
     Job(**vars(data), settings=settings.for_job(), parent=parent).write(folder / name)
     started = time.process_time()
     work(folder / name)
-    return folder / name / "adapter", time.process_time() - started
+    steps = json.loads((folder / name / "result.json").read_text())["steps"]
+    cost = {"cpu_seconds": round(time.process_time() - started), "steps": steps}
+    return folder / name / "adapter", cost
 
 
 def measure(truths, replies):
@@ -88,17 +94,19 @@ def compare(folder, world, seed, args):
     yield {"method": "logged agents", **measure(truths, [truth.reply for truth in truths])}
 
     common = {"training.seed": seed, "benchmark.holdout_hours": 0, "readiness.force": True}
+    common |= {"training.repeat_budget_tokens": 10**7, "training.max_passes": args.passes}
     common |= dict(setting.split("=", 1) for setting in args.set)
     start, _ = train(folder, "start", common | FIRST_STEPS)
     for method in args.method or METHODS:
         minutes = args.minutes * (TRL_TIME if method == "trl" else 1)
         overrides = common | METHODS[method] | {"training.minutes": minutes}
-        adapter, seconds = train(folder, method, overrides, start)
-        model = LocalModel(load_settings(common, ambient=False).training.base_model)
+        adapter, cost = train(folder, method, overrides, start)
+        settings = load_settings(common, ambient=False)
+        model = LocalModel(settings.training.base_model, settings.hardware)
         model.load(method, adapter)
         replies = model.answer(method, [truth.prompt for truth in truths], Sampling(48))
         figures = measure(truths, [reply.text for reply in replies])
-        yield {"method": method, "cpu_seconds": round(seconds), **figures}
+        yield {"method": method, **cost, **figures}
 
 
 if __name__ == "__main__":
@@ -110,9 +118,12 @@ if __name__ == "__main__":
     parser.add_argument("--seed", action="append", type=int, help="default: 11, 12 and 13")
     parser.add_argument("--prompts", type=int, default=700, help="to train on")
     parser.add_argument("--unseen", type=int, default=200, help="prompts to measure on")
-    parser.add_argument("--minutes", type=float, default=20, help="the most for each method")
+    parser.add_argument("--minutes", type=float, default=6, help="the most for each method")
+    parser.add_argument("--passes", type=int, default=3, help="the most over the logs")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
     args = parser.parse_args()
+    collect_garbage_seldom()
+    torch.set_flush_denormal(True)  # As a training process does.
     for world in args.world or list(WORLDS)[:2]:
         for seed in args.seed or (11, 12, 13):
             with tempfile.TemporaryDirectory() as scratch:
