@@ -37,7 +37,9 @@ async def open_evaluation(
 ) -> Evaluation:
     """Record the start of an evaluation.
 
-    With `gate` it is a trial, and takes its alpha from the archetype's budget for the UTC day.
+    With `gate` it is a trial, and takes its alpha from the archetype's budget for the UTC day. A
+    trial of the same models that was killed today before it had a result is taken up instead, so
+    that a crash costs no budget and does not change the evidence.
     """
     midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     is_candidate = versions.c.version == evaluations.c.models[0].as_string()
@@ -47,7 +49,16 @@ async def open_evaluation(
         evaluations.c.kind == kind,
         func.coalesce(spender, DEFAULT_ARCHETYPE) == archetype,
     )
+    unfinished = select(*_LINE).where(
+        evaluations.c.created_at >= midnight,
+        evaluations.c.kind == kind,
+        evaluations.c.result.is_(None),
+        evaluations.c.outcome.is_(None),
+    )
     async with store.write() as db:
+        for killed in await db.execute(unfinished) if gate else ():
+            if killed.models == models:
+                return Evaluation(**killed._asdict())
         alpha = 0.0
         if gate:
             left = gate.daily_error_rate - (await db.scalar(spent_today) or 0)

@@ -258,6 +258,14 @@ async def test_each_trial_has_fresh_worlds_and_a_spent_budget_promotes_nothing(
     assert last.level == pytest.approx(0.001)
 
 
+async def test_a_trial_that_was_killed_is_taken_up_with_its_seed_and_its_alpha(store):
+    killed = await open_evaluation(store, "gate", ["v1.0.0", "base"], GateSettings())
+    other = await open_evaluation(store, "gate", ["v1.0.1", "base"], GateSettings())
+    again = await open_evaluation(store, "gate", ["v1.0.0", "base"], GateSettings())
+    assert again == killed
+    assert await list_evaluations(store) == [killed, other]
+
+
 async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
     store, configure, settings, logs, in_process, vllm
 ):
