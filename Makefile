@@ -9,7 +9,7 @@ LOCK := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 COMPOSE := docker compose -f docker/compose.yaml
 
 .PHONY: help install demo up train train-online train-hybrid generate-data bridge-server ab-test \
-	db-up db-down docker-build docker-up docker-lock test test-learning lint docs gpu-check
+	db-up db-down docker-build docker-up docker-lock test test-processes test-learning lint docs gpu-check
 
 help: ## List the targets. Those that run a command pass ARGS= on to it
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 16
@@ -59,7 +59,10 @@ docker-lock: ## Pin the images' packages afresh, with uv
 	$(LOCK) docker/vllm.in -o docker/vllm.txt
 
 test: install ## Run the tests, on tiny models
-	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not learning and not processes' $(PYTEST_ARGS)
+
+test-processes: install ## Run the slower tests, which start Prefect's server or several ranks
+	$(BIN)/pytest -n 2 --dist loadfile -m 'processes and not learning' $(PYTEST_ARGS)
 
 test-learning: install ## Train the real model from the game's database, until it is promoted
 	$(BIN)/pytest -m learning $(PYTEST_ARGS)

@@ -25,6 +25,8 @@ from tests import game_database
 from tests.records import put, row
 from tests.services import command_of, until
 
+pytestmark = pytest.mark.processes
+
 PROGRAM = [sys.executable, "-m", "babylon_rl"]
 
 

@@ -50,6 +50,8 @@ from babylon_rl.tasks import data, evaluations, machine, models, release, runs, 
 from tests import game_database, tiny
 from tests.versions import add_version
 
+pytestmark = pytest.mark.processes
+
 STAGES = [
     machine.check_machine,
     machine.prune,

@@ -26,6 +26,8 @@ from tests import game_database, services
 from tests.records import put
 from tests.services import until
 
+pytestmark = pytest.mark.processes
+
 PROGRAM = [sys.executable, "-m", "babylon_rl"]
 
 

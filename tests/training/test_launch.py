@@ -20,6 +20,8 @@ from babylon_rl.training.work import Work
 from tests import lessons
 from tests.services import command_of, until
 
+pytestmark = pytest.mark.processes
+
 
 def start(folder, settings, steps):
     job = Job(settings=settings.for_job(), groups=lessons.groups(steps))

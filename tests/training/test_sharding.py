@@ -13,6 +13,8 @@ from babylon_rl.training.ranks import Ranks
 from tests import tiny
 from tests.training import sharded_ranks
 
+pytestmark = pytest.mark.processes
+
 SMALL = {
     "experts": {"architecture": "qwen3_moe", "num_hidden_layers": 3, "tie_word_embeddings": True},
     "unpacked": {"architecture": "llama", "hidden_act": "gelu"},
