@@ -13,6 +13,7 @@ from babylon_rl.store.eval_results import GateCheck
 from babylon_rl.store.evaluations import evaluation_result
 from babylon_rl.store.lineage import Lineage, read_lineage
 from babylon_rl.store.run_history import results_of
+from babylon_rl.store.version_results import TrialSummary
 from babylon_rl.store.versions import ModelVersion, get_version
 
 
@@ -63,7 +64,7 @@ class VersionFigures(BaseModel):
         return {str(VersionFigures.model_fields[name].title): value for name, value in self}
 
 
-def _rival(trial: dict[str, Any]) -> str:
+def _rival(trial: TrialSummary) -> str:
     """Name whom a trial's gain is over. With no version live, replay uses the logs' own replies."""
     if trial["incumbent_version"]:
         return str(trial["incumbent_version"])
