@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from datetime import datetime
-from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -64,21 +63,12 @@ class Record(BaseModel):
     def _respell(cls, data: Any) -> Any:
         if not isinstance(data, dict) or cls._aliases.issuperset(data):
             return data
-        aliases = _aliases_for(cls, tuple(data))
-        if aliases is None:
-            return data
-        respelt = dict[str, Any]()
-        for alias, value in zip(aliases, data.values(), strict=True):
+        spellings, respelt = cls._spellings, dict[str, Any]()
+        for key, value in data.items():
+            alias = spellings.get(fold(key)) or str(key)
             if respelt.get(alias) is None:
                 respelt[alias] = value
         return respelt
-
-
-@lru_cache(maxsize=64)
-def _aliases_for(model: type[Record], keys: tuple[Any, ...]) -> tuple[str, ...] | None:
-    """Return each key as the model spells it, or None if all are right. Records repeat them."""
-    aliases = tuple(model._spellings.get(fold(key)) or str(key) for key in keys)
-    return None if aliases == keys else aliases
 
 
 _OBJECT = (dict, Record)

@@ -23,18 +23,14 @@ _PLACEHOLDER_CHARS = 200
 
 def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
     """Return each step's answered calls, keeping one that was logged twice only once."""
-    seen: dict[object, list[tuple[str, str, str]]] = {}  # Comparing prompts beats hashing them.
+    seen: set[tuple[object, ...]] = set()
 
     def is_new(call: LLMCall, index: int, step: Step) -> bool:
         place = index if step.step_number is None else (step.step_number, step.timestamp)
         text = (call.system_prompt, call.user_prompt, call.response)
-        is_unseen = True
-        for mark in {place, call.call_id or place}:
-            texts = seen.setdefault(mark, [])
-            if text in texts:
-                is_unseen = False
-            else:
-                texts.append(text)
+        marks = {(place, text), (call.call_id or place, text)}
+        is_unseen = seen.isdisjoint(marks)
+        seen.update(marks)
         return is_unseen
 
     return [

@@ -30,7 +30,7 @@ from babylon_rl.store.rejects import (
 )
 from babylon_rl.store.staging import NewRecord
 
-_STAGED_BETWEEN_PAUSES = 2000
+_STAGED_BETWEEN_PAUSES = 1500
 
 
 @dataclass
