@@ -116,7 +116,7 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
             "warnings": model.warnings,
             "samples": model.metrics.get("trained", {}).get("samples"),
             "curves": _curves(model),
-            "lineage": (await lineage_of(store, model))[:_VERSIONS_SHOWN],
+            "lineage": await lineage_of(store, model, _VERSIONS_SHOWN),
             "evidence_chart": _evidence_chart(result.trial),
             **_changed_settings(model, versions),
         }

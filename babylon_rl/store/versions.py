@@ -229,10 +229,12 @@ async def newest_version(store: Store, archetype: str) -> ModelVersion | None:
     return next((model for model in newest if model.has_adapter), None)
 
 
-async def lineage_of(store: Store, model: ModelVersion) -> list[ModelVersion]:
-    """Return a version and then its ancestors, from its parent back to the first."""
+async def lineage_of(
+    store: Store, model: ModelVersion, limit: int | None = None
+) -> list[ModelVersion]:
+    """Return a version and then its ancestors, nearest first, and at most `limit` in all."""
     lineage = [model]
-    while parent := lineage[-1].parent:
+    while (parent := lineage[-1].parent) and len(lineage) != limit:
         lineage.append(await get_version(store, parent))
     return lineage
 
