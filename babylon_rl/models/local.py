@@ -16,6 +16,7 @@ from babylon_rl.models.chat import Sampling
 from babylon_rl.models.drafting import Drafter
 from babylon_rl.models.generation import answer
 from babylon_rl.models.loading import load_adapter, load_base
+from babylon_rl.models.prepacking import prepack
 from babylon_rl.settings import HardwareSettings
 
 _UNKNOWN = ""
@@ -37,6 +38,7 @@ class LocalModel:
         self.model, self.chat = load_base(base_model, hardware, device, revision)
         if not getattr(self.model, "is_quantized", False):
             self.model.to(device)
+        prepack(self.model)
         self.batch_size = batch_size
         self.drafters = defaultdict[str | None, Drafter](Drafter)
         """What each adapter's replies have been like."""

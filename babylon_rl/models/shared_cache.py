@@ -2,6 +2,7 @@
 
 On a CPU, transformers' cache spends most of a pass on copies: it rebuilds itself for each token,
 and repeats each key for every query head. This one is written in place, and needs no padding.
+It is kept in float32, where a small product takes a fraction of the time that it does in bfloat16.
 
 Axes: Y layers, P the pair of key and value, J key heads, G query heads to each of those,
 D features, K a group's keys, L those of its replies, T tokens of a pass, Q their queries.
@@ -18,7 +19,7 @@ from transformers import PreTrainedModel
 
 from babylon_rl.models.kv_cache import Rows, prefill_tree
 from babylon_rl.models.prefix_tree.decoder import Cache, embed, tree_layers
-from babylon_rl.models.prefix_tree.kernels import kernel_for
+from babylon_rl.models.prefix_tree.kernels import BlockInputs, kernel_for
 
 _GROUP_ROWS = 8
 """The most replies that share one copy of a prompt. Each is scored against the others' tokens."""
@@ -34,10 +35,10 @@ class _PromptGroup:
         """The row that wrote each token after the prompt."""
         heads, features = states[0].shape[1:]
         capacity = len(path) + rows * _SPARE_TOKENS
-        self.buffer_YPJKD = states[0].new_empty(len(states) // 2, 2, heads, capacity, features)
+        self.buffer_YPJKD = torch.empty(len(states) // 2, 2, heads, capacity, features)
         node_K = torch.tensor(path)
         for buffer_JKD, state in zip(self.buffer_YPJKD.flatten(0, 1), states, strict=True):
-            buffer_JKD[:, : len(path)] = state[node_K].transpose(0, 1)
+            buffer_JKD[:, : len(path)] = state.index_select(0, node_K).transpose(0, 1)
 
     def append(self, writers: list[int]) -> tuple[Tensor, Tensor]:
         """Make room for new tokens. Return the keys and values up to them, and their mask."""
@@ -50,7 +51,7 @@ class _PromptGroup:
         writer_L = torch.tensor(self.writers)
         same_row_TL = writer_L[-len(writers) :, None] == writer_L
         sees_TL = same_row_TL.tril(len(self.writers) - len(writers))
-        bias_TL = torch.where(sees_TL, 0, -torch.inf).to(self.buffer_YPJKD.dtype)
+        bias_TL = torch.where(sees_TL, 0, -torch.inf)
         return self.buffer_YPJKD[:, :, :, :length], bias_TL
 
     def remove(self, counts: Mapping[int, int]) -> None:
@@ -136,12 +137,13 @@ def _attend(
     kernel = kernel_for(query_TJGD)
     sizes = [len(bias_TL) for _, bias_TL in seen]
     stacked = query_TJGD.shape[2]
-    queries = query_TJGD.transpose(0, 1).flatten(1, 2).split([size * stacked for size in sizes], 1)
-    new_states = torch.stack([*keys, *values]).transpose(1, 2).split(sizes, 2)
+    all_queries = query_TJGD.float().transpose(0, 1).flatten(1, 2)
+    queries = all_queries.split([size * stacked for size in sizes], 1)
+    new_states = torch.stack([*keys, *values]).float().transpose(1, 2).split(sizes, 2)
     outputs = []
     for (seen_YPJKD, bias_TL), query_JQD, new_PJTD in zip(seen, queries, new_states, strict=True):
         seen_PJKD = seen_YPJKD[layer]
         seen_PJKD[:, :, -bias_TL.shape[0] :] = new_PJTD
-        outputs.append(kernel.forward(query_JQD, seen_PJKD, bias_TL))
+        outputs.append(kernel.forward(BlockInputs(query_JQD, seen_PJKD, bias_TL))[0])
     output_JTGD: Tensor = torch.cat(outputs, 1).unflatten(1, (-1, stacked))
-    return output_JTGD.transpose(0, 1)
+    return output_JTGD.transpose(0, 1).to(query_TJGD.dtype)

@@ -77,7 +77,7 @@ def activation_memory(shape: ModelShape, settings: JobSettings) -> dict[str, flo
     layer = 2 * (shape.hidden_size + shape.query_size + shape.key_size + mlp)
     layer += 2 * shape.num_experts_per_tok * shape.hidden_size  # Each expert's input and output.
     copies = 0
-    if hardware.quantisation != "none":  # PEFT keeps a float32 copy of each projection's input.
+    if hardware.quantisation == "8bit":  # PEFT keeps a float32 copy of each projection's input.
         copies = (5 * shape.hidden_size + shape.query_size + mlp) * 4 // int(width)
     kept = layer + copies
     if hardware.gradient_checkpointing:

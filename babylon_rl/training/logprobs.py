@@ -1,7 +1,7 @@
 """The log-probability and entropy at each reply token: the fast path, and the plain one.
 
-Axes: N reply tokens, U the distinct nodes that predict them, H hidden size, V the vocabulary,
-C a chunk of it.
+Axes: N reply tokens, U the distinct nodes that predict them, E the distinct pairs of a node and a
+token, H hidden size, V the vocabulary, C a chunk of it.
 """
 
 import math
@@ -68,15 +68,20 @@ def packed_logprobs(
     index_of = {node: index for index, node in enumerate(nodes)}
     hidden_UH, _ = decode(model, row.tree, torch.tensor(nodes, device=model.device), past)
     targets = [token for sample in row.samples for token in sample.reply]
-    target_N = torch.tensor(targets, device=hidden_UH.device)
-    index_N = torch.tensor([index_of[node] for node in row.predictors], device=hidden_UH.device)
+    edges: dict[tuple[int, int], int] = {}
+    edge_of = [
+        edges.setdefault((index_of[node], target), len(edges))
+        for node, target in zip(row.predictors, targets, strict=True)
+    ]
+    edge_N = torch.tensor(edge_of, device=hidden_UH.device)
+    index_E, target_E = torch.tensor(list(edges), device=hidden_UH.device).unbind(1)
     head_VH = model.get_output_embeddings().weight.detach()
     fixed_UH = hidden_UH.detach()
-    logprob_N, entropy_U, mean_row_UH = _chunked_log_softmax(fixed_UH, head_VH, index_N, target_N)
+    logprob_E, entropy_U, mean_row_UH = _chunked_log_softmax(fixed_UH, head_VH, index_E, target_E)
     # The gradient is attached through a term whose value is zero.
-    slope_NH = head_VH[target_N].float() - mean_row_UH[index_N]
-    zero_NH = (hidden_UH - fixed_UH).float()[index_N]
-    return logprob_N + (zero_NH * slope_NH).sum(-1), entropy_U[index_N]
+    slope_EH = head_VH[target_E].float() - mean_row_UH[index_E]
+    zero_EH = (hidden_UH - fixed_UH).float()[index_E]
+    return (logprob_E + (zero_EH * slope_EH).sum(-1))[edge_N], entropy_U[index_E[edge_N]]
 
 
 def unpacked_logprobs(model: PreTrainedModel, row: MicroBatch) -> tuple[Tensor, Tensor]:
@@ -93,7 +98,7 @@ def unpacked_logprobs(model: PreTrainedModel, row: MicroBatch) -> tuple[Tensor, 
 
 
 def _chunked_log_softmax(
-    hidden_UH: Tensor, head_VH: Tensor, index_N: Tensor, target_N: Tensor
+    hidden_UH: Tensor, head_VH: Tensor, index_E: Tensor, target_E: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the targets' log-probabilities, the entropies, and the head's mean row.
 
@@ -106,14 +111,14 @@ def _chunked_log_softmax(
     total_U1 = mean_row_UH.new_zeros(len(hidden_UH), 1)
     moment_U1 = torch.zeros_like(total_U1)  # The sum of odds times their logarithm.
     top_U1 = torch.full_like(total_U1, _BELOW_EVERY_LOGIT)
-    logit_N = mean_row_UH.new_zeros(len(target_N))
+    logit_E = mean_row_UH.new_zeros(len(target_E))
     logits_at_once = _LOGITS_AT_ONCE["cpu" if hidden_UH.is_cpu else "cuda"]
     chunk_size = math.ceil(logits_at_once / len(hidden_UH))
     for first in range(0, len(head_VH), chunk_size):
         chunk_CH = head_VH[first : first + chunk_size]
         logits_UC = (hidden_UH @ chunk_CH.T).float()
-        column_N = (target_N - first).clamp_(0, len(chunk_CH) - 1)
-        logit_N = torch.where(target_N >= first, logits_UC[index_N, column_N], logit_N)
+        column_E = (target_E - first).clamp_(0, len(chunk_CH) - 1)
+        logit_E = torch.where(target_E >= first, logits_UC[index_E, column_E], logit_E)
 
         # The sums are kept relative to the highest logit so far, and rescaled when that rises.
         new_top_U1 = top_U1.maximum(logits_UC.amax(-1, keepdim=True))
@@ -130,6 +135,6 @@ def _chunked_log_softmax(
         mean_row_UH = rows_UH.addcmul_(mean_row_UH, rescale_U1)
 
     log_total_U = total_U1.log()[:, 0]
-    logprob_N = logit_N - top_U1[index_N, 0] - log_total_U[index_N]
+    logprob_E = logit_E - top_U1[index_E, 0] - log_total_U[index_E]
     entropy_U = log_total_U - (moment_U1 / total_U1)[:, 0]
-    return logprob_N, entropy_U, mean_row_UH / total_U1
+    return logprob_E, entropy_U, mean_row_UH / total_U1

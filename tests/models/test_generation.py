@@ -10,6 +10,7 @@ from babylon_rl.models.chat import Sampling
 from babylon_rl.models.drafting import Drafter, searchable
 from babylon_rl.models.generation import Completion, GenerationBatch
 from babylon_rl.models.kv_cache import PaddedCache
+from babylon_rl.models.prepacking import PrepackedLinear, prepack
 from babylon_rl.models.shared_cache import SharedPromptCache
 from tests import tiny
 
@@ -85,6 +86,26 @@ def test_drafts_that_go_wrong_part_of_the_way_change_nothing(temperature):
     passes = write(SharedPromptCache(model), members := completions(temperature), drafter)
     assert passes < passes_without
     assert_as_alone(model, members)
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_f"), reason="It needs AVX-512.")
+def test_prepacked_weights_write_the_same_replies():
+    prepack(model := tiny.model("qwen2"))
+    assert isinstance(model.lm_head, PrepackedLinear)
+    write(SharedPromptCache(model), members := completions(1))
+    assert_as_alone(tiny.model("qwen2"), members)
+
+
+def test_in_bfloat16_the_shared_cache_gives_about_the_same_logits():
+    def logits(model):
+        cache = SharedPromptCache(model)
+        cache.prefill(dict(enumerate(PROMPTS)))
+        return cache.extend({row: [row, 5] for row in range(len(PROMPTS))}).float()
+
+    prepack(halved := tiny.model().bfloat16())
+    with torch.no_grad():
+        exact, rounded = logits(tiny.model()), logits(halved)
+    assert (rounded - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_reply_that_has_been_seen_takes_a_few_passes():

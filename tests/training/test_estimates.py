@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
-from babylon_rl.models.prefix_tree import kernels, projections
+from babylon_rl.models.prefix_tree import kernels
 from babylon_rl.settings import built_in_profiles, load_settings
 from babylon_rl.training.estimates import ACTION_TOKENS, GIB, activation_memory
 from babylon_rl.training.learner import add_lora
@@ -85,8 +85,6 @@ def measure(settings, shape, pieces):
 def test_the_estimate_covers_a_pass_without_much_to_spare(profile, pieces, monkeypatch):
     settings = load_settings({"profile": profile}).for_job()
     monkeypatch.setattr(kernels, "scaled_dot_product_attention", fused_attention)
-    if settings.hardware.quantisation != "none":  # Such weights take PEFT's own path.
-        monkeypatch.setattr(projections, "_is_plain_lora", lambda _: False)
     shape = SHAPES[settings.training.base_model]
     measured = measure(settings, shape, pieces(settings.training))
     assert measured < activation_memory(shape, settings)[pieces.__name__] < 2 * measured

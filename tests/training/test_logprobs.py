@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from babylon_rl.errors import OutOfMemoryError
-from babylon_rl.models.prefix_tree import attention, kernels
+from babylon_rl.models.loading import load_adapter, load_base
+from babylon_rl.models.prefix_tree import attention, kernels, projections
 from babylon_rl.models.prefix_tree.decoder import can_pack
-from babylon_rl.settings import OnlineSettings
+from babylon_rl.settings import HardwareSettings, OnlineSettings
 from babylon_rl.training import logprobs, packing
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.objectives.sampled import REPLY_TOKENS, tapered_loss
@@ -28,8 +29,9 @@ from tests import tiny, trl_oracle
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    """So that short samples meet several blocks, stems and chunks of the head."""
+    """So that short samples meet blocks of both sizes, stems and several chunks of the head."""
     monkeypatch.setitem(attention._BLOCK, "cpu", 5)
+    monkeypatch.setattr(kernels, "_MOST_KEYS_KEPT", 9)
     monkeypatch.setattr(packing, "_SHORTEST_PREFIX", 2)
     monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 1000)
 
@@ -138,6 +140,18 @@ def test_in_bfloat16_the_tree_is_about_as_near_the_truth_as_the_model_is(archite
     own = plain_gradient(model, samples())
     compute(model, samples(), 18)
     assert (take_gradient(model) - truth).norm() < 1.5 * (own - truth).norm() < 0.2 * truth.norm()
+
+
+def test_a_4bit_base_takes_the_fused_path_and_gives_pefts_gradient(tmp_path):
+    widths = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128}
+    tiny.adapted(**widths)[1].save_pretrained(tmp_path / "adapter")
+    folder = tiny.save(tmp_path / "base", **widths)
+    model, _ = load_base(folder, HardwareSettings(quantisation="4bit"), torch.device("cpu"))
+    load_adapter(model, tmp_path / "adapter", trainable=True)
+    assert projections._is_plain_lora(model.model.layers[0].mlp.up_proj)
+    expected = plain_gradient(model, samples())
+    compute(model, samples(), 18)
+    torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
 
 
 @torch.no_grad()

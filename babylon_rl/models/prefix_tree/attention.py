@@ -3,7 +3,7 @@
 The nodes are cut into blocks. In depth-first order, all that a block's nodes can see is the block
 itself and the ancestors of its first node, so no other key is touched. Those keys mostly begin as
 the last block's did, so they lie in one buffer, of which only the end is replaced. Scores are made
-a block at a time and never kept.
+a block at a time, and kept only where a block sees few keys.
 
 Axes: T nodes, K keys, B nodes of a block, J key heads, G query heads to each of those, D features,
 P the pair of key and value.
@@ -16,7 +16,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from babylon_rl.models.prefix_tree.kernels import kernel_for
+from babylon_rl.models.prefix_tree.kernels import BlockInputs, kernel_for
 from babylon_rl.models.prefix_tree.tree import Tree, shared_length
 
 Attention = Callable[[Tensor, list[Tensor], list[Tensor]], Tensor]
@@ -90,35 +90,38 @@ def blockwise_attention(tree: Tree, like: Tensor) -> Attention:
 
 
 class _BlockwiseAttention(torch.autograd.Function):
-    """Keeps only its inputs, and works each block's scores out again in the backward pass."""
+    """Keeps its inputs, and works a long block's scores out again in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, blocks: list[Block], query_TJGD: Tensor, *pieces: Tensor) -> Tensor:
-        ctx.save_for_backward(query_TJGD, *pieces)
-        ctx.blocks = blocks
         kernel = kernel_for(query_TJGD)
         output_TJGD = torch.empty_like(query_TJGD)
-        for block, seen_PJKD in zip(blocks, _seen_by(blocks, pieces), strict=True):
-            output = kernel.forward(_stack(query_TJGD, block), seen_PJKD, block.bias_BL)
+        weights = []
+        for block, inputs in zip(blocks, _inputs_of(blocks, query_TJGD, pieces), strict=True):
+            output, weight = kernel.forward(inputs)
             _unstack(output, output_TJGD, block)
+            weights.append(weight)
+        ctx.save_for_backward(query_TJGD, *weights, *pieces)
+        ctx.blocks = blocks
         return output_TJGD
 
     @staticmethod
     def backward(ctx: Any, grad_TJGD: Tensor) -> Any:
         """Sum each key's gradient in a buffer, until the first block that does not see the key."""
-        query_TJGD, *pieces = ctx.saved_tensors
+        query_TJGD, *saved = ctx.saved_tensors
         blocks = ctx.blocks
+        weights, pieces = saved[: len(blocks)], saved[len(blocks) :]
         kernel = kernel_for(query_TJGD)
         query_grad_TJGD = torch.empty_like(query_TJGD)
         sizes = [len(piece) for piece in pieces]
         grads_PKJD = pieces[0].new_zeros(2, sum(sizes) // 2, *pieces[0].shape[1:]).float()
         buffer_PKJD = _buffer(grads_PKJD, blocks)
         stays = [*(block.kept for block in blocks[1:]), 0]
-        for block, seen_PJKD, stay in zip(blocks, _seen_by(blocks, pieces), stays, strict=True):
+        all_inputs = _inputs_of(blocks, query_TJGD, pieces)
+        for block, inputs, weight, stay in zip(blocks, all_inputs, weights, stays, strict=True):
             sums_PKJD = buffer_PKJD[:, : len(block.key_K)]
-            query = _stack(query_TJGD, block)
             grad = _stack(grad_TJGD, block)
-            grad = kernel.backward(query, seen_PJKD, block.bias_BL, grad, sums_PKJD.transpose(1, 2))
+            grad = kernel.backward(inputs, weight, grad, sums_PKJD.transpose(1, 2))
             _unstack(grad, query_grad_TJGD, block)
             if stay < len(block.key_K):
                 grads_PKJD.index_add_(1, block.key_K[stay:], sums_PKJD[:, stay:])
@@ -126,14 +129,16 @@ class _BlockwiseAttention(torch.autograd.Function):
         return None, query_grad_TJGD, *grads_PKJD.flatten(0, 1).to(grad_TJGD.dtype).split(sizes)
 
 
-def _seen_by(blocks: list[Block], pieces: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yield the keys and values that each block sees. Each result overwrites the one before."""
+def _inputs_of(
+    blocks: list[Block], query_TJGD: Tensor, pieces: Sequence[Tensor]
+) -> Iterator[BlockInputs]:
+    """Yield what each block reads. Its keys and values overwrite those of the block before."""
     all_PKJD = torch.cat(tuple(pieces)).unflatten(0, (2, -1))
     buffer_PKJD = _buffer(all_PKJD, blocks)
     for block in blocks:
         seen_PKJD = buffer_PKJD[:, : len(block.key_K)]
         seen_PKJD[:, block.kept :] = all_PKJD.index_select(1, block.key_K[block.kept :])
-        yield seen_PKJD.transpose(1, 2)
+        yield BlockInputs(_stack(query_TJGD, block), seen_PKJD.transpose(1, 2), block.bias_BL)
 
 
 def _buffer(like_PKJD: Tensor, blocks: list[Block]) -> Tensor:

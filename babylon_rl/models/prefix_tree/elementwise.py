@@ -48,15 +48,18 @@ class RmsNorm:
     def recompute(self, *inputs: Tensor) -> tuple[Tensor, Pullback]:
         (x_TH,) = inputs
         weight_H = self.module.weight
-        length_T1 = torch.linalg.vector_norm(x_TH, dim=1, keepdim=True, dtype=torch.float32)
+        # An operation on two types first copies one of them, so the types are kept apart.
+        wide_TH = x_TH.float()
+        length_T1 = torch.linalg.vector_norm(wide_TH, dim=1, keepdim=True)
         scale_T1 = (length_T1.square() / len(weight_H) + self.module.variance_epsilon).rsqrt()
+        unit_TH = wide_TH * scale_T1
 
         def pull_back(grad_TH: Tensor) -> Sequence[Tensor]:
-            grad_TH = grad_TH.float().mul_(weight_H).mul_(scale_T1)
-            along_T1 = (grad_TH * x_TH).mean(1, keepdim=True) * scale_T1.square()
-            return [grad_TH.addcmul_(x_TH, along_T1, value=-1).to(x_TH.dtype)]
+            grad_TH = grad_TH.float().mul_(weight_H.float())
+            along_T1 = (grad_TH * unit_TH).mean(1, keepdim=True)
+            return [grad_TH.addcmul_(unit_TH, along_T1, value=-1).mul_(scale_T1).to(x_TH.dtype)]
 
-        return (x_TH * scale_T1).to(x_TH.dtype).mul_(weight_H), pull_back
+        return unit_TH.to(x_TH.dtype) * weight_H, pull_back
 
 
 class SwiGlu:

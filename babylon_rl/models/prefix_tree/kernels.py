@@ -4,7 +4,7 @@ Axes: J key heads, B nodes, Q their queries to one key head, K keys, L the last 
 D features, P the pair of key and value. A bias is 0 where a node sees a key, else minus infinity.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,18 +13,28 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """cuDNN is left out. It builds a plan for each new shape, and nearly every block has one."""
+_MOST_KEYS_KEPT = 192
+"""Weights over this few keys take less memory than a fifth of a layer's other activations."""
+
+
+class BlockInputs(NamedTuple):
+    """All that one block's attention reads."""
+
+    query_JQD: Tensor
+    seen_PJKD: Tensor
+    bias_BL: Tensor
 
 
 class Kernel(Protocol):
     """A way to compute one block's attention, and its gradient."""
 
-    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
-        """Return the attended values, shaped as the queries are."""
+    def forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor | None]:
+        """Return the attended values, shaped as the queries are, and any weights worth keeping."""
 
     def backward(
-        self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
+        self, inputs: BlockInputs, weight_JQK: Tensor | None, grad_JQD: Tensor, sums_PJKD: Tensor
     ) -> Tensor:
-        """Return the queries' gradient, and add that of the keys and values to `sums`."""
+        """Return the queries' gradient, and add that of the keys and values to the sums."""
 
 
 def kernel_for(query: Tensor) -> Kernel:
@@ -35,23 +45,28 @@ def kernel_for(query: Tensor) -> Kernel:
 class SdpaKernel:
     """Uses torch's fused attention, which on a GPU never writes the scores out."""
 
-    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
+    def forward(self, inputs: BlockInputs) -> tuple[Tensor, None]:
+        query_JQD, seen_PJKD, bias_BL = inputs
         key_1JKD, value_1JKD = seen_PJKD.chunk(2)
         bias_BK = pad(bias_BL, (seen_PJKD.shape[2] - bias_BL.shape[1], 0))
         bias_QK = bias_BK.repeat_interleave(query_JQD.shape[1] // len(bias_BK), dim=0)
         with sdpa_kernel(_SDPA_BACKENDS):
-            return scaled_dot_product_attention(
+            output_1JQD = scaled_dot_product_attention(
                 query_JQD[None], key_1JKD, value_1JKD, bias_QK, scale=1
-            )[0]
+            )
+        return output_1JQD[0], None
 
     def backward(
-        self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
+        self, inputs: BlockInputs, weight_JQK: Tensor | None, grad_JQD: Tensor, sums_PJKD: Tensor
     ) -> Tensor:
-        inputs = query_JQD.detach().requires_grad_(), seen_PJKD.detach().requires_grad_()
+        query_JQD = inputs.query_JQD.detach().requires_grad_()
+        seen_PJKD = inputs.seen_PJKD.detach().requires_grad_()
         with torch.enable_grad():
-            output_JQD = self.forward(*inputs, bias_BL)
-        query_grad_JQD, seen_grad_PJKD = torch.autograd.grad(output_JQD, inputs, grad_JQD)
-        sums += seen_grad_PJKD
+            output_JQD, _ = self.forward(BlockInputs(query_JQD, seen_PJKD, inputs.bias_BL))
+        query_grad_JQD, seen_grad_PJKD = torch.autograd.grad(
+            output_JQD, (query_JQD, seen_PJKD), grad_JQD
+        )
+        sums_PJKD += seen_grad_PJKD
         return query_grad_JQD
 
 
@@ -61,21 +76,23 @@ class MatmulKernel:
     In bfloat16 these run about four times as fast as torch's fused attention for the CPU.
     """
 
-    def forward(self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor) -> Tensor:
-        key_JKD, value_JKD = seen_PJKD.unbind()
-        return _weights(query_JQD, key_JKD, bias_BL).bmm(value_JKD)
+    def forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor | None]:
+        weight_JQK = _weights(inputs)
+        is_small = weight_JQK.shape[2] <= _MOST_KEYS_KEPT
+        return weight_JQK.bmm(inputs.seen_PJKD[1]), weight_JQK if is_small else None
 
     def backward(
-        self, query_JQD: Tensor, seen_PJKD: Tensor, bias_BL: Tensor, grad_JQD: Tensor, sums: Tensor
+        self, inputs: BlockInputs, weight_JQK: Tensor | None, grad_JQD: Tensor, sums_PJKD: Tensor
     ) -> Tensor:
-        key_JKD, value_JKD = seen_PJKD.unbind()
-        weight_JQK = _weights(query_JQD, key_JKD, bias_BL)
+        key_JKD, value_JKD = inputs.seen_PJKD.unbind()
+        if weight_JQK is None:
+            weight_JQK = _weights(inputs)
         slope_JQK = grad_JQD.bmm(value_JKD.mT)
         torch._softmax_backward_data(
             slope_JQK, weight_JQK, -1, slope_JQK.dtype, grad_input=slope_JQK
         )
-        _add_product(sums[0], slope_JQK.mT, query_JQD)
-        _add_product(sums[1], weight_JQK.mT, grad_JQD)
+        _add_product(sums_PJKD[0], slope_JQK.mT, inputs.query_JQD)
+        _add_product(sums_PJKD[1], weight_JQK.mT, grad_JQD)
         return slope_JQK.bmm(key_JKD)
 
 
@@ -87,8 +104,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left.bmm(right)
 
 
-def _weights(query_JQD: Tensor, key_JKD: Tensor, bias_BL: Tensor) -> Tensor:
-    score_JQK = query_JQD.bmm(key_JKD.mT)
-    nodes, last = bias_BL.shape
-    score_JQK.unflatten(1, (nodes, -1))[..., -last:].add_(bias_BL[:, None])
+def _weights(inputs: BlockInputs) -> Tensor:
+    score_JQK = inputs.query_JQD.bmm(inputs.seen_PJKD[0].mT)
+    nodes, last = inputs.bias_BL.shape
+    score_JQK.unflatten(1, (nodes, -1))[..., -last:].add_(inputs.bias_BL[:, None])
     return torch.softmax(score_JQK, -1, out=score_JQK)

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from babylon_rl.models.prefix_tree.elementwise import ElementwiseOp
+from babylon_rl.models.prepacking import PrepackedLinear
 
 
 def project(layers: Sequence[Any], step: ElementwiseOp, *inputs: Tensor) -> Sequence[Tensor]:
@@ -22,18 +23,17 @@ def project(layers: Sequence[Any], step: ElementwiseOp, *inputs: Tensor) -> Sequ
     if not all(map(_is_plain_lora, layers)):
         prepared = step(*inputs)
         return [layer(prepared) for layer in layers]
-    downs = [layer.lora_A[layer.active_adapters[0]] for layer in layers]
-    ups = [layer.lora_B[layer.active_adapters[0]] for layer in layers]
-    factors = [factor.weight.to(inputs[0].dtype) for factor in downs + ups]
+    downs = [layer.lora_A[layer.active_adapters[0]].weight for layer in layers]
+    ups = [layer.lora_B[layer.active_adapters[0]].weight for layer in layers]
     fused: Any = _FusedLora
-    return cast(Sequence[Tensor], fused.apply(layers, step, *inputs, *factors))
+    return cast(Sequence[Tensor], fused.apply(layers, step, *inputs, *downs, *ups))
 
 
 def _is_plain_lora(layer: Any) -> bool:
-    """Tell whether a layer can be fused. Quantised weights and variants such as DoRA cannot."""
+    """Tell whether a layer can be fused. Weights of 8 bits and variants such as DoRA cannot."""
     return (
-        type(layer) is LoraLinear
-        and type(layer.base_layer) is nn.Linear
+        isinstance(layer, LoraLayer)
+        and (type(layer.base_layer) in (nn.Linear, PrepackedLinear) or _is_4bit(layer.base_layer))
         and any(adapter in layer.lora_A for adapter in layer.active_adapters)
         and not (layer.lora_variant or layer.disable_adapters or any(layer.lora_bias.values()))
     )
@@ -42,49 +42,64 @@ def _is_plain_lora(layer: Any) -> bool:
 class _FusedLora(torch.autograd.Function):
     """Runs a step and the LoRA layers that read its result.
 
-    `tensors` are the step's inputs, the layers' down factors, and their up factors.
+    `tensors` are the step's inputs, the layers' down factors, and their up factors. The factors
+    are rounded to the inputs' type here, and autograd casts their gradients back.
     """
 
     @staticmethod
     def forward(
         ctx: Any, layers: list[Any], step: ElementwiseOp, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        inputs, downs, ups = _parts(tensors, layers)
+        count = len(layers)
+        inputs, downs, ups = tensors[: -2 * count], tensors[-2 * count : -count], tensors[-count:]
         x_TI = step(*inputs)
-        lows = (x_TI @ torch.cat(downs).T).split([*map(len, downs)], dim=1)
-        ctx.save_for_backward(*lows, *tensors)
+        scaled = [down * _scaling(layer) for layer, down in zip(layers, downs, strict=True)]
+        down_RI = torch.cat(scaled).to(x_TI.dtype)
+        ups = tuple(up_OR.to(x_TI.dtype) for up_OR in ups)
+        lows = (x_TI @ down_RI.T).split([*map(len, downs)], dim=1)
+        ctx.save_for_backward(down_RI, *lows, *ups, *inputs)
         ctx.layers, ctx.step = layers, step
         return tuple(
-            layer.base_layer(x_TI).addmm_(low_TR.mul_(_scaling(layer)), up_OR.T)
+            layer.base_layer(x_TI).addmm_(low_TR, up_OR.T)
             for layer, low_TR, up_OR in zip(layers, lows, ups, strict=True)
         )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        layers, saved = ctx.layers, ctx.saved_tensors
-        lows = saved[: len(layers)]
-        inputs, downs, ups = _parts(saved[len(layers) :], layers)
+        layers, count = ctx.layers, len(ctx.layers)
+        down_RI, *saved = ctx.saved_tensors
+        lows, ups, inputs = saved[:count], saved[count : 2 * count], saved[2 * count :]
         x_TI, pull_back = ctx.step.recompute(*inputs)
         low_grads, up_grads = [], []
-        for layer, grad_TO, low_TR, up_OR in zip(layers, grads, lows, ups, strict=True):
-            low_grads.append((grad_TO @ up_OR).mul_(_scaling(layer)))
+        for grad_TO, low_TR, up_OR in zip(grads, lows, ups, strict=True):
+            low_grads.append(grad_TO @ up_OR)
             up_grads.append((low_TR.T @ grad_TO).T)  # Twice as fast this way round.
         low_grad_TR = torch.cat(low_grads, dim=1)
-        down_grads = (low_grad_TR.T @ x_TI).split([*map(len, downs)])
+        down_grads = (low_grad_TR.T @ x_TI).float().split([up_OR.shape[1] for up_OR in ups])
+        for layer, down_grad_RI in zip(layers, down_grads, strict=True):
+            down_grad_RI.mul_(_scaling(layer))
         del x_TI
 
         input_grads: Sequence[Tensor | None] = [None] * len(inputs)
         if any(ctx.needs_input_grad[2 : 2 + len(inputs)]):
-            x_grad_TI = grads[0] @ layers[0].base_layer.weight
-            for layer, grad_TO in zip(layers[1:], grads[1:], strict=True):
-                x_grad_TI.addmm_(grad_TO, layer.base_layer.weight)
-            input_grads = pull_back(x_grad_TI.addmm_(low_grad_TR, torch.cat(downs)))
+            x_grad_TI = low_grad_TR @ down_RI
+            for layer, grad_TO in zip(layers, grads, strict=True):
+                x_grad_TI.addmm_(grad_TO, _matrix(layer.base_layer).to(grad_TO.dtype))
+            input_grads = pull_back(x_grad_TI)
         return None, None, *input_grads, *down_grads, *up_grads
 
 
-def _parts(tensors: tuple[Tensor, ...], layers: list[Any]) -> Sequence[tuple[Tensor, ...]]:
-    count = len(layers)
-    return tensors[: -2 * count], tensors[-2 * count : -count], tensors[-count:]
+def _is_4bit(linear: Any) -> bool:
+    return hasattr(getattr(linear, "weight", None), "quant_state")
+
+
+def _matrix(linear: Any) -> Tensor:
+    """Return a base layer's weight. One of 4 bits is expanded, for as long as it is in use."""
+    if not _is_4bit(linear):
+        return cast(Tensor, linear.weight)
+    from bitsandbytes.functional import dequantize_4bit  # It is an optional dependency.
+
+    return dequantize_4bit(linear.weight.data, linear.weight.quant_state)
 
 
 def _scaling(layer: Any) -> float:
