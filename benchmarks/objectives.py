@@ -44,7 +44,13 @@ METHODS = {
     "imitation": {"training.objective": "imitation"},
     "trl": {"training.objective": "sampled", "training.engine": "trl"},
 }
-FIRST_STEPS = {"training.objective": "imitation", "training.max_steps": 15}
+FIRST_STEPS = {
+    "training.objective": "imitation",
+    "training.max_steps": 20,
+    "training.trajectories_per_step": 2,
+    "training.learning_rate": 1e-3,
+    "training.gradient_history": 0,
+}
 TRL_TIME = 5
 LONG_SHOT = 0.25
 UNSEEN_SEEDS_FROM = 10_000

@@ -63,6 +63,9 @@ class TrainingSettings(Section):
     actions."""
     prompts_per_step: PositiveInt = 4
     """The number of prompts in a step of exact GRPO."""
+    exact_depth: Annotated[float, Field(gt=0, le=1)] = 1
+    """The share of the model's layers, from the top, that exact GRPO trains. The `cpu` profile
+    trains about half, which makes a step shorter."""
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.08
     """The share of the prompts that is [held out](learning.md#held-out-markets) to measure
     progress."""
@@ -98,7 +101,8 @@ class TrainingSettings(Section):
     max_passes: PositiveInt = 3
     """The most passes over one batch."""
     repeat_budget_tokens: NonNegativeInt = 60_000
-    """A batch is passed over again only while the tokens computed stay within this budget."""
+    """A batch is passed over again only while the tokens computed stay within this budget.
+    Exact GRPO gets three times as many."""
     max_sample_tokens: Annotated[int, Field(ge=16)] = 4096
     """A longer sample is [shortened or dropped](prompts.md). The GPU profiles raise this limit."""
     row_tokens: PositiveInt = 4096

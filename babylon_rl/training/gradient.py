@@ -54,6 +54,7 @@ class StepStats:
     expected_reward: float = 0
     prior_kl: float = 0
     format_loss: float = 0
+    stray_loss: float = 0
 
 
 class Gradient:
@@ -169,6 +170,7 @@ class Gradient:
                     stats.expected_reward += metrics.expected_reward
                     stats.prior_kl += metrics.kl
                     stats.format_loss += metrics.format_loss
+                    stats.stray_loss += metrics.stray_loss
             return total
 
         if can_pack(self.model.config):

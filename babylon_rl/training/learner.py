@@ -1,5 +1,6 @@
 """The model that is being trained: frozen base weights under a LoRA adapter."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,10 +41,22 @@ class Learner:
         weights = self.model.named_parameters()
         return not any(weight.any() for name, weight in weights if "lora_B" in name)
 
+    def train_only_the_top(self, share: float) -> None:
+        """Freeze the adapter below this share of the layers, where the backward pass then ends."""
+        layers = [
+            module
+            for module in self.model.get_decoder().modules()
+            if isinstance(module, GradientCheckpointingLayer)
+        ]
+        for layer in layers[: len(layers) - math.ceil(share * len(layers))]:
+            layer.requires_grad_(False)
+
     def save(self, folder: Path) -> None:
         """Save the adapter and its prompt view. One rank can do so while the base is sharded."""
         weights = self.adapter.named_parameters()
-        trained = {name: weight for name, weight in weights if weight.requires_grad}
+        trained = {
+            name: weight for name, weight in weights if "lora_" in name or weight.requires_grad
+        }
         self.adapter.save_pretrained(
             str(folder), safe_serialization=True, save_embedding_layers=False, state_dict=trained
         )

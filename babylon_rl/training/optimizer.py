@@ -5,6 +5,9 @@ which happened to win in that batch. Adam sizes its steps to that swing, and the
 depends on the prompt barely moves. So each gradient is first whitened against the last few, which
 damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that
 remains is taken out by ending on the mean of the last steps' weights.
+
+A reply's format is the opposite case: it is the same at every prompt, so whitening would damp it.
+`format_step` teaches it in a few long steps of plain AdamW.
 """
 
 import math
@@ -19,6 +22,10 @@ from babylon_rl.settings import TrainingSettings
 _DAMPING = 0.03
 """Directions weaker than this share of the strongest are left as they are."""
 _AVERAGED_SHARE = 0.3
+_BETAS = (0.9, 0.95)
+_FORMAT_BETAS = (0.5, 0.9)
+_FORMAT_RATE = 6
+"""A step that teaches the format takes this many times the peak learning rate."""
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "plateau": lambda left: min(1.0, 2 * left),
     "constant": lambda left: 1.0,
@@ -35,7 +42,7 @@ class Optimizer:
         self.steps = steps
         self.settings = settings
         self.taken = 0
-        self._adam = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self._adam = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
         size = sum(weight.numel() for weight in weights)
         self._history_KP = weights[0].new_zeros(settings.gradient_history, size)
         self._means = [weight.detach().clone() for weight in weights]
@@ -53,12 +60,23 @@ class Optimizer:
         return floor + (peak - floor) * _SCHEDULES[self.settings.schedule](left)
 
     @torch.no_grad()
-    def step(self, share: float = 1.0) -> None:
-        """Apply the gradients at this share of the rate. With none, only the schedule moves on."""
+    def step(self, share: float = 1.0) -> float:
+        """Apply the gradients at this share of the rate, and return the rate that was taken.
+
+        With no gradients, only the schedule moves on.
+        """
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if gradients and len(self._history_KP):
             self._whiten(gradients)
-        self._adam.param_groups[0]["lr"] = share * self.learning_rate
+        return self._apply(share * self.learning_rate, _BETAS)
+
+    @torch.no_grad()
+    def format_step(self) -> float:
+        """Apply the gradients as they are, at a high rate, and return that rate."""
+        return self._apply(_FORMAT_RATE * self.settings.learning_rate, _FORMAT_BETAS)
+
+    def _apply(self, rate: float, betas: tuple[float, float]) -> float:
+        self._adam.param_groups[0].update(lr=rate, betas=betas)
         self._adam.step()
         self._adam.zero_grad()
         self.taken += 1
@@ -66,6 +84,7 @@ class Optimizer:
             self._averaged += 1
             for mean, weight in zip(self._means, self.weights, strict=True):
                 mean.lerp_(weight, 1 / self._averaged)
+        return rate
 
     @torch.no_grad()
     def finish(self) -> None:

@@ -12,6 +12,8 @@ from babylon_rl.training.samples import Sample
 
 SampleGroup = Sequence[Sequence[Sample]]
 """The samples of each of a group's trajectories."""
+_EXACT_BUDGETS = 3
+"""Exact GRPO may need a hundred steps to find a cue, so a small batch is repeated for longer."""
 
 
 class SampledPrompt(NamedTuple):
@@ -42,7 +44,8 @@ def plan_steps(groups: Sequence[SampleGroup], settings: TrainingSettings) -> lis
     rng = random.Random(settings.seed)
     steps = list(_one_pass(groups, settings.trajectories_per_step, rng))
     cost = sum(distinct_tokens(in_order(step)) for step in steps)
-    for _ in range(1, _passes(cost, settings)):
+    passes = min(settings.max_passes, settings.repeat_budget_tokens // max(cost, 1))
+    for _ in range(1, passes):
         steps += _one_pass(groups, settings.trajectories_per_step, rng)
     return steps
 
@@ -51,11 +54,12 @@ def plan_exact_steps(trees: Sequence[ActionTree], settings: TrainingSettings) ->
     """Divide action trees into steps, shuffled so that one market's prompts are spread out."""
     rng, size = random.Random(settings.seed), settings.prompts_per_step
     cost = sum(distinct_tokens(in_order(tree.samples())) for tree in trees)
-    steps: list[StepBatch] = []
-    for _ in range(_passes(cost, settings)):
-        shuffled = rng.sample(trees, len(trees))
-        steps += (StepBatch(trees=shuffled[at : at + size]) for at in range(0, len(trees), size))
-    return steps
+    affordable = _EXACT_BUDGETS * settings.repeat_budget_tokens / max(cost, 1)
+    wanted = int(len(trees) * max(1, min(settings.max_passes, affordable)))
+    shuffled: list[ActionTree] = []
+    while len(shuffled) < wanted:
+        shuffled += rng.sample(trees, min(len(trees), wanted - len(shuffled)))
+    return [StepBatch(trees=shuffled[at : at + size]) for at in range(0, wanted, size)]
 
 
 def plan_sampled_steps(prompts: Sequence[SampledPrompt], settings: JobSettings) -> list[StepBatch]:
@@ -63,10 +67,6 @@ def plan_sampled_steps(prompts: Sequence[SampledPrompt], settings: JobSettings) 
     shuffled = random.Random(settings.training.seed).sample(prompts, len(prompts))
     size = settings.online.states
     return [StepBatch(sampled=shuffled[at : at + size]) for at in range(0, len(prompts), size)]
-
-
-def _passes(tokens: int, settings: TrainingSettings) -> int:
-    return max(1, min(settings.max_passes, settings.repeat_budget_tokens // max(tokens, 1)))
 
 
 def with_rollouts(logged: Sequence[StepBatch], settings: JobSettings) -> list[StepBatch | None]:

@@ -32,6 +32,9 @@ from babylon_rl.training.summary import check_moved, diverged, nothing_to_train,
 from babylon_rl.training.work import Work
 
 _MOST_TIED_STEPS = 5
+_MOST_FORMAT_STEPS = 16
+_LEARNT_FORMAT = 0.7
+"""At this `stray_loss`, about half of the policy's replies begin as a listed one does."""
 
 
 @dataclass
@@ -49,6 +52,8 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     ranks = Ranks(fsdp=settings.hardware.strategy == "fsdp")
     set_seed(training.seed % 2**32)
     learner = load_learner(settings, work.parent, ranks)
+    if work.action_lists:
+        learner.train_only_the_top(training.exact_depth)
     encoder = work.encoder(learner, settings)
     learner = replace(learner, view=encoder.view)
     logged = _plan(work, encoder, settings)
@@ -160,11 +165,14 @@ def _take_step(
         stats = gradient.compute_exact(step.trees, training.kl_weight, anchor)
     else:
         stats = gradient.compute(step.samples) if step.samples else StepStats()
-    rate = share * optimizer.learning_rate
     norm = torch.nn.utils.clip_grad_norm_(gradient.weights, training.max_grad_norm).item()
     if not math.isfinite(stats.loss + norm):
         raise diverged(optimizer.taken + 1)
-    optimizer.step(share)
+    lacks_format = stats.stray_loss > _LEARNT_FORMAT * stats.prompts
+    if lacks_format and optimizer.taken < _MOST_FORMAT_STEPS:
+        rate = optimizer.format_step()
+    else:
+        rate = optimizer.step(share)
     moves = [now.detach() - was for now, was in zip(gradient.weights, gradient.start, strict=True)]
     drift = torch.nn.utils.get_total_norm(moves).item()
     if not math.isfinite(drift):

@@ -1,15 +1,20 @@
+import math
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from babylon_rl.errors import StoppedError
 from babylon_rl.models.chat import ChatFormat, Sampling
 from babylon_rl.models.local import LocalModel
-from babylon_rl.settings import OnlineSettings
+from babylon_rl.settings import OnlineSettings, TrainingSettings
 from babylon_rl.training import gradient as gradients
 from babylon_rl.training.action_lists import ActionList, ListedAction
 from babylon_rl.training.action_trees import encode_trees
+from babylon_rl.training.packing import distinct_tokens, in_order
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import SampleEncoder
+from babylon_rl.training.schedule import plan_exact_steps
 from babylon_rl.training.trainer import fit
 from babylon_rl.training.work import Work
 from tests import lessons, tiny
@@ -45,6 +50,33 @@ def answers(tiny_model, folder):
 def test_it_learns_the_format_and_the_best_action_with_no_logged_reply(train, tiny_model, tmp_path):
     train(TELLING * 120)
     assert answers(tiny_model, tmp_path / "a") == ["go up.", "go down."]
+
+
+def test_only_a_model_that_lacks_the_format_takes_long_steps(train, tmp_path):
+    def highest_rate(metrics):
+        return max(step["learning_rate"] for step in metrics["curve"])
+
+    assert highest_rate(train(TELLING * 60, "first", {"training.learning_rate": 0.005})) > 0.02
+    assert highest_rate(train(TELLING * 5, parent=tmp_path / "first/adapter")) <= 0.01
+
+
+def test_layers_below_the_depth_keep_the_parents_weights(train, tmp_path):
+    train(TELLING * 3, "first")
+    train(TELLING * 3, changes={"training.exact_depth": 0.5}, parent=tmp_path / "first/adapter")
+    was, now = (
+        load_file(tmp_path / it / "adapter/adapter_model.safetensors") for it in ("first", "a")
+    )
+    kept = {name for name in was if torch.equal(was[name], now[name])}
+    assert kept == {name for name in was if ".layers.0." in name}
+
+
+@pytest.mark.parametrize(("budget", "uses"), [(0, [1, 1]), (0.5, [1, 2]), (9, [3, 3])])
+def test_a_small_batch_is_repeated_as_far_as_the_budget_goes(budget, uses):
+    trees = encode_trees(TELLING, SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
+    tokens = sum(distinct_tokens(in_order(tree.samples())) for tree in trees)
+    settings = TrainingSettings(repeat_budget_tokens=math.ceil(budget * tokens))
+    planned = [tree for step in plan_exact_steps(trees, settings) for tree in step.trees]
+    assert sorted(map(planned.count, trees)) == uses
 
 
 def test_where_results_are_luck_it_stays_out(train, tiny_model, tmp_path):

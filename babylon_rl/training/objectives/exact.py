@@ -23,8 +23,8 @@ _FORECAST_WEIGHT = 0.75
 _FORMAT_WEIGHT = 0.08
 """Small, because the words of posts cannot be predicted, and their noise would hide an edge."""
 _MOST_FORMAT_BOOST = 6
-"""While the format is not yet learnt, its weight grows with its loss, up to this many times."""
-_FIRST_ANCHOR, _LAST_ANCHOR = 0.2, 0.02
+"""While the policy strays from the listed replies, the format weighs up to this much more."""
+_FIRST_ANCHOR, _LAST_ANCHOR = 0.1, 0.02
 _ANCHORED_SHARE = 0.8
 
 
@@ -37,6 +37,8 @@ class ExactMetrics:
     kl: float
     """From the prior."""
     format_loss: float
+    stray_loss: float
+    """The part of the format's loss that comes before the choice of an action is made."""
 
 
 def exact_loss(
@@ -48,15 +50,18 @@ def exact_loss(
     prior_A = prior_A / prior_A.sum()
 
     reward_F, kl_F, weight_F = _expectations(policy_A, prior_A, tree)
-    format_loss = -_node_weights(tree, (prior_A + policy_A.detach().exp()) / 2) @ mass_N
-    format_weight = _FORMAT_WEIGHT * format_loss.detach().clamp(1, _MOST_FORMAT_BOOST)
+    choosing_N, imitating_N = _node_weights(tree, (prior_A + policy_A.detach().exp()) / 2)
+    format_loss = -(choosing_N + imitating_N) @ mass_N
+    stray_loss = -choosing_N @ mass_N.detach()
+    format_weight = _FORMAT_WEIGHT * stray_loss.clamp(1, _MOST_FORMAT_BOOST)
     loss = (
         weight_F @ (kl_weight * kl_F - reward_F)
         + _FORECAST_WEIGHT * forecast_loss(policy_A, tree.branches)
         + format_weight * format_loss
         - anchor * prior_A @ policy_A
     )
-    return loss, ExactMetrics(reward_F[0].item(), kl_F[0].item(), format_loss.item())
+    shown = torch.stack([reward_F[0], kl_F[0], format_loss, stray_loss])
+    return loss, ExactMetrics(*shown.tolist())
 
 
 def anchor_weight(progress: float) -> float:
@@ -102,13 +107,17 @@ def _expectations(
     return chance_FA @ reward_A, (chance_FA * (policy_FA - prior_FA)).sum(-1), weight_F
 
 
-def _node_weights(tree: ReplyTree, chance_A: Tensor) -> Tensor:
-    """Weigh a node by how often it is reached or, past the last choice, as it is imitated."""
+def _node_weights(tree: ReplyTree, chance_A: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how often each node is reached before the last choice, and imitated after it."""
     passes_NA = tree.passes(list(tree.children), chance_A.device)
     depth_N1 = chance_A.new_tensor([[len(node)] for node in tree.children])
     decided_A = chance_A.new_tensor([branch.decided_after for branch in tree.branches])
     imitation_A = chance_A.new_tensor([branch.imitation for branch in tree.branches])
-    return (passes_NA * chance_A.where(depth_N1 < decided_A, imitation_A)).sum(-1)
+    is_choosing_NA = depth_N1 < decided_A
+    return (
+        (passes_NA & is_choosing_NA).float() @ chance_A,
+        (passes_NA & ~is_choosing_NA).float() @ imitation_A,
+    )
 
 
 def _normalised(logprob_A: Tensor, within_FA: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ from babylon_rl.game.decision import BetResult
 from babylon_rl.training.objectives.reply_tree import Branch
 
 _CHOICE_WEIGHT = 2.0
+_FIRM_LEAN = 0.5
+"""A preference of this much in log-odds counts as a clear one for that side."""
 
 
 def forecast_loss(policy_A: Tensor, branches: Sequence[Branch]) -> Tensor:
@@ -27,12 +29,16 @@ def forecast_loss(policy_A: Tensor, branches: Sequence[Branch]) -> Tensor:
 
     `policy_A` has the log-probability of each action.
     """
-    betting, gains = [], []
+    betting, gains, calls = [], [], []
     for sides in _sides_by_market(branches):
         loser, winner = sorted(sides, key=lambda bet: bet.won)
         on_loser, on_winner = (policy_A[sides[bet]].logsumexp(0) for bet in (loser, winner))
-        log_odds = on_winner - on_loser + math.log(winner.price / loser.price)
+        lean = on_winner - on_loser
+        log_odds = lean + math.log(winner.price / loser.price)
         gains.append(logsigmoid(log_odds) - math.log(winner.price))
+        # What a share of the preferred side made. A faint lean counts almost as a strong one, so
+        # the policy finds which market it can call long before it is sure of the side.
+        calls.append((lean.detach() / _FIRM_LEAN).tanh() * loser.price)
         betting.append(on_winner.logaddexp(on_loser))
     if not gains:
         return policy_A.new_zeros(())
@@ -40,9 +46,9 @@ def forecast_loss(policy_A: Tensor, branches: Sequence[Branch]) -> Tensor:
     share_M = betting_M.softmax(0)
     # Every market is forecast, and those that the policy would bet on count for more.
     forecasting = (share_M.detach() + 1 / len(share_M)) @ gain_M
-    # The share teaches which market to bet on, and the probability whether to bet at all.
-    choosing = (share_M + betting_M.exp()) @ gain_M.detach()
-    return -forecasting - _CHOICE_WEIGHT * choosing
+    which_market = share_M @ torch.stack(calls)
+    whether_to_bet = betting_M.exp() @ gain_M.detach()
+    return -forecasting - _CHOICE_WEIGHT * (which_market + whether_to_bet)
 
 
 def _sides_by_market(branches: Sequence[Branch]) -> list[dict[BetResult, list[int]]]:
