@@ -17,12 +17,14 @@ from pathlib import Path
 import torch
 
 from babylon_rl import ingest, load_settings, open_store
+from babylon_rl.game.replies import read_reply
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.processes import collect_garbage_seldom
 from babylon_rl.rewards.scoring import score
+from babylon_rl.sim.live.books import RULES
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
@@ -37,12 +39,20 @@ WORLDS = {
     "long-shots-lose": {"long_shot_bias": 0.5},
     "popular-market": {"popular_share": 0.1},
 }
+# Small steps and no KL penalty, which would cost a second forward pass, suit a short run.
+SAMPLING = {
+    "training.objective": "sampled",
+    "online.states": 2,
+    "online.group_size": 8,
+    "online.kl_weight": 0,
+    "online.max_reply_tokens": 32,
+}
 METHODS = {
     "exact": {"training.objective": "exact"},
-    "sampled": {"training.objective": "sampled"},
+    "sampled": SAMPLING,
     "tapered": {"training.objective": "tapered"},
     "imitation": {"training.objective": "imitation"},
-    "trl": {"training.objective": "sampled", "training.engine": "trl"},
+    "trl": SAMPLING | {"training.engine": "trl"},
 }
 FIRST_STEPS = {
     "training.objective": "imitation",
@@ -78,6 +88,8 @@ def train(folder, name, overrides, parent=None):
 
 
 def measure(truths, replies):
+    intents = [read_reply(reply, RULES) for reply in replies]
+    social = [it for it in intents if it and not it.order and not it.action.ends_tick]
     trades = [truth.trade_in(reply) for truth, reply in zip(truths, replies, strict=True)]
     prices = []
     for truth, trade in zip(truths, trades, strict=True):
@@ -87,6 +99,8 @@ def measure(truths, replies):
     return {
         "share_of_oracle": share_of_oracle(truths, trades),
         "trades": len(prices) / len(truths),
+        "social": len(social) / len(truths),
+        "unreadable": intents.count(None) / len(truths),
         "long_shots": sum(price < LONG_SHOT for price in prices) / len(truths),
     }
 
@@ -110,7 +124,7 @@ def compare(folder, world, seed, args):
         settings = load_settings(common, ambient=False)
         model = LocalModel(settings.training.base_model, settings.hardware)
         model.load(method, adapter)
-        replies = model.answer(method, [truth.prompt for truth in truths], Sampling(48))
+        replies = model.answer(method, [truth.prompt for truth in truths], Sampling(48, args.temperature, seed))
         figures = measure(truths, [reply.text for reply in replies])
         yield {"method": method, **cost, **figures}
 
@@ -126,6 +140,7 @@ if __name__ == "__main__":
     parser.add_argument("--unseen", type=int, default=200, help="prompts to measure on")
     parser.add_argument("--minutes", type=float, default=6, help="the most for each method")
     parser.add_argument("--passes", type=int, default=3, help="the most over the logs")
+    parser.add_argument("--temperature", type=float, default=0, help="of the measured replies")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
     args = parser.parse_args()
     collect_garbage_seldom()

@@ -24,8 +24,8 @@ _DAMPING = 0.03
 _AVERAGED_SHARE = 0.3
 _BETAS = (0.9, 0.95)
 _FORMAT_BETAS = (0.5, 0.9)
-_FORMAT_RATE = 6
-"""A step that teaches the format takes this many times the peak learning rate."""
+_FORMAT_BOOST, _HIGHEST_BOOSTED_RATE = 6, 2e-3
+"""A step that teaches the format multiplies the peak learning rate, as far as that is safe."""
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "plateau": lambda left: min(1.0, 2 * left),
     "constant": lambda left: 1.0,
@@ -73,7 +73,9 @@ class Optimizer:
     @torch.no_grad()
     def format_step(self) -> float:
         """Apply the gradients as they are, at a high rate, and return that rate."""
-        return self._apply(_FORMAT_RATE * self.settings.learning_rate, _FORMAT_BETAS)
+        peak = self.settings.learning_rate
+        boosted = min(_FORMAT_BOOST * peak, _HIGHEST_BOOSTED_RATE)
+        return self._apply(max(peak, boosted), _FORMAT_BETAS)
 
     def _apply(self, rate: float, betas: tuple[float, float]) -> float:
         self._adam.param_groups[0].update(lr=rate, betas=betas)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from babylon_rl.errors import StoppedError
 from babylon_rl.models.chat import ChatFormat, Sampling
@@ -33,6 +34,17 @@ def choices(prompt, buying):
 TELLING = [choices(UP, 1.0), choices(DOWN, -1.0)]
 
 
+@pytest.fixture(scope="module")
+def tiny_model(tiny_model, tmp_path_factory):
+    """A tiny model whose logits, like a real one's, can be large enough to be sure of a token."""
+    folder = tmp_path_factory.mktemp("confident")
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    model.model.norm.weight.data *= 4
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def train(tiny_model, tmp_path):
     def run(lists, name="a", changes=None, **work):
@@ -53,11 +65,14 @@ def test_it_learns_the_format_and_the_best_action_with_no_logged_reply(train, ti
 
 
 def test_only_a_model_that_lacks_the_format_takes_long_steps(train, tmp_path):
-    def highest_rate(metrics):
-        return max(step["learning_rate"] for step in metrics["curve"])
+    def first_rate(**work):
+        metrics = train(
+            TELLING * 2, "b" * (1 + len(work)), {"training.learning_rate": 1e-4}, **work
+        )
+        return metrics["curve"][0]["learning_rate"]
 
-    assert highest_rate(train(TELLING * 60, "first", {"training.learning_rate": 0.005})) > 0.02
-    assert highest_rate(train(TELLING * 5, parent=tmp_path / "first/adapter")) <= 0.01
+    train(TELLING * 60)
+    assert first_rate() > 1e-4 > first_rate(parent=tmp_path / "a/adapter")
 
 
 def test_layers_below_the_depth_keep_the_parents_weights(train, tmp_path):
@@ -88,7 +103,8 @@ def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
     contrary = [choices(UP, -1.0), choices(UP, -0.9), choices(DOWN, 1.0), choices(DOWN, 0.9)]
     slow = {"training.patience": 1, "training.learning_rate": 0.001}
     metrics = train(TELLING * 200, changes=slow, validation=contrary)
-    assert (metrics["steps"], metrics["validation"]["kept_step"]) == (100, 50)
+    assert metrics["validation"]["stopped_early"]
+    assert metrics["validation"]["kept_step"] == metrics["steps"] - 50
 
 
 def test_a_stopped_run_ends_on_the_same_weights(train, tmp_path):
