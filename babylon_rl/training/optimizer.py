@@ -19,11 +19,13 @@ from torch import Tensor
 
 from babylon_rl.settings import TrainingSettings
 
+FORMAT_STEPS = 12
+"""Only this many of a run's first steps may be given to the format."""
 _DAMPING = 0.03
 """Directions weaker than this share of the strongest are left as they are."""
 _AVERAGED_SHARE = 0.3
 _BETAS = (0.9, 0.95)
-_FORMAT_BETAS = (0.5, 0.9)
+_FORMAT_BETAS = (0.0, 0.9)
 _FORMAT_BOOST, _HIGHEST_BOOSTED_RATE = 6, 2e-3
 """A step that teaches the format multiplies the peak learning rate, as far as that is safe."""
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -72,10 +74,17 @@ class Optimizer:
 
     @torch.no_grad()
     def format_step(self) -> float:
-        """Apply the gradients as they are, at a high rate, and return that rate."""
+        """Apply the gradients as they are, at a high rate that falls over `FORMAT_STEPS`.
+
+        Return that rate. No momentum is left, since later steps would overshoot with it.
+        """
         peak = self.settings.learning_rate
         boosted = min(_FORMAT_BOOST * peak, _HIGHEST_BOOSTED_RATE)
-        return self._apply(max(peak, boosted), _FORMAT_BETAS)
+        falling = _SCHEDULES["plateau"](1 - self.taken / FORMAT_STEPS)
+        rate = self._apply(max(peak, falling * boosted), _FORMAT_BETAS)
+        for state in self._adam.state.values():
+            state["exp_avg"].zero_()
+        return rate
 
     def _apply(self, rate: float, betas: tuple[float, float]) -> float:
         self._adam.param_groups[0].update(lr=rate, betas=betas)

@@ -18,7 +18,7 @@ from babylon_rl.training.early_stopping import Validator
 from babylon_rl.training.gradient import Gradient, StepStats
 from babylon_rl.training.learner import Learner, load_learner
 from babylon_rl.training.objectives.exact import anchor_weight
-from babylon_rl.training.optimizer import Optimizer
+from babylon_rl.training.optimizer import FORMAT_STEPS, Optimizer
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import SampleEncoder
 from babylon_rl.training.schedule import (
@@ -32,7 +32,6 @@ from babylon_rl.training.summary import check_moved, diverged, nothing_to_train,
 from babylon_rl.training.work import Work
 
 _MOST_TIED_STEPS = 5
-_MOST_FORMAT_STEPS = 16
 _LEARNT_FORMAT = 0.7
 """At this `stray_loss`, about half of the policy's replies begin as a listed one does."""
 
@@ -169,7 +168,7 @@ def _take_step(
     if not math.isfinite(stats.loss + norm):
         raise diverged(optimizer.taken + 1)
     lacks_format = stats.stray_loss > _LEARNT_FORMAT * stats.prompts
-    if lacks_format and optimizer.taken < _MOST_FORMAT_STEPS:
+    if lacks_format and optimizer.taken < FORMAT_STEPS:
         rate = optimizer.format_step()
     else:
         rate = optimizer.step(share)
