@@ -61,10 +61,6 @@ def shard(model: PreTrainedModel, ranks: Ranks) -> None:
 
     for layer, following in pairwise(layers):
         layer.set_modules_to_forward_prefetch([following])
-    backwards = _in_backward_order(layers)
-    # The last names itself. Given none, FSDP would guess at a layer of an earlier pass.
-    for layer, following in pairwise([*backwards, backwards[-1]]):
-        layer.set_modules_to_backward_prefetch([following])
 
 
 class Lockstep:
@@ -78,6 +74,8 @@ class Lockstep:
     def __init__(self, model: PreTrainedModel, ranks: Ranks) -> None:
         self._model = model
         self._ranks = ranks
+        if ranks.sharded:  # Not in `shard`, since lower layers may be frozen after that.
+            _prefetch_backwards(tree_layers(model))
 
     def wait_for(self, wanted: Pass) -> None:
         """Lend this rank's shards to the others until the next pass is of the wanted kind."""
@@ -95,6 +93,14 @@ class Lockstep:
             for layer in layers if agreed == Pass.FORWARD else _in_backward_order(layers):
                 layer.unshard()
                 layer.reshard()
+
+
+def _prefetch_backwards(layers: Sequence[Any]) -> None:
+    """Have each layer of a backward pass gather the next, in the order that idle ranks follow."""
+    backwards = _in_backward_order(layers)
+    # The last names itself. Given none, FSDP would guess at a layer of an earlier pass.
+    for layer, following in pairwise([*backwards, backwards[-1]]):
+        layer.set_modules_to_backward_prefetch([following])
 
 
 def _in_backward_order(layers: Sequence[Any]) -> list[Any]:

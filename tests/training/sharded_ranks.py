@@ -54,19 +54,24 @@ STEPS = {
 }
 
 
-def load(folder, ranks):
+def load(folder, ranks, depth=1):
     settings = lessons.settings(str(folder), {"hardware.gradient_checkpointing": True}).for_job()
     parent = folder / "parent"
-    model = load_learner(settings, parent if parent.exists() else None, ranks).model
-    return Gradient(model, ROW_TOKENS, settings.online, ranks)
+    learner = load_learner(settings, parent if parent.exists() else None, ranks)
+    learner.train_only_the_top(depth)
+    return Gradient(learner.model, ROW_TOKENS, settings.online, ranks)
+
+
+def taken(step, gradient):
+    tokens = step(gradient).computed_tokens
+    flat = torch.cat([weight.grad.flatten() for weight in gradient.weights])
+    return {"computed_tokens": tokens, "gradient": flat.tolist()}
 
 
 def findings(folder, ranks):
-    gradient, found = load(folder, ranks), {}
-    for name, step in STEPS.items():
-        tokens = step(gradient).computed_tokens
-        flat = torch.cat([weight.grad.flatten() for weight in gradient.weights])
-        found[name] = {"computed_tokens": tokens, "gradient": flat.tolist()}
+    gradient = load(folder, ranks)
+    found = {name: taken(step, gradient) for name, step in STEPS.items()}
+    found["upper layers"] = taken(STEPS["exact"], load(folder, ranks, depth=0.5))
     return found | {"validation": gradient.expected_rewards(action_trees())}
 
 

@@ -58,7 +58,7 @@ def whole(folder):
     return {name: sharded_ranks.findings(folder / name, Ranks()) for name in SMALL}
 
 
-@pytest.mark.parametrize("step", sharded_ranks.STEPS)
+@pytest.mark.parametrize("step", [*sharded_ranks.STEPS, "upper layers"])
 @pytest.mark.parametrize("model", SMALL)
 def test_two_ranks_give_the_gradient_of_one(two, whole, model, step):
     found, expected = (torch.tensor(ranks[model][step]["gradient"]) for ranks in (two, whole))
