@@ -51,7 +51,8 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     ranks = Ranks(fsdp=settings.hardware.strategy == "fsdp")
     set_seed(training.seed % 2**32)
     learner = load_learner(settings, work.parent, ranks)
-    if work.action_lists:
+    # Rollouts share prefixes, whose gradient goes back through every layer.
+    if work.action_lists and training.mode == "offline":
         learner.train_only_the_top(training.exact_depth)
     encoder = work.encoder(learner, settings)
     learner = replace(learner, view=encoder.view)

@@ -14,7 +14,7 @@ from babylon_rl.training.action_lists import ActionList, ListedAction
 from babylon_rl.training.action_trees import encode_trees
 from babylon_rl.training.packing import distinct_tokens, in_order
 from babylon_rl.training.ranks import Ranks
-from babylon_rl.training.samples import SampleEncoder
+from babylon_rl.training.samples import Sample, SampleEncoder
 from babylon_rl.training.schedule import plan_exact_steps
 from babylon_rl.training.trainer import fit
 from babylon_rl.training.work import Work
@@ -75,9 +75,20 @@ def test_only_a_model_that_lacks_the_format_takes_long_steps(train, tmp_path):
     assert first_rate() > 1e-4 > first_rate(parent=tmp_path / "a/adapter")
 
 
-def test_layers_below_the_depth_keep_the_parents_weights(train, tmp_path):
+def test_a_hybrid_run_can_share_prefixes_whatever_the_depth(train):
+    def rollouts(*_):
+        return [Sample((1,) * 40, (token,) * 8, (-1) ** token) for token in (7, 8)]
+
+    hybrid = {"training.mode": "hybrid", "online.hybrid_ratio": 0.5, "training.row_tokens": 32}
+    metrics = train(TELLING, changes=hybrid | {"training.exact_depth": 0.5}, rollouts=rollouts)
+    assert metrics["curve"][1]["computed_tokens"] < 2 * 40
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_layers_below_the_depth_keep_the_parents_weights(train, tmp_path, checkpointing):
     train(TELLING * 3, "first")
-    train(TELLING * 3, changes={"training.exact_depth": 0.5}, parent=tmp_path / "first/adapter")
+    changes = {"training.exact_depth": 0.5, "hardware.gradient_checkpointing": checkpointing}
+    train(TELLING * 3, changes=changes, parent=tmp_path / "first/adapter")
     was, now = (
         load_file(tmp_path / it / "adapter/adapter_model.safetensors") for it in ("first", "a")
     )
