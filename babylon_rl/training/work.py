@@ -39,9 +39,11 @@ class Work:
         """Return an encoder with the prompt view that suits all of this data."""
         replies = [reply for group in self.groups for logged in group for reply in logged]
         replies += map(longest_reply, [*self.action_lists, *self.validation])
-        replies += (LoggedReply(env.prompt, env.call.reply.text, 0) for env, _ in self.recorded)
+        replies += (LoggedReply(env.prompt, "", 0) for env, _ in self.recorded)
         max_tokens = settings.training.max_sample_tokens
-        return SampleEncoder.for_logs([replies], learner.chat, max_tokens, self.parent)
+        reserved = settings.online.max_reply_tokens if self.recorded else 0
+        fitted = SampleEncoder.for_logs([replies], learner.chat, max_tokens - reserved, self.parent)
+        return SampleEncoder(learner.chat, max_tokens, fitted.view)
 
     def sampled_prompts(self, encoder: SampleEncoder, reply_tokens: int) -> list[SampledPrompt]:
         """Return the recorded prompts that leave room for a reply. The encoder counts the rest."""

@@ -14,12 +14,15 @@ from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.models.chat import ChatFormat
+from babylon_rl.training.learner import load_learner
+from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.rollouts import Rollouts
 from babylon_rl.training.trainer import fit
 from babylon_rl.training.trl_engine import fit_with_trl
 from babylon_rl.training.work import Work
 from tests import lessons, tiny
 from tests.lessons import paid
+from tests.long_prompts import long_prompt
 from tests.replays import HOUR, done, market, replay
 
 SAMPLED = {
@@ -74,6 +77,16 @@ def test_an_engine_learns_from_fresh_replies_and_saves_a_plain_adapter(
     assert len(metrics["unreached"]) == 2
     before, after = (chance_of_a_low_token(tiny_model, it) for it in (parent, tmp_path / "adapter"))
     assert after > before + 0.02
+
+
+def test_long_prompts_are_shortened_to_leave_room_for_a_long_reply(tiny_model, tmp_path):
+    limits = {"training.max_sample_tokens": 1600, "online.max_reply_tokens": 500}
+    settings = lessons.settings(tiny_model, SAMPLED | limits).for_job()
+    recorded = [RecordedPrompt(replay({}, prompt=long_prompt(n).user)) for n in range(12)]
+    work = Work([], tmp_path, recorded=recorded)
+    encoder = work.encoder(load_learner(settings, None, Ranks()), settings)
+    assert len(work.sampled_prompts(encoder, 500)) == len(recorded)
+    assert encoder.causes == {"sections_shortened": len(recorded)}
 
 
 def test_trl_is_refused_for_an_objective_that_it_lacks(tiny_model):
