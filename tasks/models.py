@@ -1,5 +1,8 @@
 """The stages that turn scored logs into a live model."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.candidate import train_candidate
 from babylon_rl.pipeline.next_action import NextAction
@@ -38,9 +41,18 @@ async def fit(settings: Settings, batch_id: int) -> str:
     description = f"Trained {model.version} on {model.trajectories} trajectories."
     description = f"{description} {cut_short_notice(model.metrics)}".strip()
     await publish("fit", description, [row | model.metrics["samples"]])
-    curve = model.metrics["curve"]
-    await publish("fit-curve", "Training, step by step.", curve[:: 1 + len(curve) // 100])
+    await publish("fit-curve", "Training, step by step.", curve_rows(model.metrics["curve"]))
     return model.version
+
+
+def curve_rows(curve: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return up to a hundred evenly spaced steps, and each one that measured held-out markets."""
+    stride = 1 + len(curve) // 100
+    return [
+        step
+        for number, step in enumerate(curve)
+        if number % stride == 0 or step.get("validation_reward") is not None
+    ]
 
 
 @stage(6 * HOUR)
