@@ -14,6 +14,7 @@ _THINKING = re.compile(r"<think>(?P<thought>.*?)(?P<end></think>|\Z)", re.DOTALL
 """It matches an unclosed block too, or each of many `<think>` tags would be searched to the end."""
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
+_SURROGATE_ESCAPE = re.compile(r"\\ud[89a-f]", re.IGNORECASE)
 
 _OLDER_TRADES = {
     **{side.value: side.value for side in Side},
@@ -179,7 +180,10 @@ def _first_object(text: str) -> dict[str, Any] | None:
     if (fenced := _FENCED.search(answer)) and fenced[1].strip():
         answer = fenced[1]
     try:
-        return dict(_DECODER.raw_decode(answer, answer.index("{"))[0])
+        fields = _DECODER.raw_decode(answer, answer.index("{"))[0]
+        if _SURROGATE_ESCAPE.search(answer):  # Half an emoji could be neither saved nor tokenised.
+            fields = json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
+        return dict(fields)
     except (ValueError, RecursionError):
         return None
 

@@ -28,6 +28,7 @@ _LEAST_TRADING = 0.1
 """The prior's share for trades and waits, however seldom the logged agents traded."""
 _LEAST_SHARE = 0.01
 """A rarer social action is listed only at the prompts where it was taken."""
+_LEAST_STAKE = 1
 
 
 class ListedAction(NamedTuple):
@@ -83,6 +84,15 @@ class LoggedPrompt:
     bonus: float = 0.0
     """What the judge and the user's own reward add to the logged reply."""
 
+    @property
+    def wealth(self) -> float:
+        """Return the balance plus what the holdings cost, since the balance alone may be cents."""
+        costs = (
+            held.size * (held.entry_price or 1) if held.side.is_prediction else held.size
+            for held in self.env.call.board.holdings or ()
+        )
+        return self.env.logged.bankroll + sum(costs)
+
 
 class ActionLister:
     """Lists the actions at a batch's prompts.
@@ -122,7 +132,7 @@ class ActionLister:
         if decision.refusal is Refusal.MUST_ACT:
             return []
         bonus = logged.bonus if _kind(logged.env.logged) == WAIT.name else 0
-        return [ListedAction(reply, prior, self._reward(decision, bonus), imitation=1)]
+        return [ListedAction(reply, prior, self._reward(logged, decision, bonus), imitation=1)]
 
     def _trades(self, logged: LoggedPrompt, prior: float) -> list[ListedAction]:
         env, made = logged.env, logged.env.logged.trade
@@ -145,7 +155,7 @@ class ActionLister:
                 thought=self._thought(logged) if is_logged else "",
             )
             bonus = logged.bonus if is_logged else 0.0
-            earned = self._reward(decision, bonus, _held_profit(trade, paid))
+            earned = self._reward(logged, decision, bonus, _held_profit(trade, paid))
             cluster, bet = decision.settlement.cluster, decision.settlement.bet
             imitation = 1.0 if trade == shown_whole else 0.0
             actions.append(ListedAction(reply, prior / len(paid), earned, cluster, imitation, bet))
@@ -161,10 +171,10 @@ class ActionLister:
                 parameters, thought = taken.intent.parameters, self._thought(logged)
                 reply = write_compact(kind, parameters, thought=thought)
                 imitation = math.exp(min(logged.bonus, 1))
-                earned = self._reward(taken, logged.bonus)
+                earned = self._reward(logged, taken, logged.bonus)
                 actions.append(ListedAction(reply, share, earned, None, imitation))
             elif share >= _LEAST_SHARE:
-                earned = self._reward(self._examples[kind], 0)
+                earned = self._reward(logged, self._examples[kind], 0)
                 actions.append(ListedAction(write_compact(kind, {}), share, earned))
         return actions
 
@@ -172,13 +182,15 @@ class ActionLister:
         intent = logged.env.logged.intent
         return intent.thought if intent and self.archetype else ""
 
-    def _reward(self, decision: Decision, bonus: float, held_profit: float = 0.0) -> float | None:
+    def _reward(
+        self, logged: LoggedPrompt, decision: Decision, bonus: float, held_profit: float = 0.0
+    ) -> float | None:
         """Return its reward, with growth of the bankroll for P&L. Listed replies tie on format."""
         if decision.profit is None:
             return None
         scale, aversion = self.rewards.pnl_scale, self.training.risk_aversion
-        before = held_profit / decision.bankroll
-        after = before + decision.profit / decision.bankroll
+        before = held_profit / logged.wealth
+        after = before + decision.profit / logged.wealth
         parts: dict[str, float | None] = {
             "pnl": scale * (utility(after, aversion) - utility(before, aversion))
         }
@@ -186,7 +198,9 @@ class ActionLister:
         if self.archetype:
             earned = reward(decision, self.archetype, self.rewards)
             parts["behaviour"], weights = earned.parts["behaviour"], earned.weights
-        return Reward(parts, weights, bonus).total / (scale * max(self.training.stake_shares))
+        # Of a few dollars, the least stake is a larger share than any that is set.
+        largest_stake = max(*self.training.stake_shares, min(_LEAST_STAKE / logged.wealth, 1))
+        return Reward(parts, weights, bonus).total / (scale * largest_stake)
 
 
 def round_stake(amount: float) -> float:
@@ -195,7 +209,7 @@ def round_stake(amount: float) -> float:
     >>> [round_stake(amount) for amount in (0.3, 48.7, 104, 260, 800)]
     [1, 50, 100, 200, 1000]
     """
-    power = 10 ** math.floor(math.log10(max(amount, 1)))
+    power = 10 ** math.floor(math.log10(max(amount, _LEAST_STAKE)))
     ladder = (step * power for step in (1, 2, 5, 10))
     return int(min(ladder, key=lambda stake: abs(math.log(stake / amount))))
 

@@ -13,6 +13,8 @@ from babylon_rl.training.action_lists import ActionList
 
 _MOST_PROMPTS = 128
 _FEWEST_PROMPTS = 16
+_FEWEST_MARKETS = 12
+_FEWEST_MARKETS_IN_ALL = 3 * _FEWEST_MARKETS
 _MOST_REPEATS = 3
 """A market is paid in at most this many times as many prompts as the median market."""
 
@@ -20,20 +22,40 @@ _MOST_REPEATS = 3
 def split_by_market(
     lists: Sequence[ActionList], share: float
 ) -> tuple[list[ActionList], list[ActionList]]:
-    """Split the prompts into those to train on and the newest, which are held out.
+    """Split the prompts into those to train on, and those that are held out on the newest markets.
 
-    A held-out prompt is paid only on markets that training never sees. The lists are oldest first.
-    With too few such prompts to measure anything, none is held out.
+    No market is paid on both sides. The lists are oldest first. With too few prompts or markets to
+    measure anything, none is held out.
     """
-    cut = len(lists) - min(int(share * len(lists)), _MOST_PROMPTS)
-    trained_markets = {market for listed in lists[:cut] for market in listed.markets}
-    held_out = [listed for listed in lists[cut:] if listed.markets - trained_markets]
-    if len(held_out) < _FEWEST_PROMPTS:
+    wanted = min(int(share * len(lists)), _MOST_PROMPTS)
+    unseen = _newest_markets(lists, len(lists) - wanted)
+    showing = [number for number, listed in enumerate(lists) if listed.markets & unseen]
+    count = min(wanted, len(showing))
+    if count < _FEWEST_PROMPTS:
         return list(lists), []
-    nothing_new = [listed for listed in lists[cut:] if listed.markets <= trained_markets]
-    return [*lists[:cut], *nothing_new], [
-        listed.without(trained_markets & listed.markets) for listed in held_out
-    ]
+    chosen = {showing[place * len(showing) // count] for place in range(count)}
+    trained, held_out = [], []
+    for number, listed in enumerate(lists):
+        if number in chosen:
+            held_out.append(listed.without(listed.markets - unseen))
+        else:
+            trained.append(listed.without(unseen))
+    return trained, held_out
+
+
+def _newest_markets(lists: Sequence[ActionList], start: int) -> set[str]:
+    """Return the markets that first appear from this prompt on, or earlier if those are too few.
+
+    A busy game's last hundred prompts show one or two new markets, whose luck would end training.
+    """
+    first_shown: dict[str, int] = {}
+    for number, listed in enumerate(lists):
+        for market in listed.markets:
+            first_shown.setdefault(market, number)
+    if len(first_shown) < _FEWEST_MARKETS_IN_ALL:
+        return set()
+    start = min(start, sorted(first_shown.values())[-_FEWEST_MARKETS])
+    return {market for market, number in first_shown.items() if number >= start} if start else set()
 
 
 def limit_repeats(lists: Sequence[ActionList], seed: int) -> list[ActionList]:

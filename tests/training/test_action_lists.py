@@ -8,6 +8,7 @@ from babylon_rl.game.orders import Refusal
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import RewardSettings, TrainingSettings
 from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction, LoggedPrompt
+from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.validation import limit_repeats, split_by_market
 from tests.replays import PROMPT, WAIT, done, market, replay
 
@@ -50,7 +51,7 @@ def test_the_game_would_carry_out_every_listed_reply():
 def test_a_loss_weighs_more_than_its_size_and_more_so_at_a_larger_stake():
     actions = listed(liking())
     small, large = (actions[f"TRADE 31 buy_no {stake}"].reward / stake for stake in (50, 200))
-    assert large < small < -1 / (0.05 * 5000)
+    assert large < small < -1 / (0.05 * liking().wealth)
 
 
 def test_an_open_market_is_listed_and_unpaid():
@@ -61,6 +62,29 @@ def test_adding_to_a_holding_is_worth_less_than_a_first_bet():
     holding = PROMPT.replace("(marketId: 55)", "(marketId: 31)").replace("100.0 sh", "900.0 sh")
     first, second = (listed(liking(prompt=it))["TRADE 31 buy_yes 100"] for it in (PROMPT, holding))
     assert 0 < second.reward < 0.7 * first.reward
+
+
+def largest_reward(prompt, balance):
+    logged = liking(Resolution.NO, prompt.replace("5,000.00", balance))
+    return max(abs(action.reward or 0) for action in listed(logged).values())
+
+
+def test_a_sale_is_measured_against_holdings_too_when_cash_is_short():
+    holding = PROMPT.replace("(marketId: 55)", "(marketId: 31)")
+    assert largest_reward(holding, "0.37") < 3 * largest_reward(holding, "5,000.00")
+
+
+def test_the_least_stake_of_an_agent_with_little_money_does_not_outweigh_other_prompts():
+    bare = PROMPT.replace("100.0 shares", "0 shares").replace("$200 size", "$0 size")
+    assert largest_reward(bare, "1.37") < 5 * largest_reward(bare, "5,000.00")
+
+
+def test_half_an_emoji_in_a_logged_post_does_not_stop_the_batch():
+    post = Reply('{"action": "POST", "parameters": {"content": "Up \\ud83d\\ude80 \\ud83d"}}')
+    logged = LoggedPrompt(replay({}, post, done(post) | {"actionType": "POST"}))
+    lister = ActionLister([logged], TrainingSettings(), RewardSettings())
+    saved = TrainingData(action_lists=[lister.list_actions(logged)]).model_dump_json()
+    assert "Up 🚀 ?" in saved
 
 
 def test_the_prior_follows_the_mix_in_the_logs():
@@ -93,16 +117,28 @@ def showing(*markets):
     return ActionList(Prompt("", ""), [ListedAction(name, 1, 1.0, name) for name in markets])
 
 
+def markets_of(lists):
+    return set().union(*(it.markets for it in lists))
+
+
 def test_no_market_is_paid_in_both_training_and_validation():
-    lists = [showing("lasting", f"m{number // 4}") for number in range(202)]
+    lists = [showing("lasting", f"m{number // 4}") for number in range(602)]
     trained, held_out = split_by_market(lists, 0.1)
-    seen = [set().union(*(it.markets for it in part)) for part in (trained, held_out)]
-    assert seen[0].isdisjoint(seen[1])
-    assert (len(trained), len(held_out)) == (184, 18)
+    assert markets_of(trained).isdisjoint(markets_of(held_out))
+    assert (len(trained), len(held_out)) == (544, 58)
 
 
-def test_too_few_markets_of_their_own_hold_nothing_out():
-    lists = [showing("lasting")] * 500
+def test_a_busy_game_is_not_validated_on_the_luck_of_its_last_market():
+    lists = [showing("lasting", f"m{number // 100}") for number in range(4000)]
+    trained, held_out = split_by_market(lists, 0.08)
+    assert markets_of(held_out) == {f"m{number}" for number in range(28, 40)}
+    assert markets_of(trained).isdisjoint(markets_of(held_out))
+    assert (len(trained), len(held_out)) == (4000 - 128, 128)
+
+
+@pytest.mark.parametrize("markets", [1, 20])
+def test_too_few_markets_of_their_own_hold_nothing_out(markets):
+    lists = [showing(f"m{number * markets // 500}") for number in range(500)]
     assert split_by_market(lists, 0.1) == (lists, [])
 
 
