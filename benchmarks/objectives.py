@@ -114,12 +114,14 @@ def compare(folder, world, seed, args):
     yield {"method": "logged agents", **measure(truths, [truth.reply for truth in truths])}
 
     common = {"training.seed": seed, "benchmark.holdout_hours": 0, "readiness.force": True}
-    common |= {"training.repeat_budget_tokens": 10**7, "training.max_passes": args.passes}
+    if not args.first_run:
+        common |= {"training.repeat_budget_tokens": 10**7, "training.max_passes": args.passes}
     common |= dict(setting.split("=", 1) for setting in args.set)
-    start, _ = train(folder, "start", common | FIRST_STEPS)
-    for method in args.method or METHODS:
-        minutes = args.minutes * (TRL_TIME if method == "trl" else 1)
-        overrides = common | METHODS[method] | {"training.minutes": minutes}
+    start = None if args.first_run else train(folder, "start", common | FIRST_STEPS)[0]
+    for method in ["exact"] if args.first_run else args.method or METHODS:
+        overrides = common | METHODS[method]
+        if not args.first_run:
+            overrides["training.minutes"] = args.minutes * (TRL_TIME if method == "trl" else 1)
         adapter, cost = train(folder, method, overrides, start)
         settings = load_settings(common, ambient=False)
         model = LocalModel(settings.training.base_model, settings.hardware)
@@ -140,6 +142,9 @@ if __name__ == "__main__":
     parser.add_argument("--unseen", type=int, default=200, help="prompts to measure on")
     parser.add_argument("--minutes", type=float, default=6, help="the most for each method")
     parser.add_argument("--passes", type=int, default=3, help="the most over the logs")
+    parser.add_argument(
+        "--first-run", action="store_true", help="only exact, from the base, at the defaults"
+    )
     parser.add_argument("--temperature", type=float, default=0, help="of the measured replies")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
     args = parser.parse_args()
