@@ -126,7 +126,9 @@ def compare(folder, world, seed, args):
         settings = load_settings(common, ambient=False)
         model = LocalModel(settings.training.base_model, settings.hardware)
         model.load(method, adapter)
-        replies = model.answer(method, [truth.prompt for truth in truths], Sampling(48, args.temperature, seed))
+        replies = model.answer(
+            method, [truth.prompt for truth in truths], Sampling(48, args.temperature, seed)
+        )
         figures = measure(truths, [reply.text for reply in replies])
         yield {"method": method, **cost, **figures}
 

@@ -29,6 +29,8 @@ _LEAST_TRADING = 0.1
 _LEAST_SHARE = 0.01
 """A rarer social action is listed only at the prompts where it was taken."""
 _LEAST_STAKE = 1
+_LARGEST_BONUS = 10
+"""In units of the largest stake, so that one wild reward cannot outweigh all the others."""
 
 
 class ListedAction(NamedTuple):
@@ -55,8 +57,8 @@ class ActionList(NamedTuple):
 
     @property
     def is_paid(self) -> bool:
-        """Tell whether the reward of any action is known."""
-        return any(action.reward is not None for action in self.actions)
+        """Tell whether any action is known to gain or lose. Waiting always earns nothing."""
+        return any(action.reward for action in self.actions)
 
     @property
     def markets(self) -> set[str]:
@@ -200,7 +202,9 @@ class ActionLister:
             parts["behaviour"], weights = earned.parts["behaviour"], earned.weights
         # Of a few dollars, the least stake is a larger share than any that is set.
         largest_stake = max(*self.training.stake_shares, min(_LEAST_STAKE / logged.wealth, 1))
-        return Reward(parts, weights, bonus).total / (scale * largest_stake)
+        unit = scale * largest_stake
+        bonus = max(-_LARGEST_BONUS * unit, min(bonus, _LARGEST_BONUS * unit))
+        return Reward(parts, weights, bonus).total / unit
 
 
 def round_stake(amount: float) -> float:

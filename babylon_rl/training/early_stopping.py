@@ -56,13 +56,17 @@ class Validator:
             return None
         rewards = self.gradient.expected_rewards(self.trees)
         gaps = [best - last for best, last in zip(self.best or rewards, rewards, strict=True)]
-        if fmean(gaps) > stdev(gaps) / len(gaps) ** 0.5:
+        last_reward = fmean(rewards)
+        # Prompts that share a market share its luck, so they are not separate evidence.
+        markets = {branch.market for tree in self.trees for branch in tree.branches} - {None}
+        if fmean(gaps) > stdev(gaps) / min(len(gaps), len(markets) or 1) ** 0.5:
             rewards, step = self.best, self.best_step
             for weight, best in zip(self.gradient.weights, self._best_weights, strict=True):
                 weight.copy_(best)
         return {
             "prompts": len(rewards),
             "reward": fmean(rewards),
+            "last_reward": last_reward,
             "kept_step": step,
             "stopped_early": self.has_stalled,
         }

@@ -107,6 +107,8 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
 
     optimizer.finish()
     validation = validator.keep_the_best(optimizer.taken)
+    if validation:
+        state.curve[-1]["validation_reward"] = validation["last_reward"]
     check_moved(gradient.start, gradient.weights, optimizer.taken)
     if ranks.leads:
         learner.save(work.folder / "adapter")

@@ -107,6 +107,15 @@ def test_the_judges_opinion_reaches_the_logged_action():
     assert praised.imitation > plain.imitation
 
 
+def test_a_wild_reward_is_bounded():
+    assert listed(liking(bonus=1e9))["LIKE 9"].reward == pytest.approx(10)
+
+
+def test_a_prompt_at_which_only_waiting_can_be_paid_is_not_paid():
+    actions = [ListedAction("wait", 1, 0.0), ListedAction("buy", 1, None)]
+    assert not ActionList(Prompt("", ""), actions).is_paid
+
+
 def test_an_archetypes_habits_count_only_for_its_own_adapter():
     social = load_archetype("social-butterfly", None)
     assert listed(liking())["LIKE 9"].reward == 0

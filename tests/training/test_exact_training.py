@@ -118,6 +118,11 @@ def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
     assert metrics["validation"]["kept_step"] == metrics["steps"] - 50
 
 
+def test_a_short_run_ends_its_curve_with_the_held_out_reward(train):
+    metrics = train(TELLING * 2, validation=TELLING)
+    assert metrics["curve"][-1]["validation_reward"] == metrics["validation"]["reward"]
+
+
 def test_a_stopped_run_ends_on_the_same_weights(train, tmp_path):
     steps = []
     train(TELLING * 80, "whole", validation=TELLING)
