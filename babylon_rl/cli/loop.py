@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from babylon_rl.store.runs import RunResult
 
 # The last two days are held out, since it takes some 400 markets to show even a good model better.
-# Of the rest, 880 prompts are enough for the 135M model to learn from.
+# Of the rest, 1,000 prompts are enough for the 135M model to learn from.
 _DEMO_WORLD: dict[str, Any] = {"hours": 240, "decisions": 2500}
 _DEMO_SETTINGS = {
-    "training.max_steps": 220,
+    "training.max_steps": 250,
     "training.validation_share": 0.02,
     "benchmark.oracle": "babylon_rl.sim.live.oracle:reply",
     "benchmark.max_reply_tokens": 64,
