@@ -1,6 +1,6 @@
 """What generation asks of a key-value cache, and the cache that works for any model.
 
-Axes: B rows, T tokens, V the vocabulary.
+Axes: B rows, T tokens, V the vocabulary, C its likeliest tokens, H hidden size.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,7 @@ from babylon_rl.models.prefix_tree.tree import Tree
 
 Rows = Mapping[int, Sequence[int]]
 """Tokens for each reply in a batch, by a number that the reply keeps to its end."""
+_CONTENDERS = 4
 
 
 class KvCache(Protocol):
@@ -51,7 +52,22 @@ def prefill_tree(
     paths = [nodes_of[tuple(prompt)] for prompt in prompts]
     last_B = torch.tensor([path[-1] for path in paths], device=model.device)
     hidden_BH, states = decode(model, tree, last_B)
-    return model.get_output_embeddings()(hidden_BH), states, paths
+    return next_token_logits(model, hidden_BH), states, paths
+
+
+def next_token_logits(model: PreTrainedModel, hidden_TH: Tensor) -> Tensor:
+    """Return the logits in float32, with the highest of each token free of the head's rounding.
+
+    bfloat16 rounds a large logit by up to 0.125. That turns close choices into ties, which a greedy
+    reply would always settle for the lower token.
+    """
+    head: Any = model.get_output_embeddings()
+    logits_TV: Tensor = head(hidden_TH).float()
+    if hidden_TH.dtype == torch.float32:
+        return logits_TV
+    token_TC = logits_TV.topk(_CONTENDERS).indices
+    exact_TC = torch.linalg.vecdot(head.weight[token_TC].float(), hidden_TH[:, None].float())
+    return logits_TV.scatter_(1, token_TC, exact_TC)
 
 
 class PaddedCache:

@@ -9,12 +9,12 @@ from babylon_rl.models import generation, shared_cache
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.drafting import Drafter, searchable
 from babylon_rl.models.generation import Completion, GenerationBatch
-from babylon_rl.models.kv_cache import PaddedCache
+from babylon_rl.models.kv_cache import PaddedCache, next_token_logits
 from babylon_rl.models.prepacking import PrepackedLinear, prepack
 from babylon_rl.models.shared_cache import SharedPromptCache
 from tests import tiny
 
-PROMPTS = [(1, 2, 3, 4, 5)] * 3 + [(1, 2, 3), (1, 2, 9, 9, 9, 9, 9), (7,)]
+PROMPTS = [(1, 2, 3, 4, 5)] * 3 + [(1, 2, 3), (1, 2, 9, 9, 9, 9, 9), (7,), (8, 7, 6, 5)]
 STOPS = range(0, 258, 25)  # Enough of them for replies to end at different lengths.
 
 
@@ -108,6 +108,16 @@ def test_in_bfloat16_the_shared_cache_gives_about_the_same_logits():
     assert (rounded - exact).norm() < 0.05 * exact.norm()
 
 
+@torch.no_grad()
+def test_logits_that_bfloat16_rounds_to_a_tie_are_told_apart():
+    model, hidden = tiny.model().bfloat16(), torch.ones(1, 32).bfloat16()
+    model.lm_head.weight[[5, 9]] = 1.25
+    model.lm_head.weight[9, 0] += 1 / 16
+    rounded = model.lm_head(hidden)[0]
+    assert rounded[5] == rounded[9] == rounded.max()
+    assert next_token_logits(model, hidden).argmax() == 9
+
+
 def test_a_reply_that_has_been_seen_takes_a_few_passes():
     model, drafter = tiny.adapted()[0], Drafter()
     passes = []
@@ -141,4 +151,4 @@ def test_a_quotation_of_one_place_in_the_prompt_is_drafted():
 def test_a_shared_prompt_counts_once_towards_a_batchs_memory(monkeypatch):
     monkeypatch.setattr(generation, "CPU_CACHE_TOKENS", 10)
     batches = generation._divide(completions(1), tiny.model(), batch_size=64)
-    assert list(map(len, batches)) == [3, 2, 1]
+    assert list(map(len, batches)) == [3, 2, 2]
