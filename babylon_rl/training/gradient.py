@@ -1,6 +1,7 @@
 """One step's forward and backward passes."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 SMALLEST_ROW = 32
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
 """How the CPU's allocator, CUDA or NCCL, and cuBLAS say so, each in a plain RuntimeError."""
+_LARGEST_IMPORTANCE_WEIGHT = 2
 
 
 @dataclass
@@ -240,6 +242,12 @@ class Gradient:
         stats.ratio += (logprob_N - sampled_N).exp().sum().item()
         stats.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()
         clip, kl_weight = self.online.clip, self.online.kl_weight
+        if getattr(self.model, "is_quantized", False):
+            # vLLM rounds the weights in another way, so the ratio measures that and not an update.
+            # A clip would silence the tokens where they differ. This is truncated importance
+            # sampling, which weighs those tokens instead.
+            least_N = logprob_N.detach() - math.log(_LARGEST_IMPORTANCE_WEIGHT)
+            sampled_N, clip = sampled_N.maximum(least_N), math.inf
         return clipped_loss(logprob_N, sample.advantage, sampled_N, clip, kl_weight, start_N)
 
     def _at_start(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:

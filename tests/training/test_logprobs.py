@@ -142,16 +142,32 @@ def test_in_bfloat16_the_tree_is_about_as_near_the_truth_as_the_model_is(archite
     assert (take_gradient(model) - truth).norm() < 1.5 * (own - truth).norm() < 0.2 * truth.norm()
 
 
-def test_a_4bit_base_takes_the_fused_path_and_gives_pefts_gradient(tmp_path):
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantised")
     widths = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128}
-    tiny.adapted(**widths)[1].save_pretrained(tmp_path / "adapter")
-    folder = tiny.save(tmp_path / "base", **widths)
-    model, _ = load_base(folder, HardwareSettings(quantisation="4bit"), torch.device("cpu"))
-    load_adapter(model, tmp_path / "adapter", trainable=True)
-    assert projections._is_plain_lora(model.model.layers[0].mlp.up_proj)
-    expected = plain_gradient(model, samples())
-    compute(model, samples(), 18)
-    torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
+    tiny.adapted(**widths)[1].save_pretrained(folder / "adapter")
+    base = tiny.save(folder / "base", **widths)
+    model, _ = load_base(base, HardwareSettings(quantisation="4bit"), torch.device("cpu"))
+    load_adapter(model, folder / "adapter", trainable=True)
+    return model
+
+
+def test_a_4bit_base_takes_the_fused_path_and_gives_pefts_gradient(quantised):
+    assert projections._is_plain_lora(quantised.model.layers[0].mlp.up_proj)
+    expected = plain_gradient(quantised, samples())
+    compute(quantised, samples(), 18)
+    torch.testing.assert_close(take_gradient(quantised), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_4bit_base_weighs_tokens_that_another_quantisation_sampled(quantised):
+    sample = Sample((1, 2), (3, 4, 5, 6), advantage=1.0)
+    logprob, ratio = plain_logprobs(quantised, sample), torch.tensor([0.5, 1, 1.5, 4])
+    (-torch.tensor([0.5, 1, 1.5, 2]) @ logprob / REPLY_TOKENS).backward()
+    expected = take_gradient(quantised)
+    sampled = tuple((logprob - ratio.log()).tolist())
+    compute(quantised, [replace(sample, logprobs=sampled, fresh=True)], kl_weight=0)
+    torch.testing.assert_close(take_gradient(quantised), expected, rtol=1e-4, atol=1e-5)
 
 
 @torch.no_grad()
