@@ -9,6 +9,10 @@ is 4 x parameters for each distinct token, the head for each that predicts a rep
 attention's width for each pair of a token and one that it sees. Memory is the peak of tensors
 allocated in the pass, beyond the weights.
 
+`floor_share` takes that product's best rate after the step. On a shared machine the rate swings, so
+on a CPU the product is also timed every few seconds during our step, whose clock stops meanwhile.
+`floor_share_during` takes the mean of those times.
+
 On a CPU, TRL takes the replies of the `live` shape one at a time, each with the whole prompt. That
 would take many minutes, so one is timed and counted for all. Where the CPU has bfloat16, our step
 is also timed in that, and its log-probabilities are compared with float32's, as transformers' are.
@@ -16,7 +20,9 @@ is also timed in that, and its log-probabilities are compared with float32's, as
 
 import argparse
 import json
+import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -24,6 +30,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -31,6 +38,7 @@ from trl import GRPOTrainer
 
 from babylon_rl.models.loading import cpu_has_bfloat16
 from babylon_rl.models.prefix_tree.selection import candidates, select_attention
+from babylon_rl.processes import allocator_variables
 from babylon_rl.settings import Settings, load_settings
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.learner import add_lora
@@ -47,6 +55,8 @@ CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
 TRL_TOKENS = 3000
 """On a CPU running out of memory cannot be caught, and 8,000 tokens did not fit in 23 GB."""
+SQUARE = 8192 if CUDA else 2048
+SECONDS_BETWEEN_PRODUCTS = 2
 
 
 def shapes() -> dict[str, list[Sample]]:
@@ -117,10 +127,32 @@ def peak_megabytes(work: Callable[[], object], model) -> float:
     return max(accumulate(one.nbytes() for one in sorted(events, key=lambda e: e.start_ns()))) / 1e6
 
 
-def floor_seconds(model, samples: list[Sample]) -> float:
-    size = 8192 if CUDA else 2048
-    square = torch.randn(size, size, device=DEVICE, dtype=DTYPE)
-    rate = 2 * size**3 / min(seconds(lambda: square @ square) for _ in range(5))
+def large_product(dtype: torch.dtype) -> Callable[[], object]:
+    square = torch.randn(SQUARE, SQUARE, device=DEVICE, dtype=dtype)
+    return partial(torch.mm, square, square)
+
+
+def seconds_beside(
+    work: Callable[[], object], product: Callable[[], object]
+) -> tuple[float, float]:
+    """Return the time of the work, and the mean time of the products that interrupt it."""
+    products = [seconds(product)]
+    if CUDA:
+        return seconds(work), products[0]
+
+    def interrupt(*_: object) -> None:
+        products.append(seconds(product))
+        signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_PRODUCTS)
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_PRODUCTS)
+    total = seconds(work)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return total - sum(products[1:]), fmean(products)
+
+
+def floor_in_products(model, samples: list[Sample]) -> float:
+    """Return the floor's arithmetic, as a number of large products."""
     layers = model.get_decoder().layers.named_parameters()
     body = sum(weight.numel() for name, weight in layers if "lora_" not in name)
     row, config = MicroBatch.of(samples), model.config
@@ -128,7 +160,7 @@ def floor_seconds(model, samples: list[Sample]) -> float:
     weights += model.get_output_embeddings().weight.numel() * len(set(row.predictors))
     width = config.num_attention_heads * model.get_decoder().layers[0].self_attn.head_dim
     pairs = sum(position + 1 for position in row.tree.positions)
-    return (4 * weights + 12 * width * pairs * config.num_hidden_layers) / rate
+    return (4 * weights + 12 * width * pairs * config.num_hidden_layers) / (2 * SQUARE**3)
 
 
 def trl_runs(trl: GRPOTrainer, samples: list[Sample]) -> tuple[dict[int, Callable], int]:
@@ -142,28 +174,68 @@ def trl_runs(trl: GRPOTrainer, samples: list[Sample]) -> tuple[dict[int, Callabl
     }, 1
 
 
-def measure(
-    ours: Gradient, halved: Gradient | None, trl: GRPOTrainer, samples: list[Sample], repeats: int
+def against_floor(gradient: Gradient, samples: list[Sample], repeats: int) -> dict:
+    """Time our step, and compare it with the floor in the same type."""
+    product = large_product(gradient.model.dtype)
+    step = partial(gradient.compute, samples)
+    fastest, product_during = min(seconds_beside(step, product) for _ in range(repeats))
+    product_after = min(seconds(product) for _ in range(5))
+    floor = floor_in_products(gradient.model, samples)
+    return {
+        "seconds": fastest,
+        "floor_share": floor * product_after / fastest,
+        "floor_share_during": floor * product_during / fastest,
+        "product_gflops": 2 * SQUARE**3 / product_after / 1e9,
+    }
+
+
+def against_trl(
+    ours: Gradient, our_seconds: float, trl: GRPOTrainer, samples: list[Sample], repeats: int
 ) -> dict:
-    theirs, passes = trl_runs(trl, samples)
-    runs = {"ours": partial(ours.compute, samples), **theirs}
-    if halved:
-        runs["bfloat16"] = partial(halved.compute, samples)
-    rounds = [{who: seconds(run) for who, run in runs.items()} for _ in range(repeats)]
-    times = {who: min(timed[who] for timed in rounds) for who in runs}
-    trl_times = {size: passes * times[size] for size in theirs if times[size] < float("inf")}
-    best = min(trl_times, key=trl_times.get)
+    """Time TRL's step, and measure its memory and ours."""
+    runs, passes = trl_runs(trl, samples)
+    times = {size: passes * min(seconds(run) for _ in range(repeats)) for size, run in runs.items()}
+    times = {size: taken for size, taken in times.items() if taken < float("inf")}
+    best = min(times, key=times.get)
+    return {
+        "trl_seconds_by_batch_size": times,
+        "speedup": times[best] / our_seconds,
+        "peak_mb": peak_megabytes(partial(ours.compute, samples), ours.model),
+        "trl_peak_mb": peak_megabytes(runs[best], trl.model),
+    }
+
+
+def measure(
+    ours: Gradient,
+    halved: Gradient | None,
+    trl: GRPOTrainer | None,
+    samples: list[Sample],
+    repeats: int,
+) -> dict:
     result = {
         "tokens": sum(len(sample.inputs) for sample in samples),
         "computed_tokens": computed_tokens(pack_on_prefixes(samples, ours.row_tokens)),
-        "seconds": times["ours"],
-        "trl_seconds_by_batch_size": trl_times,
-        "speedup": trl_times[best] / times["ours"],
-        "floor_share": floor_seconds(ours.model, samples) / times["ours"],
-        "peak_mb": peak_megabytes(runs["ours"], ours.model),
-        "trl_peak_mb": peak_megabytes(runs[best], trl.model),
+        **against_floor(ours, samples, repeats),
     }
-    return result | ({"bfloat16_speedup": times["ours"] / times["bfloat16"]} if halved else {})
+    if halved:
+        result["bfloat16"] = against_floor(halved, samples, repeats)
+        result["bfloat16_speedup"] = result["seconds"] / result["bfloat16"]["seconds"]
+    if trl:
+        result |= against_trl(ours, result["seconds"], trl, samples, repeats)
+    return result
+
+
+def summary(name: str, result: dict) -> str:
+    line = (
+        f"{name}: {result['computed_tokens']} of {result['tokens']} tokens computed in "
+        f"{result['seconds']:.2f} s, at {result['floor_share']:.0%} of the floor"
+    )
+    if "speedup" not in result:
+        return line
+    return (
+        f"{line} and {result['speedup']:.2f}x TRL, in {result['peak_mb']:.0f} MB to TRL's "
+        f"{result['trl_peak_mb']:.0f}"
+    )
 
 
 @torch.no_grad()
@@ -184,9 +256,13 @@ def main() -> None:
     parser.add_argument("--shape", action="append", choices=shapes(), help="default: all")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
+    parser.add_argument("--no-trl", action="store_true", help="time only our step")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    torch.set_flush_denormal(True)  # As a training process does. It holds for both sides.
+    # A training process has these two settings. They hold for both sides.
+    if not CUDA and allocator_variables().keys() - os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, os.environ | allocator_variables())
+    torch.set_flush_denormal(True)
     torch.set_num_threads(args.threads)
 
     settings = load_settings({"profile": args.profile}, ambient=False)
@@ -198,26 +274,20 @@ def main() -> None:
         made.compute(warm_up)
         return made
 
+    ours, halved, trl = gradient(DTYPE), None, None
+    if not CUDA and cpu_has_bfloat16():
+        halved = gradient(torch.bfloat16)
+    results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        trl = trl_oracle.trainer(build_model(settings, args.random_weights)[1], scratch)
-        ours, halved = gradient(DTYPE), None
-        if not CUDA and cpu_has_bfloat16():
-            halved = gradient(torch.bfloat16)
-        trl_oracle.backward(trl, warm_up, 1)
-        results = {
-            name: measure(ours, halved, trl, shapes()[name], args.repeats)
-            for name in args.shape or shapes()
-        }
-    errors = {"bfloat16_error": bfloat16_errors(ours.model, halved.model)} if halved else {}
+        if not args.no_trl:
+            trl = trl_oracle.trainer(build_model(settings, args.random_weights)[1], scratch)
+            trl_oracle.backward(trl, warm_up, 1)
+        for name in args.shape or shapes():
+            results[name] = measure(ours, halved, trl, shapes()[name], args.repeats)
+            print(summary(name, results[name]), file=sys.stderr if args.json else None, flush=True)
     if args.json:
+        errors = {"bfloat16_error": bfloat16_errors(ours.model, halved.model)} if halved else {}
         print(json.dumps(results | errors, indent=2))
-        return
-    for name, one in results.items():
-        print(
-            f"{name}: {one['computed_tokens']} of {one['tokens']} tokens computed in "
-            f"{one['seconds']:.2f} s, {one['speedup']:.2f}x TRL and {one['floor_share']:.0%} of "
-            f"the floor, in {one['peak_mb']:.0f} MB to TRL's {one['trl_peak_mb']:.0f}"
-        )
 
 
 if __name__ == "__main__":
