@@ -13,8 +13,9 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DISTRIBUTIONS = packages_distributions()
 OURS = {"babylon_rl", "benchmarks", "flows", "tasks", "tests"}
-LOADED_BY_A_LIBRARY = {"aiosqlite", "bitsandbytes"}
-"""SQLAlchemy loads the first from a URL, and transformers loads the second to quantise."""
+LOADED_BY_A_LIBRARY = {"aiosqlite"}
+"""SQLAlchemy loads it from a URL."""
+IN_ANOTHER_ENVIRONMENT = {"vllm"}
 
 
 def declared(*extras):
@@ -48,7 +49,8 @@ def test_the_package_imports_what_it_declares():
 
 
 def test_the_tests_and_the_benchmarks_declare_what_they_import():
-    assert imported("tests", "benchmarks") - declared("gpu", "trl", "wandb", "dev") == set()
+    used = imported("tests", "benchmarks") - IN_ANOTHER_ENVIRONMENT
+    assert used - declared("gpu", "trl", "wandb", "dev") == set()
 
 
 def test_the_command_gives_the_declared_version(cli):
