@@ -70,7 +70,8 @@ def copy_trajectories(db: sqlite3.Connection, total: int) -> None:
     copy_rows(db, "trajectories", source.format("trajectories"), key="copies.key", **names)
     copy_rows(db, "records", source.format("records"), key="copies.key", id="NULL")
     copy_rows(db, "scores", source.format("scores"), key="copies.key")
-    db.execute("INSERT INTO ungrouped_hours (hour) SELECT start FROM windows")
+    for queue in ("ungrouped_hours", "uncounted_hours"):
+        db.execute(f"INSERT INTO {queue} (hour) SELECT start FROM windows")
     rejected = f"(SELECT * FROM rejects LIMIT 1) old, {numbers(total // 10)}"
     copy_rows(db, "rejects", rejected, position="'copy ' || n")
 

@@ -78,14 +78,17 @@ def plain_pass(source: Path, out: Path) -> float:
     return seconds
 
 
-def ingest(source: object, home: Path, accepted: int) -> tuple[float, float]:
-    """Run the command, and return its time in seconds and its peak memory in MB."""
+def ingest(source: object, home: Path, accepted: int, watch: bool = False) -> tuple[float, float]:
+    """Run the command, and return its time in seconds and, with `watch`, its peak memory in MB.
+
+    Watching takes CPU time from the command.
+    """
     command = [sys.executable, "-m", "babylon_rl", "ingest", str(source), "--home", home, "--json"]
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     while True:
         try:
-            output, _ = process.communicate(timeout=0.5)
+            output, _ = process.communicate(timeout=0.5 if watch else None)
             break
         except subprocess.TimeoutExpired:
             with suppress(psutil.Error):
@@ -134,7 +137,7 @@ def main() -> None:
         }
         if args.large:
             write_files(source, range(args.files, args.large), prose)
-            first, memory = ingest(source, scratch / "large", args.large)
+            first, memory = ingest(source, scratch / "large", args.large, watch=True)
             again, _ = ingest(source, scratch / "large", 0)
             results |= {
                 "large_files_per_second": args.large / first,

@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from babylon_rl.cli.app import ARCHETYPE_FLAG, Flags, Invocation, command, group
-from babylon_rl.release import deployments
 from babylon_rl.store.database import open_store, read_only_store
 from babylon_rl.store.deployments import deployment_history, live_version
 from babylon_rl.store.shadows import start_shadow
@@ -89,6 +88,8 @@ async def deploy(
     reason: Reason = None,
 ) -> None:
     """Make a version the live one, for all agents or for some, or make it a shadow."""
+    from babylon_rl.release import deployments
+
     for flag, strategy in {"deploy.percent": "gradual", "deploy.agents": "test"}.items():
         if flag in call.overrides:
             call.overrides.setdefault("deploy.strategy", strategy)
@@ -112,6 +113,8 @@ async def rollback(
     reason: Reason = None,
 ) -> None:
     """Withdraw the canary, or go back to what was live before."""
+    from babylon_rl.release import deployments
+
     async with open_store(resolved := call.settings()) as store:
         deployment = await deployments.rollback(
             store, resolved, reason, resolved.training.archetype, version

@@ -9,10 +9,6 @@ from typer import Argument
 from babylon_rl.cli.app import Invocation, command, group
 from babylon_rl.cli.models import MODELS, Version
 from babylon_rl.errors import RegistryError
-from babylon_rl.ingestion.archive import Archiver
-from babylon_rl.ingestion.archive_files import fetch_archive
-from babylon_rl.models.view_file import load_view
-from babylon_rl.release import stored_models
 from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import open_store
@@ -26,6 +22,8 @@ Target = Annotated[Path, Argument(help="A new or empty folder.")]
 @command(under=MODELS)
 async def upload(call: Invocation, version: Version) -> None:
     """Copy a version's adapter to storage."""
+    from babylon_rl.release import stored_models
+
     async with open_store(settings := call.settings()) as store:
         await stored_models.upload_model(store, settings, version)
         note = (await get_version(store, version)).view_note
@@ -35,6 +33,8 @@ async def upload(call: Invocation, version: Version) -> None:
 @command(under=MODELS)
 async def download(call: Invocation, version: Version, folder: Target) -> None:
     """Copy a version from storage, and check it against its manifest."""
+    from babylon_rl.models.view_file import load_view
+
     await asyncio.to_thread(adapter_storage(call.settings()).download, version, folder)
     _done(call, "downloaded", version, load_view(folder).describe())
 
@@ -42,6 +42,8 @@ async def download(call: Invocation, version: Version, folder: Target) -> None:
 @command(under=MODELS)
 async def stored(call: Invocation) -> None:
     """List the versions in storage."""
+    from babylon_rl.release import stored_models
+
     found = await stored_models.stored_models(call.settings())
     shown = ("version", "archetype", "base_model", "created_at")
     call.out.listing(
@@ -53,6 +55,8 @@ async def stored(call: Invocation) -> None:
 @command(under=MODELS)
 async def latest(call: Invocation) -> None:
     """Name the newest version in storage, whether or not it is live."""
+    from babylon_rl.release import stored_models
+
     found = await stored_models.stored_models(call.settings())
     if not found:
         raise RegistryError("No version is in storage. `babylon-rl models upload` puts one there.")
@@ -63,6 +67,8 @@ async def latest(call: Invocation) -> None:
 @command(under=MODELS, name="delete")
 async def delete_model(call: Invocation, version: Version) -> None:
     """Delete a version from storage, unless it is live."""
+    from babylon_rl.release import stored_models
+
     async with open_store(settings := call.settings()) as store:
         await stored_models.delete_model(store, settings, version)
     _done(call, "deleted", version)
@@ -71,6 +77,8 @@ async def delete_model(call: Invocation, version: Version) -> None:
 @command(under=ARCHIVE)
 async def save(call: Invocation, window: WindowId) -> None:
     """Archive a window: its records, groups, scores and market outcomes."""
+    from babylon_rl.ingestion.archive import Archiver
+
     async with open_store(settings := call.settings()) as store:
         archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
         await archiver.archive_window(window)
@@ -80,6 +88,8 @@ async def save(call: Invocation, window: WindowId) -> None:
 @command(under=ARCHIVE)
 async def fetch(call: Invocation, window: WindowId, folder: Target) -> None:
     """Copy an archive into a folder that `ingest` can read."""
+    from babylon_rl.ingestion.archive_files import fetch_archive
+
     await asyncio.to_thread(fetch_archive, archive_storage(call.settings()), window, folder)
     _done(call, "fetched", window)
 

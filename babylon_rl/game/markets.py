@@ -8,7 +8,7 @@ from babylon_rl.game.actions import Side
 from babylon_rl.settings import GameRules
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reserves:
     """A prediction market's two reserves. Trading keeps their product constant."""
 
@@ -45,7 +45,7 @@ class Reserves:
         return proceeds, Reserves(*after) if yes else Reserves(*reversed(after))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PoolPosition:
     """One user's position on one side of a market, as it stood at the end."""
 
@@ -66,10 +66,13 @@ class Pool:
     @classmethod
     def of(cls, positions: Iterable[PoolPosition], yes_won: bool) -> "Pool":
         """Add up the positions of a market that resolved this way."""
-        pool = cls(0, 0)
+        winning_shares = losing_deposits = 0.0
         for held in positions:
-            pool = pool.plus(held.yes == yes_won, held.shares, held.shares * held.average_price)
-        return pool
+            if held.yes == yes_won:
+                winning_shares += held.shares
+            else:
+                losing_deposits += held.shares * held.average_price
+        return cls(winning_shares, losing_deposits)
 
     def plus(self, won: bool, shares: float, deposit: float) -> "Pool":
         """Return the pool with a position put in or, with negative figures, taken out."""

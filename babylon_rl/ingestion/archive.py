@@ -16,6 +16,7 @@ from babylon_rl.errors import SettingsError, StoreError
 from babylon_rl.ingestion.archive_files import GROUP_INDEX, SCORES, TRAJECTORIES, open_compressed
 from babylon_rl.ingestion.catalogue import as_filed, as_line
 from babylon_rl.ingestion.formats import restore
+from babylon_rl.ingestion.markets.changes import first_time_needed
 from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
 from babylon_rl.ingestion.markets.lookup import window_rows
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
@@ -24,6 +25,7 @@ from babylon_rl.settings import RewardSettings, WindowSettings
 from babylon_rl.store.artifacts import ArtifactStore
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.disk import pruned_before
+from babylon_rl.store.market_pruning import markets_pruned_before
 from babylon_rl.store.records import records_of
 from babylon_rl.store.scores import get_scores
 from babylon_rl.store.trajectories import TrajectorySummary, hours_of_batch, summaries_in
@@ -63,7 +65,7 @@ class Archiver:
                     raise SettingsError(
                         f"No trajectory is in {window_id}. `babylon-rl windows` lists them."
                     )
-                cutoff = await pruned_before(db)
+                was_pruned = bool(window and await _was_pruned(db, window))
                 # Market rows apply to the logs beside them, so each world gets its own folder.
                 by_world = await _by_world(db, summaries)
                 for number, (world, members) in enumerate(by_world.items()):
@@ -75,7 +77,6 @@ class Archiver:
                         await self._write_markets(db, folder, world, markets, window)
             keys = {summary.key for summary in summaries}
             name = window.id if window else UNDATED
-            was_pruned = bool(window and cutoff and window.start < cutoff)
             await asyncio.to_thread(self._upload, name, Path(scratch), keys, was_pruned)
 
     async def _write_markets(
@@ -94,10 +95,10 @@ class Archiver:
     def _upload(self, name: str, folder: Path, keys: set[str], was_pruned: bool) -> None:
         """Upload an archive. It is replaced as late records come, but never by one with less."""
         held = self.storage.metadata(name) if self.storage.holds(name) else {}
+        if held and was_pruned:
+            logger.warning("%s has been pruned, so its fuller archive is left as it is.", name)
+            return
         if not keys.issuperset(held.get("fingerprints", [])):
-            if was_pruned:
-                logger.warning("%s has been pruned, so its fuller archive is left as it is.", name)
-                return
             raise StoreError(
                 f"The archive of {name} holds trajectories that this store does not. Fetch and "
                 "ingest it, or give each home a storage.url of its own."
@@ -109,6 +110,13 @@ class Archiver:
             "fingerprints": sorted(keys),
         }
         self.storage.upload(name, folder, metadata)
+
+
+async def _was_pruned(db: Connection, window: Window) -> bool:
+    """Tell whether pruning has reached a window's trajectories, or the market rows they need."""
+    trajectories, markets = await pruned_before(db), await markets_pruned_before(db)
+    lost_trajectories = trajectories is not None and window.start < trajectories
+    return lost_trajectories or (markets is not None and first_time_needed(window) < markets)
 
 
 def prune_archives(storage: ArtifactStore, before: datetime) -> int:

@@ -1,8 +1,9 @@
 """Parsing one raw record into what the store keeps of it. It does no I/O, so workers can do it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from hashlib import sha256
+from operator import attrgetter
 
 from babylon_rl.ingestion.calls import digests_of
 from babylon_rl.ingestion.facts import gather_facts
@@ -21,7 +22,7 @@ from babylon_rl.ingestion.schema import MarketOutcome
 from babylon_rl.ingestion.validation import is_unfinished
 from babylon_rl.store.market_rows import MarketRow, StoredOutcome
 from babylon_rl.store.originals import Compressor
-from babylon_rl.store.staging import ParsedTrajectory
+from babylon_rl.store.records import ParsedTrajectory
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ class ExaminedRecord:
     market_rows: list[MarketRow] | None = None
     """What the store keeps of such a row."""
     refusal: RecordError | None = None
+
+    def __reduce__(self) -> tuple[type["ExaminedRecord"], tuple[object, ...]]:
+        """Pickle it as its arguments, which is several times as quick as a dataclass's own way."""
+        return ExaminedRecord, _values_of(self)
+
+
+_values_of = attrgetter(*(field.name for field in fields(ExaminedRecord)))
 
 
 class Examiner:

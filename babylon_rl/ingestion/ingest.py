@@ -1,6 +1,7 @@
 """Ingest: read what has changed in the sources, dedupe it, validate it and group it by window."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from babylon_rl.ingestion.listing import choose_sources
@@ -8,7 +9,8 @@ from babylon_rl.ingestion.reports import DedupeReport, IngestReport, ValidationR
 from babylon_rl.ingestion.stages.dedupe import merge_and_dedupe
 from babylon_rl.ingestion.stages.group import group_windows
 from babylon_rl.ingestion.stages.read import read_sources
-from babylon_rl.ingestion.stages.validate import validate_records
+from babylon_rl.ingestion.stages.validate import accept_unstaged, validate_records
+from babylon_rl.ingestion.writer import LaterStages
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
 
@@ -34,13 +36,15 @@ async def ingest(
     """
     chosen = choose_sources(sources, settings.sources, settings.database_url)
     deduped: list[DedupeReport] = []
-    validated: list[ValidationReport] = []
+    validated = [ValidationReport()]
+    accept = partial(
+        accept_unstaged, settings=settings.ingest, accept_all=not validate, report=validated[0]
+    )
 
     async def dedupe_and_validate() -> None:
         deduped.append(await merge_and_dedupe(store, settings.ingest))
         validated.append(await validate_records(store, settings.ingest, accept_all=not validate))
 
-    # During a long read the next two stages take turns with it, so that no worker stands idle.
     read = await read_sources(
         store,
         settings.ingest,
@@ -48,7 +52,7 @@ async def ingest(
         keep_unfinished=not validate,
         skip=skip,
         sample=sample,
-        at_pause=dedupe_and_validate,
+        later=LaterStages(accept, catch_up=dedupe_and_validate),
     )
     await dedupe_and_validate()
     await group_windows(store, settings.windows)

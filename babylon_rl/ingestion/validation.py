@@ -26,17 +26,37 @@ def distinct_calls(trajectory: Trajectory) -> list[list[LLMCall]]:
     seen: set[tuple[object, ...]] = set()
 
     def is_new(call: LLMCall, index: int, step: Step) -> bool:
-        place = index if step.step_number is None else (step.step_number, step.timestamp)
+        place = _place_of(index, step)
         text = (call.system_prompt, call.user_prompt, call.response)
         marks = {(place, text), (call.call_id or place, text)}
         is_unseen = seen.isdisjoint(marks)
         seen.update(marks)
         return is_unseen
 
+    may_repeat = _may_repeat_a_call(trajectory)
     return [
-        [call for call in step.llm_calls if call.response.strip() and is_new(call, index, step)]
+        [
+            call
+            for call in step.llm_calls
+            if call.response.strip() and (not may_repeat or is_new(call, index, step))
+        ]
         for index, step in enumerate(trajectory.steps)
     ]
+
+
+def _may_repeat_a_call(trajectory: Trajectory) -> bool:
+    """Tell whether calls share a place or an id. Only then must their long texts be compared."""
+    marks: list[object] = []
+    for index, step in enumerate(trajectory.steps):
+        for call in step.llm_calls:
+            marks.append(_place_of(index, step))
+            if call.call_id:
+                marks.append(call.call_id)
+    return len(set(marks)) < len(marks)
+
+
+def _place_of(index: int, step: Step) -> object:
+    return index if step.step_number is None else (step.step_number, step.timestamp)
 
 
 def measure_call(step: int, call: LLMCall, short_reply_chars: int) -> CallFacts:

@@ -21,6 +21,7 @@ from babylon_rl.store.forgotten import read_forgotten
 from babylon_rl.store.inputs import InputStamp, add_stamps, delete_stamps, get_stamps
 from babylon_rl.store.market_results import withdraw_results
 from babylon_rl.store.market_rows import MarketRow
+from babylon_rl.store.records import NewRecord
 from babylon_rl.store.rejects import (
     NewReject,
     add_rejects,
@@ -28,9 +29,18 @@ from babylon_rl.store.rejects import (
     delete_rejects_from,
     has_rejects,
 )
-from babylon_rl.store.staging import NewRecord
 
 _STAGED_BETWEEN_PAUSES = 1500
+
+
+@dataclass(frozen=True)
+class LaterStages:
+    """Dedupe and validation, for a caller that runs them along with reading."""
+
+    accept_unstaged: Callable[[Connection, Sequence[NewRecord]], Awaitable[list[NewRecord]]]
+    """It is offered records before they are staged, and returns those that it did not accept."""
+    catch_up: Callable[[], Awaitable[None]]
+    """It is awaited between transactions, whenever a good many more records have been staged."""
 
 
 @dataclass
@@ -56,23 +66,20 @@ class Reading:
 
 
 class IngestWriter:
-    """Writes the results of the reading stage, and keeps its report.
-
-    It awaits `at_pause`, if that is given, whenever it has staged a good many more records.
-    """
+    """Writes the results of the reading stage, and keeps its report."""
 
     def __init__(
         self,
         store: Store,
         settings: IngestSettings,
-        at_pause: Callable[[], Awaitable[None]] | None = None,
+        later: LaterStages | None = None,
     ) -> None:
         self.store = store
         self.settings = settings
         self.rules = digest_of_rules(settings)
         self.report = ReadReport()
         self.staged_hours: set[datetime | None] = set()
-        self._at_pause = at_pause
+        self._later = later
         self._staged_at_last_pause = 0
 
     async def changed(self, inputs: Sequence[Input], *, recount: bool = True) -> list[Input]:
@@ -121,9 +128,9 @@ class IngestWriter:
                 db, [read.stamp for read in ended if read.written or not read.forgotten]
             )
         newly_staged = self.report.staged - self._staged_at_last_pause
-        if self._at_pause and newly_staged >= _STAGED_BETWEEN_PAUSES:
+        if self._later and newly_staged >= _STAGED_BETWEEN_PAUSES:
             self._staged_at_last_pause = self.report.staged
-            await self._at_pause()
+            await self._later.catch_up()
 
     async def write_records(self, db: Connection, readings: Sequence[Reading]) -> None:
         """Stage the trajectories, store the market rows and set the refused records aside."""
@@ -157,6 +164,8 @@ class IngestWriter:
                     reading.written += 1
                     reading.was_unreadable |= record.refusal.code is Code.UNREADABLE_FILE
         await note_folders(db, set(map(folder_of, log_sources)), Content.LOGS)
+        if self._later and staged:
+            staged = await self._later.accept_unstaged(db, staged)
         await staging.stage_records(db, staged)
         await add_rejects(db, rejects)
         if market_rows:

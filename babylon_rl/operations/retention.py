@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from babylon_rl.ingestion.archive import prune_archives
+from babylon_rl.ingestion.markets.changes import first_time_needed
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.lifecycle import stop_collecting
 from babylon_rl.release.stored_models import forget_model
@@ -14,6 +15,7 @@ from babylon_rl.settings import Settings
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import Store
 from babylon_rl.store.disk import prune_trajectories
+from babylon_rl.store.market_pruning import prune_market_rows
 from babylon_rl.store.runs import delete_ended_runs
 from babylon_rl.store.versions import failed_versions, get_version
 from babylon_rl.training.job import job_folders
@@ -41,6 +43,7 @@ async def prune(store: Store, settings: Settings) -> dict[str, int]:
     if keep.trajectory_days is not None:
         first_kept = Window.containing(_ago(keep.trajectory_days), settings.windows.hours)
         pruned["trajectories"] = await prune_trajectories(store, first_kept.start)
+        pruned["market_rows"] = await prune_market_rows(store, first_time_needed(first_kept))
     if keep.archive_days is not None:
         storage, oldest = archive_storage(settings), _ago(keep.archive_days)
         pruned["archives"] = await asyncio.to_thread(prune_archives, storage, oldest)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.evaluation.episodes import scenario_evidence, snapshot_evidence
 from babylon_rl.evaluation.runner import EvalSet
 from babylon_rl.evaluation.selection import EarlierRuns, replay_evidence
 from babylon_rl.game.chat import PromptForm
 from babylon_rl.pipeline.holdout import choose_evidence
+from babylon_rl.rewards.histories import SharingLoader
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.versions import ModelVersion
@@ -30,7 +30,7 @@ async def gather_evidence(
     archetype = tried[0].archetype if tried else DEFAULT_ARCHETYPE
     persona = None if archetype == DEFAULT_ARCHETYPE else archetype
     if kind == "replay":
-        loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
+        loader = SharingLoader(settings.rewards, settings.rules, settings.ingest)
         names = [model.version for model in tried]
         return await replay_evidence(store, loader, settings.benchmark, names, persona, earlier)
     if kind == "snapshots":

@@ -13,18 +13,18 @@ from babylon_rl.settings import Settings
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import live_version
+from babylon_rl.store.pool_sampling import PoolGroup, PoolSampler
 from babylon_rl.store.scores import DropReason
 from babylon_rl.store.states import DISTRUSTED
 from babylon_rl.store.training_pool import (
-    PoolGroup,
     Signal,
     TrainingPool,
     count_not_new,
     count_scored,
     newest_decisions,
-    sample_groups,
+    past_batches,
 )
-from babylon_rl.store.versions import Verdict, ancestry, list_versions
+from babylon_rl.store.versions import Verdict, list_versions
 from babylon_rl.training.objectives import Objective, choose_objective
 
 _RECENT_VERSIONS = 24
@@ -111,16 +111,17 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
     start = await _starting_point(store, settings, scored)
     if settings.training.mode == "online":
         return Plan(True, "Online training makes its own data.", start, {})
-    limit = needs.max_trajectories + settings.rewards.max_group_size
     async with store.read() as db:
-        inherited = await ancestry(db, start.parent)
-        new, groups = await sample_groups(db, pool, _SIGNALS[objective], inherited, limit)
+        past = await past_batches(db, pool.archetype, start.parent)
+        sampler = PoolSampler(db, pool, _SIGNALS[objective], past)
+        groups, has_every_new = await sampler.sample(needs.max_trajectories, needs.min_groups)
+    new = sum(group.is_new for group in groups)
 
     missing, lacks, causes = {}, [], {}
     if new < needs.min_groups and not (needs.force and groups):
         missing["groups"] = (1 if needs.force else needs.min_groups) - new
         async with store.read() as db:
-            causes = await count_not_new(db, pool, _SIGNALS[objective], inherited)
+            causes = await count_not_new(db, pool, _SIGNALS[objective], past)
         lacks.append(
             f"{new} new groups carry signal, {missing['groups']} too few (readiness.min_groups)."
         )
@@ -138,7 +139,8 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
 
     most = min(needs.max_trajectories, await _affordable(store, settings))
     keys = _fill_batch(groups, most, objective, settings)
-    reason = f"{new} new groups carry signal, and {len(keys)} trajectories will be trained on."
+    count = new if has_every_new else f"More than {new}"
+    reason = f"{count} new groups carry signal, and {len(keys)} trajectories will be trained on."
     return Plan(True, reason, start, {}, keys, objective)
 
 

@@ -17,9 +17,9 @@ async def apply_market_changes(store: Store, horizon: timedelta) -> None:
     async with store.write() as db:
         changes = await take_changes(db)
         await score_queue.outdate_hours(db, await outdated_hours(db, changes, horizon))
-        named = {change.market for change in changes if change.market}
+        named = {change.market for change in changes if change.market and change.is_prediction}
         traded = await score_queue.traded_markets(db, named)
         for change in changes:
-            if change.market is None or change.market in traded:
+            if not change.is_prediction or change.market in traded:
                 between = hours_reached(change, horizon)
                 await score_queue.recheck_trades(db, change.market, change.is_prediction, between)

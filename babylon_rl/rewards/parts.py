@@ -5,8 +5,7 @@ wording.
 """
 
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Literal
 
@@ -53,7 +52,8 @@ def reasoning_score(decision: Decision) -> float | None:
         return 0.0
     if not intent.thought.strip():
         return None if intent.action.ends_tick else 0.0
-    return 0.5 if _terms(intent.thought).isdisjoint(_terms(decision.prompt.user)) else 1.0
+    named = set(_terms(intent.thought))
+    return 0.5 if named.isdisjoint(_terms(decision.prompt.user)) else 1.0
 
 
 def behaviour_score(decision: Decision, wanted: Mapping[Habit, float]) -> float:
@@ -73,6 +73,6 @@ def behaviour_score(decision: Decision, wanted: Mapping[Habit, float]) -> float:
     return fmean([shown.get(habit, 0) for habit in wanted], list(wanted.values()))
 
 
-@lru_cache(maxsize=64)
-def _terms(text: str) -> frozenset[str]:
-    return frozenset(_TERMS.findall(text.lower()))
+def _terms(text: str) -> Iterator[str]:
+    """Yield terms one by one, so that a long prompt is read only as far as the first shared one."""
+    return (term[0] for term in _TERMS.finditer(text.lower()))

@@ -7,7 +7,7 @@ A run does only what is outstanding, in three steps:
 3. Groups that the judge has not scored are tried again, for as long as its budget lasts.
 
 Each step starts with the newest window, so that the judge's budget goes to what will be trained on.
-A window whose scores have changed then has its stats counted again, for the console.
+A window whose scores have changed then has its totals counted again.
 """
 
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -26,6 +26,8 @@ from babylon_rl.rewards.scorer import Scorer
 from babylon_rl.rewards.settings import ScoringSettings
 from babylon_rl.store import score_queue, window_stats
 from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.hour_totals import count_hours
+from babylon_rl.store.unseen import note_seen
 
 if TYPE_CHECKING:
     from babylon_rl.rewards.judge import Judge
@@ -44,6 +46,8 @@ async def score(store: Store, settings: ScoringSettings) -> ScoreReport:
             await run.judge_backlog(judge)
             run.report.judge = judge.usage
     await window_stats.count_outstanding(store)
+    await count_hours(store)
+    await note_seen(store)
     run.report.log_warnings()
     return run.report
 
@@ -127,6 +131,7 @@ class _ScoringRun:
                 await self._save(db, groups, window)
                 if window and page is every_page[-1]:
                     await note_scored_markets(db, window, shown_markets)
+            del groups  # Or two pages would be held while the next is loaded.
 
     async def _score_again(self, window_id: str | None, group_ids: Sequence[str]) -> None:
         """Score these groups again, with the members and the basis that they have."""
@@ -137,6 +142,7 @@ class _ScoringRun:
             groups = await self._score_page(page, window)
             async with self.store.write() as db:
                 await self._save(db, groups, window)
+            del groups
 
     async def _score_page(self, page: list[Peers], window: Window | None) -> list[ScoredGroup]:
         async with self.store.read() as db:

@@ -19,8 +19,8 @@ class RetentionSettings(Section):
     log_days: Days = 30
     """How long training logs, reports and the records of runs are kept."""
     trajectory_days: Annotated[float, Field(ge=7, le=100_000)] | None = None
-    """How long a trajectory is kept after its hour, unless it was chosen for training. By default
-    it is kept for ever."""
+    """How long a trajectory is kept after its hour, unless it was chosen for training. Market rows
+    go at the same age. By default both are kept for ever."""
     archive_days: Days | None = None
     """How long an archive is kept after the start of its window. By default it is kept for ever."""
 

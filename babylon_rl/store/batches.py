@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import bindparam, delete, func, insert, select, update
+from sqlalchemy import bindparam, delete, func, insert, literal, select, update
 
 from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.hour_totals import SCORED
 from babylon_rl.store.scores import DecisionScore, Opinions, dump_decisions
 from babylon_rl.store.tables import batch_members, batches, scores, trajectories, versions
 from babylon_rl.store.training_pool import Signal, has_signal
@@ -55,11 +56,11 @@ async def create_batch(
     async with store.write() as db:
         created = insert(batches).values(parent=parent).returning(batches.c.id)
         batch_id: int = (await db.execute(created)).scalar_one()
-        numbers = (func.coalesce(column, 0) for column in scores.c["reward", "advantage"])
-        rows = select(batches.c.id, scores.c.key, scores.c.group_id, *numbers, scores.c.decisions)
-        rows = rows.join(scores, batches.c.id == batch_id)
+        scored = SCORED.c
+        numbers = (func.coalesce(column, 0) for column in scored["reward", "advantage"])
+        rows = select(literal(batch_id), scored.key, scored.group_id, *numbers, scored.decisions)
         for page in pages(keys):
-            chosen = rows.where(scores.c.key.in_(page), has_signal(signal))
+            chosen = rows.where(scored.key.in_(page), has_signal(scored, signal))
             await db.execute(insert(batch_members).from_select(copied, chosen))
     return batch_id
 

@@ -8,7 +8,25 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from pydantic import SecretStr
-from sqlalchemy import URL, column, event, func, inspect, select, table
+from sqlalchemy import (
+    ARRAY,
+    JSON,
+    URL,
+    Column,
+    ColumnElement,
+    MetaData,
+    Table,
+    Text,
+    any_,
+    column,
+    event,
+    func,
+    insert,
+    inspect,
+    literal,
+    select,
+    table,
+)
 from sqlalchemy import Connection as SyncConnection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
@@ -17,7 +35,7 @@ from sqlalchemy.schema import CreateSchema
 from babylon_rl.errors import StoreError, UnavailableError
 from babylon_rl.settings import Settings
 from babylon_rl.store.permissions import keep_home_private
-from babylon_rl.store.tables import REVISION
+from babylon_rl.store.tables import REVISION, metadata
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Store")
@@ -164,7 +182,7 @@ async def connected(store: S, *, only_looks: bool = False) -> AsyncIterator[S]:
             revision = await connection.run_sync(_revision, store.schema)
         if revision != REVISION:
             async with store.write() as connection:
-                await connection.run_sync(_migrate, store.schema)
+                await connection.run_sync(_bring_up_to_date, store.schema)
         yield store
     finally:
         await store.close()
@@ -183,6 +201,17 @@ def guarded_by(guard: Guard) -> Iterator[None]:
 def pages(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:
     """Split a long list into pages, since a statement takes at most 32,767 parameters."""
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def among(db: Connection, text: ColumnElement[str], values: Sequence[str]) -> ColumnElement[bool]:
+    """Return the condition that a text is one of any number of values.
+
+    They go as one parameter, which costs a fraction of what one for each does.
+    """
+    if db.dialect.name == "postgresql":
+        return text == any_(literal(list(values), ARRAY(Text)))
+    listed = func.json_each(literal(list(values), JSON)).table_valued("value")
+    return text.in_(select(listed.c.value))
 
 
 def _sqlite(path: Path) -> AsyncEngine:
@@ -213,12 +242,24 @@ def _revision(connection: SyncConnection, schema: str | None) -> str | None:
     return connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
 
 
-def _migrate(connection: SyncConnection, schema: str | None) -> None:
+def _bring_up_to_date(connection: SyncConnection, schema: str | None) -> None:
+    """Migrate a store, or make a new one's tables as they are today, which is far quicker."""
+    if schema and not inspect(connection).has_schema(schema):
+        connection.execute(CreateSchema(schema))
+    if _revision(connection, schema):
+        migrate(connection, schema)
+        return
+    metadata.create_all(connection, checkfirst=False)
+    revisions = Table(VERSION_TABLE, MetaData(), Column("version_num", Text, primary_key=True))
+    revisions.create(connection)
+    connection.execute(insert(revisions).values(version_num=REVISION))
+
+
+def migrate(connection: SyncConnection, schema: str | None) -> None:
+    """Run the migrations that a database has not had yet."""
     from alembic import command, config, util
 
     if schema:
-        if not inspect(connection).has_schema(schema):
-            connection.execute(CreateSchema(schema))
         path = connection.dialect.identifier_preparer.quote_identifier(schema)
         connection.execute(select(func.set_config("search_path", path, True)))
     alembic = config.Config(attributes={"connection": connection, "schema": schema})

@@ -12,9 +12,11 @@ from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.disk import delete_trajectories
 from babylon_rl.store.folders import Content
 from babylon_rl.store.forgotten import Agent, anonymous_position
+from babylon_rl.store.hour_totals import mark_hours_of
+from babylon_rl.store.inputs import outdate_total
 from babylon_rl.store.originals import decompress
 from babylon_rl.store.rejects import Place, delete_rejects
-from babylon_rl.store.scores import OUTDATED
+from babylon_rl.store.scores import outdate_scores
 from babylon_rl.store.staging import TrajectoryFacts, unstage
 from babylon_rl.store.tables import (
     batch_members,
@@ -127,6 +129,7 @@ async def leave_batches(db: Connection, agent: Agent) -> None:
         await db.execute(summary)
     its_keys = select(trajectories.c.key).where(trajectories.c.agent_id == agent.id)
     await db.execute(delete(batch_members).where(batch_members.c.key.in_(its_keys)))
+    await mark_hours_of(db, trajectories.c.agent_id == agent.id)
 
 
 async def batches_that_held(db: Connection, agent: Agent) -> set[int]:
@@ -140,8 +143,8 @@ async def erase_trajectories(store: Store, keys: Sequence[str]) -> None:
     for page in pages(keys):
         async with store.write() as db:
             its_groups = select(scores.c.group_id).where(scores.c.key.in_(page)).correlate(None)
-            peers = update(scores).where(scores.c.group_id.in_(its_groups))
-            await db.execute(peers.values(rules=OUTDATED))
+            peers = select(scores.c.key).where(scores.c.group_id.in_(its_groups))
+            await outdate_scores(db, (await db.scalars(peers)).all())
             sources = await db.scalars(select(records.c.source).where(records.c.key.in_(page)))
             await _uncount(db, sources.all())
             await delete_trajectories(db, page)
@@ -202,6 +205,7 @@ async def erase_names(db: Connection, agent: Agent) -> None:
                 has_logs = exists().where(records.c.source.startswith(name, autoescape=True))
                 unwanted = unwanted.where(~or_(folders.c.holds == Content.MARKETS, has_logs))
             await db.execute(unwanted)
+    await outdate_total(db)
 
 
 async def rewrite_files(store: Store) -> None:
@@ -230,3 +234,4 @@ async def _uncount(db: Connection, sources: Sequence[str]) -> None:
         fewer = update(inputs).where(is_it).values(records=inputs.c.records - bindparam("gone"))
         await db.execute(fewer, counts)
         await db.execute(delete(inputs).where(is_it, inputs.c.records <= 0), counts)
+        await outdate_total(db)

@@ -1,10 +1,11 @@
 """How many of the records that were found got through each stage before training."""
 
 from pydantic import BaseModel
-from sqlalchemy import func, select
+from sqlalchemy import select
 
 from babylon_rl.store.database import Store
-from babylon_rl.store.tables import inputs, scores, trajectories
+from babylon_rl.store.hour_totals import current_totals, total
+from babylon_rl.store.inputs import records_found
 
 
 class FunnelCounts(BaseModel):
@@ -18,12 +19,12 @@ class FunnelCounts(BaseModel):
 
 async def funnel_counts(store: Store) -> FunnelCounts:
     """Count the records, the accepted trajectories, and those with a reward and an advantage."""
-    queries = {
-        "records": select(func.sum(inputs.c.records)),
-        "accepted": select(func.count()).select_from(trajectories),
-        "rewarded": select(func.count(scores.c.reward)),
-        "with_signal": select(func.count(scores.c.advantage)),
-    }
     async with store.read() as db:
-        counts = {name: await db.scalar(query) or 0 for name, query in queries.items()}
-    return FunnelCounts(**counts)
+        totals = (await current_totals(db)).c
+        query = select(
+            total(totals.trajectories).label("accepted"),
+            total(totals.trajectories, totals.has_reward).label("rewarded"),
+            total(totals.trajectories, totals.has_advantage).label("with_signal"),
+        )
+        counts = (await db.execute(query)).mappings().one()
+        return FunnelCounts(records=await records_found(db), **counts)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import delete, func, insert, select, update
 
-from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.cursors import move_cursor, read_cursor
+from babylon_rl.store.database import Connection, among, pages
 from babylon_rl.store.tables import inputs
 
-_BY_NAME = select(inputs).where(inputs.c.name.in_(bindparam("names", expanding=True)))
+_TOTAL = "records found"
+"""The cursor that holds the sum of the inputs' records. A database has an input for each row."""
 
 
 class InputStamp(NamedTuple):
@@ -22,22 +24,40 @@ class InputStamp(NamedTuple):
 
 async def get_stamps(db: Connection, names: Sequence[str]) -> list[InputStamp]:
     """Return the stamps of those of the inputs that have been read."""
-    stamps: list[InputStamp] = []
-    for page in pages(names, 5000):
-        stamps += map(InputStamp._make, await db.execute(_BY_NAME, {"names": page}))
-    return stamps
+    rows = await db.execute(select(inputs).where(among(db, inputs.c.name, names)))
+    return list(map(InputStamp._make, rows))
 
 
 async def add_stamps(db: Connection, stamps: Sequence[InputStamp]) -> None:
     """Note that these inputs have been read to their end."""
     if stamps:
+        await _add_to_total(db, sum(stamp.records for stamp in stamps))
         await db.execute(insert(inputs), [stamp._asdict() for stamp in stamps])
 
 
 async def delete_stamps(db: Connection, names: Sequence[str]) -> None:
     """Forget that these inputs were read."""
-    for page in pages(names):
-        await db.execute(delete(inputs).where(inputs.c.name.in_(page)))
+    if stamps := await get_stamps(db, names):
+        await _add_to_total(db, -sum(stamp.records for stamp in stamps))
+        await db.execute(delete(inputs).where(among(db, inputs.c.name, names)))
+
+
+async def records_found(db: Connection) -> int:
+    """Return how many records all the inputs held when they were last read."""
+    total: int | None = (await read_cursor(db, _TOTAL)).get("records")
+    if total is None:
+        total = await db.scalar(select(func.sum(inputs.c.records)))
+    return total or 0
+
+
+async def outdate_total(db: Connection) -> None:
+    """Have the inputs' records added up afresh, after a change that went round this module."""
+    await move_cursor(db, _TOTAL, {})
+
+
+async def _add_to_total(db: Connection, records: int) -> None:
+    """Call it before the rows change, since the total may yet have to be counted from them."""
+    await move_cursor(db, _TOTAL, {"records": await records_found(db) + records})
 
 
 async def mark_for_reading(db: Connection, names: Sequence[str]) -> None:

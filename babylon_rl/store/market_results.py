@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from sqlalchemy import delete, insert, select, update
 
 from babylon_rl.game.history import Resolution
-from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.database import Connection, among, pages
 from babylon_rl.store.market_rows import ResultRow, StoredOutcome, Subject
 from babylon_rl.store.tables import market_conflicts, market_outcomes, markets, metadata
 
@@ -38,8 +38,8 @@ async def delete_result_rows(db: Connection, kind: type[R], ids: Sequence[int]) 
 async def withdraw_results(db: Connection, sources: Sequence[str]) -> None:
     """Mark all that these sources said as withdrawn."""
     for table in (markets, market_outcomes):
-        for page in pages(sources):
-            await db.execute(update(table).where(table.c.source.in_(page)).values(withdrawn=True))
+        said = update(table).where(among(db, table.c.source, sources))
+        await db.execute(said.values(withdrawn=True))
 
 
 async def reinstate_results(db: Connection, kind: type[R], ids: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, func, insert, select
 
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.originals import read_original
@@ -33,6 +33,46 @@ class Revision(NamedTuple):
 
     source: str
     digest: str
+
+
+class ParsedTrajectory(NamedTuple):
+    """A trajectory in the form in which it is staged. It is cheap to send between processes."""
+
+    key: str
+    earlier_key: str | None
+    """The key under which an older store may hold this chat row."""
+    revision: str
+    facts_json: str
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys under which it may be stored already."""
+        return (self.key, self.earlier_key) if self.earlier_key else (self.key,)
+
+
+class NewRecord(NamedTuple):
+    """A record that has just been read."""
+
+    source: str
+    position: str
+    scenario_hint: str | None
+    payload: bytes
+    parsed: ParsedTrajectory
+
+
+async def add_records(db: Connection, new: Sequence[NewRecord]) -> None:
+    """Add some records, of which there is at least one, to their stored trajectories."""
+    rows = [
+        {
+            "key": record.parsed.key,
+            "revision": record.parsed.revision,
+            "source": record.source,
+            "scenario_hint": record.scenario_hint,
+            "payload": record.payload,
+        }
+        for record in new
+    ]
+    await db.execute(insert(records), rows)
 
 
 async def records_of(db: Connection, keys: Sequence[str]) -> AsyncIterator[StoredRecord]:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from sqlalchemy import bindparam, delete, func, insert, select, update
 
-from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.database import Connection, among, pages
 from babylon_rl.store.originals import decompress
 from babylon_rl.store.tables import records, rejects
 
@@ -78,8 +78,7 @@ async def delete_rejects(db: Connection, places: Sequence[Place]) -> None:
 
 async def delete_rejects_from(db: Connection, sources: Sequence[str]) -> None:
     """Delete every reject of these sources."""
-    for page in pages(sources):
-        await db.execute(delete(rejects).where(rejects.c.source.in_(page)))
+    await db.execute(delete(rejects).where(among(db, rejects.c.source, sources)))
 
 
 async def mark_for_retry(db: Connection, places: Sequence[Place]) -> None:
@@ -90,7 +89,8 @@ async def mark_for_retry(db: Connection, places: Sequence[Place]) -> None:
 
 async def rejected_under_other_rules(db: Connection, rules: str) -> list[RejectedOriginal]:
     """Return a page of the originals that were kept out by other settings than these."""
-    query = _WITH_ORIGINAL.where(rejects.c.rules != rules).limit(_ORIGINALS_AT_ONCE)
+    differs = (rejects.c.rules < rules) | (rejects.c.rules > rules)  # No index serves `!=`.
+    query = _WITH_ORIGINAL.where(differs).limit(_ORIGINALS_AT_ONCE)
     return [_as_original(row) for row in await db.execute(query)]
 
 

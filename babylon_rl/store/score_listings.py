@@ -1,11 +1,13 @@
 """Reading scores for people: the groups with signal, one trajectory's score, and the totals."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, select
 
 from babylon_rl.store.database import Connection
+from babylon_rl.store.hour_totals import SCORED, Columns, current_totals, total
 from babylon_rl.store.scores import Basis, DecisionScore, DropReason, Opinions, read_decisions
 from babylon_rl.store.tables import scores, trajectories
 
@@ -109,23 +111,31 @@ async def named_scores(db: Connection, keys: Sequence[str]) -> dict[str, NamedSc
 
 async def total_scores(db: Connection) -> ScoreTotals:
     """Add up all the stored scores."""
-    is_unscorable = scores.c.dropped.in_([DropReason.ERROR, DropReason.OUT_OF_RANGE])
+    totals = (await current_totals(db)).c
+    is_unscorable = totals.dropped.in_([DropReason.ERROR, DropReason.OUT_OF_RANGE])
+    counts = totals["unjudged", "single_ticks", "settled", "waiting", "unsettled"]
     query = select(
-        func.count(scores.c.reward).label("rewarded"),
-        func.count(scores.c.unjudged).label("unjudged"),
-        func.count().filter(scores.c.single_tick).label("single_ticks"),
-        func.count().filter(is_unscorable).label("unscorable"),
-        *(
-            func.coalesce(func.sum(column), 0).label(column.name)
-            for column in scores.c["settled", "waiting", "unsettled"]
-        ),
+        total(totals.trajectories, totals.has_reward).label("rewarded"),
+        total(totals.trajectories, is_unscorable).label("unscorable"),
+        *(total(count).label(count.name) for count in counts),
     )
     return ScoreTotals.model_validate((await db.execute(query)).one(), from_attributes=True)
 
 
-async def recent_decisions(db: Connection, trajectory_count: int) -> list[DecisionScore]:
-    """Return the decisions of this many trajectories, from the newest windows first."""
-    newest = scores.c.window_id.desc().nulls_last()
-    keys = select(scores.c.key).order_by(newest).limit(trajectory_count)
-    stored = await db.scalars(select(scores.c.decisions).where(scores.c.key.in_(keys)))
+async def recent_decisions(
+    db: Connection,
+    trajectory_count: int,
+    conditions: Callable[[Columns], list[ColumnElement[bool]]] = lambda _: [],
+) -> list[DecisionScore]:
+    """Return the decisions of this many scored trajectories that match, newest hours first."""
+    totals, scored = (await current_totals(db)).c, SCORED.c
+    hours = select(totals.hour).where(totals.rules.is_not(None), *conditions(totals))
+    hours = hours.group_by(totals.hour).order_by(totals.hour.desc().nulls_last())
+    matching = select(scored.decisions).where(*conditions(scored))
+    stored: list[Any] = []
+    for hour in await db.scalars(hours):
+        if len(stored) == trajectory_count:
+            break
+        of_hour = matching.where(scored.hour == hour)
+        stored += await db.scalars(of_hour.limit(trajectory_count - len(stored)))
     return [decision for decisions in stored for decision in read_decisions(decisions)]

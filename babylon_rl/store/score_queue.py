@@ -13,12 +13,19 @@ from sqlalchemy import (
     func,
     insert,
     literal_column,
-    or_,
     select,
     update,
 )
 
 from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.hour_totals import (
+    SCORED,
+    Columns,
+    current_totals,
+    mark_hours_of,
+    mark_uncounted,
+    total,
+)
 from babylon_rl.store.scores import OUTDATED, Basis, Score
 from babylon_rl.store.tables import scored_trades, scores, trajectories, windows
 from babylon_rl.store.trajectories import Span, in_span
@@ -100,11 +107,12 @@ async def members_of(db: Connection, span: Span | None) -> list[GroupMember]:
 
 async def due_groups(db: Connection, rules: str, now: datetime) -> dict[str | None, list[str]]:
     """Return by window the ids of the groups in which a trade has a result, or has timed out."""
-    query = select(scores.c.window_id, scores.c.group_id).distinct()
-    by_window = defaultdict[str | None, list[str]](list)
+    # With DISTINCT, the planner would walk the index of all groups, and not that of the due ones.
+    query = select(scores.c.window_id, scores.c.group_id)
+    by_window = defaultdict[str | None, set[str]](set)
     for row in await db.execute(query.where(scores.c.recheck_at <= now, scores.c.rules == rules)):
-        by_window[row.window_id].append(row.group_id)
-    return by_window
+        by_window[row.window_id].add(row.group_id)
+    return {window_id: sorted(group_ids) for window_id, group_ids in by_window.items()}
 
 
 async def unjudged_windows(db: Connection) -> list[str | None]:
@@ -150,6 +158,7 @@ async def begin_window(db: Connection, span: Span | None) -> None:
     await db.execute(delete(scores).where(scores.c.key.in_(kept_apart)))
     await db.execute(update(scores).where(scores.c.key.in_(inside)).values(rules=OUTDATED))
     await db.execute(update(windows).where(_is_window(span)).values(scored_under=None))
+    await mark_hours_of(db, in_span(span))
 
 
 async def save_scores(db: Connection, new: Sequence[Score], trades: Iterable[ScoredTrade]) -> None:
@@ -157,6 +166,7 @@ async def save_scores(db: Connection, new: Sequence[Score], trades: Iterable[Sco
     for page in pages([score.key for score in new]):
         await db.execute(delete(scored_trades).where(scored_trades.c.key.in_(page)))
         await db.execute(delete(scores).where(scores.c.key.in_(page)))
+        await mark_hours_of(db, trajectories.c.key.in_(page))
     if new:
         rows = [score.model_dump(mode="json") | {"recheck_at": score.recheck_at} for score in new]
         await db.execute(insert(scores), rows)
@@ -169,10 +179,11 @@ async def outdate_hours(db: Connection, hours: Iterable[datetime]) -> None:
     for page in pages(list(hours)):
         keys = select(trajectories.c.key).where(trajectories.c.hour.in_(page))
         await db.execute(update(scores).where(scores.c.key.in_(keys)).values(rules=OUTDATED))
+        await mark_uncounted(db, page)
 
 
 async def traded_markets(db: Connection, markets: Iterable[str]) -> set[str]:
-    """Return those of these ids and tickers that some score depends on."""
+    """Return those of these prediction markets that some score depends on."""
     found: set[str] = set()
     for page in pages(list(markets)):
         query = select(scored_trades.c.market).where(scored_trades.c.market.in_(page))
@@ -202,18 +213,21 @@ async def count_backlog(
     db: Connection, rules: str, closed_before: datetime, now: datetime
 ) -> ScoreBacklog:
     """Count the trajectories whose scores are missing, or are not those that `rules` would give."""
-    hour, stored = trajectories.c.hour, scores.c.rules
-    is_due = (stored == rules) & (scores.c.recheck_at <= now)
-    query = (
-        select(
-            func.count().filter(stored.is_(None)).label("unscored"),
-            func.count().filter(or_(stored == OUTDATED, is_due)).label("outdated"),
-            func.count().filter(stored.not_in([rules, OUTDATED])).label("other_settings"),
-        )
-        .select_from(trajectories.outerjoin(scores))
-        .where(trajectories.c.trainable, hour.is_(None) | (hour < closed_before))
+
+    def is_closed(kind: Columns) -> ColumnElement[bool]:
+        return kind.trainable & (kind.hour.is_(None) | (kind.hour < closed_before))
+
+    totals, scored = (await current_totals(db)).c, SCORED.c
+    count, stored = totals.trajectories, totals.rules
+    query = select(
+        total(count, stored.is_(None)).label("unscored"),
+        total(count, stored == OUTDATED).label("outdated"),
+        total(count, stored.not_in([rules, OUTDATED])).label("other_settings"),
     )
-    return ScoreBacklog.model_validate((await db.execute(query)).one(), from_attributes=True)
+    backlog = ScoreBacklog(**(await db.execute(query.where(is_closed(totals)))).mappings().one())
+    due = select(func.count().filter(is_closed(scored), scored.rules == rules))
+    backlog.outdated += await db.scalar(due.where(scored.recheck_at <= now)) or 0
+    return backlog
 
 
 def _is_window(span: Span | None) -> ColumnElement[bool]:

@@ -11,7 +11,8 @@ from sqlalchemy import select, update
 from babylon_rl.game.decision import MissingFact, TradeState
 from babylon_rl.game.orders import Refusal
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.tables import scores
+from babylon_rl.store.hour_totals import mark_hours_of
+from babylon_rl.store.tables import scores, trajectories
 
 OUTDATED = ""
 """What a score's `rules` becomes once something that it depends on has changed."""
@@ -147,3 +148,4 @@ async def outdate_scores(db: Connection, keys: Sequence[str]) -> None:
     """Mark the scores of these trajectories as out of date, so that they are scored again."""
     for page in pages(keys):
         await db.execute(update(scores).where(scores.c.key.in_(page)).values(rules=OUTDATED))
+        await mark_hours_of(db, trajectories.c.key.in_(page))

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from sqlalchemy import Select, bindparam, delete, func, insert, select, update
 
-from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.records import Revision
+from babylon_rl.store.database import Connection, among, pages
+from babylon_rl.store.records import NewRecord, Revision
 from babylon_rl.store.tables import records, staged_originals, staged_records
 from babylon_rl.store.trajectories import TrajectorySummary
 
@@ -57,26 +57,6 @@ class TrajectoryFacts(BaseModel):
     """The digest of each LLM call. They are made only if the gateway has served any call."""
 
 
-class ParsedTrajectory(NamedTuple):
-    """A trajectory in the form in which it is staged. It is cheap to send between processes."""
-
-    key: str
-    earlier_key: str | None
-    """The key under which an older store may hold this chat row."""
-    revision: str
-    facts_json: str
-
-
-class NewRecord(NamedTuple):
-    """A record to be staged."""
-
-    source: str
-    position: str
-    scenario_hint: str | None
-    payload: bytes
-    parsed: ParsedTrajectory
-
-
 class StagedRecord(NamedTuple):
     """A record in the staging area, without its original."""
 
@@ -114,14 +94,18 @@ async def stage_records(db: Connection, new: Sequence[NewRecord]) -> None:
 
 async def supersede(db: Connection, sources: Sequence[str]) -> None:
     """Mark what is staged from these sources as belonging to an earlier reading of them."""
-    for page in pages(sources):
-        marking = update(staged_records).values(superseded=True)
-        await db.execute(marking.where(_staged.source.in_(page)))
+    marking = update(staged_records).values(superseded=True)
+    await db.execute(marking.where(among(db, _staged.source, sources)))
 
 
 async def has_staged(db: Connection) -> bool:
     """Tell whether any record is waiting."""
     return await db.scalar(select(_staged.id).limit(1)) is not None
+
+
+async def staged_keys(db: Connection, keys: Sequence[str]) -> set[str]:
+    """Return those of the keys that a waiting record has."""
+    return set(await db.scalars(select(_staged.key).where(among(db, _staged.key, keys))))
 
 
 async def count_staged(db: Connection, sources: Sequence[str]) -> int:

@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from babylon_rl.store.call_tokens import PackedTokens
 
-REVISION = "0010"
+REVISION = "0011"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -131,10 +131,11 @@ trajectories = Table(
     _required("llm_calls", Integer),
     _required("actions", Integer),
     _required("is_evaluation", Boolean),
-    _required("simulated", Boolean, index=True),
+    _required("simulated", Boolean),
     _required("trainable", Boolean),
     Column("served_by", Text),
     Index("ix_trajectories_agent_id_hour", "agent_id", "hour"),
+    _partial_index("ix_trajectories_for_evaluation", "hour", "is_evaluation"),
 )
 
 # The originals, compressed, one for each scoring of a trajectory. Never changed.
@@ -171,6 +172,40 @@ windows = Table(
     Column("scored_under", Text),
     Column("stats", JSON(none_as_null=True)),
 )
+
+# How many trajectories of each kind an hour has. The columns up to `batches` give the kind: `rules`
+# is null for those with no score, and `batches` lists the trained batches that hold them.
+hour_totals = Table(
+    "hour_totals",
+    metadata,
+    _serial(),
+    Column("hour", UtcTime, index=True),
+    Column("window_id", Text),
+    _required("archetype", Text),
+    _required("trainable", Boolean),
+    Column("rules", Text),
+    Column("basis", Text),
+    Column("dropped", Text),
+    _required("has_reward", Boolean),
+    _required("has_advantage", Boolean),
+    Column("batches", Text),
+    _required("trajectories", Integer),
+    _required("llm_calls", Integer),
+    _required("for_evaluation", Integer),
+    _required("real_logs", Integer),
+    _required("judge_scores", Integer),
+    _required("unjudged", Integer),
+    _required("single_ticks", Integer),
+    _required("settled", Integer),
+    _required("waiting", Integer),
+    _required("unsettled", Integer),
+    Column("judge_min", Double),
+    Column("judge_sum", Double),
+    Column("judge_max", Double),
+)
+
+# The hours whose rows in `hour_totals` are out of date. Null is "no time".
+uncounted_hours = Table("uncounted_hours", metadata, _serial(), Column("hour", UtcTime))
 
 # The zstd dictionaries that compacted records name, by a digest of their content.
 dictionaries = Table("dictionaries", metadata, _key("digest"), _required("content", LargeBinary))
@@ -213,13 +248,14 @@ market_outcomes = Table(
     _serial(),
     _required("digest", Text, index=True),
     _required("source", Text, index=True),
-    _required("scope", Text, index=True),
+    _required("scope", Text),
     Column("hour", UtcTime, index=True),
     _required("market", Text),
     _required("is_prediction", Boolean),
     Column("price", Double),
     _required("payload", LargeBinary),
     _withdrawn(),
+    Index("ix_market_outcomes_scope_hour", "scope", "hour"),
 )
 
 markets = Table(
@@ -333,6 +369,7 @@ scores = Table(
     _required("waiting", Integer),
     _required("unsettled", Integer),
     Column("recheck_at", UtcTime, index=True),
+    Index("ix_scores_window_id_group_id", "window_id", "group_id"),
     _partial_index("ix_scores_unjudged", "window_id", "unjudged IS NOT NULL"),
     _partial_index("ix_scores_outdated", "key", "rules = ''"),
 )
@@ -342,9 +379,10 @@ scored_trades = Table(
     "scored_trades",
     metadata,
     _key("key"),
-    _key("market", index=True),
+    _key("market"),
     _key("is_prediction", Boolean),
     _required("hour", UtcTime, index=True),
+    Index("ix_scored_trades_market_hour", "market", "hour"),
 )
 
 # The judge's answers, by a digest of the request.
@@ -355,13 +393,15 @@ judgments = Table(
     _required("marks", JSON),
 )
 
-# The data chosen for one training, and the version that it starts from.
+# The data chosen for one training, and the version that it starts from. `seen` is the markets and
+# the last hour that it holds, which are noted once it has been trained on.
 batches = Table(
     "batches",
     metadata,
     _serial(),
     Column("parent", Text),
     _created(),
+    Column("seen", JSON(none_as_null=True)),
 )
 
 batch_members = Table(

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, bindparam, func, insert, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, func, insert, select, update
 
 from babylon_rl.store import tables
-from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.database import Connection, among, pages
+from babylon_rl.store.hour_totals import current_totals, mark_uncounted, total
 from babylon_rl.store.tables import trajectories
 
 Span = tuple[datetime, datetime]
@@ -117,26 +118,21 @@ async def replace_summaries(db: Connection, summaries: Sequence[TrajectorySummar
 
 
 async def queue_hours(db: Connection, hours: set[datetime | None]) -> None:
-    """Note that these hours' trajectories have changed, so that their windows are grouped again."""
+    """Note that these hours have changed, so that they are grouped and counted again."""
     await db.execute(insert(tables.ungrouped_hours), [{"hour": hour} for hour in hours])
+    await mark_uncounted(db, hours)
 
 
 async def stored_keys(db: Connection, keys: Sequence[str]) -> set[str]:
     """Return those of the keys that an accepted trajectory has."""
-    found: set[str] = set()
-    for page in pages(keys):
-        found.update(await db.scalars(select(_column.key).where(_column.key.in_(page))))
-    return found
+    return set(await db.scalars(select(_column.key).where(among(db, _column.key, keys))))
 
 
 async def reused_ids(db: Connection, ids: Sequence[str]) -> set[str]:
     """Return those of the trajectory ids that name more than one trajectory."""
     name = _column.trajectory_id
-    reused: set[str] = set()
-    for page in pages(ids):
-        query = select(name).where(name.in_(page)).group_by(name).having(func.count() > 1)
-        reused.update(await db.scalars(query))
-    return reused
+    query = select(name).where(among(db, name, ids)).group_by(name).having(func.count() > 1)
+    return set(await db.scalars(query))
 
 
 async def stream_summaries(
@@ -186,19 +182,29 @@ async def count_archetypes(db: Connection) -> Counter[str]:
 
 async def count_totals(db: Connection) -> IngestTotals:
     """Count the trajectories, the rejects and the markets."""
-    score = _column.judge_score
+    totals = (await current_totals(db)).c
     query = select(
-        func.count().label("trajectories"),
-        func.count(_column.agent_id.distinct()).label("agents"),
-        func.coalesce(func.sum(_column.llm_calls), 0).label("llm_calls"),
-        func.count().filter(_column.is_evaluation).label("for_evaluation"),
+        *(
+            total(count).label(count.name)
+            for count in totals["trajectories", "llm_calls", "for_evaluation"]
+        ),
+        _agent_count().label("agents"),
         select(func.count()).select_from(tables.rejects).label("rejected"),
         select(func.count(tables.market_outcomes.c.digest.distinct())).label("market_outcomes"),
         select(func.count(tables.markets.c.market.distinct())).label("markets"),
-        func.count(score).label("scored"),
-        func.min(score).label("min"),
-        func.avg(score).label("mean"),
-        func.max(score).label("max"),
+        total(totals.judge_scores).label("scored"),
+        func.min(totals.judge_min).label("min"),
+        func.sum(totals.judge_sum).label("sum"),
+        func.max(totals.judge_max).label("max"),
     )
     row = (await db.execute(query)).mappings().one()
-    return IngestTotals(**row, judge_scores=JudgeScoreRange(**row))
+    mean = row["sum"] / row["scored"] if row["scored"] else None
+    return IngestTotals(**row, judge_scores=JudgeScoreRange(**row, mean=mean))
+
+
+def _agent_count() -> Select[int]:
+    """Step through the index from each agent to the next. DISTINCT would read every entry."""
+    agents = select(func.min(_column.agent_id).label("id")).cte("agents", recursive=True)
+    following = select(func.min(_column.agent_id)).where(_column.agent_id > agents.c.id)
+    agents = agents.union_all(select(following.scalar_subquery()).where(agents.c.id.is_not(None)))
+    return select(func.count(agents.c.id))

@@ -1,16 +1,23 @@
 """What a model has been trained on, and the trajectories that are left to judge it by."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from datetime import datetime
 from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import func, select
+from sqlalchemy import literal_column, select, update
 
-from babylon_rl.store.database import Connection
+from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.hour_totals import SCORED, current_totals
 from babylon_rl.store.scores import DropReason
-from babylon_rl.store.tables import batch_members, forgotten_members, scores, trajectories
+from babylon_rl.store.tables import (
+    batch_members,
+    batches,
+    forgotten_members,
+    trajectories,
+    versions,
+)
 from babylon_rl.store.versions import ancestry
 
 
@@ -30,19 +37,42 @@ class UnseenHour(BaseModel):
     """Each trajectory's archetype by its key. The order of the keys is as good as random."""
 
 
-async def seen_in_training(db: Connection, versions: Sequence[str]) -> SeenInTraining:
+async def seen_in_training(db: Connection, names: Sequence[str]) -> SeenInTraining:
     """Return the markets and the last hour that these versions or their ancestors trained on."""
-    batch_ids = [batch for version in versions for batch in await ancestry(db, version)]
+    batch_ids = [batch for version in names for batch in await ancestry(db, version)]
     return await seen_in_batches(db, batch_ids)
 
 
 async def seen_in_batches(db: Connection, batch_ids: Sequence[int]) -> SeenInTraining:
     """Return the markets and the last hour of these batches, with those of forgotten agents."""
-    in_batches = batch_members.c.batch_id.in_(batch_ids)
-    clusters = clusters_shown(await db.scalars(select(batch_members.c.decisions).where(in_batches)))
-    last_hour = select(func.max(trajectories.c.hour)).join_from(batch_members, trajectories)
-    hours = [await db.scalar(last_hour.where(in_batches))]
-    forgotten = select(forgotten_members).where(forgotten_members.c.batch_id.in_(batch_ids))
+    parts = []
+    for page in pages(batch_ids):
+        rows = await db.execute(select(batches.c.id, batches.c.seen).where(batches.c.id.in_(page)))
+        for batch_id, noted in rows:
+            parts.append(SeenInTraining(**noted) if noted else await _seen_in(db, batch_id))
+    return SeenInTraining(
+        clusters={cluster for part in parts for cluster in part.clusters},
+        last_hour=max((part.last_hour for part in parts if part.last_hour), default=None),
+    )
+
+
+async def note_seen(store: Store) -> None:
+    """Store what each newly trained batch has seen, so that no trial reads its members again."""
+    trained = select(batches.c.id).join(versions).where(batches.c.seen.is_(None))
+    async with store.read() as db:
+        batch_ids = (await db.scalars(trained)).all()
+    for batch_id in batch_ids:
+        async with store.write() as db:
+            seen = (await _seen_in(db, batch_id)).model_dump(mode="json")
+            await db.execute(update(batches).where(batches.c.id == batch_id).values(seen=seen))
+
+
+async def _seen_in(db: Connection, batch_id: int) -> SeenInTraining:
+    in_batch = batch_members.c.batch_id == batch_id
+    clusters = clusters_shown(await db.scalars(select(batch_members.c.decisions).where(in_batch)))
+    members = select(trajectories.c.hour).join_from(batch_members, trajectories).where(in_batch)
+    hours = list(await db.scalars(members))
+    forgotten = select(forgotten_members).where(forgotten_members.c.batch_id == batch_id)
     for part in await db.execute(forgotten):
         clusters.update(part.clusters)
         hours.append(part.last_hour)
@@ -65,17 +95,33 @@ async def unseen_hours(
 ) -> list[UnseenHour]:
     """List the evaluation rows and all trajectories after an hour, by hour and oldest first."""
     hour = trajectories.c.hour
-    is_later = trajectories.c.trainable & (hour > after) if after else trajectories.c.trainable
-    query = (
-        select(*trajectories.c["key", "hour", "archetype"])
-        .outerjoin_from(trajectories, scores)
-        .where(hour.is_not(None), trajectories.c.is_evaluation | is_later)
-        .where(scores.c.dropped.is_distinct_from(DropReason.ERROR))  # It cannot be replayed.
-        .order_by(hour, trajectories.c.key)
-    )
+    rows = select(*trajectories.c["key", "hour", "archetype"]).where(hour.is_not(None))
     if archetype:
-        query = query.where(trajectories.c.archetype == archetype)
+        rows = rows.where(trajectories.c.archetype == archetype)
+    later = rows.where(trajectories.c.trainable)
+    # A partial index is used only where the query spells out its condition.
+    for_evaluation = rows.where(literal_column("is_evaluation"))
+    found = [
+        row
+        for query in (later.where(hour > after) if after else later, for_evaluation)
+        for row in await db.execute(query)
+    ]
+    broken = await _not_replayable(db, {row.hour for row in found})
+    found.sort(key=lambda row: (row.hour, row.key))
     return [
         UnseenHour(hour=start, archetypes={row.key: row.archetype for row in rows})
-        for start, rows in groupby(await db.execute(query), lambda row: row.hour)
+        for start, rows in groupby(
+            (row for row in found if row.key not in broken), lambda row: row.hour
+        )
     ]
+
+
+async def _not_replayable(db: Connection, hours: Set[datetime]) -> set[str]:
+    """Return the keys of these hours' trajectories that scoring could not replay."""
+    totals, scored = (await current_totals(db)).c, SCORED.c
+    with_errors = await db.scalars(select(totals.hour).where(totals.dropped == DropReason.ERROR))
+    errors = select(scored.key).where(scored.dropped == DropReason.ERROR)
+    keys: set[str] = set()
+    for hour in hours & set(with_errors):
+        keys.update(await db.scalars(errors.where(scored.hour == hour)))
+    return keys

@@ -12,9 +12,17 @@ from sqlalchemy import Row, delete, exists, func, insert, or_, select, update
 from babylon_rl.errors import RegistryError
 from babylon_rl.game.causes import fit_warning, loss_warning
 from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.hour_totals import count_hours, mark_hours_of
 from babylon_rl.store.permissions import share_adapter
 from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, record_transition
-from babylon_rl.store.tables import batch_members, batches, deployments, forgotten_members, versions
+from babylon_rl.store.tables import (
+    batch_members,
+    batches,
+    deployments,
+    forgotten_members,
+    trajectories,
+    versions,
+)
 from babylon_rl.store.version_results import TrainingMetrics, TrialSummary
 
 
@@ -151,7 +159,9 @@ async def register(
             )
         )
         await record_transition(db, version, state, reason)
+        await mark_hours_of(db, trajectories.c.key.in_(select(batch_members.c.key).where(in_batch)))
         share_adapter(adapter.rename(store.home / folder))
+    await count_hours(store)
     return version
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from babylon_rl.errors import SettingsError, SourceError, UnavailableError
 from babylon_rl.ingestion.catalogue import totals
+from babylon_rl.ingestion.game_database import cursor
 from babylon_rl.ingestion.game_database import logs as reader
 from babylon_rl.store.postgres import Postgres
 from tests import game_database as db
@@ -67,6 +68,17 @@ async def test_changes_in_place_are_seen_even_if_no_timestamp_moves(intake, game
     await db.execute(game, 'UPDATE trajectories SET "aiJudgeReward" = 0.7')
     assert (await intake(game)).rescored == 1
     assert (await intake.listed("judge_score"), await intake.rejects()) == ([0.7], [])
+
+
+async def test_a_large_tables_older_row_waits_for_the_daily_sweep(intake, game, monkeypatch):
+    monkeypatch.setattr(cursor, "LARGE_TABLE_BYTES", 0)
+    await intake(game)
+    await db.insert(game, [row(1), row(2, start=datetime.now(UTC)), row(3, windowId=None)])
+    await intake(game)
+    assert sorted(await intake.listed()) == ["t2", "t3"]
+    monkeypatch.setattr(cursor, "SWEEP_EVERY", cursor.SWEEP_EVERY * 0)
+    report = await intake(game)
+    assert (report.found, report.accepted) == (1, 1)
 
 
 async def test_flags_nan_and_outcomes(intake, game, store):

@@ -183,7 +183,7 @@ def test_a_kill_loses_and_doubles_nothing_and_leaves_no_worker(cli, logs, tmp_pa
         [sys.executable, "-m", "babylon_rl", "ingest", logs, "--home", "h"],
         stdout=subprocess.DEVNULL,
     )
-    while not count("staged_records") and process.poll() is None:
+    while not count("records") and process.poll() is None:
         time.sleep(0.005)
     workers = process.children()
     process.kill()

@@ -12,7 +12,7 @@ from babylon_rl.ingestion.stages.group import closed_windows, group_windows, win
 from babylon_rl.ingestion.stages.read import read_sources
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import IngestSettings, WindowSettings
-from babylon_rl.store import tables
+from babylon_rl.store import staging, tables
 from tests.records import WINDOW, call, lines, put, row, steps
 
 RULES = IngestSettings()
@@ -71,6 +71,28 @@ async def test_a_long_read_takes_turns_with_the_later_stages(intake, logs, monke
     report = await intake(first, second)
     assert (report.accepted, report.duplicates, report.rescored) == (2, 1, 1)
     assert report.reasons == {"no_steps": 1}
+
+
+@pytest.mark.usefixtures("mixed")
+async def test_the_command_stages_only_copies_and_rejects(intake, monkeypatch):
+    positions, stage = [], staging.stage_records
+
+    async def note(db, new):
+        positions.extend(record.position for record in new)
+        await stage(db, new)
+
+    monkeypatch.setattr(staging, "stage_records", note)
+    report = await intake()
+    assert positions == ["line 3", "line 4", "line 5"]
+    assert (report.accepted, report.duplicates, report.rescored) == (2, 2, 1)
+
+
+async def test_a_later_copy_does_not_overtake_a_staged_record(stages, intake, logs):
+    put(logs / "a.json", row(aiJudgeReward=0.1))
+    await stages[0]()
+    put(logs / "b.json", row(aiJudgeReward=0.9))
+    await intake()
+    assert await intake.listed("judge_score") == [0.9]
 
 
 async def test_what_was_staged_outlives_its_file(stages, intake, logs):

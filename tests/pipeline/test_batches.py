@@ -12,6 +12,7 @@ from babylon_rl.pipeline.holdout import choose_evidence
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.recorder import Recording, generate
+from babylon_rl.store import pool_sampling
 from babylon_rl.store.batches import read_members
 from babylon_rl.store.versions import get_version
 from tests.records import START, lines, put, row
@@ -55,6 +56,20 @@ async def test_too_much_data_is_sampled_evenly_from_the_hours(store, configure, 
     batch = await members(store, await save_batch(store, await plan_training(store, settings)))
     assert list(Counter(member.hour for member in batch).values()) == [4, 4, 4]
     assert len({member.scenario_id for member in batch}) > 2
+
+
+async def test_new_groups_come_first_however_old_they_are(store, configure, logs, monkeypatch):
+    monkeypatch.setattr(pool_sampling, "_WINDOWS_SAMPLED_TOGETHER", 1)
+    monkeypatch.setattr(pool_sampling, "_FIRST_PAGE", 1)
+    await log_groups(store, logs, hours=2, groups_an_hour=4)
+    few = await plan_training(
+        store, configure({"readiness.max_trajectories": 8, "readiness.min_groups": 1})
+    )
+    assert few.reason.startswith("More than 5 new groups")
+    await add_placeholder(store, batch_id=await save_batch(store, few))
+    plan = await plan_training(store, configure({"readiness.min_groups": 1}))
+    assert plan.reason.startswith("4 new groups")
+    assert plan.keys[8:] == few.keys
 
 
 async def test_the_simulators_own_logs_are_judged_in_the_simulator(store, settings, logs):

@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import select
 
 from babylon_rl.envs import recorded
+from babylon_rl.ingestion import history
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.readiness import plan_training
 from babylon_rl.rewards import groups, scorer
@@ -72,6 +73,19 @@ async def test_a_large_window_is_loaded_a_page_at_a_time(pipeline, store, monkey
     )
     assert await scored_afresh(pipeline) == at_once
     assert max(loaded) <= 8
+
+
+async def test_a_markets_rows_are_loaded_once_for_all_of_a_windows_pages(pipeline, monkeypatch):
+    asked, load = [], history.window_rows
+
+    def note(db, world, markets, *rest):
+        asked.extend(markets)
+        return load(db, world, markets, *rest)
+
+    monkeypatch.setattr(groups, "PAGE_SIZE", 4)
+    monkeypatch.setattr(history, "window_rows", note)
+    await pipeline(*crowd(), settings=SMALL_GROUPS)
+    assert len(asked) == len(set(asked)) >= 2
 
 
 async def test_a_window_that_was_cut_short_is_finished_by_the_next_run(

@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 
 import pytest
-from sqlalchemy import insert
+from sqlalchemy import insert, select
 
 from babylon_rl import ingest
 from babylon_rl.ingestion.archive import Archiver
@@ -19,8 +19,10 @@ from babylon_rl.store import originals, tables
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.compaction import compact_records
 from babylon_rl.store.disk import disk_use
+from babylon_rl.store.market_pruning import prune_market_rows
 from babylon_rl.store.trajectories import all_keys
-from tests.records import WINDOW, lines, put, row
+from tests.ingestion.markets import world
+from tests.records import START, WINDOW, lines, put, row
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +88,24 @@ async def test_trajectories_and_archives_are_pruned_only_if_asked(
 
     assert (await prune(store, configure({"retention.archive_days": 30})))["archives"] == 1
     assert archiver.storage.names() == []
+
+
+async def test_old_market_rows_are_pruned_but_for_those_of_open_markets(
+    store, settings, configure, logs, archiver
+):
+    still_open = world.market(None, id="32", resolved=False)
+    rows = world.TABLES | {"Market": [world.market(), still_open], "trajectories": [world.BET]}
+    await ingest(store, settings, [world.dump(logs, **rows)])
+    await score(store, settings)
+    await archiver.archive_window(WINDOW)
+    archived = archiver.storage.metadata(WINDOW)
+    assert await prune_market_rows(store, START) == 1  # The price of 09:00.
+    await archiver.archive_window(WINDOW)
+    assert archiver.storage.metadata(WINDOW) == archived
+
+    assert (await prune(store, configure({"retention.trajectory_days": 30})))["market_rows"] == 8
+    async with store.read() as db:
+        assert list(await db.scalars(select(tables.markets.c.market))) == ["32"]
 
 
 async def test_growth_is_the_last_days_share_of_the_size(store, settings, logs):

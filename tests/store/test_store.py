@@ -5,7 +5,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import column, func, insert, select, table, update
+from sqlalchemy import column, delete, insert, select, table, update
 
 from babylon_rl.errors import StoreError
 from babylon_rl.ingestion.catalogue import totals
@@ -14,19 +14,20 @@ from babylon_rl.ingestion.inputs import Input
 from babylon_rl.ingestion.writer import IngestWriter, Reading
 from babylon_rl.settings import load_settings
 from babylon_rl.store import tables
-from babylon_rl.store.database import VERSION_TABLE, open_store
+from babylon_rl.store.database import VERSION_TABLE, migrate, open_store
 from tests import game_database
 from tests.records import row
 
 
 async def test_the_migrations_build_the_tables_that_the_code_uses(store):
     def differences(connection):
-        if store.schema:
-            connection.execute(select(func.set_config("search_path", store.schema, True)))
+        tables.metadata.drop_all(connection)  # A new store is made without the migrations.
+        connection.execute(delete(table(VERSION_TABLE, schema=store.schema)))
+        migrate(connection, store.schema)
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         return compare_metadata(context, tables.metadata)
 
-    async with store.read() as db:
+    async with store.write() as db:
         assert await db.run_sync(differences) == []
     assert (
         ScriptDirectory(Path(tables.__file__).with_name("migrations")).get_current_head()

@@ -3,9 +3,15 @@
 No timestamp can serve as a cursor: a row may commit long after its `createdAt`, and the game
 rewrites rows in place. So the cursor is PostgreSQL's own. It is the oldest transaction that was
 still running when the last read began, and each row's `xmin` says which transaction wrote it.
+
+No index serves that, so finding every row written since the cursor takes a scan of the whole table.
+A large table is therefore swept only once a day. In between, the game's own indexes lead to the
+recent rows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Text, cast, literal_column, text
@@ -15,6 +21,10 @@ from babylon_rl.store.postgres import Postgres
 XMIN = cast(literal_column("t.xmin"), Text)
 """Of a table whose alias is `t`."""
 
+LARGE_TABLE_BYTES = 64 << 20
+SWEEP_EVERY = timedelta(days=1)
+_RECENT = timedelta(hours=6)
+"""How long before the last read a row may be dated, and still be found without a sweep."""
 _XID_RANGE = 2**32
 _DESCRIBE = text("""
     SELECT n.nspname AS schema,
@@ -67,7 +77,43 @@ async def describe(server: Postgres, name: str) -> GameTable | None:
     return GameTable(name, f"{server.name}/{found.schema}.{name}", **found._asdict())
 
 
-def written_since(position: dict[str, Any]) -> ColumnElement[bool]:
-    """Select the rows written since a position. Transaction ids wrap around, like a clock."""
+@dataclass(frozen=True)
+class ReadPlan:
+    """Which of a table's rows to read, and the cursor to store once they have been."""
+
+    conditions: list[ColumnElement[bool]]
+    cursor: dict[str, Any]
+
+
+def plan_read(
+    found: GameTable,
+    cursor: dict[str, Any],
+    dated_since: Callable[[datetime], ColumnElement[bool] | None],
+) -> ReadPlan:
+    """Plan a read of the rows written since a stored cursor: a sweep, or only the recent ones.
+
+    `dated_since` gives a condition on recent rows that an index serves, if the table has one.
+    """
+    now = datetime.now(UTC)
+    position = found.position | {"at": now.isoformat()}
+    swept = cursor.get("swept", {})
+    if swept and found.bytes > LARGE_TABLE_BYTES and now - _time_of(swept) < SWEEP_EVERY:
+        recent = dated_since(_time_of(cursor["read"]) - _RECENT)
+        if recent is not None:
+            return ReadPlan(
+                [recent, *_new_since(found, cursor["read"])], cursor | {"read": position}
+            )
+    # An earlier release kept a table of logs' one position as the whole cursor.
+    return ReadPlan(_new_since(found, swept or cursor), {"read": position, "swept": position})
+
+
+def _time_of(position: dict[str, Any]) -> datetime:
+    return datetime.fromisoformat(position["at"])
+
+
+def _new_since(found: GameTable, position: dict[str, Any]) -> list[ColumnElement[bool]]:
+    """Select the rows written since a position, if it holds. Transaction ids wrap like a clock."""
+    if not found.continues(position):
+        return []
     ahead = (cast(XMIN, BigInteger) + (_XID_RANGE - position["horizon"] % _XID_RANGE)) % _XID_RANGE
-    return ahead < _XID_RANGE // 2  # type: ignore[no-any-return]
+    return [ahead < _XID_RANGE // 2]

@@ -8,9 +8,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from sqlalchemy import (
+    ColumnElement,
     DateTime,
     FromClause,
     Text,
@@ -24,11 +26,12 @@ from sqlalchemy import (
 )
 
 from babylon_rl.ingestion.examine import ExaminedRecord, Examiner
-from babylon_rl.ingestion.game_database.cursor import XMIN, GameTable, describe, written_since
+from babylon_rl.ingestion.game_database.cursor import XMIN, GameTable, describe, plan_read
 from babylon_rl.ingestion.inputs import Input
 from babylon_rl.ingestion.markets.results import conflicting_sources
 from babylon_rl.ingestion.raw_records import split_json
 from babylon_rl.ingestion.validation import too_old
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.ingestion.writer import IngestWriter, Reading
 from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import pages
@@ -41,7 +44,8 @@ TRAJECTORIES = "trajectories"
 OUTCOMES = "market_outcomes"
 
 _IDS_AT_ONCE = 5000
-_ROWS_AT_ONCE = 250
+_ROWS_AT_ONCE = 100
+"""A live row is 100 KB of text, and one emoji makes Python hold it in four times that."""
 _TIME_TO_RESOLVE = timedelta(hours=3)
 
 
@@ -81,8 +85,9 @@ class LogReader:
         async with self.writer.store.read() as db:
             last_read = await read_cursor(db, found.label)
         # Where the cursor does not hold, every id is listed, and the rows' stamps decide.
-        if found.continues(last_read) and last_read["lookback"] == lookback_hours:
-            listing = listing.where(written_since(last_read))
+        is_alike = last_read.get("lookback") == lookback_hours
+        plan = plan_read(found, last_read if is_alike else {}, partial(_recent, rows, found))
+        listing = listing.where(*plan.conditions)
 
         next_page = listing
         while True:
@@ -95,7 +100,7 @@ class LogReader:
 
         await self._withdraw_deleted(found)
         async with self.writer.store.write() as db:
-            await move_cursor(db, found.label, found.position | {"lookback": lookback_hours})
+            await move_cursor(db, found.label, plan.cursor | {"lookback": lookback_hours})
         return True
 
     async def sample_trajectories(self, count: int) -> None:
@@ -169,6 +174,13 @@ class LogReader:
                 await self.writer.write(readings)
 
 
+def _recent(rows: FromClause, found: GameTable, since: datetime) -> ColumnElement[bool] | None:
+    """Return a condition on recent rows that the game's index of `windowId` serves."""
+    if "windowId" not in found.columns:
+        return None
+    return rows.c.windowId.is_(None) | (rows.c.windowId >= Window.containing(since).id)
+
+
 def _as_clause(found: GameTable) -> FromClause:
-    rows = table(found.name, column("id"), column("startTime", DateTime), schema=found.schema)
-    return rows.alias("t")
+    columns: list[Any] = [column("id"), column("startTime", DateTime), column("windowId", Text)]
+    return table(found.name, *columns, schema=found.schema).alias("t")

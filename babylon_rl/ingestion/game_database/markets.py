@@ -1,14 +1,11 @@
-"""Reading the game's market tables.
-
-Finding every row written since the cursor takes a scan of the whole table. A large table is
-therefore swept only once a day. In between, the game's own indexes lead to the recent rows.
-"""
+"""Reading the game's market tables."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -16,7 +13,7 @@ from sqlalchemy import ColumnElement, Text, cast, column, func, literal_column, 
 from sqlalchemy.sql.expression import TableClause
 
 from babylon_rl.ingestion.examine import Examiner
-from babylon_rl.ingestion.game_database.cursor import GameTable, describe, written_since
+from babylon_rl.ingestion.game_database.cursor import GameTable, describe, plan_read
 from babylon_rl.ingestion.inputs import Input
 from babylon_rl.ingestion.markets.rows import TABLES
 from babylon_rl.ingestion.raw_records import read_record
@@ -27,10 +24,6 @@ from babylon_rl.store.postgres import Postgres
 
 logger = logging.getLogger(__name__)
 
-LARGE_TABLE_BYTES = 64 << 20
-SWEEP_EVERY = timedelta(days=1)
-_RECENT = timedelta(hours=6)
-"""How long before the last read a row may be dated, and still be found without a sweep."""
 _ROWS_AT_ONCE = 5000
 
 
@@ -83,21 +76,10 @@ class MarketReader:
         sampled = _recent(source, found, markets, self.since) if self.since else None
         if sampled is not None:
             rows = rows.where(sampled)
-        now = datetime.now(UTC)
         async with self.writer.store.read() as db:
             cursor = await read_cursor(db, found.label)
-
-        position = found.position | {"at": now.isoformat()}
-        start = cursor.get("swept", {})
-        new_cursor = {"read": position, "swept": position}
-        if start and found.bytes > LARGE_TABLE_BYTES and now - _time_of(start) < SWEEP_EVERY:
-            recent = _recent(source, found, markets, _time_of(cursor["read"]) - _RECENT)
-            if recent is not None:
-                rows = rows.where(recent)
-                start = cursor["read"]
-                new_cursor = cursor | {"read": position}
-        if found.continues(start):
-            rows = rows.where(written_since(start))
+        plan = plan_read(found, cursor, partial(_recent, source, found, markets))
+        rows = rows.where(*plan.conditions)
 
         as_json = select(cast(func.row_to_json(literal_column("r")), Text))
         async with self.server.transaction() as db:
@@ -106,7 +88,7 @@ class MarketReader:
                 readings = await asyncio.to_thread(_examine, page, found, self.examiner)
                 await self.writer.write(readings)
         async with self.writer.store.write() as db:
-            await move_cursor(db, found.label, new_cursor)
+            await move_cursor(db, found.label, plan.cursor)
 
 
 def _recent(
@@ -138,7 +120,3 @@ def _examine(page: Sequence[str], found: GameTable, examiner: Examiner) -> list[
 
 def _as_clause(found: GameTable) -> TableClause:
     return table(found.name, *map(column, found.columns), schema=found.schema)
-
-
-def _time_of(position: dict[str, Any]) -> datetime:
-    return datetime.fromisoformat(position["at"])

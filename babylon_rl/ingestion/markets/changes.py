@@ -23,6 +23,11 @@ PRICE_REACH = timedelta(hours=3)
 perpetual is settled an hour later."""
 
 
+def first_time_needed(window: Window) -> datetime:
+    """Return the time of the oldest price or outcome that can bear on a window's scores."""
+    return min(window.previous().start, window.start - PRICE_REACH)
+
+
 async def note_scored_markets(
     db: Connection, window: Window, markets: Iterable[tuple[datetime, str, bool]]
 ) -> None:

@@ -8,6 +8,7 @@ from babylon_rl.ingestion.windows import Window, window_id_of
 from babylon_rl.settings import WindowSettings
 from babylon_rl.store import windows as stored
 from babylon_rl.store.database import Connection, Store
+from babylon_rl.store.hour_totals import count_hours
 from babylon_rl.store.trajectories import TrajectoryFilter, all_hours
 from babylon_rl.store.windows import StoredWindow
 
@@ -28,6 +29,7 @@ async def group_windows(store: Store, settings: WindowSettings) -> list[WindowSt
         changed = await _total_windows(db, hours, settings)
         await stored.save_grouping(db, changed)
         just_closed = await stored.close_windows(db, first_open.start)
+    await count_hours(store)
     return _as_statistics([*changed, *just_closed], settings)
 
 

@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
@@ -21,7 +21,7 @@ from babylon_rl.ingestion.listing import is_database, list_inputs
 from babylon_rl.ingestion.markets.results import describe_conflicts, review_conflicts
 from babylon_rl.ingestion.raw_records import RawRecord, split_json
 from babylon_rl.ingestion.reports import ReadReport
-from babylon_rl.ingestion.writer import IngestWriter, Reading
+from babylon_rl.ingestion.writer import IngestWriter, LaterStages, Reading
 from babylon_rl.settings import IngestSettings
 from babylon_rl.store.call_links import has_served_calls
 from babylon_rl.store.database import Store
@@ -44,19 +44,19 @@ async def read_sources(
     keep_unfinished: bool = False,
     skip: Iterable[Path] = (),
     sample: int | None = None,
-    at_pause: Callable[[], Awaitable[None]] | None = None,
+    later: LaterStages | None = None,
 ) -> ReadReport:
     """Parse the new and changed records of the sources that `choose_sources` returned.
 
     Trajectories are staged for dedupe, and market rows are stored. A record that cannot be read, or
     whose episode is still running, is set aside. Rejects of other settings are staged again.
-    `at_pause` is awaited between transactions of a long read, while the workers go on parsing.
+    With `later`, the next two stages do their work while the workers go on parsing.
     """
     await reopen_chat_rows(store)
     async with store.read() as db:
         digest_calls = await has_served_calls(db)
     examiner = Examiner(ReadOptions(settings.min_call_chars, keep_unfinished, digest_calls))
-    writer = IngestWriter(store, settings, at_pause)
+    writer = IngestWriter(store, settings, later)
     for source in sources:
         if is_database(source):
             await _read_database(source, writer, examiner, sample)

@@ -1,6 +1,7 @@
 """Stage 3: judge each deduped record by its LLM calls and the filters, and accept or reject it."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from babylon_rl.ingestion.calls import link_accepted, link_outstanding
@@ -15,7 +16,7 @@ from babylon_rl.settings import IngestSettings
 from babylon_rl.store import staging
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.originals import decompress
-from babylon_rl.store.records import newest_record_id
+from babylon_rl.store.records import NewRecord, add_records, newest_record_id
 from babylon_rl.store.rejects import add_rejects, copy_rejects_to_records, has_rejects
 from babylon_rl.store.staging import Role, StagedRecord, TrajectoryFacts
 from babylon_rl.store.trajectories import add_summaries, reused_ids, stored_keys
@@ -50,6 +51,40 @@ async def validate_records(
     return report
 
 
+async def accept_unstaged(
+    db: Connection,
+    new: Sequence[NewRecord],
+    settings: IngestSettings,
+    accept_all: bool,
+    report: ValidationReport,
+) -> list[NewRecord]:
+    """Accept the records that are the first of their trajectories and pass, and return the others.
+
+    Nearly all records are such, and staging them would only write each twice. They must have been
+    read under these settings. Copies and rejects are left to the stages.
+    """
+    keys = [key for record in new for key in record.parsed.keys]
+    seen = await stored_keys(db, keys) | await staging.staged_keys(db, keys)
+    accepted: list[NewRecord] = []
+    accepted_facts: list[TrajectoryFacts] = []
+    others: list[NewRecord] = []
+    for record in new:
+        is_first = seen.isdisjoint(record.parsed.keys)
+        seen.add(record.parsed.key)
+        facts = TrajectoryFacts.model_validate_json(record.parsed.facts_json) if is_first else None
+        if facts and (accept_all or _refusal_of(facts, settings) is None):
+            _count_calls(facts, settings.min_call_chars, report)
+            accepted.append(record)
+            accepted_facts.append(facts)
+        else:
+            others.append(record)
+    if accepted:
+        store_records = partial(add_records, db, accepted)
+        with_rejected_copies = await _accept(db, accepted_facts, store_records, report)
+        await merge_copies(db, [], settings, also=with_rejected_copies)
+    return others
+
+
 async def _validate_page(
     db: Connection,
     page: list[StagedRecord],
@@ -76,13 +111,12 @@ async def _validate_page(
             refused.append(_Verdict(record, facts, refusal))
 
     await _reject(db, refused, settings)
-    with_rejected_copies = await _accept(db, accepted)
+    store_records = partial(staging.copy_to_records, db, [item.record.id for item in accepted])
+    accepted_facts = [verdict.facts for verdict in accepted]
+    with_rejected_copies = await _accept(db, accepted_facts, store_records, report)
     report.rescored += await merge_copies(db, copies, settings, also=with_rejected_copies)
     await staging.unstage(db, [record.id for record in page])
-    report.accepted += len(accepted)
     report.duplicates += len(copies)
-    ids = [verdict.facts.summary.trajectory_id for verdict in accepted]
-    report.reused_ids |= await reused_ids(db, ids)
 
 
 async def _facts_of(db: Connection, record: StagedRecord, min_call_chars: int) -> TrajectoryFacts:
@@ -96,13 +130,14 @@ async def _facts_of(db: Connection, record: StagedRecord, min_call_chars: int) -
 
 def _count_calls(facts: TrajectoryFacts, min_call_chars: int, report: ValidationReport) -> None:
     """Count the usable calls, in the summary and in the report."""
-    facts.summary.llm_calls = 0
+    usable = 0
     for call in facts.calls:
         if fault := call_fault(call, min_call_chars):
             report.unusable_calls[fault] += 1
         else:
-            facts.summary.llm_calls += 1
-    report.usable_calls += facts.summary.llm_calls
+            usable += 1
+    facts.summary.llm_calls = usable
+    report.usable_calls += usable
 
 
 def _refusal_of(facts: TrajectoryFacts, settings: IngestSettings) -> RecordError | None:
@@ -129,15 +164,23 @@ async def _reject(db: Connection, refused: Sequence[_Verdict], settings: IngestS
     await add_rejects(db, rejects)
 
 
-async def _accept(db: Connection, accepted: Sequence[_Verdict]) -> set[str]:
+async def _accept(
+    db: Connection,
+    accepted: Sequence[TrajectoryFacts],
+    store_records: Callable[[], Awaitable[None]],
+    report: ValidationReport,
+) -> set[str]:
     """Store new trajectories, and return the keys of those that had copies rejected earlier.
 
     Those copies become records too, since one of them may say never to train on the trajectory.
     """
-    keys = [verdict.record.key for verdict in accepted]
+    summaries = [facts.summary for facts in accepted]
+    keys = [summary.key for summary in summaries]
     last_record_id = await newest_record_id(db)
-    await add_summaries(db, [verdict.facts.summary for verdict in accepted])
+    await add_summaries(db, summaries)
     copied = await copy_rejects_to_records(db, keys) if await has_rejects(db) else set()
-    await staging.copy_to_records(db, [verdict.record.id for verdict in accepted])
-    await link_accepted(db, [verdict.facts for verdict in accepted], last_record_id)
+    await store_records()
+    await link_accepted(db, accepted, last_record_id)
+    report.accepted += len(accepted)
+    report.reused_ids |= await reused_ids(db, [summary.trajectory_id for summary in summaries])
     return copied

@@ -6,6 +6,7 @@ from uuid import uuid4
 
 import pytest
 
+from babylon_rl.ingestion.game_database import cursor
 from babylon_rl.ingestion.game_database import markets as database
 from tests import game_database
 from tests.ingestion.markets.world import (
@@ -80,13 +81,13 @@ async def test_a_market_that_is_rewritten_in_place_scores_again(settle, game):
 
 
 async def test_a_large_tables_backdated_row_waits_for_the_daily_sweep(settle, game, monkeypatch):
-    monkeypatch.setattr(database, "LARGE_TABLE_BYTES", 0)
+    monkeypatch.setattr(cursor, "LARGE_TABLE_BYTES", 0)
     await settle(game)
     recent = price("10:00", 1) | {"timestamp": "2999-01-01T00:00:00"}
     await insert(game, StockPrice=[price("10:15", 120), recent])
     assert await settle(game) == SETTLED
     assert settle.report.market_rows == {"stock_prices": 1}
-    monkeypatch.setattr(database, "SWEEP_EVERY", database.SWEEP_EVERY * 0)
+    monkeypatch.setattr(cursor, "SWEEP_EVERY", cursor.SWEEP_EVERY * 0)
     assert await settle(game) == (FROM_THE_POOL, 20)
 
 

@@ -1,0 +1,78 @@
+"""The stored totals of each hour always say what counting every trajectory would."""
+
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import func, select
+
+from babylon_rl import ingest
+from babylon_rl.operations.forget import forget
+from babylon_rl.pipeline.readiness import plan_training, save_batch
+from babylon_rl.rewards.scoring import score
+from babylon_rl.store import hour_totals, tables
+from babylon_rl.store.disk import prune_trajectories
+from babylon_rl.store.funnel import funnel_counts
+from babylon_rl.store.score_queue import outdate_hours
+from babylon_rl.store.scores import outdate_scores
+from babylon_rl.store.trajectories import all_keys, count_totals
+from tests.records import START, art, lines, put, row
+from tests.versions import add_placeholder
+
+HOUR = timedelta(hours=1)
+
+
+@pytest.fixture
+def assert_exact(store, monkeypatch):
+    async def read(db):
+        totals = (await hour_totals.current_totals(db)).c
+        return Counter(map(tuple, await db.execute(select(*totals))))
+
+    async def check():
+        async with store.read() as db:
+            current = await read(db)
+            with monkeypatch.context() as patch:
+                patch.setattr(hour_totals, "_MOST_HOURS_NAMED", -1)
+                assert current == await read(db)
+            found = await db.scalar(select(func.sum(tables.inputs.c.records)))
+        assert (await funnel_counts(store)).records == found
+        await hour_totals.count_hours(store)
+
+    return check
+
+
+async def test_the_totals_follow_every_kind_of_change(store, configure, logs, assert_exact):
+    settings = configure({"readiness.force": True})
+    records = [row(n, start=START + n // 3 * HOUR, finalPnL=n) for n in range(9)]
+    put(logs / "a.jsonl", lines(*records, art(20), art(21, reward=0.1)))
+
+    async def train():
+        batch_id = await save_batch(store, await plan_training(store, settings))
+        await add_placeholder(store, batch_id=batch_id)
+
+    async def outdate():
+        async with store.write() as db:
+            await outdate_hours(db, [START.replace(minute=0) + HOUR])
+            await outdate_scores(db, (await all_keys(db))[-1:])
+
+    async def move_one():
+        records[0] |= {"windowId": "2025-03-13T01:00", "aiJudgeReward": 0.5}
+        put(logs / "a.jsonl", lines(*records))
+        await ingest(store, settings, [logs])
+
+    for change in (
+        lambda: ingest(store, settings, [logs]),
+        lambda: score(store, settings),
+        move_one,
+        lambda: score(store, settings),
+        train,
+        outdate,
+        lambda: score(store, configure({"rewards.pnl_scale": 3})),
+        lambda: prune_trajectories(store, START - HOUR),
+        lambda: forget(store, settings, "agent-4"),
+    ):
+        await change()
+        await assert_exact()
+    async with store.read() as db:
+        totals = await count_totals(db)
+    assert (totals.trajectories, totals.agents) == (9, 9)
