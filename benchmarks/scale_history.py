@@ -104,6 +104,8 @@ class History:
                 for index in indexes:
                     await db.run_sync(index.create)
             await self._fill_batches(db, settings)
+            if store.schema:  # As autovacuum would have. Without it each hour's count is a scan.
+                await db.execute(text("ANALYZE"))
             await outdate_total(db)
             for name in (compaction.CURSOR, call_links.CURSOR):
                 await pass_over_records(db, name)
