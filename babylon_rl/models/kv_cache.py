@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from babylon_rl.models.prefix_tree.decoder import Cache, can_pack, decode
@@ -63,7 +63,8 @@ def next_token_logits(model: PreTrainedModel, hidden_TH: Tensor) -> Tensor:
     """
     head: Any = model.get_output_embeddings()
     logits_TV: Tensor = head(hidden_TH).float()
-    if hidden_TH.dtype == torch.float32:
+    is_adapted = not isinstance(head, nn.Linear)  # Its logits are then not those of its weight.
+    if hidden_TH.dtype == torch.float32 or is_adapted:
         return logits_TV
     token_TC = logits_TV.topk(_CONTENDERS).indices
     exact_TC = torch.linalg.vecdot(head.weight[token_TC].float(), hidden_TH[:, None].float())

@@ -4,6 +4,7 @@ In bfloat16, torch rearranges a weight in every product, which is much of a pass
 In float32 it calls MKL, which on an AMD CPU leaves AVX-512 unused.
 """
 
+from copy import deepcopy
 from typing import Any, cast
 
 import torch
@@ -27,6 +28,12 @@ class PrepackedLinear(nn.Linear):
             return super().forward(input)
         linear = torch.ops.mkldnn._linear_pointwise
         return cast(Tensor, linear(input, self.prepacked, self.bias, "none", [], ""))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Linear:
+        """Return a plain layer. PEFT copies one in order to load an adapter's weights into it."""
+        plain = nn.Linear(self.in_features, self.out_features, device="meta")
+        plain.weight, plain.bias = deepcopy((self.weight, self.bias), memo)
+        return plain
 
 
 def prepack(model: PreTrainedModel) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from babylon_rl.errors import ModelError, SettingsError, UnavailableError
 from babylon_rl.game.chat import Prompt
@@ -16,7 +17,7 @@ from babylon_rl.models.local import LocalModel
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import serve_arguments, vllm_url
 from babylon_rl.processes import free_port
-from babylon_rl.settings import TrainingSettings, VllmSettings, load_settings
+from babylon_rl.settings import HardwareSettings, TrainingSettings, VllmSettings, load_settings
 from tests import tiny, vllm_stand_in
 
 PROMPTS = [Prompt("s", "a long and rambling question"), Prompt("s", "why?"), Prompt("t", "why?")]
@@ -90,6 +91,32 @@ def test_adapters_come_and_go_beside_each_other(tiny_model, tmp_path):
     local.unload("a")
     local.load("b", tmp_path / "b")
     assert (local.probe(None), local.probe("b")) == (base, second)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ],
+)
+@torch.no_grad()
+def test_an_adapter_may_change_the_head(changed, tiny_model, tmp_path):
+    adapted = get_peft_model(tiny.model(), LoraConfig(r=4, **changed))
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight += 0.2 * torch.randn_like(weight)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    local = LocalModel(tiny_model, HardwareSettings(dtype="bfloat16"))
+    base = local.probe(None)
+    local.load("head", tmp_path)
+    (reply,) = local.answer("head", PROMPTS[:1], Sampling(8))
+    logits = adapted(torch.tensor([reply.prompt + reply.tokens[:-1]])).logits[0]
+    expected = logits[-len(reply.tokens) :].log_softmax(-1)[range(len(reply.tokens)), reply.tokens]
+    assert reply.logprobs == pytest.approx(expected.tolist(), abs=0.25)
+    assert local.probe(None) == base
+    local.unload("head")
+    assert local.probe(None) == base
 
 
 @pytest.mark.parametrize("has_another", [False, True])
