@@ -77,7 +77,7 @@ def _profile_row(settings: JobSettings) -> dict[str, Any]:
         "vllm": vllm_share,
         "total": needs.total + vllm_share,
         "card": card,
-        "fits": fits(rolls_out=settings.training.mode != "offline"),
+        "fits": fits(rolls_out=settings.training.rolls_out),
         "fits_online": fits(rolls_out=True),
         "host": estimates.host_memory(settings) if hardware.gpus else None,
         "decisions_per_hour": estimates.decisions_per_hour(settings),

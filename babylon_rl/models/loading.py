@@ -82,7 +82,8 @@ def _dtype(hardware: HardwareSettings, config: PreTrainedConfig) -> str:
         return hardware.dtype
     is_plain_cpu = not hardware.gpus and hardware.quantisation == "none"
     gains = is_plain_cpu and cpu_has_bfloat16() and config.dtype == torch.bfloat16
-    return "bfloat16" if gains else "float32"
+    # Our attention on a CPU rounds its scores, and the biases of Qwen2's keys make them very large.
+    return "bfloat16" if gains and config.model_type != "qwen2" else "float32"
 
 
 def _check_architecture(name: str, config: PreTrainedConfig) -> None:

@@ -122,6 +122,11 @@ class TrainingSettings(Section):
         """Return `stakes` as numbers."""
         return [float(share) for share in comma_separated(self.stakes)]
 
+    @property
+    def rolls_out(self) -> bool:
+        """Tell whether our own trainer samples fresh replies, for which it can use vLLM."""
+        return self.mode != "offline" or (self.objective == "sampled" and self.engine == "native")
+
     @model_validator(mode="after")
     def _engine_suits_the_objective(self) -> Self:
         if self.engine == "trl" and (self.objective, self.mode) != ("sampled", "offline"):
@@ -176,8 +181,8 @@ class HardwareSettings(Section):
     weights that are not quantised."""
     dtype: Literal["auto", "float32", "bfloat16"] = "float32"
     """The type of the base model's weights. With `auto`, which the `cpu` profile sets, it is
-    bfloat16 on a CPU that has instructions for it, if the weights were saved in it. Otherwise it is
-    float32."""
+    bfloat16 on a CPU that has instructions for it, if the weights were saved in it and the model is
+    no Qwen2. Otherwise it is float32."""
     quantisation: Literal["none", "8bit", "4bit"] = "none"
     """The base model's weights can be held in 8 or 4 bits, to save memory."""
     gradient_checkpointing: bool = False

@@ -40,7 +40,7 @@ def run_job(job: Job, folder: Path) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     settings = job.settings
     sharing_cards = settings.model_copy(update={"vllm": settings.vllm.beside_training()})
-    server = nullcontext() if settings.training.mode == "offline" else vllm_url(sharing_cards)
+    server = vllm_url(sharing_cards) if settings.training.rolls_out else nullcontext()
     with server as job.vllm_url, tracked(folder, settings) as wandb_run_id:
         while not (folder / "result.json").exists():
             job.write(folder)

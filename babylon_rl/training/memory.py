@@ -50,7 +50,7 @@ def visible_cards(hardware: HardwareSettings) -> list[float]:
 def check_hardware(settings: JobSettings, cards: list[float]) -> None:
     """Refuse what cannot run on this machine, before any weights are downloaded."""
     hardware, vllm = settings.hardware, settings.vllm
-    rolls_out = settings.training.mode != "offline"
+    rolls_out = settings.training.rolls_out
     has_vllm = bool(vllm.url or vllm.command)
     wanted = max(hardware.gpus, vllm.tensor_parallel) if hardware.gpus else 0
     if wanted > len(cards):

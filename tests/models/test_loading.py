@@ -3,11 +3,28 @@ import torch
 from transformers import AutoConfig
 
 from babylon_rl.errors import ModelError
-from babylon_rl.models import local
+from babylon_rl.models import loading, local
 from babylon_rl.models.loading import load_base
 from babylon_rl.settings import HardwareSettings, TrainingSettings
 from babylon_rl.training.learner import add_lora
 from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("architecture", "saved", "chosen"),
+    [
+        ("llama", torch.bfloat16, torch.bfloat16),
+        ("llama", torch.float32, torch.float32),
+        ("qwen2", torch.bfloat16, torch.float32),
+    ],
+)
+def test_auto_takes_bfloat16_only_where_it_is_safe(
+    architecture, saved, chosen, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loading, "cpu_has_bfloat16", lambda: True)
+    tiny.model(architecture).to(saved).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert load_base(str(tmp_path), HardwareSettings(dtype="auto"))[0].dtype == chosen
 
 
 def test_a_4bit_base_passes_the_same_gradient_back_on_every_cpu(tmp_path, monkeypatch):

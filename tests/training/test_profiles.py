@@ -64,6 +64,7 @@ def test_a_shape_counts_what_the_model_and_its_adapter_hold(name, tmp_path):
         ({"profile": "l40-4gpu", "training.mode": "hybrid"}, [44] * 4, "cannot roll out"),
         ({"training.lora_rank": 32, "vllm.url": "http://127.0.0.1:1"}, [], "vLLM's limit"),
         (FOUR_CARDS | {"training.mode": "online"}, [44] * 4, "quantisation=fp8"),
+        (FOUR_CARDS | {"training.objective": "sampled"}, [44] * 4, "quantisation=fp8"),
         (FOUR_CARDS | {"vllm.memory_share": 0.3}, [44] * 4, "for the benchmark"),
         (
             {

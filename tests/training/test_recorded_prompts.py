@@ -9,11 +9,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle, unbundle
-from babylon_rl.errors import SettingsError
+from babylon_rl.errors import SettingsError, TrainingError
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.models.chat import ChatFormat
+from babylon_rl.training.job import Job
+from babylon_rl.training.launch import run_job
 from babylon_rl.training.learner import load_learner
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.rollouts import Rollouts
@@ -77,6 +79,15 @@ def test_an_engine_learns_from_fresh_replies_and_saves_a_plain_adapter(
     assert len(metrics["unreached"]) == 2
     before, after = (chance_of_a_low_token(tiny_model, it) for it in (parent, tmp_path / "adapter"))
     assert after > before + 0.02
+
+
+def test_the_replies_come_from_vllm_if_there_is_one(tiny_model, tmp_path, vllm, in_process):
+    changes = {"vllm.url": vllm.url, "online.group_size": 2, "training.max_steps": 1}
+    settings = lessons.settings(tiny_model, SAMPLED | changes).for_job()
+    replays = bundle([RecordedPrompt(replay({"markets": {"31": market()}}))])
+    with pytest.raises(TrainingError, match="unchanged"):  # A tiny model writes no trade.
+        run_job(Job(settings=settings, groups=[], replays=replays), tmp_path / "job")
+    assert "v1/chat/completions" in dict(vllm.requests)
 
 
 def test_long_prompts_are_shortened_to_leave_room_for_a_long_reply(tiny_model, tmp_path):
