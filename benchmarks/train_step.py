@@ -6,8 +6,10 @@ counts, and its memory is measured there. Generation and the optimizer are left 
 
 The floor is the arithmetic that no method can skip, over the rate of a large matrix product. That
 is 4 x parameters for each distinct token, the head for each that predicts a reply, and 12 x the
-attention's width for each pair of a token and one that it sees. Memory is the peak of tensors
-allocated in the pass, beyond the weights.
+attention's width for each pair of a token and one that it sees. It leaves out the experts that a
+token does not use, the gradient of the embeddings, and all of the last layer but its keys and
+values where no reply is predicted. Memory is the peak of tensors allocated in the pass, beyond the
+weights.
 
 `floor_share` takes that product's best rate after the step. On a shared machine the rate swings, so
 on a CPU the product is also timed every few seconds during our step, whose clock stops meanwhile.
@@ -151,16 +153,34 @@ def seconds_beside(
     return total - sum(products[1:]), fmean(products)
 
 
-def floor_in_products(model, samples: list[Sample]) -> float:
-    """Return the floor's arithmetic, as a number of large products."""
-    layers = model.get_decoder().layers.named_parameters()
-    body = sum(weight.numel() for name, weight in layers if "lora_" not in name)
-    row, config = MicroBatch.of(samples), model.config
-    weights = body * len(row.tree.tokens)
-    weights += model.get_output_embeddings().weight.numel() * len(set(row.predictors))
-    width = config.num_attention_heads * model.get_decoder().layers[0].self_attn.head_dim
-    pairs = sum(position + 1 for position in row.tree.positions)
-    return (4 * weights + 12 * width * pairs * config.num_hidden_layers) / (2 * SQUARE**3)
+def weights_used(config, *modules: torch.nn.Module) -> float:
+    """Return how many of these modules' frozen weights one token is multiplied by."""
+    total = 0.0
+    for module in modules:
+        for name, weight in module.named_parameters():
+            if ".experts" in name:
+                total += weight[0].numel() * config.num_experts_per_tok
+            elif "lora_" not in name and weight.ndim > 1:
+                total += weight.numel()
+    return total
+
+
+def floor_flops(model, samples: list[Sample]) -> float:
+    """Return the floor's arithmetic."""
+    *lower, last = model.get_decoder().layers
+    first, top = lower[0].self_attn, last.self_attn
+    weights = partial(weights_used, model.config)
+    row = MicroBatch.of(samples)
+    seen = [position + 1 for position in row.tree.positions]
+    predictors = set(row.predictors)
+
+    keys_and_values = weights(top.k_proj, top.v_proj)
+    per_token = 4 * (weights(*lower) + keys_and_values)
+    per_token -= 2 * weights(first.q_proj, first.k_proj, first.v_proj)
+    per_predictor = 4 * (weights(last, model.get_output_embeddings()) - keys_and_values)
+    pairs = len(lower) * sum(seen) + sum(seen[node] for node in predictors)
+    per_pair = 12 * model.config.num_attention_heads * top.head_dim
+    return per_token * len(seen) + per_predictor * len(predictors) + per_pair * pairs
 
 
 def trl_runs(trl: GRPOTrainer, samples: list[Sample]) -> tuple[dict[int, Callable], int]:
@@ -180,7 +200,7 @@ def against_floor(gradient: Gradient, samples: list[Sample], repeats: int) -> di
     step = partial(gradient.compute, samples)
     fastest, product_during = min(seconds_beside(step, product) for _ in range(repeats))
     product_after = min(seconds(product) for _ in range(5))
-    floor = floor_in_products(gradient.model, samples)
+    floor = floor_flops(gradient.model, samples) / (2 * SQUARE**3)
     return {
         "seconds": fastest,
         "floor_share": floor * product_after / fastest,
