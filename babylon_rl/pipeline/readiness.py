@@ -3,16 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from functools import partial
 
 from babylon_rl.game.causes import describe
+from babylon_rl.ingestion.markets.changes import first_time_needed
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.holdout import held_out_from
 from babylon_rl.settings import Settings
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import live_version
+from babylon_rl.store.market_pruning import markets_pruned_before
 from babylon_rl.store.pool_sampling import PoolGroup, PoolSampler
 from babylon_rl.store.scores import DropReason
 from babylon_rl.store.states import DISTRUSTED
@@ -50,6 +53,7 @@ _WHY_NOT_NEW = {
     "other_archetype": "of another archetype",
     "other_window": "outside the windows that were asked for",
     "held_out": "held out for the gate",
+    "pruned": "older than retention.trajectory_days",
     "unscored": "in an open window, or not scored yet",
     "inherited": "already learnt by the model that training would start from",
     "tried": "trained on by an earlier candidate",
@@ -177,7 +181,7 @@ def _fill_batch(
 
 
 async def _pool(store: Store, settings: Settings) -> TrainingPool:
-    """Return the archetype's windows that were asked for, less those held out for the gate."""
+    """Return the archetype's windows that were asked for, less those held out or pruned."""
     first, last = settings.readiness.first_window, settings.readiness.last_window
     hours = settings.windows.hours
     return TrainingPool(
@@ -185,7 +189,25 @@ async def _pool(store: Store, settings: Settings) -> TrainingPool:
         start=Window.from_id(first, hours).start if first else None,
         end=Window.from_id(last, hours).end if last else None,
         held_out_from=await held_out_from(store, settings),
+        pruned_before=await _first_unpruned_hour(store, settings),
     )
+
+
+async def _first_unpruned_hour(store: Store, settings: Settings) -> datetime | None:
+    """Return the start of the first window that still has its market rows, if any were pruned.
+
+    Once the retention is unset, no window is left out, since its rows may have been ingested again.
+    """
+    if settings.retention.trajectory_days is None:
+        return None
+    async with store.read() as db:
+        first_kept = await markets_pruned_before(db)
+    if first_kept is None:
+        return None
+    window = Window.containing(first_kept, settings.windows.hours)
+    while first_time_needed(window) < first_kept:
+        window = Window(window.end, window.hours)
+    return window.start
 
 
 async def _affordable(store: Store, settings: Settings) -> float:

@@ -35,9 +35,6 @@ async def prune_market_rows(store: Store, before: datetime) -> int:
     async with store.read() as db:
         old = (await db.execute(closed.distinct())).all()
         scopes = await folders_holding(db, Content.MARKETS)
-    async with store.write() as db:
-        latest = max(before, await markets_pruned_before(db) or before)
-        await move_cursor(db, _PRUNED, {"before": latest.isoformat()})
     pruned = 0
     for page in pages(old, _MARKETS_AT_ONCE):
         async with store.write() as db:
@@ -45,11 +42,14 @@ async def prune_market_rows(store: Store, before: datetime) -> int:
                 for scope, market in page:
                     its_rows = delete(table).where(table.c.scope == scope, table.c.market == market)
                     pruned += (await db.execute(its_rows)).rowcount
+            await _note_pruned(db, before)
     for scope in scopes:
         async with store.write() as db:
             for time in (stock_prices.c.time, market_outcomes.c.hour):
                 older = delete(time.table).where(time.table.c.scope == scope, time < before)
                 pruned += (await db.execute(older)).rowcount
+            if pruned:
+                await _note_pruned(db, before)
     return pruned
 
 
@@ -57,3 +57,8 @@ async def markets_pruned_before(db: Connection) -> datetime | None:
     """Return the time before which market rows have been pruned, if they ever were."""
     cursor = await read_cursor(db, _PRUNED)
     return datetime.fromisoformat(cursor["before"]) if cursor else None
+
+
+async def _note_pruned(db: Connection, before: datetime) -> None:
+    latest = max(before, await markets_pruned_before(db) or before)
+    await move_cursor(db, _PRUNED, {"before": latest.isoformat()})

@@ -38,6 +38,8 @@ class TrainingPool:
     end: datetime | None = None
     held_out_from: datetime | None = None
     """Unlike `end`, this leaves trajectories with no time in the pool."""
+    pruned_before: datetime | None = None
+    """Earlier hours have lost their market rows, so their trades cannot be replayed."""
 
 
 class Novelty(StrEnum):
@@ -87,6 +89,8 @@ def in_pool(kind: Columns, pool: TrainingPool) -> list[ColumnElement[bool]]:
         conditions.append(kind.archetype == pool.archetype)
     if pool.held_out_from:
         conditions.append(kind.hour.is_(None) | (kind.hour < pool.held_out_from))
+    if pool.pruned_before:
+        conditions.append(kind.hour.is_(None) | (kind.hour >= pool.pruned_before))
     return conditions
 
 
@@ -120,6 +124,7 @@ async def count_not_new(
         (is_other, "other_archetype"),
         (~func.coalesce(and_(true(), *_in_windows(kind, pool)), false()), "other_window"),
         (kind.hour >= pool.held_out_from if pool.held_out_from else false(), "held_out"),
+        (kind.hour < pool.pruned_before if pool.pruned_before else false(), "pruned"),
         (kind.rules.is_(None), "unscored"),
     )
     why_no_signal = case(

@@ -12,6 +12,7 @@ from babylon_rl.ingestion.archive_files import fetch_archive
 from babylon_rl.ingestion.catalogue import read_originals, read_trajectories
 from babylon_rl.ingestion.stages.group import window_statistics
 from babylon_rl.operations.retention import prune
+from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.play import play
@@ -106,6 +107,23 @@ async def test_old_market_rows_are_pruned_but_for_those_of_open_markets(
     assert (await prune(store, configure({"retention.trajectory_days": 30})))["market_rows"] == 8
     async with store.read() as db:
         assert list(await db.scalars(select(tables.markets.c.market))) == ["32"]
+
+
+async def test_a_kept_trajectory_is_not_trained_on_once_its_markets_are_pruned(
+    store, configure, logs
+):
+    keeping = {"retention.trajectory_days": 30, "readiness.force": True}
+    settings = configure(keeping | {"training.objective": "exact", "benchmark.holdout_share": 0})
+    await prune(store, settings)  # With nothing to delete, it keeps no old logs from training.
+    await ingest(store, settings, [world.dump(logs, **world.TABLES, trajectories=[world.BET])])
+    await score(store, settings)
+    plan = await plan_training(store, settings)
+    assert plan.ready
+    await save_batch(store, plan)
+
+    assert (await prune(store, settings))["trajectories"] == 0
+    plan = await plan_training(store, settings)
+    assert (plan.ready, plan.causes) == (False, {"pruned": 1})
 
 
 async def test_growth_is_the_last_days_share_of_the_size(store, settings, logs):
