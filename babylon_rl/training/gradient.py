@@ -63,12 +63,19 @@ class Gradient:
     """Computes a step's gradient, which is the same however the work is divided."""
 
     def __init__(
-        self, model: PreTrainedModel, row_tokens: int, online: OnlineSettings, ranks: Ranks
+        self,
+        model: PreTrainedModel,
+        row_tokens: int,
+        online: OnlineSettings,
+        ranks: Ranks,
+        *,
+        quantised_sampler: bool = False,
     ) -> None:
         self.model = model
         self.row_tokens = row_tokens
         self.online = online
         self.ranks = ranks
+        self._is_quantised = quantised_sampler or getattr(model, "is_quantized", False)
         self._lockstep = Lockstep(model, ranks)
         self.weights: list[Tensor] = [
             weight for weight in model.parameters() if weight.requires_grad
@@ -242,7 +249,7 @@ class Gradient:
         stats.ratio += (logprob_N - sampled_N).exp().sum().item()
         stats.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()
         clip, kl_weight = self.online.clip, self.online.kl_weight
-        if getattr(self.model, "is_quantized", False):
+        if self._is_quantised:
             # vLLM rounds the weights in another way, so the ratio measures that and not an update.
             # A clip would silence the tokens where they differ. This is truncated importance
             # sampling, which weighs those tokens instead.

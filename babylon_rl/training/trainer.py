@@ -60,7 +60,13 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     steps = with_rollouts(logged, settings)
     if not steps:
         raise nothing_to_train(encoder)
-    gradient = Gradient(learner.model, training.row_tokens, settings.online, ranks)
+    gradient = Gradient(
+        learner.model,
+        training.row_tokens,
+        settings.online,
+        ranks,
+        quantised_sampler=settings.vllm.quantisation != "none",
+    )
     optimizer = Optimizer(gradient.weights, len(steps), training)
     validator = Validator(encode_trees(work.validation, encoder), gradient, training.patience)
     revision = learner.adapter.active_peft_config.revision

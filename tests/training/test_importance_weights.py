@@ -1,0 +1,31 @@
+"""Fresh replies from a sampler whose weights are rounded unlike the trainer's."""
+
+import torch
+
+from babylon_rl.settings import OnlineSettings
+from babylon_rl.training.gradient import Gradient
+from babylon_rl.training.logprobs import unpacked_logprobs
+from babylon_rl.training.packing import MicroBatch
+from babylon_rl.training.ranks import Ranks
+from babylon_rl.training.samples import Sample
+from tests import tiny
+
+PROMPT, REPLY = (1, 2, 3), (4, 5)
+
+
+def gradient_at(log_ratio, **options):
+    model, _ = tiny.adapted()
+    logprobs, _ = unpacked_logprobs(model, MicroBatch.of([Sample(PROMPT, REPLY, 1)]))
+    sampled = tuple((logprobs - log_ratio).tolist())
+    gradient = Gradient(model, 100, OnlineSettings(kl_weight=0), Ranks(), **options)
+    gradient.compute([Sample(PROMPT, REPLY, 1, logprobs=sampled, fresh=True)])
+    return torch.cat([weight.grad.flatten() for weight in gradient.weights])
+
+
+def test_with_the_same_weights_a_large_ratio_is_clipped():
+    assert not gradient_at(3).any()
+
+
+def test_from_a_quantised_sampler_a_large_ratio_counts_double():
+    weighted = gradient_at(3, quantised_sampler=True)
+    torch.testing.assert_close(weighted, 2 * gradient_at(0), atol=1e-5, rtol=1e-3)
