@@ -112,7 +112,7 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 
 @pytest.mark.learning
 def test_with_only_the_games_database_the_real_model_is_promoted_by_replay(postgres):
-    """To keep it short, a prompt has one market, and the hours before the holdout are thinned."""
+    """To keep it short, a prompt has one market, the older hours are thinned, and steps are few."""
     played = play(LiveOptions(seed=21, hours=240, decisions=2900, markets=1))
     rows = sorted(played.tables["trajectories"], key=lambda row: row["startTime"])
     older = len(rows) * 4 // 5
@@ -120,7 +120,7 @@ def test_with_only_the_games_database_the_real_model_is_promoted_by_replay(postg
     url = asyncio.run(postgres.new_database())
     asyncio.run(write_database(played, Postgres(url, "DATABASE_URL")))
 
-    result = command("run", "--profile", "cpu", DATABASE_URL=url)
+    result = command("run", "--profile", "cpu", "--steps", "140", DATABASE_URL=url)
 
     print(result["reason"], result["pnl"])
     assert (result["outcome"], result["evidence"]) == ("promoted", "replay")
