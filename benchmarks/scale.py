@@ -8,7 +8,8 @@ The history is one scored hour of compact prompts, copied in bulk to the hours b
 lineage of 200 versions, whose newest is collecting evidence. `scale_history.py` makes it.
 
 Memory is the peak resident size of our process, without PostgreSQL's. It fails if a ratio, the
-memory or the stored share is over its limit.
+memory or the stored share is over its limit. The simulator holds the tenfold hour in memory, which
+takes over 21 GB, so give `--no-tenfold` on a smaller machine.
 """
 
 import argparse

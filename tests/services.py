@@ -175,10 +175,11 @@ def chromium():
 @contextmanager
 def web_app(app):
     """Serves an ASGI app from a thread, and yields its URL."""
-    server = uvicorn.Server(uvicorn.Config(app, port=(port := free_port()), log_level="error"))
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_level="error"))
     (thread := Thread(target=server.run, daemon=True)).start()
     try:
         until(lambda: server.started)
+        _, port = server.servers[0].sockets[0].getsockname()
         yield f"http://127.0.0.1:{port}"
     finally:
         server.should_exit = True
