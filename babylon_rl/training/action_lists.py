@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from babylon_rl.envs.replay import ReplayEnv
@@ -86,7 +87,7 @@ class LoggedPrompt:
     bonus: float = 0.0
     """What the judge and the user's own reward add to the logged reply."""
 
-    @property
+    @cached_property
     def wealth(self) -> float:
         """Return the balance plus what the holdings cost, since the balance alone may be cents."""
         costs = (
