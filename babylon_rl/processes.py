@@ -74,11 +74,15 @@ def exit_with_supervisor() -> None:
 
 
 def thread_variables() -> dict[str, str]:
-    """Return the variable that makes torch's threads sleep while they wait, unless it is set.
+    """Return the variables that make torch's waiting threads spin briefly, and then sleep.
 
-    By default they spin. On a busy machine that takes the core from the very thread they wait for.
+    By default they spin for long. On a busy machine that takes the core from the very thread they
+    wait for. If they sleep at once, waking them costs as much as a small product does. A user who
+    has set a wait policy keeps it.
     """
-    return {"OMP_WAIT_POLICY": os.getenv("OMP_WAIT_POLICY") or "PASSIVE"}
+    if os.getenv("OMP_WAIT_POLICY"):
+        return {}
+    return {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": os.getenv("GOMP_SPINCOUNT") or "10000"}
 
 
 def allocator_variables() -> dict[str, str]:

@@ -6,6 +6,7 @@ ENV PATH=/opt/babylon/bin:$PATH \
     HF_HOME=/data/huggingface \
     DO_NOT_TRACK=1 \
     OMP_WAIT_POLICY=PASSIVE \
+    GOMP_SPINCOUNT=10000 \
     PYTHONUNBUFFERED=1 \
     UV_COMPILE_BYTECODE=1 \
     UV_NO_CACHE=1

@@ -119,11 +119,13 @@ def test_the_signal_that_killed_one_of_several_ranks_is_named(tmp_path, monkeypa
         start(tmp_path / "job", lessons.settings("any", {"hardware.cpu_ranks": 2}), 1)
 
 
-def test_a_ranks_threads_do_not_spin(tmp_path, monkeypatch):
-    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    monkeypatch.setattr(launch, "_WORKER", ["printenv", "OMP_WAIT_POLICY"])
+@pytest.mark.parametrize(("policy", "seen"), [("", "PASSIVE 10000"), ("ACTIVE", "ACTIVE")])
+def test_a_ranks_threads_spin_briefly_unless_told_otherwise(tmp_path, monkeypatch, policy, seen):
+    monkeypatch.setenv("OMP_WAIT_POLICY", policy)
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.setattr(launch, "_WORKER", ["sh", "-c", "echo $OMP_WAIT_POLICY $GOMP_SPINCOUNT"])
     launch.run_ranks(tmp_path, lessons.settings("any").for_job())
-    assert (tmp_path / "rank-0.log").read_text() == "PASSIVE\n"
+    assert (tmp_path / "rank-0.log").read_text().strip() == seen
 
 
 @pytest.mark.parametrize(("minutes", "is_cut"), [(1e-9, True), (40, False)])
