@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 
 import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
 from babylon_rl import ingest, load_settings, open_store
 from babylon_rl.game.replies import read_reply
@@ -61,8 +63,11 @@ FIRST_STEPS = {
     "training.learning_rate": 1e-3,
     "training.gradient_history": 0,
 }
+# Only some objectives can stop early on held-out markets, so here none does.
+TO_THE_LAST_MINUTE = {"training.repeat_budget_tokens": 10**7, "training.validation_share": 0}
 TRL_TIME = 5
 LONG_SHOT = 0.25
+REPLY_TOKENS = 48
 UNSEEN_SEEDS_FROM = 10_000
 
 
@@ -87,50 +92,83 @@ def train(folder, name, overrides, parent=None):
     return folder / name / "adapter", cost
 
 
+def our_replies(settings, adapter, prompts, sampling):
+    model = LocalModel(settings.training.base_model, settings.hardware)
+    model.load("trained", adapter)
+    return [reply.text for reply in model.answer("trained", prompts, sampling)]
+
+
+def peft_replies(settings, adapter, prompts):
+    """Answer greedily with PEFT and transformers alone."""
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="auto")
+    tokenizer = AutoTokenizer.from_pretrained(settings.training.base_model, padding_side="left")
+    chats = [
+        [{"role": "system", "content": prompt.system}, {"role": "user", "content": prompt.user}]
+        for prompt in prompts
+    ]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    output = model.generate(**inputs, max_new_tokens=REPLY_TOKENS, do_sample=False)
+    written = output[:, inputs["input_ids"].shape[1] :]
+    return tokenizer.batch_decode(written, skip_special_tokens=True)
+
+
+def is_losing_long_shot(truth, trade):
+    chance = truth.board.quote(trade.market, True).price
+    price = chance if trade.side.is_yes else 1 - chance
+    return price < LONG_SHOT and truth.expected_profit(trade) < 0
+
+
 def measure(truths, replies):
+    """Return the share of the oracle, and the share of the prompts at which each thing happened."""
     intents = [read_reply(reply, RULES) for reply in replies]
     social = [it for it in intents if it and not it.order and not it.action.ends_tick]
     trades = [truth.trade_in(reply) for truth, reply in zip(truths, replies, strict=True)]
-    prices = []
-    for truth, trade in zip(truths, trades, strict=True):
-        if trade:
-            chance = truth.board.quote(trade.market, True).price
-            prices.append(chance if trade.side.is_yes else 1 - chance)
+    made = [(truth, trade) for truth, trade in zip(truths, trades, strict=True) if trade]
+    no_edge = sum(truth.best_trade() is None for truth in truths)
+    needless = sum(truth.best_trade() is None for truth, _ in made)
     return {
         "share_of_oracle": share_of_oracle(truths, trades),
-        "trades": len(prices) / len(truths),
+        "trades": len(made) / len(truths),
+        "trades_where_no_edge": needless / no_edge if no_edge else None,
+        "losing_long_shots": sum(is_losing_long_shot(*bet) for bet in made) / len(truths),
         "social": len(social) / len(truths),
         "unreadable": intents.count(None) / len(truths),
-        "long_shots": sum(price < LONG_SHOT for price in prices) / len(truths),
     }
+
+
+def unseen_truths(world, seed, count):
+    """Play another world. A popular market is left out, so those prompts are the plain world's."""
+    options = WORLDS[world] | {"popular_share": 0}
+    return play(LiveOptions(seed=UNSEEN_SEEDS_FROM + seed, decisions=count, **options)).truths
 
 
 def compare(folder, world, seed, args):
     write_folder(
         play(LiveOptions(seed=seed, decisions=args.prompts, **WORLDS[world])), folder / "logs"
     )
-    unseen = LiveOptions(seed=UNSEEN_SEEDS_FROM + seed, decisions=args.unseen, **WORLDS[world])
-    truths = play(unseen).truths
+    truths = unseen_truths(world, seed, args.unseen)
+    prompts = [truth.prompt for truth in truths]
     yield {"method": "logged agents", **measure(truths, [truth.reply for truth in truths])}
 
     common = {"training.seed": seed, "benchmark.holdout_hours": 0, "readiness.force": True}
-    if not args.first_run:
-        common |= {"training.repeat_budget_tokens": 10**7, "training.max_passes": args.passes}
-    common |= dict(setting.split("=", 1) for setting in args.set)
-    start = None if args.first_run else train(folder, "start", common | FIRST_STEPS)[0]
-    for method in ["exact"] if args.first_run else args.method or METHODS:
-        overrides = common | METHODS[method]
-        if not args.first_run:
-            overrides["training.minutes"] = args.minutes * (TRL_TIME if method == "trl" else 1)
-        adapter, cost = train(folder, method, overrides, start)
-        settings = load_settings(common, ambient=False)
-        model = LocalModel(settings.training.base_model, settings.hardware)
-        model.load(method, adapter)
-        replies = model.answer(
-            method, [truth.prompt for truth in truths], Sampling(48, args.temperature, seed)
-        )
-        figures = measure(truths, [reply.text for reply in replies])
-        yield {"method": method, **cost, **figures}
+    changes = dict(setting.split("=", 1) for setting in args.set)
+    settings = load_settings(common | changes, ambient=False)
+    if args.first_run:
+        adapter, cost = train(folder, "exact", common | changes)
+        replies = peft_replies(settings, adapter, prompts)
+        yield {"method": "exact, in plain PEFT", **cost, **measure(truths, replies)}
+        return
+
+    common |= TO_THE_LAST_MINUTE | {"training.max_passes": args.passes}
+    start, _ = train(folder, "start", common | FIRST_STEPS)
+    for method in args.method or METHODS:
+        minutes = {"training.minutes": args.minutes * (TRL_TIME if method == "trl" else 1)}
+        adapter, cost = train(folder, method, common | minutes | METHODS[method] | changes, start)
+        sampling = Sampling(REPLY_TOKENS, args.temperature, seed)
+        replies = our_replies(settings, adapter, prompts, sampling)
+        yield {"method": method, **cost, **measure(truths, replies)}
 
 
 if __name__ == "__main__":
@@ -139,9 +177,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("--method", action="append", choices=METHODS, help="default: all")
     parser.add_argument("--world", action="append", choices=WORLDS, help="default: the first two")
-    parser.add_argument("--seed", action="append", type=int, help="default: 11, 12 and 13")
+    parser.add_argument("--seed", action="append", type=int, help="default: 21, 22 and 23")
     parser.add_argument("--prompts", type=int, default=700, help="to train on")
-    parser.add_argument("--unseen", type=int, default=200, help="prompts to measure on")
+    parser.add_argument("--unseen", type=int, default=150, help="prompts to measure on")
     parser.add_argument("--minutes", type=float, default=6, help="the most for each method")
     parser.add_argument("--passes", type=int, default=3, help="the most over the logs")
     parser.add_argument(
@@ -149,11 +187,13 @@ if __name__ == "__main__":
     )
     parser.add_argument("--temperature", type=float, default=0, help="of the measured replies")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the logs and adapters")
     args = parser.parse_args()
     collect_garbage_seldom()
     torch.set_flush_denormal(True)  # As a training process does.
     for world in args.world or list(WORLDS)[:2]:
-        for seed in args.seed or (11, 12, 13):
+        for seed in args.seed or (21, 22, 23):
             with tempfile.TemporaryDirectory() as scratch:
-                for row in compare(Path(scratch), world, seed, args):
+                folder = (args.keep or Path(scratch)) / f"{world}-{seed}"
+                for row in compare(folder, world, seed, args):
                     print(json.dumps({"world": world, "seed": seed, **row}), flush=True)
