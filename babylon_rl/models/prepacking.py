@@ -1,4 +1,4 @@
-"""Lays frozen weights out for oneDNN's kernels once, for generation on a CPU.
+"""Lays frozen weights out for oneDNN's kernels once, for forward passes on a CPU.
 
 In bfloat16, torch rearranges a weight in every product, which is much of a pass over a few tokens.
 In float32 it calls MKL, which on an AMD CPU leaves AVX-512 unused.

@@ -15,6 +15,7 @@ from babylon_rl.models.hub import pin_revision, recorded_revision
 from babylon_rl.models.loading import load_adapter, load_base, load_chat_format
 from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.models.prefix_tree.selection import candidates, select_attention
+from babylon_rl.models.prepacking import prepack
 from babylon_rl.models.view_file import save_view
 from babylon_rl.settings import HardwareSettings, JobSettings, TrainingSettings
 from babylon_rl.training.ranks import Ranks
@@ -97,6 +98,8 @@ def _load_base(
     model, chat = load_base(name, hardware, ranks.device, revision)
     if ranks.sharded:
         ranks.from_leader(model.config)
+    elif ranks.device.type == "cpu":
+        prepack(model)
     return model, chat
 
 
