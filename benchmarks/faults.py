@@ -26,6 +26,7 @@ from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import deployment_history
 from babylon_rl.store.tables import batch_members, trajectories
 from babylon_rl.store.versions import list_versions
+from babylon_rl.training.job import MetricsFile
 
 # A moment is a stage, an event in it, and which one of those.
 CASES = [
@@ -127,7 +128,7 @@ def play(bench, site, fault: str, moment: str) -> dict:
     first, left = outcome(process), orphans(site)
     second = outcome(bench.start(__file__, site, "never"))
     logs = site["home"].glob("checkpoints/*/metrics.jsonl")
-    steps = sum(len(one.read_text().splitlines()) for one in logs)
+    steps = sum("loss" in step for log in logs for step in MetricsFile(log.parent, 0).read_new())
     return {"first": first, "next": second, "orphans": left + orphans(site), "steps": steps}
 
 

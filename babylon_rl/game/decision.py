@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from babylon_rl.game.actions import Trade
+from babylon_rl.game.actions import WAIT, Trade
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.orders import Refusal
 from babylon_rl.game.replies import Intent
@@ -71,6 +71,8 @@ class Decision:
     trade: Trade | None = None
     """Only if it was carried out."""
     settlement: Settlement = NO_TRADE
+    bonus: float = 0.0
+    """What a fresh reply gets from the opinions of the logged one, for taking the same action."""
 
     @property
     def profit(self) -> float | None:
@@ -81,6 +83,20 @@ class Decision:
     def is_readable(self) -> bool:
         """Whether the game could read an action in the reply."""
         return self.intent is not None
+
+    @property
+    def action_name(self) -> str | None:
+        """The name of the action that was carried out, if one was. FINISH counts as WAIT."""
+        if self.refusal or self.intent is None:
+            return None
+        return WAIT.name if self.intent.action.ends_tick else self.intent.action.name
+
+    def acts_like(self, other: "Decision") -> bool:
+        """Tell whether both carried out the same action. Trades may differ in their stakes."""
+        if self.trade and other.trade:
+            is_same_market = self.trade.market.upper() == other.trade.market.upper()
+            return is_same_market and self.trade.side == other.trade.side
+        return self.action_name is not None and self.action_name == other.action_name
 
     @property
     def stake_share(self) -> float:

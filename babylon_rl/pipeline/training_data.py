@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
-from babylon_rl.envs.bundles import RecordedPrompt, bundle
+from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
@@ -13,7 +14,7 @@ from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.batches import BatchMember, read_members, replace_decisions
 from babylon_rl.store.database import Store
-from babylon_rl.training.action_lists import ActionList, ActionLister, LoggedPrompt
+from babylon_rl.training.action_lists import ActionList, ActionLister
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.objectives import Objective, choose_objective
 from babylon_rl.training.samples import LoggedReply
@@ -37,20 +38,30 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     data = TrainingData(
         objective=objective, skipped=+Counter(unreadable_prompt=len(prompts) - len(readable))
     )
+    share = settings.training.validation_share if settings.training.engine == "native" else 0
+    trained, held_out = split_by_market(lists, share)
+    trained = limit_repeats(trained, settings.training.seed)
     if objective is Objective.SAMPLED:
-        data.replays = bundle(RecordedPrompt(prompt.env, prompt.origin) for prompt in readable)
+        data.replays = _replays(trained, readable)
+        data.validation_replays = _replays(held_out, readable)
     else:
-        trained, data.validation = split_by_market(lists, settings.training.validation_share)
-        trained = limit_repeats(trained, settings.training.seed)
+        data.validation = held_out
         data.action_lists = [listed for listed in trained if listed.is_paid]
         if unpaid := len(trained) - len(data.action_lists):
             data.skipped["no_outcome"] = unpaid
     return data
 
 
+def _replays(lists: Sequence[ActionList], prompts: Sequence[RecordedPrompt]) -> list[ReplayBundle]:
+    """Bundle the prompts of these lists, each to be paid only on the markets that its list is."""
+    return bundle(
+        replace(prompts[listed.number], paid_markets=frozenset(listed.markets)) for listed in lists
+    )
+
+
 async def _logged_prompts(
     store: Store, settings: Settings, members: Sequence[BatchMember]
-) -> list[LoggedPrompt]:
+) -> list[RecordedPrompt]:
     loader, prompts = ReplayLoader(settings.rewards, settings.rules, settings.ingest), []
     async with store.read() as db:
         for hour, rows in groupby(members, lambda member: member.hour):
@@ -59,11 +70,12 @@ async def _logged_prompts(
             window = Window.containing(hour, settings.windows.hours) if hour else None
             envs = await loader.load(db, loaded, window)
             for key, bonus in bonuses.items():
-                prompts += [LoggedPrompt(env, key, bonus) for env in envs[key]]
+                archetype = loaded[key].archetype
+                prompts += [RecordedPrompt(env, key, bonus, archetype) for env in envs[key]]
     return prompts
 
 
-def _demonstrations(prompts: Sequence[LoggedPrompt]) -> TrainingData:
+def _demonstrations(prompts: Sequence[RecordedPrompt]) -> TrainingData:
     """Give each reply that the game carried out an advantage of 1, which makes it imitated."""
     refusals = Counter[str]()
     groups = []
@@ -78,17 +90,18 @@ def _demonstrations(prompts: Sequence[LoggedPrompt]) -> TrainingData:
     return TrainingData(objective=Objective.IMITATION, groups=groups, skipped=refusals)
 
 
-def _shows_its_markets(prompt: LoggedPrompt) -> bool:
+def _shows_its_markets(prompt: RecordedPrompt) -> bool:
     return prompt.env.has_quotes and bool(prompt.env.call.board.quotes)
 
 
-def _action_lists(prompts: Sequence[LoggedPrompt], settings: Settings) -> list[ActionList]:
+def _action_lists(prompts: Sequence[RecordedPrompt], settings: Settings) -> list[ActionList]:
     training, rewards = settings.training, settings.rewards
     archetype = None
     if training.archetype != DEFAULT_ARCHETYPE:
         archetype = load_archetype(training.archetype, rewards.archetypes_file)
     lister = ActionLister(prompts, training, rewards, archetype)
-    return [lister.list_actions(prompt) for prompt in prompts]
+    lists = map(lister.list_actions, prompts)
+    return [listed._replace(number=number) for number, listed in enumerate(lists)]
 
 
 async def _record_markets(

@@ -55,7 +55,7 @@ def reward(decision: Decision, archetype: Archetype, settings: RewardSettings) -
         "reasoning": parts.reasoning_score(decision),
         "behaviour": parts.behaviour_score(decision, archetype.habits),
     }
-    return Reward(scores, vars(archetype.weights))
+    return Reward(scores, vars(archetype.weights), decision.bonus)
 
 
 def advantages(group: Sequence[Sequence[Reward]]) -> list[list[float]] | None:

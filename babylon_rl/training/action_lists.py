@@ -6,13 +6,12 @@ the policy keeps to, and their words are imitated from the logged replies.
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from typing import NamedTuple
 
-from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.envs.bundles import RecordedPrompt
 from babylon_rl.game.actions import TRADE, WAIT, Trade
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import BetResult, Decision
@@ -29,6 +28,8 @@ _LEAST_TRADING = 0.1
 """The prior's share for trades and waits, however seldom the logged agents traded."""
 _LEAST_SHARE = 0.01
 """A rarer social action is listed only at the prompts where it was taken."""
+_POOLED_DECISIONS = 20
+"""An archetype's mix counts this many decisions of the whole batch's, in case it has few."""
 _LEAST_STAKE = 1
 _LARGEST_BONUS = 10
 """In units of the largest stake, so that one wild reward cannot outweigh all the others."""
@@ -55,6 +56,8 @@ class ActionList(NamedTuple):
     actions: Sequence[ListedAction]
     origin: str = ""
     """The key of its trajectory."""
+    number: int = 0
+    """Its position among the batch's prompts."""
 
     @property
     def is_paid(self) -> bool:
@@ -78,25 +81,6 @@ class ActionList(NamedTuple):
         return self._replace(actions=actions)
 
 
-@dataclass(frozen=True)
-class LoggedPrompt:
-    """A recorded prompt, with what its trajectory adds to it."""
-
-    env: ReplayEnv
-    origin: str = ""
-    bonus: float = 0.0
-    """What the judge and the user's own reward add to the logged reply."""
-
-    @cached_property
-    def wealth(self) -> float:
-        """Return the balance plus what the holdings cost, since the balance alone may be cents."""
-        costs = (
-            held.size * (held.entry_price or 1) if held.side.is_prediction else held.size
-            for held in self.env.call.board.holdings or ()
-        )
-        return self.env.logged.bankroll + sum(costs)
-
-
 class ActionLister:
     """Lists the actions at a batch's prompts.
 
@@ -106,49 +90,48 @@ class ActionLister:
 
     def __init__(
         self,
-        prompts: Sequence[LoggedPrompt],
+        prompts: Sequence[RecordedPrompt],
         training: TrainingSettings,
         rewards: RewardSettings,
         archetype: Archetype | None = None,
     ) -> None:
         self.training, self.rewards, self.archetype = training, rewards, archetype
         self._rng = random.Random(training.seed)
-        kinds = [(_kind(prompt.env.logged), prompt.env.logged) for prompt in prompts]
-        self._examples = {kind: decision for kind, decision in kinds if kind}
-        counts = Counter(kind for kind, _ in kinds if kind)
-        self._mix = {kind: count / counts.total() for kind, count in counts.items()}
+        decisions = (prompt.env.logged for prompt in prompts)
+        self._examples = {made.action_name: made for made in decisions}
+        self._mixes = _action_mixes(prompts)
 
-    def list_actions(self, logged: LoggedPrompt) -> ActionList:
+    def list_actions(self, logged: RecordedPrompt) -> ActionList:
         """List and pay waiting, every trade, and the social actions at one prompt."""
-        trading = max(self._mix.get(TRADE.name, 0) + self._mix.get(WAIT.name, 0), _LEAST_TRADING)
+        mix = self._mixes[logged.archetype]
+        trading = max(mix.get(TRADE.name, 0) + mix.get(WAIT.name, 0), _LEAST_TRADING)
         actions = [
             *self._waiting(logged, trading * (1 - _TRADING_PRIOR)),
             *self._trades(logged, trading * _TRADING_PRIOR),
-            *self._social_actions(logged),
+            *self._social_actions(logged, mix),
         ]
         return ActionList(logged.env.prompt, actions, logged.origin)
 
-    def _waiting(self, logged: LoggedPrompt, prior: float) -> list[ListedAction]:
+    def _waiting(self, logged: RecordedPrompt, prior: float) -> list[ListedAction]:
         """List waiting, which the game never logs, unless the prompt forbids it."""
         reply = write_compact(WAIT.name, {})
-        decision = logged.env.pay(Reply(reply))
+        decision = logged.pay(Reply(reply))
         if decision.refusal is Refusal.MUST_ACT:
             return []
-        bonus = logged.bonus if _kind(logged.env.logged) == WAIT.name else 0
-        return [ListedAction(reply, prior, self._reward(logged, decision, bonus), imitation=1)]
+        return [ListedAction(reply, prior, self._reward(logged, decision), imitation=1)]
 
-    def _trades(self, logged: LoggedPrompt, prior: float) -> list[ListedAction]:
-        env, made = logged.env, logged.env.logged.trade
+    def _trades(self, logged: RecordedPrompt, prior: float) -> list[ListedAction]:
+        env = logged.env
         bankroll = env.logged.bankroll
         stakes = sorted({round_stake(share * bankroll) for share in self.training.stake_shares})
         paid = {
-            trade: env.pay(Reply(write_compact(*compact_action(trade))))
+            trade: logged.pay(Reply(write_compact(*compact_action(trade))))
             for trade in env.actions(stakes)
             if trade
         }
         if not paid:
             return []
-        like_logged = [trade for trade in paid if made and _same_bet(trade, made)]
+        like_logged = [trade for trade, made in paid.items() if made.acts_like(env.logged)]
         shown_whole = self._rng.choice(like_logged or list(paid))
         actions = []
         for trade, decision in paid.items():
@@ -157,36 +140,37 @@ class ActionLister:
                 *compact_action(trade),
                 thought=self._thought(logged) if is_logged else "",
             )
-            bonus = logged.bonus if is_logged else 0.0
-            earned = self._reward(logged, decision, bonus, _held_profit(trade, paid))
+            earned = self._reward(logged, decision, _held_profit(trade, paid))
             cluster, bet = decision.settlement.cluster, decision.settlement.bet
             imitation = 1.0 if trade == shown_whole else 0.0
             actions.append(ListedAction(reply, prior / len(paid), earned, cluster, imitation, bet))
         return actions
 
-    def _social_actions(self, logged: LoggedPrompt) -> list[ListedAction]:
+    def _social_actions(
+        self, logged: RecordedPrompt, mix: Mapping[str, float]
+    ) -> list[ListedAction]:
         """List the social actions. Only the logged one has words; the rest have just a name."""
         actions, taken = [], logged.env.logged
-        for kind, share in self._mix.items():
+        for kind, share in mix.items():
             if kind in (TRADE.name, WAIT.name):
                 continue
-            if kind == _kind(taken) and taken.intent:
+            if kind == taken.action_name and taken.intent:
                 parameters, thought = taken.intent.parameters, self._thought(logged)
                 reply = write_compact(kind, parameters, thought=thought)
                 imitation = math.exp(min(logged.bonus, 1))
-                earned = self._reward(logged, taken, logged.bonus)
+                earned = self._reward(logged, replace(taken, bonus=logged.bonus))
                 actions.append(ListedAction(reply, share, earned, None, imitation))
             elif share >= _LEAST_SHARE:
-                earned = self._reward(logged, self._examples[kind], 0)
+                earned = self._reward(logged, self._examples[kind])
                 actions.append(ListedAction(write_compact(kind, {}), share, earned))
         return actions
 
-    def _thought(self, logged: LoggedPrompt) -> str:
+    def _thought(self, logged: RecordedPrompt) -> str:
         intent = logged.env.logged.intent
         return intent.thought if intent and self.archetype else ""
 
     def _reward(
-        self, logged: LoggedPrompt, decision: Decision, bonus: float, held_profit: float = 0.0
+        self, logged: RecordedPrompt, decision: Decision, held_profit: float = 0.0
     ) -> float | None:
         """Return its reward, with growth of the bankroll for P&L. Listed replies tie on format."""
         if decision.profit is None:
@@ -204,7 +188,7 @@ class ActionLister:
         # Of a few dollars, the least stake is a larger share than any that is set.
         largest_stake = max(*self.training.stake_shares, min(_LEAST_STAKE / logged.wealth, 1))
         unit = scale * largest_stake
-        bonus = max(-_LARGEST_BONUS * unit, min(bonus, _LARGEST_BONUS * unit))
+        bonus = max(-_LARGEST_BONUS * unit, min(decision.bonus, _LARGEST_BONUS * unit))
         return Reward(parts, weights, bonus).total / unit
 
 
@@ -219,15 +203,21 @@ def round_stake(amount: float) -> float:
     return int(min(ladder, key=lambda stake: abs(math.log(stake / amount))))
 
 
-def _kind(decision: Decision) -> str | None:
-    """Return the name of the action that was carried out. FINISH counts as WAIT."""
-    if decision.refusal or decision.intent is None:
-        return None
-    return WAIT.name if decision.intent.action.ends_tick else decision.intent.action.name
-
-
-def _same_bet(trade: Trade, other: Trade) -> bool:
-    return (trade.market.upper(), trade.side) == (other.market.upper(), other.side)
+def _action_mixes(prompts: Sequence[RecordedPrompt]) -> dict[str | None, dict[str, float]]:
+    """Return the share of each action among each archetype's decisions."""
+    counts = defaultdict[str | None, Counter[str]](Counter)
+    for prompt in prompts:
+        name = prompt.env.logged.action_name
+        counts[prompt.archetype].update([name] if name else [])
+    pooled = sum(counts.values(), Counter[str]())
+    return {
+        archetype: {
+            name: (own[name] + _POOLED_DECISIONS * count / pooled.total())
+            / (own.total() + _POOLED_DECISIONS)
+            for name, count in pooled.items()
+        }
+        for archetype, own in counts.items()
+    }
 
 
 def _held_profit(trade: Trade, paid: Mapping[Trade, Decision]) -> float:

@@ -18,5 +18,6 @@ class TrainingData(BaseModel):
     validation: list[ActionList] = []
     replays: list[ReplayBundle] = []
     """Recorded prompts to sample fresh replies to."""
+    validation_replays: list[ReplayBundle] = []
     skipped: dict[str, int] = {}
     """The decisions that the objective cannot use, by cause."""

@@ -7,7 +7,7 @@ damps the directions that recur (full-matrix AdaGrad, on a short window). The sw
 remains is taken out by ending on the mean of the last steps' weights.
 
 A reply's format is the opposite case: it is the same at every prompt, so whitening would damp it.
-`format_step` teaches it in a few long steps of plain AdamW.
+`format_step` teaches it in a few long steps, with no whitening and no momentum.
 """
 
 import math

@@ -11,7 +11,7 @@ from statistics import fmean
 from uuid import uuid4
 
 from babylon_rl.envs.bridge import Bridge
-from babylon_rl.envs.env import Env, RolloutSource, sample_groups
+from babylon_rl.envs.env import Env, Policy, RolloutSource, sample_groups
 from babylon_rl.envs.simulator import SimulatorRollouts
 from babylon_rl.errors import ModelError, TrainingError
 from babylon_rl.game.chat import Prompt, Reply
@@ -49,16 +49,8 @@ class Rollouts:
         """Return a step's samples: at these environments or, with none, at the source's own."""
         # The folder's name keeps one run's worlds apart from the next's.
         seed = f"online/{self.settings.training.seed}/{self.folder.name}/{step}"
-        rng, online = random.Random(seed), self.settings.online
-
-        def ask(prompts: Sequence[Prompt]) -> list[Reply]:
-            sampling = Sampling(online.max_reply_tokens, 1.0, rng.getrandbits(48))
-            prompts = [learner.view.apply(prompt) for prompt in prompts]
-            if self.vllm:
-                return self.vllm.answer(served, prompts, sampling)
-            return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)
-
-        with self._on_vllm(learner) as served:
+        online = self.settings.online
+        with self._policy(learner, 1.0, random.Random(seed)) as ask:
             if envs:
                 return self.samples(sample_groups(envs, online.group_size, ask))
             groups = self.source.play(seed, ask)
@@ -73,6 +65,27 @@ class Rollouts:
                 "or positions, and that the model trades, or raise online.settle_ticks."
             )
         return self.samples(groups)
+
+    def greedy_rewards(self, learner: Learner, envs: Sequence[Env]) -> list[float]:
+        """Return the reward of the likeliest reply to each prompt. An unknown P&L counts as 0."""
+        with self._policy(learner, 0.0, random.Random(0)) as ask:
+            groups = sample_groups(envs, 1, ask)
+        return [reward(made, self.archetype, self.settings.rewards).total for (made,) in groups]
+
+    @contextmanager
+    def _policy(self, learner: Learner, temperature: float, rng: random.Random) -> Iterator[Policy]:
+        """Yield a function that answers prompts with the adapter as it now is."""
+        online = self.settings.online
+
+        def ask(prompts: Sequence[Prompt]) -> list[Reply]:
+            sampling = Sampling(online.max_reply_tokens, temperature, rng.getrandbits(48))
+            prompts = [learner.view.apply(prompt) for prompt in prompts]
+            if self.vllm:
+                return self.vllm.answer(served, prompts, sampling)
+            return answer(learner.model, learner.chat, prompts, sampling, 4 * online.group_size)
+
+        with self._on_vllm(learner) as served:
+            yield ask
 
     @contextmanager
     def _on_vllm(self, learner: Learner) -> Iterator[str | None]:

@@ -113,6 +113,13 @@ class SampleEncoder:
             tokens, cause = logged, None
         else:
             tokens, cause = self._without_the_middle(prompt, room)
+        return self._counted(tokens, cause)
+
+    def fit_as_served(self, prompt: Prompt, reply_tokens: int) -> tuple[int, ...] | None:
+        """Do as `fit` does for a prompt that will be answered, which only the view may shorten."""
+        return self._counted(*self._through_the_view(prompt, self.max_tokens - reply_tokens))
+
+    def _counted(self, tokens: Sequence[int] | None, cause: str | None) -> tuple[int, ...] | None:
         self.counts["kept" if tokens else "dropped"] += 1
         if cause:
             self.causes[cause] += 1

@@ -14,7 +14,7 @@ from babylon_rl.settings import JobSettings, TrainingSettings
 from babylon_rl.training.action_trees import encode_trees
 from babylon_rl.training.agreement import largest_gap, packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
-from babylon_rl.training.early_stopping import Validator
+from babylon_rl.training.early_stopping import HeldOut, Validator
 from babylon_rl.training.gradient import Gradient, StepStats
 from babylon_rl.training.learner import Learner, load_learner
 from babylon_rl.training.objectives.exact import anchor_weight
@@ -68,7 +68,8 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         quantised_sampler=settings.vllm.quantisation != "none",
     )
     optimizer = Optimizer(gradient.weights, len(steps), training)
-    validator = Validator(encode_trees(work.validation, encoder), gradient, training.patience)
+    held_out = _held_out(work, learner, encoder, gradient)
+    validator = Validator(held_out, gradient.weights, training.patience)
     revision = learner.adapter.active_peft_config.revision
     inputs = (steps, work.parent, revision, settings.learning_digest())
     digest = sha256(repr(inputs).encode()).hexdigest()
@@ -117,6 +118,9 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         state.curve[-1]["validation_reward"] = validation["last_reward"]
     check_moved(gradient.start, gradient.weights, optimizer.taken)
     if ranks.leads:
+        if validation:
+            last = {"step": optimizer.taken, "validation_reward": validation["last_reward"]}
+            work.on_step(last | {"steps": optimizer.steps})
         learner.save(work.folder / "adapter")
     checks = {}
     if work.check_packing:
@@ -153,12 +157,29 @@ def _plan(work: Work, encoder: SampleEncoder, settings: JobSettings) -> list[Ste
     ]
 
 
+def _held_out(work: Work, learner: Learner, encoder: SampleEncoder, gradient: Gradient) -> HeldOut:
+    """Return the held-out prompts that fit, with the way that the objective measures them."""
+    if not work.recorded_validation:
+        trees = encode_trees(work.validation, encoder)
+        markets = {branch.market for tree in trees for branch in tree.branches} - {None}
+        return HeldOut(len(trees), len(markets), lambda: gradient.expected_rewards(trees))
+    ranks, room = gradient.ranks, gradient.online.max_reply_tokens
+    envs = [env for env in work.recorded_validation if encoder.fit_as_served(env.prompt, room)]
+
+    def rewards() -> list[float]:
+        assert work.rollouts
+        return ranks.from_leader(work.rollouts.greedy_rewards(learner, envs) if ranks.leads else [])
+
+    markets = {market for env in envs for market in env.paid_markets or ()}
+    return HeldOut(len(envs), len(markets), rewards)
+
+
 def _roll_out(
     work: Work, planned: StepBatch | None, learner: Learner, step: int, ranks: Ranks
 ) -> StepBatch:
     """Sample and pay fresh replies on the first rank, and share them with the others."""
     assert work.rollouts
-    envs = [work.recorded[prompt.number].env for prompt in planned.sampled] if planned else []
+    envs = [work.recorded[prompt.number] for prompt in planned.sampled] if planned else []
     return StepBatch(ranks.from_leader(work.rollouts(learner, step, envs) if ranks.leads else []))
 
 

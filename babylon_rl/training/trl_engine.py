@@ -48,13 +48,13 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
         """Pay each reply. TRL takes None for a reward that is unknown."""
         rewards = []
         for tokens, prompt in zip(completion_ids, number, strict=True):
-            decision = work.recorded[prompt].env.pay(learner.chat.read(tokens, ()))
+            decision = work.recorded[prompt].pay(learner.chat.read(tokens, ()))
             rewards.append(reward(decision, archetype, settings.rewards))
         return [earned.total if earned.is_known else None for earned in rewards]
 
     rows = []
     for prompt in prompts:
-        shown = encoder.view.apply(work.recorded[prompt.number].env.prompt)
+        shown = encoder.view.apply(work.recorded[prompt.number].prompt)
         rows.append({"prompt": learner.chat.messages(shown), "number": prompt.number})
     weights = [weight for weight in learner.model.parameters() if weight.requires_grad]
     before = [weight.detach().clone() for weight in weights]

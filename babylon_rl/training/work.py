@@ -6,17 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from babylon_rl.envs.bundles import RecordedPrompt
-from babylon_rl.envs.env import Env
 from babylon_rl.settings import JobSettings
 from babylon_rl.training.action_lists import ActionList
 from babylon_rl.training.action_trees import longest_reply
 from babylon_rl.training.learner import Learner
-from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, Sample, SampleEncoder
+from babylon_rl.training.rollouts import Rollouts
+from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, SampleEncoder
 from babylon_rl.training.schedule import SampledPrompt
-
-RolloutFunction = Callable[[Learner, int, Sequence[Env]], list[Sample]]
-"""Gives a step its fresh samples, from the policy as it now is. With no environments to sample at,
-it finds its own, in the simulator or on a bridge."""
 
 
 @dataclass(frozen=True)
@@ -27,19 +23,21 @@ class Work:
     folder: Path
     """For the checkpoints, and in the end for `adapter/`."""
     parent: Path | None = None
-    rollouts: RolloutFunction | None = None
+    rollouts: Rollouts | None = None
     on_step: Callable[[dict[str, Any]], None] = lambda _: None
     should_stop: Callable[[], bool] = lambda: False
     check_packing: bool = False
     action_lists: Sequence[ActionList] = ()
     validation: Sequence[ActionList] = ()
     recorded: Sequence[RecordedPrompt] = ()
+    recorded_validation: Sequence[RecordedPrompt] = ()
 
     def encoder(self, learner: Learner, settings: JobSettings) -> SampleEncoder:
         """Return an encoder with the prompt view that suits all of this data."""
         replies = [reply for group in self.groups for logged in group for reply in logged]
         replies += map(longest_reply, [*self.action_lists, *self.validation])
-        replies += (LoggedReply(env.prompt, "", 0) for env, _ in self.recorded)
+        recorded = [*self.recorded, *self.recorded_validation]
+        replies += (LoggedReply(env.prompt, "", 0) for env in recorded)
         max_tokens = settings.training.max_sample_tokens
         reserved = settings.online.max_reply_tokens if self.recorded else 0
         fitted = SampleEncoder.for_logs([replies], learner.chat, max_tokens - reserved, self.parent)
@@ -47,7 +45,7 @@ class Work:
 
     def sampled_prompts(self, encoder: SampleEncoder, reply_tokens: int) -> list[SampledPrompt]:
         """Return the recorded prompts that leave room for a reply. The encoder counts the rest."""
-        fitted = [encoder.fit(env.prompt, reply_tokens) for env, _ in self.recorded]
+        fitted = [encoder.fit_as_served(env.prompt, reply_tokens) for env in self.recorded]
         return [
             SampledPrompt(number, tokens, self.recorded[number].origin)
             for number, tokens in enumerate(fitted)

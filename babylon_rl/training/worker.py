@@ -33,6 +33,7 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
         if os.getenv(variable)
     }
     settings = job.settings.model_copy(update=secrets)
+    options = replay_options(settings.rewards)
     work = Work(
         job.groups,
         folder,
@@ -43,7 +44,8 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
         check_packing=job.check_packing,
         action_lists=job.action_lists,
         validation=job.validation,
-        recorded=unbundle(job.replays, replay_options(settings.rewards)),
+        recorded=unbundle(job.replays, options),
+        recorded_validation=unbundle(job.validation_replays, options),
     )
     engine = _trl_engine() if settings.training.engine == "trl" else fit
     metrics = engine(work, settings) | {"objective": job.objective, "skipped": job.skipped}

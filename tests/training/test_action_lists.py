@@ -2,12 +2,13 @@ import json
 
 import pytest
 
+from babylon_rl.envs.bundles import RecordedPrompt
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.orders import Refusal
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import RewardSettings, TrainingSettings
-from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction, LoggedPrompt
+from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.validation import limit_repeats, split_by_market
 from tests.replays import PROMPT, WAIT, done, market, replay
@@ -18,7 +19,7 @@ LIKE = Reply('{"thought": "Nice post.", "action": "LIKE", "parameters": {"postId
 def liking(resolution=Resolution.YES, prompt=PROMPT, **more):
     action = done(LIKE) | {"actionType": "LIKE"}
     env = replay({"markets": {"31": market(resolution)}}, LIKE, action, prompt=prompt)
-    return LoggedPrompt(env, **more)
+    return RecordedPrompt(env, **more)
 
 
 def listed(logged, archetype=None, others=()):
@@ -81,17 +82,29 @@ def test_the_least_stake_of_an_agent_with_little_money_does_not_outweigh_other_p
 
 def test_half_an_emoji_in_a_logged_post_does_not_stop_the_batch():
     post = Reply('{"action": "POST", "parameters": {"content": "Up \\ud83d\\ude80 \\ud83d"}}')
-    logged = LoggedPrompt(replay({}, post, done(post) | {"actionType": "POST"}))
+    logged = RecordedPrompt(replay({}, post, done(post) | {"actionType": "POST"}))
     lister = ActionLister([logged], TrainingSettings(), RewardSettings())
     saved = TrainingData(action_lists=[lister.list_actions(logged)]).model_dump_json()
     assert "Up 🚀 ?" in saved
 
 
 def test_the_prior_follows_the_mix_in_the_logs():
-    waits = LoggedPrompt(replay({}))
+    waits = RecordedPrompt(replay({}))
     actions = listed(liking(), others=[liking(), liking(), waits])
     assert actions["LIKE 9"].prior == pytest.approx(0.75)
     assert sum(action.prior for action in actions.values()) == pytest.approx(1)
+
+
+def test_each_archetype_keeps_its_own_mix_in_one_adapter():
+    social, quiet = liking(archetype="social"), RecordedPrompt(replay({}), archetype="quiet")
+    everyone = [social, quiet] * 200
+    assert listed(social, others=everyone)["LIKE 9"].prior > 0.9
+    assert listed(quiet, others=everyone)["LIKE"].prior < 0.1
+
+
+def test_an_archetype_with_few_decisions_takes_the_batchs_mix():
+    actions = listed(liking(archetype="rare"), others=[RecordedPrompt(replay({}))] * 9)
+    assert actions["LIKE 9"].prior == pytest.approx(0.1, abs=0.05)
 
 
 def test_waiting_is_neither_listed_nor_paid_where_the_game_demands_an_action():

@@ -4,6 +4,8 @@ import pytest
 
 from babylon_rl.envs.bundles import unbundle
 from babylon_rl.envs.loading import replay_options
+from babylon_rl.game.chat import Reply
+from babylon_rl.game.replies import write_reply
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
@@ -56,6 +58,20 @@ async def test_sampling_gets_the_prompts_with_what_pays_them(training_data, logs
     replays = (await training_data("sampled")).replays
     prompts = unbundle(replays, replay_options(RewardSettings()))
     assert len({prompt.env.logged.profit for prompt in prompts}) > 10
+
+
+async def test_sampling_is_measured_on_markets_that_pay_nothing_in_training(training_data, logs):
+    write_folder(play(LiveOptions(hours=24, decisions=260, agents=2)), logs)
+    data = await training_data("sampled")
+
+    def markets_that_pay(replays):
+        prompts = unbundle(replays, replay_options(RewardSettings()))
+        bets = [(it, Reply(write_reply(trade))) for it in prompts for trade in it.actions([5])]
+        return {prompt.pay(reply).settlement.cluster for prompt, reply in bets} - {None}
+
+    held_out = markets_that_pay(data.validation_replays)
+    assert len(held_out) >= 12
+    assert held_out.isdisjoint(markets_that_pay(data.replays))
 
 
 async def test_plain_messages_are_imitated_but_for_what_the_game_would_refuse(training_data, logs):

@@ -14,6 +14,10 @@ from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.models.chat import ChatFormat
+from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.rewards.reward import reward
+from babylon_rl.settings import RewardSettings
+from babylon_rl.training import early_stopping
 from babylon_rl.training.job import Job
 from babylon_rl.training.launch import run_job
 from babylon_rl.training.learner import load_learner
@@ -65,6 +69,78 @@ def test_a_prompt_pays_alike_after_a_trip_through_json():
     replies = [logged, *(Reply(write_reply(trade)) for trade in env.actions([20]))]
     assert len({env.pay(reply).profit for reply in replies}) > 4
     assert list(map(loaded[0].env.pay, replies)) == list(map(env.pay, replies))
+
+
+def after_json(prompt):
+    (saved,) = bundle([prompt])
+    return unbundle(
+        [ReplayBundle.model_validate_json(saved.model_dump_json())], prompt.env.options
+    )[0]
+
+
+def betting(side, stake=50):
+    return Reply(write_reply(Trade("31", side, stake)))
+
+
+def bought_yes():
+    logged = betting(Side.BUY_YES)
+    return replay({"markets": {"31": market()}}, logged, done(logged, shares=190))
+
+
+@pytest.mark.parametrize(("side", "extra"), [(Side.BUY_YES, 0.25), (Side.BUY_NO, 0)])
+def test_the_judges_opinion_reaches_a_fresh_reply_that_does_as_the_logged_one(side, extra):
+    plain, praised = (
+        after_json(RecordedPrompt(bought_yes(), bonus=bonus)).pay(betting(side, 20))
+        for bonus in (0, 0.25)
+    )
+    rules = load_archetype("trader", None), RewardSettings()
+    assert reward(praised, *rules).total == pytest.approx(reward(plain, *rules).total + extra)
+
+
+def test_a_market_that_is_held_out_pays_no_fresh_reply():
+    bet = betting(Side.BUY_NO)
+    market_id = bought_yes().pay(bet).settlement.cluster
+    shown, hidden = (
+        after_json(RecordedPrompt(bought_yes(), paid_markets=frozenset(markets))).pay(bet)
+        for markets in ([market_id], [])
+    )
+    assert shown.profit < 0
+    assert hidden.profit is None
+
+
+@dataclass
+class HighTokensPay(LowTokensPay):
+    def pay(self, reply):
+        return paid(reply, 10 * (reply.tokens[0] >= 128))
+
+
+def test_sampled_training_stops_when_held_out_prompts_gain_nothing(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(early_stopping, "_FEWEST_STEPS_BETWEEN", 2)
+    settings = lessons.settings(tiny_model, SAMPLED | {"training.patience": 2}).for_job()
+    reported = []
+    work = Work(
+        [],
+        tmp_path,
+        tiny.save_adapter(tmp_path / "parent"),
+        Rollouts(settings, tmp_path, None),
+        on_step=reported.append,
+        recorded=[RecordedPrompt(LowTokensPay())] * 40,
+        recorded_validation=[RecordedPrompt(HighTokensPay())] * 4,
+    )
+    metrics = fit(work, settings)
+    assert metrics["validation"]["stopped_early"]
+    assert metrics["steps"] < metrics["planned_steps"]
+    assert reported[-1]["validation_reward"] == metrics["validation"]["last_reward"]
+
+
+def test_a_prompt_that_no_view_can_shorten_is_dropped_and_counted(tiny_model, tmp_path):
+    settings = lessons.settings(tiny_model, SAMPLED | {"training.max_sample_tokens": 300}).for_job()
+    work = Work([], tmp_path, recorded=[RecordedPrompt(replay({}, prompt="No sections. " * 99))])
+    encoder = work.encoder(load_learner(settings, None, Ranks()), settings)
+    assert work.sampled_prompts(encoder, 2) == []
+    assert encoder.counts["dropped"] == 1
 
 
 @pytest.mark.parametrize("engine", [fit, fit_with_trl])

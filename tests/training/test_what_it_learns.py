@@ -10,10 +10,11 @@ import math
 import pytest
 import torch
 
+from babylon_rl.envs.bundles import RecordedPrompt
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.markets import Reserves
 from babylon_rl.settings import GameRules, RewardSettings, TrainingSettings
-from babylon_rl.training.action_lists import ActionLister, LoggedPrompt
+from babylon_rl.training.action_lists import ActionLister
 from babylon_rl.training.objectives.exact import anchor_weight, exact_loss
 from babylon_rl.training.objectives.reply_tree import Branch, ReplyTree
 from tests.replays import market, replay
@@ -30,7 +31,7 @@ def tree_for(price, resolution):
     )
     record = market(resolution, last_reserves=Reserves(20_000 * (1 - price), 20_000 * price))
     env = replay({"markets": {"31": record}}, rules=GameRules(payout="share"), prompt=prompt)
-    logged = LoggedPrompt(env)
+    logged = RecordedPrompt(env)
     branches = []
     for action in ActionLister([logged], SETTINGS, RewardSettings()).list_actions(logged).actions:
         reply = json.loads(action.reply)
