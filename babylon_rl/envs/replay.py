@@ -91,6 +91,14 @@ class ReplayEnv:
             return replace(decision, refusal=settled, trade=None)
         return replace(decision, settlement=settled)
 
+    def cut_down(self) -> "ReplayEnv":
+        """Return an environment that pays alike, and holds only the market rows that it needs."""
+        markets = {
+            market: record.cut_down_for(self.call.agent, self.call.time)
+            for market, record in self.history.markets.items()
+        }
+        return replace(self, history=replace(self.history, markets=markets))
+
     def _read(self, reply: Reply) -> Decision:
         call = self.call
         board = replace(call.board, quotes=()) if self.options.quote_parser else call.board
@@ -234,10 +242,10 @@ class ReplayEnv:
         call, made = self.call, self.call.trade
         if record.positions is None or call.rules.payout == "share":
             return None
-        pool = Pool.of(record.positions, yes_won)
+        pool = record.pool
         if not (made and self.history.markets.get(made.market.upper()) is record):
-            return pool
-        if not record.positions:  # The recorded trade is missing, so these are not all of them.
+            return pool or Pool(0.0, 0.0)
+        if pool is None:  # The recorded trade is missing, so these are not all of them.
             return None
         price = self._price(made)
         reserves = price and self._reserves(record, side_price(price, made.side))
@@ -250,8 +258,9 @@ class ReplayEnv:
             return pool.plus(won, shares, shares * payouts.cost_of_share(holding, price))
         deposit = deposit_of(made.stake or 0, call.rules)
         shares = call.shares or reserves.buy(made.side.is_yes, deposit)[0]
-        for position in record.positions:  # What the agent sold later has left the pool already.
-            if (position.user, position.yes) == (call.agent, made.side.is_yes):
+        # What the agent sold later has left the pool already.
+        for position in record.positions_of(call.agent):
+            if position.yes == made.side.is_yes:
                 deposit *= min(1, position.shares / shares)
                 shares = min(shares, position.shares)
                 break

@@ -183,7 +183,8 @@ class _Chooser:
         return sum(1 / (1 + self.coverage[cluster]) for cluster in sorted(offer.clusters))
 
     def _take(self, offer: _Offer) -> None:
-        self.chosen.append(offer.episode)
+        # Or each hour's market rows would all stay in memory, for the few decisions taken from it.
+        self.chosen.append(replace(offer.episode, env=offer.episode.env.cut_down()))
         self.coverage.update(offer.clusters)
 
 

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
+from functools import cached_property
 from operator import itemgetter
 
-from babylon_rl.game.markets import PoolPosition, Reserves
+from babylon_rl.game.markets import Pool, PoolPosition, Reserves
 
 
 class Resolution(StrEnum):
@@ -30,11 +31,47 @@ class MarketRecord:
     """The reserves after each trade around the window, oldest first."""
     positions: Sequence[PoolPosition] | None = None
     """None where the source has no positions for any market, and so no pools."""
+    whole_pool: Pool | None = None
+    """The sum of all its positions, where `positions` keeps only one user's."""
+
+    @cached_property
+    def pool(self) -> Pool | None:
+        """The sum of its positions as it resolved, or None if it has none."""
+        if self.whole_pool or not self.positions:
+            return self.whole_pool
+        return Pool.of(self.positions, self.resolution is Resolution.YES)
+
+    def positions_of(self, user: str) -> list[PoolPosition]:
+        """Return one user's positions."""
+        return self._positions_by_user.get(user, [])
 
     def reserves_at(self, time: datetime) -> Reserves | None:
         """Return the reserves after the last trade at or before this time."""
-        count = bisect_right(self.trades, time, key=itemgetter(0))
+        count = self._trades_until(time)
         return self.trades[count - 1][1] if count else None
+
+    def cut_down_for(self, user: str, time: datetime | None) -> "MarketRecord":
+        """Return it with only the trade and the positions that a user's decision at a time needs.
+
+        That trade is the last until then, or else the first.
+        """
+        count = max(self._trades_until(time), 1) if time else 1
+        return replace(
+            self,
+            trades=self.trades[count - 1 : count],
+            positions=self.positions and self.positions_of(user),
+            whole_pool=self.pool,
+        )
+
+    def _trades_until(self, time: datetime) -> int:
+        return bisect_right(self.trades, time, key=itemgetter(0))
+
+    @cached_property
+    def _positions_by_user(self) -> dict[str, list[PoolPosition]]:
+        by_user: dict[str, list[PoolPosition]] = {}
+        for held in self.positions or ():
+            by_user.setdefault(held.user, []).append(held)
+        return by_user
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,12 @@ from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.markets import PoolPosition, Reserves
+from babylon_rl.game.replies import write_reply
 from babylon_rl.settings import GameRules
 from tests.players import trade_reply
 from tests.replays import CROWD, HOUR, NO_FEES, RESERVES, done, market, minutes, replay
+
+OWN_POSITION = PoolPosition("agent-1", True, 200, 0.26)
 
 
 def profit(env, *trade, **more):
@@ -75,6 +78,22 @@ def test_the_games_own_reserves_refine_a_rounded_quote_but_never_contradict_it()
 
     assert paid(Reserves(8080, 16e6 / 8080)) > paid(RESERVES)
     assert paid(Reserves(4000, 4000)) == pytest.approx(paid(RESERVES))
+
+
+@pytest.mark.parametrize("first_trade", [-2, 1])
+@pytest.mark.parametrize("positions", [None, [], CROWD, [*CROWD, OWN_POSITION]])
+def test_cut_down_to_the_rows_that_it_needs_it_pays_every_action_alike(first_trade, positions):
+    trades = [
+        (minutes(first_trade + n), Reserves(8000 * (n + 1), 2000 * (n + 1))) for n in range(5)
+    ]
+    record = market(positions=positions, trades=trades, last_reserves=None)
+    logged = trade_reply("31", "buy_yes", 100)
+    env = replay({"markets": {"31": record}}, logged, done(logged, shares=380))
+    replies = [Reply(write_reply(trade)) for trade in env.actions([10, 100])]
+    cut_down = env.cut_down()
+    assert list(map(cut_down.pay, replies)) == list(map(env.pay, replies))
+    assert len(cut_down.history.markets["31"].trades) == 1
+    assert set(cut_down.history.markets["31"].positions or ()) <= {OWN_POSITION}
 
 
 @pytest.mark.parametrize(
