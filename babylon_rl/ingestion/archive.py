@@ -18,7 +18,7 @@ from babylon_rl.ingestion.catalogue import as_filed, as_line
 from babylon_rl.ingestion.formats import restore
 from babylon_rl.ingestion.markets.changes import first_time_needed
 from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
-from babylon_rl.ingestion.markets.lookup import window_rows
+from babylon_rl.ingestion.markets.lookup import trading_rows, window_rows
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window, window_id_of
 from babylon_rl.settings import RewardSettings, WindowSettings
@@ -89,7 +89,9 @@ class Archiver:
     ) -> None:
         horizon = timedelta(hours=self.rewards.horizon_hours)
         rows = await window_rows(db, world, markets, window, horizon)
-        for table, dumped in as_dumps(rows).items():
+        ids = {market for market, is_prediction in markets if is_prediction}
+        traded = await trading_rows(db, world, ids, window)
+        for table, dumped in as_dumps(rows, traded).items():
             _write_lines(folder / f"{table}.jsonl", dumped)
 
     def _upload(self, name: str, folder: Path, keys: set[str], was_pruned: bool) -> None:

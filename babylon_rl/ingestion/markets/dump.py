@@ -6,7 +6,7 @@ from typing import Any
 
 from babylon_rl.game.board import read_board
 from babylon_rl.game.history import Resolution
-from babylon_rl.ingestion.markets.lookup import WindowRows
+from babylon_rl.ingestion.markets.lookup import TradingRows, WindowRows
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import storable
 from babylon_rl.store.market_rows import MarketRow, StoredMarket
@@ -55,7 +55,7 @@ def markets_named(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
                 yield from [(market, True), (market, False)]
 
 
-def as_dumps(rows: WindowRows) -> dict[str, Iterable[Any]]:
+def as_dumps(rows: WindowRows, traded: TradingRows) -> dict[str, Iterable[Any]]:
     """Return each market table's rows in the game's shape, by the table's name.
 
     The newest price is included, since it shows up to what time prices are known.
@@ -64,8 +64,10 @@ def as_dumps(rows: WindowRows) -> dict[str, Iterable[Any]]:
     return {
         "market_outcomes": (json.loads(decompress(row.payload)) for row in rows.outcomes),
         "Market": map(_market, rows.markets),
-        "Position": (_renamed("Position", row) for row in rows.positions),
-        "PredictionPriceHistory": (_renamed("PredictionPriceHistory", row) for row in rows.trades),
+        "Position": (_renamed("Position", row) for row in traded.positions),
+        "PredictionPriceHistory": (
+            _renamed("PredictionPriceHistory", row) for row in traded.trades
+        ),
         "StockPrice": (_renamed("StockPrice", row) for row in rows.prices + newest),
         "PerpMarketSnapshot": (
             {"ticker": ticker, "organizationId": organization}

@@ -1,9 +1,9 @@
 """Fetching the market rows that one window's decisions need, from one world."""
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import TypeVar
 
@@ -33,18 +33,24 @@ R = TypeVar("R", bound=ResultRow)
 
 @dataclass(frozen=True)
 class WindowRows:
-    """The market rows that apply to a window, with one row for each thing that they describe."""
+    """The results and prices that apply to a window, with one row for each thing described."""
 
     outcomes: list[StoredOutcome]
     markets: list[StoredMarket]
-    positions: list[StoredPosition]
     has_pools: bool
     """Whether the world has positions for any market at all."""
-    trades: list[StoredReserves]
     organizations: dict[str, str]
     """Each ticker's organization."""
     prices: list[StoredPrice]
     newest_price: StoredPrice | None
+
+
+@dataclass(frozen=True)
+class TradingRows:
+    """What was traded in some prediction markets. These rows grow with the number of agents."""
+
+    positions: list[StoredPosition]
+    trades: list[StoredReserves]
 
 
 async def window_rows(
@@ -58,30 +64,41 @@ async def window_rows(
     scopes = world.scopes
     ids = {market for market, is_prediction in wanted if is_prediction}
     tickers = {market for market, is_prediction in wanted if not is_prediction}
-    reach = (window.start - PRICE_REACH, window.end + PRICE_REACH)
 
     outcomes = await outcomes_between(db, scopes, window.previous().start, window.end + horizon)
     markets = await find_market_rows(db, StoredMarket, scopes, ids)
-    positions = await find_market_rows(db, StoredPosition, scopes, ids)
-    positions.sort(key=lambda row: row.updated_at or EPOCH)
-    trades = await find_market_rows(db, StoredReserves, scopes, ids, reach)
 
     ticker_rows = await find_market_rows(db, StoredTicker, scopes, tickers)
     ticker_rows.sort(key=lambda row: -row.rank)
     organizations = {row.ticker: row.organization for row in ticker_rows}
-    prices = await find_market_rows(db, StoredPrice, scopes, set(organizations.values()), reach)
+    listed = set(organizations.values())
+    prices = await find_market_rows(db, StoredPrice, scopes, listed, _reach(window))
     newest = [await newest_price(db, scope) for scope in scopes]
 
     return WindowRows(
         outcomes=_applying(outcomes, world),
         markets=_applying(markets, world),
-        positions=_last_of_each(positions, "market", "id"),
-        has_pools=bool(positions) or await has_positions(db, scopes),
-        trades=_last_of_each(trades, "market", "time"),
+        has_pools=await has_positions(db, scopes),
         organizations=organizations,
         prices=_last_of_each(prices, "organization", "time"),
         newest_price=max(filter(None, newest), key=lambda price: price.time, default=None),
     )
+
+
+async def trading_rows(
+    db: Connection, world: MarketScopes, ids: Collection[str], window: Window
+) -> TradingRows:
+    """Fetch the positions in these prediction markets, and their trades around a window."""
+    positions = await find_market_rows(db, StoredPosition, world.scopes, ids)
+    positions.sort(key=lambda row: row.updated_at or EPOCH)
+    trades = await find_market_rows(db, StoredReserves, world.scopes, ids, _reach(window))
+    return TradingRows(
+        _last_of_each(positions, "market", "id"), _last_of_each(trades, "market", "time")
+    )
+
+
+def _reach(window: Window) -> tuple[datetime, datetime]:
+    return window.start - PRICE_REACH, window.end + PRICE_REACH
 
 
 def _applying(results: Sequence[R], world: MarketScopes) -> list[R]:
