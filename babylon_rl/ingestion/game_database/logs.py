@@ -45,7 +45,7 @@ OUTCOMES = "market_outcomes"
 
 _IDS_AT_ONCE = 5000
 _ROWS_AT_ONCE = 100
-"""A live row is 100 KB of text, and one emoji makes Python hold it in four times that."""
+"""A live row is 100 KB."""
 _TIME_TO_RESOLVE = timedelta(hours=3)
 
 
@@ -150,7 +150,9 @@ class LogReader:
         """Fetch whole rows as JSON, so that no column's name, type or value can fail a page."""
         rows = _as_clause(found)
         as_json = cast(func.row_to_json(literal_column("t")), Text)
-        whole_rows = select(rows.c.id, as_json).order_by(rows.c.id)
+        # As text, one emoji would make Python hold a whole row in four times the room.
+        as_bytes = func.convert_to(as_json, "UTF8")
+        whole_rows = select(rows.c.id, as_bytes).order_by(rows.c.id)
 
         async def fetch(ids: Sequence[Any]) -> Sequence[Any]:
             if not ids:
@@ -160,8 +162,8 @@ class LogReader:
 
         def examine(fetched: Sequence[Any]) -> list[Reading]:
             readings = []
-            for row_id, text in fetched:
-                records = map(self.examiner.examine, split_json("", text.encode()))
+            for row_id, original in fetched:
+                records = map(self.examiner.examine, split_json("", original))
                 readings.append(Reading(inputs[row_id], list(records)))
             return readings
 
