@@ -38,16 +38,14 @@ def fingerprint(
     """
     start = trajectory.start_time
     when = (start - EPOCH) // timedelta(milliseconds=1) if start else trajectory.scenario_id
-    digest = sha256(f"{trajectory.agent_id}\0{when}".encode())
+    parts = [f"{trajectory.agent_id}\0{when}".encode()]
     for calls in calls_by_step or distinct_calls(trajectory):
         for call in calls:
             for text in (call.system_prompt, call.user_prompt, call.response):
-                data = text.encode(errors="replace")
-                if b"\r" in data:
-                    data = data.replace(b"\r\n", b"\n")
-                digest.update(b"\xff")  # No UTF-8 text holds this byte.
-                digest.update(data)
-    return digest.hexdigest()[:32]
+                # Looking for one character is many times as quick as looking for two.
+                plain = text.replace("\r\n", "\n") if "\r" in text else text
+                parts.append(plain.encode("utf-8", "replace"))
+    return sha256(b"\xff".join(parts)).hexdigest()[:32]  # No UTF-8 text holds that byte.
 
 
 def earlier_fingerprint(trajectory: Trajectory) -> str | None:

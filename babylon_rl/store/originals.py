@@ -40,7 +40,8 @@ class Compressor:
 
     def compress(self, original: bytes) -> bytes:
         """Return the plain form of an original."""
-        return self._zstd.compress(original)
+        # zstandard's result keeps all the room that the original took, so it is copied to fit.
+        return bytes(memoryview(self._zstd.compress(original)))
 
 
 class Compactor:

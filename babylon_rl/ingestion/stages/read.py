@@ -32,6 +32,8 @@ _BATCH_RECORDS = 500
 _BATCH_BYTES = 24 << 20
 _WORKERS = min(os.cpu_count() or 1, 4)
 """More would only wait for the one writer."""
+_WORKER_NICENESS = 5
+"""The writer goes first where they share a core, or it falls behind and has to finish alone."""
 
 _Examined = list[list[ExaminedRecord]]
 
@@ -182,6 +184,7 @@ def _start_worker() -> None:
             parent.join()
             os._exit(1)
 
+    os.nice(_WORKER_NICENESS)
     gc.freeze()  # What came from the parent is never garbage, so do not search it for any.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends the pool.
     threading.Thread(target=die_with_parent, daemon=True).start()
