@@ -54,12 +54,14 @@ def main(window_id: str) -> None:
         "batch": lambda: asyncio.run(select_batch()),
     }
     seconds, peaks, results = {}, {}, {}
+    cpu_before = time.process_time()
     for name, step in steps.items():
         started = time.perf_counter()
         results[name] = step()
         seconds[name] = time.perf_counter() - started
         peaks[name] = peak_mb()
-    print(json.dumps({"seconds": seconds, "peak_mb": peaks} | results))
+    cpu_seconds = time.process_time() - cpu_before
+    print(json.dumps({"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_mb": peaks} | results))
 
 
 if __name__ == "__main__":

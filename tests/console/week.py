@@ -134,18 +134,23 @@ async def write_logs(store, folder, now, decisions_an_hour, marked):
         if marked and not seed:
             mark(played.tables["trajectories"][0])
         write_folder(played, folder / f"era-{seed}")
-        facts = {"agent": "any", "archetype": "default", "fate": "answered", "tokens": None}
-        served = [
-            ServedCall(
-                digest=call_digest(truth.prompt.system, truth.prompt.user, truth.reply),
-                version=version,
-                created_at=truth.time,
-                **facts,
-            )
-            for truth in played.truths
-        ]
-        await add_calls(store, served)
+        await note_calls(store, played.truths, version)
     (folder / "era-0/broken.json").write_text('{"trajectoryId": ')
+
+
+async def note_calls(store, truths, version):
+    """Record the simulator's calls as the gateway would have, had this version answered them."""
+    facts = {"agent": "any", "archetype": "default", "fate": "answered", "tokens": None}
+    served = [
+        ServedCall(
+            digest=call_digest(truth.prompt.system, truth.prompt.user, truth.reply),
+            version=version,
+            created_at=truth.time,
+            **facts,
+        )
+        for truth in truths
+    ]
+    await add_calls(store, served)
 
 
 def mark(row):
