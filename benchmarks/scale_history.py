@@ -116,7 +116,8 @@ class History:
 
     def _parameters(self, hour: datetime) -> dict:
         later = (hour - self.original) // timedelta(hours=1)
-        return {"later": later, "tag": f"{later:06}", "window": f"{hour:%Y-%m-%dT%H}:00"}
+        # No digest ends in this letter and these digits, so no copy takes its original's key.
+        return {"later": later, "tag": f"x{later:05}", "window": f"{hour:%Y-%m-%dT%H}:00"}
 
     async def _copy(
         self, db: Connection, schema: str | None, table: str, changes: dict, hours: list[datetime]
