@@ -4,7 +4,7 @@ Each trains the model on simulated logs in the live game's shape, with short pro
 answers prompts from another world. The figure is its share of the oracle's expected profit there.
 All start from one adapter, which imitated the logs for a few steps, since sampling needs a model
 that can write an action. Each may pass over the logs again until its minutes are used, and the TRL
-engine gets five times as many. Run it with one thread, so that those minutes are CPU time.
+engine gets five times as many. Those minutes are CPU time, so run it with one thread.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import json
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -86,7 +87,8 @@ def train(folder, name, overrides, parent=None):
     (folder / name).mkdir()
     Job(**vars(data), settings=settings.for_job(), parent=parent).write(folder / name)
     started = time.process_time()
-    work(folder / name)
+    with patch("time.perf_counter", time.process_time):  # Other work takes no steps from it.
+        work(folder / name)
     steps = json.loads((folder / name / "result.json").read_text())["steps"]
     cost = {"cpu_seconds": round(time.process_time() - started), "steps": steps}
     return folder / name / "adapter", cost
