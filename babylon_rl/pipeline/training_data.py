@@ -33,7 +33,11 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     if objective is Objective.IMITATION:
         return _demonstrations(prompts)
     readable = [prompt for prompt in prompts if _shows_its_markets(prompt)]
-    lists = _action_lists(readable, settings)
+    lister = _lister(readable, settings)
+    lists = [
+        lister.list_actions(prompt)._replace(number=number)
+        for number, prompt in enumerate(readable)
+    ]
     await _record_markets(store, batch_id, members, lists)
     data = TrainingData(
         objective=objective, skipped=+Counter(unreadable_prompt=len(prompts) - len(readable))
@@ -41,22 +45,27 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     share = settings.training.validation_share if settings.training.engine == "native" else 0
     trained, held_out = split_by_market(lists, share)
     trained = limit_repeats(trained, settings.training.seed)
+    paid = [listed for listed in trained if listed.is_paid]
+    if unpaid := len(trained) - len(paid):
+        data.skipped["no_outcome"] = unpaid
     if objective is Objective.SAMPLED:
-        data.replays = _replays(trained, readable)
-        data.validation_replays = _replays(held_out, readable)
+        data.replays = _replays(paid, readable, lister)
+        data.validation_replays = _replays(held_out, readable, lister)
     else:
-        data.validation = held_out
-        data.action_lists = [listed for listed in trained if listed.is_paid]
-        if unpaid := len(trained) - len(data.action_lists):
-            data.skipped["no_outcome"] = unpaid
+        data.action_lists, data.validation = paid, held_out
     return data
 
 
-def _replays(lists: Sequence[ActionList], prompts: Sequence[RecordedPrompt]) -> list[ReplayBundle]:
+def _replays(
+    lists: Sequence[ActionList], prompts: Sequence[RecordedPrompt], lister: ActionLister
+) -> list[ReplayBundle]:
     """Bundle the prompts of these lists, each to be paid only on the markets that its list is."""
-    return bundle(
-        replace(prompts[listed.number], paid_markets=frozenset(listed.markets)) for listed in lists
-    )
+    replays = []
+    for listed in lists:
+        prompt = prompts[listed.number]
+        bonus = lister.bounded_bonus(prompt, prompt.bonus)
+        replays.append(replace(prompt, bonus=bonus, paid_markets=frozenset(listed.markets)))
+    return bundle(replays)
 
 
 async def _logged_prompts(
@@ -94,14 +103,12 @@ def _shows_its_markets(prompt: RecordedPrompt) -> bool:
     return prompt.env.has_quotes and bool(prompt.env.call.board.quotes)
 
 
-def _action_lists(prompts: Sequence[RecordedPrompt], settings: Settings) -> list[ActionList]:
+def _lister(prompts: Sequence[RecordedPrompt], settings: Settings) -> ActionLister:
     training, rewards = settings.training, settings.rewards
     archetype = None
     if training.archetype != DEFAULT_ARCHETYPE:
         archetype = load_archetype(training.archetype, rewards.archetypes_file)
-    lister = ActionLister(prompts, training, rewards, archetype)
-    lists = map(lister.list_actions, prompts)
-    return [listed._replace(number=number) for number, listed in enumerate(lists)]
+    return ActionLister(prompts, training, rewards, archetype)
 
 
 async def _record_markets(

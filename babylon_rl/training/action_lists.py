@@ -112,6 +112,11 @@ class ActionLister:
         ]
         return ActionList(logged.env.prompt, actions, logged.origin)
 
+    def bounded_bonus(self, logged: RecordedPrompt, bonus: float) -> float:
+        """Bound what the judge and the user's own reward add at this prompt."""
+        largest = _LARGEST_BONUS * self._unit(logged)
+        return max(-largest, min(bonus, largest))
+
     def _waiting(self, logged: RecordedPrompt, prior: float) -> list[ListedAction]:
         """List waiting, which the game never logs, unless the prompt forbids it."""
         reply = write_compact(WAIT.name, {})
@@ -185,11 +190,14 @@ class ActionLister:
         if self.archetype:
             earned = reward(decision, self.archetype, self.rewards)
             parts["behaviour"], weights = earned.parts["behaviour"], earned.weights
+        bonus = self.bounded_bonus(logged, decision.bonus)
+        return Reward(parts, weights, bonus).total / self._unit(logged)
+
+    def _unit(self, logged: RecordedPrompt) -> float:
+        """Return the P&L score of the largest listed stake."""
         # Of a few dollars, the least stake is a larger share than any that is set.
         largest_stake = max(*self.training.stake_shares, min(_LEAST_STAKE / logged.wealth, 1))
-        unit = scale * largest_stake
-        bonus = max(-_LARGEST_BONUS * unit, min(decision.bonus, _LARGEST_BONUS * unit))
-        return Reward(parts, weights, bonus).total / unit
+        return self.rewards.pnl_scale * largest_stake
 
 
 def round_stake(amount: float) -> float:

@@ -67,10 +67,16 @@ class Rollouts:
         return self.samples(groups)
 
     def greedy_rewards(self, learner: Learner, envs: Sequence[Env]) -> list[float]:
-        """Return the reward of the likeliest reply to each prompt. An unknown P&L counts as 0."""
+        """Return the reward of the likeliest reply to each prompt. An unknown P&L counts as 0.
+
+        Reasoning is left out. A wordless wait has no score for it, and would lose to any trade.
+        """
         with self._policy(learner, 0.0, random.Random(0)) as ask:
             groups = sample_groups(envs, 1, ask)
-        return [reward(made, self.archetype, self.settings.rewards).total for (made,) in groups]
+        rewards = (reward(made, self.archetype, self.settings.rewards) for (made,) in groups)
+        return [
+            replace(earned, parts={**earned.parts, "reasoning": None}).total for earned in rewards
+        ]
 
     @contextmanager
     def _policy(self, learner: Learner, temperature: float, rng: random.Random) -> Iterator[Policy]:

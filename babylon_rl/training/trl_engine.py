@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from babylon_rl.errors import SettingsError, StoppedError
 from babylon_rl.models.chat import TEMPLATE_OPTIONS
 from babylon_rl.rewards.archetypes import load_archetype
-from babylon_rl.rewards.reward import reward
+from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import JobSettings
 from babylon_rl.training.learner import load_learner
 from babylon_rl.training.ranks import Ranks
@@ -45,12 +46,14 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
     def replay_reward(
         completion_ids: Sequence[Sequence[int]], number: Sequence[int], **_: Any
     ) -> list[float | None]:
-        """Pay each reply. TRL takes None for a reward that is unknown."""
+        """Pay each reply. TRL keeps the replies to one prompt together."""
         rewards = []
         for tokens, prompt in zip(completion_ids, number, strict=True):
             decision = work.recorded[prompt].pay(learner.chat.read(tokens, ()))
             rewards.append(reward(decision, archetype, settings.rewards))
-        return [earned.total if earned.is_known else None for earned in rewards]
+        size = online.group_size
+        groups = (rewards[at : at + size] for at in range(0, len(rewards), size))
+        return [total for group in groups for total in group_totals(group)]
 
     rows = []
     for prompt in prompts:
@@ -85,6 +88,17 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
         "ranks": 1,
         "row_tokens": settings.training.row_tokens,
     }
+
+
+def group_totals(group: Sequence[Reward]) -> list[float | None]:
+    """Return a number for each of a group's rewards, or None for one that is unknown.
+
+    They differ as our advantages do, so a part with no score neither helps nor harms.
+    """
+    known = [earned for earned in group if earned.is_known]
+    mean = fmean([earned.total for earned in known] or [0])
+    found = iter(advantages([[earned] for earned in known]) or [[0.0]] * len(known))
+    return [mean + next(found)[0] if earned.is_known else None for earned in group]
 
 
 def _config(

@@ -1,5 +1,7 @@
 """Which objective a source gets, and what that objective is handed."""
 
+from zlib import crc32
+
 import pytest
 
 from babylon_rl.envs.bundles import unbundle
@@ -24,8 +26,9 @@ WAITS = '{"action":"WAIT"}'
 
 @pytest.fixture
 def training_data(store, configure, logs):
-    async def load(objective="auto"):
-        settings = configure({"readiness.force": True, "training.objective": objective})
+    async def load(objective="auto", changes=None):
+        chosen = {"readiness.force": True, "training.objective": objective}
+        settings = configure(chosen | (changes or {}))
         await ingest(store, settings, [logs])
         await score(store, settings)
         plan = await plan_training(store, settings)
@@ -61,7 +64,7 @@ async def test_sampling_gets_the_prompts_with_what_pays_them(training_data, logs
 
 
 async def test_sampling_is_measured_on_markets_that_pay_nothing_in_training(training_data, logs):
-    write_folder(play(LiveOptions(hours=24, decisions=260, agents=2)), logs)
+    write_folder(play(LiveOptions(hours=24, decisions=260, agents=2, open_markets=3)), logs)
     data = await training_data("sampled")
 
     def markets_that_pay(replays):
@@ -72,6 +75,19 @@ async def test_sampling_is_measured_on_markets_that_pay_nothing_in_training(trai
     held_out = markets_that_pay(data.validation_replays)
     assert len(held_out) >= 12
     assert held_out.isdisjoint(markets_that_pay(data.replays))
+    assert all(call.paid_markets for saved in data.replays for call in saved.calls)
+    assert data.skipped["no_outcome"] > 0
+
+
+def wild_reward(trajectory):
+    return 1e9 * (crc32(repr(trajectory).encode()) % 2)
+
+
+async def test_a_wild_reward_of_the_users_is_bounded_for_sampling(training_data, logs):
+    write_folder(play(LiveOptions(hours=4, decisions=30, agents=4)), logs)
+    data = await training_data("sampled", {"rewards.function": f"{__name__}:wild_reward"})
+    bonuses = [abs(call.bonus) for saved in data.replays for call in saved.calls]
+    assert max(bonuses) == pytest.approx(5)
 
 
 async def test_plain_messages_are_imitated_but_for_what_the_game_would_refuse(training_data, logs):

@@ -12,19 +12,19 @@ from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle, unbund
 from babylon_rl.errors import SettingsError, TrainingError
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
-from babylon_rl.game.replies import write_reply
+from babylon_rl.game.replies import write_compact, write_reply
 from babylon_rl.models.chat import ChatFormat
 from babylon_rl.rewards.archetypes import load_archetype
-from babylon_rl.rewards.reward import reward
+from babylon_rl.rewards.reward import Reward, reward
 from babylon_rl.settings import RewardSettings
-from babylon_rl.training import early_stopping
+from babylon_rl.training import early_stopping, rollouts
 from babylon_rl.training.job import Job
 from babylon_rl.training.launch import run_job
 from babylon_rl.training.learner import load_learner
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.rollouts import Rollouts
 from babylon_rl.training.trainer import fit
-from babylon_rl.training.trl_engine import fit_with_trl
+from babylon_rl.training.trl_engine import fit_with_trl, group_totals
 from babylon_rl.training.work import Work
 from tests import lessons, tiny
 from tests.lessons import paid
@@ -106,6 +106,28 @@ def test_a_market_that_is_held_out_pays_no_fresh_reply():
     )
     assert shown.profit < 0
     assert hidden.profit is None
+
+
+def test_a_wordless_wait_is_measured_as_no_worse_than_a_reasoned_one(
+    tiny_model, tmp_path, monkeypatch
+):
+    prompt = RecordedPrompt(bought_yes())
+    thoughts = ("", prompt.prompt.user)
+    replies = [Reply(write_compact("WAIT", {}, thought=thought)) for thought in thoughts]
+    monkeypatch.setattr(rollouts, "answer", lambda *_: replies)
+    settings = lessons.settings(tiny_model, SAMPLED).for_job()
+    learner = load_learner(settings, None, Ranks())
+    wordless, reasoned = Rollouts(settings, tmp_path, None).greedy_rewards(learner, [prompt] * 2)
+    assert wordless == reasoned > 0
+
+
+def test_trl_is_given_no_penalty_for_a_part_that_has_no_score():
+    weights = {"pnl": 1, "reasoning": 1}
+    scores = [(0, None), (None, 1), (-0.1, 1)]
+    group = [Reward(dict(zip(weights, parts, strict=True)), weights) for parts in scores]
+    wait, unknown, loss = group_totals(group)
+    assert unknown is None
+    assert wait - loss == pytest.approx(0.1)
 
 
 @dataclass
