@@ -3,8 +3,8 @@
 Each trains the model on simulated logs in the live game's shape, with short prompts, and then
 answers prompts from another world. The figure is its share of the oracle's expected profit there.
 All start from one adapter, which imitated the logs for a few steps, since sampling needs a model
-that can write an action. Each may pass over the logs again until its minutes are used, and the TRL
-engine gets five times as many. Those minutes are CPU time, so run it with one thread.
+that can write an action. Each gets the same minutes, and the TRL engine five times as many. Those
+are CPU time, so run it with one thread. Sampling makes at most one pass over the logs.
 """
 
 import argparse
@@ -55,7 +55,8 @@ METHODS = {
     "sampled": SAMPLING,
     "tapered": {"training.objective": "tapered"},
     "imitation": {"training.objective": "imitation"},
-    "trl": SAMPLING | {"training.engine": "trl"},
+    # TRL computes the prompt again for each reply, so smaller groups let it see more prompts.
+    "trl": SAMPLING | {"training.engine": "trl", "online.group_size": 4},
 }
 FIRST_STEPS = {
     "training.objective": "imitation",
@@ -164,11 +165,13 @@ def compare(folder, world, seed, args):
         return
 
     common |= TO_THE_LAST_MINUTE | {"training.max_passes": args.passes}
-    start, _ = train(folder, "start", common | FIRST_STEPS)
+    sampling = Sampling(REPLY_TOKENS, args.temperature, seed)
+    start, cost = train(folder, "start", common | changes | FIRST_STEPS)
+    replies = our_replies(settings, start, prompts, sampling)
+    yield {"method": "starting adapter", **cost, **measure(truths, replies)}
     for method in args.method or METHODS:
         minutes = {"training.minutes": args.minutes * (TRL_TIME if method == "trl" else 1)}
-        adapter, cost = train(folder, method, common | minutes | METHODS[method] | changes, start)
-        sampling = Sampling(REPLY_TOKENS, args.temperature, seed)
+        adapter, cost = train(folder, method, common | METHODS[method] | changes | minutes, start)
         replies = our_replies(settings, adapter, prompts, sampling)
         yield {"method": method, **cost, **measure(truths, replies)}
 
@@ -189,7 +192,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--temperature", type=float, default=0, help="of the measured replies")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the logs and adapters")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new one, for the adapters")
     args = parser.parse_args()
     collect_garbage_seldom()
     torch.set_flush_denormal(True)  # As a training process does.

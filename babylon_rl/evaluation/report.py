@@ -23,7 +23,7 @@ from babylon_rl.store.versions import ModelVersion, get_version, lineage_of, lis
 
 _VERSIONS_SHOWN = 24
 _CURVES = {
-    "Expected reward: held out blue, trained red": ["validation_reward", "expected_reward"],
+    "Reward: held out blue, expected in training red": ["validation_reward", "expected_reward"],
     "Loss": ["loss"],
     "Log-probability: good blue, bad red": ["logprob_good", "logprob_bad"],
     "Gradient norm": ["grad_norm"],
