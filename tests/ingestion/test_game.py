@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime
+from uuid import uuid4
 
 import pytest
 
@@ -32,6 +33,19 @@ async def test_a_row_is_the_same_trajectory_as_its_file(intake, game, logs):
     assert (await intake(game + PRISMA)).accepted == 1
     assert (await intake(put(logs / "t.json", recorded(row(1))))).duplicates == 1
     assert await intake.listed("window_id") == [WINDOW]
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "SQL_ASCII"])
+async def test_a_database_in_another_encoding_gives_the_same_text(intake, postgres, encoding):
+    name = f"d{uuid4().hex}"
+    creating = f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0"
+    await db.execute(postgres.url("postgres"), creating)
+    await db.create(url := postgres.url(name))
+    await db.insert(url, [row(1, agentId="Zoë")])
+    as_jsonb = 'ALTER TABLE trajectories ALTER "metricsJson" TYPE jsonb USING "metricsJson"::jsonb'
+    await db.execute(url, as_jsonb)
+    await intake(url)
+    assert await intake.listed("agent_id") == ["Zoë"]
 
 
 async def test_the_old_schema_has_no_archetype(intake, postgres):
