@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from prefect import get_run_logger
+
 from babylon_rl.ingestion.listing import choose_sources
 from babylon_rl.ingestion.stages import dedupe, group, read, validate
 from babylon_rl.rewards import scoring
@@ -23,6 +25,11 @@ async def ingest_through_windows(settings: Settings, sources: list[str]) -> None
 async def ingest(settings: Settings, sources: list[str]) -> None:
     """Parse what is new in the sources, and stage each trajectory with the facts about it."""
     chosen = choose_sources(sources, settings.sources, settings.database_url)
+    if not chosen:
+        get_run_logger().warning(
+            "There is no source to read, so only the logs already stored are used. "
+            "Name a folder of logs, or set DATABASE_URL to the game's PostgreSQL URL."
+        )
     async with open_store(settings) as store:
         report = await read.read_sources(store, settings.ingest, chosen)
     rows = [

@@ -14,7 +14,7 @@ from babylon_rl.ingestion import catalogue
 from babylon_rl.ingestion.stages.group import window_statistics
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.settings import WindowSettings, archetype_name
+from babylon_rl.settings import WindowSettings, archetype_name, comma_separated
 from babylon_rl.store.compaction import compact_records
 from babylon_rl.store.database import open_store, read_only_store
 from babylon_rl.store.trajectories import TrajectoryFilter
@@ -42,8 +42,10 @@ async def ingest(call: Invocation, sources: Sources = None) -> None:
     from babylon_rl.ingestion.listing import GAME_DATABASE
 
     settings = call.settings()
+    # The database is named, so that having no source at all is an error.
+    named = sources or comma_separated(settings.sources) or [GAME_DATABASE]
     async with open_store(settings) as store:
-        report = await intake.ingest(store, settings, sources or [GAME_DATABASE])
+        report = await intake.ingest(store, settings, named)
     _summarise(report, call.out)
     if report.rejected:
         call.out.say("`babylon-rl rejects` says why each was set aside.")

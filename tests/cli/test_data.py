@@ -103,6 +103,14 @@ def test_an_export_keeps_a_scenario_that_only_the_group_named(cli, logs):
     assert [one["scenario_id"] for one in listed] == ['a "storm"', "s1"]
 
 
+def test_ingest_reads_the_setting_sources_unless_it_is_given_a_source(cli, logs):
+    put(logs / "usual/t.json", row(1))
+    put(logs / "other/t.jsonl", lines(row(2), row(3)))
+    setting = ["--set", f"sources={logs / 'usual'}"]
+    assert cli("ingest", logs / "other", *setting)["accepted"] == 2
+    assert cli("ingest", *setting)["accepted"] == 1
+
+
 def test_agents_text_is_printed_as_text(cli, logs):
     cli("ingest", put(logs / "t.json", row(agentId="[/bold]\x1b[2J")))
     assert "[/bold]\ufffd[2J" in cli("trajectories", as_json=False).stdout

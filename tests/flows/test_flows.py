@@ -325,8 +325,9 @@ async def test_the_form_has_the_usual_overrides_and_a_wrong_key_is_named():
         await client.delete_deployment(deployment)
 
 
-async def test_with_no_source_it_is_not_ready():
+async def test_with_no_source_it_says_so_and_is_not_ready(caplog):
     assert (await train()).outcome == "not_ready"
+    assert "There is no source to read" in caplog.text
 
 
 async def test_two_runs_at_once_and_then_three_late_ones_train_once(run, store):
