@@ -30,6 +30,8 @@ _DEMO_WORLD: dict[str, Any] = {"hours": 240, "decisions": 2500}
 _DEMO_SETTINGS = {
     "training.max_steps": 250,
     "training.validation_share": 0.02,
+    # On prompts this short, threads wait for each other in every product. Ranks meet once a step.
+    "hardware.cpu_ranks": 2,
     "benchmark.oracle": "babylon_rl.sim.live.oracle:reply",
     "benchmark.max_reply_tokens": 64,
     "gate.stop_early": False,
