@@ -57,6 +57,7 @@ class StepStats:
     prior_kl: float = 0
     format_loss: float = 0
     stray_loss: float = 0
+    forecast_profit: float = 0
 
 
 class Gradient:
@@ -88,10 +89,10 @@ class Gradient:
         return self._accumulate(lambda: self._sampled_pass(samples))
 
     def compute_exact(
-        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
+        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float, trust: float = 0.0
     ) -> StepStats:
         """Set the gradient of exact GRPO's mean loss per prompt."""
-        return self._accumulate(lambda: self._exact_pass(trees, kl_weight, anchor))
+        return self._accumulate(lambda: self._exact_pass(trees, kl_weight, anchor, trust))
 
     @torch.no_grad()
     def expected_rewards(self, trees: Sequence[ActionTree]) -> list[float]:
@@ -160,7 +161,7 @@ class Gradient:
         return stats
 
     def _exact_pass(
-        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float
+        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float, trust: float
     ) -> StepStats:
         mine = self._own_trees(trees)
         rows = self._rows_for(mine)
@@ -173,13 +174,15 @@ class Gradient:
             for number, samples in mine.items():
                 if id(samples[0]) in logprobs:
                     found = [logprobs[id(sample)] for sample in samples]
-                    loss, metrics = exact_loss(found, trees[number].replies, kl_weight, anchor)
+                    replies = trees[number].replies
+                    loss, metrics = exact_loss(found, replies, kl_weight, anchor, trust)
                     total = total + loss / len(trees)
                     stats.loss += loss.item() / len(trees)
                     stats.expected_reward += metrics.expected_reward
                     stats.prior_kl += metrics.kl
                     stats.format_loss += metrics.format_loss
                     stats.stray_loss += metrics.stray_loss
+                    stats.forecast_profit += metrics.forecast_profit
             return total
 
         if can_pack(self.model.config):

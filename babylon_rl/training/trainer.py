@@ -18,6 +18,7 @@ from babylon_rl.training.early_stopping import HeldOut, Validator
 from babylon_rl.training.gradient import Gradient, StepStats
 from babylon_rl.training.learner import Learner, load_learner
 from babylon_rl.training.objectives.exact import anchor_weight
+from babylon_rl.training.objectives.forecast import trust_in_forecasts
 from babylon_rl.training.optimizer import FORMAT_STEPS, Optimizer
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import SampleEncoder
@@ -43,6 +44,12 @@ class TrainState:
     curve: list[dict[str, Any]] = field(default_factory=list)
     seconds: float = 0.0
     tied_steps: int = 0
+
+    @property
+    def trust(self) -> float:
+        """How far the policy's forecasts are trusted, from what they made in the last steps."""
+        profits = (step.get("forecast_profit") for step in self.curve)
+        return trust_in_forecasts([profit for profit in profits if profit is not None])
 
 
 def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
@@ -91,7 +98,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
                 if optimizer.taken < _MOST_TIED_STEPS:
                     raise _no_signal()
                 break  # The policy has settled, and what it has learnt is kept for the gate.
-        metrics = _take_step(step, gradient, optimizer, training)
+        metrics = _take_step(step, gradient, optimizer, training, state.trust)
         metrics["tokens_per_second"] = metrics["tokens"] / (time.perf_counter() - started)
         metrics["validation_reward"] = validator.measure_if_due(optimizer.taken, optimizer.steps)
         state.seconds += time.perf_counter() - started
@@ -184,14 +191,18 @@ def _roll_out(
 
 
 def _take_step(
-    step: StepBatch, gradient: Gradient, optimizer: Optimizer, training: TrainingSettings
+    step: StepBatch,
+    gradient: Gradient,
+    optimizer: Optimizer,
+    training: TrainingSettings,
+    trust: float,
 ) -> dict[str, Any]:
     """Compute one batch's gradient, apply it, and return the step's metrics."""
     is_fresh = any(sample.fresh for sample in step.samples)
     share = gradient.online.learning_rate_share if is_fresh else 1
     if step.trees:
         anchor = anchor_weight(optimizer.taken / optimizer.steps)
-        stats = gradient.compute_exact(step.trees, training.kl_weight, anchor)
+        stats = gradient.compute_exact(step.trees, training.kl_weight, anchor, trust)
     else:
         stats = gradient.compute(step.samples) if step.samples else StepStats()
     norm = torch.nn.utils.clip_grad_norm_(gradient.weights, training.max_grad_norm).item()
@@ -222,6 +233,8 @@ def _take_step(
         "expected_reward": _mean(stats.expected_reward, stats.prompts),
         "prior_kl": _mean(stats.prior_kl, stats.prompts),
         "format_loss": _mean(stats.format_loss, stats.prompts),
+        "forecast_profit": _mean(stats.forecast_profit, stats.prompts),
+        "forecast_trust": trust if step.trees else None,
         "tokens": int(stats.tokens),
         "computed_tokens": int(stats.computed_tokens),
         "packing_ratio": _mean(stats.tokens, stats.computed_tokens),

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from babylon_rl.errors import StoppedError
+from babylon_rl.game.decision import BetResult
 from babylon_rl.models.chat import ChatFormat, Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.settings import OnlineSettings, TrainingSettings
@@ -31,7 +32,15 @@ def choices(prompt, buying):
     return ActionList(prompt, actions, prompt.user)
 
 
+def as_bets(listed):
+    """Make the two trades the sides of a prediction market at even odds."""
+    waiting, *trades = listed.actions
+    bets = [trade._replace(bet=BetResult(0.5, trade.reward > 0)) for trade in trades]
+    return listed._replace(actions=[waiting, *bets])
+
+
 TELLING = [choices(UP, 1.0), choices(DOWN, -1.0)]
+TELLING_BETS = list(map(as_bets, TELLING))
 
 
 @pytest.fixture(scope="module")
@@ -123,27 +132,28 @@ def test_a_short_run_ends_its_curve_with_the_held_out_reward(train):
     assert metrics["curve"][-1]["validation_reward"] == metrics["validation"]["reward"]
 
 
-def test_a_stopped_run_ends_on_the_same_weights(train, tmp_path):
+def test_a_stopped_run_keeps_its_trust_and_ends_on_the_same_weights(train, tmp_path):
     steps = []
-    train(TELLING * 80, "whole", validation=TELLING)
+    curve = train(TELLING_BETS * 80, "whole", validation=TELLING)["curve"]
+    assert (curve[0]["forecast_trust"], curve[54]["forecast_trust"]) == (0, 1)
     with pytest.raises(StoppedError):
         train(
-            TELLING * 80,
+            TELLING_BETS * 80,
             validation=TELLING,
             on_step=steps.append,
             should_stop=lambda: len(steps) > 53,
         )
-    train(TELLING * 80, validation=TELLING)
+    train(TELLING_BETS * 80, validation=TELLING)
     assert lessons.distance(tmp_path / "whole", tmp_path / "a") == 0
 
 
 @pytest.mark.parametrize("way", ["small rows", "one sample at a time"])
 def test_the_gradient_does_not_depend_on_how_it_is_computed(way, monkeypatch):
-    trees = encode_trees(TELLING, SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
+    trees = encode_trees(TELLING_BETS, SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
 
     def gradient(row_tokens):
         found = gradients.Gradient(tiny.adapted()[0], row_tokens, OnlineSettings(), Ranks())
-        found.compute_exact(trees, 0.2, 0.1)
+        found.compute_exact(trees, 0.2, 0.1, trust=1)
         return torch.cat([weight.grad.flatten() for weight in found.weights])
 
     packed = gradient(1000)

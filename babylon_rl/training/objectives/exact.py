@@ -39,12 +39,21 @@ class ExactMetrics:
     format_loss: float
     stray_loss: float
     """The part of the format's loss that comes before the choice of an action is made."""
+    forecast_profit: float
+    """What a share of the preferred side made, in the markets that the policy would choose."""
 
 
 def exact_loss(
-    logprobs: Sequence[Tensor], tree: ReplyTree, kl_weight: float, anchor: float = 0.0
+    logprobs: Sequence[Tensor],
+    tree: ReplyTree,
+    kl_weight: float,
+    anchor: float = 0.0,
+    trust: float = 0.0,
 ) -> tuple[Tensor, ExactMetrics]:
-    """Return one prompt's loss, given the log-probability of each token of each branch."""
+    """Return one prompt's loss, given the log-probability of each token of each branch.
+
+    `anchor` comes from `anchor_weight`, and `trust` from `trust_in_forecasts`.
+    """
     policy_A, mass_N = _choices_and_mass(logprobs, tree)
     prior_A = policy_A.new_tensor([branch.prior for branch in tree.branches])
     prior_A = prior_A / prior_A.sum()
@@ -54,13 +63,14 @@ def exact_loss(
     format_loss = -(choosing_N + imitating_N) @ mass_N
     stray_loss = -choosing_N @ mass_N.detach()
     format_weight = _FORMAT_WEIGHT * stray_loss.clamp(1, _MOST_FORMAT_BOOST)
+    forecasting, forecast_profit = forecast_loss(policy_A, tree.branches, trust)
     loss = (
         weight_F @ (kl_weight * kl_F - reward_F)
-        + _FORECAST_WEIGHT * forecast_loss(policy_A, tree.branches)
+        + _FORECAST_WEIGHT * forecasting
         + format_weight * format_loss
         - anchor * prior_A @ policy_A
     )
-    shown = torch.stack([reward_F[0], kl_F[0], format_loss, stray_loss])
+    shown = torch.stack([reward_F[0], kl_F[0], format_loss, stray_loss, forecast_profit])
     return loss, ExactMetrics(*shown.tolist())
 
 

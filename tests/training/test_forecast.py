@@ -1,0 +1,87 @@
+"""When the policy's forecasts are trusted, and what they then teach it."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from babylon_rl.game.decision import BetResult
+from babylon_rl.training.objectives.forecast import forecast_loss, trust_in_forecasts
+from babylon_rl.training.objectives.reply_tree import Branch
+
+
+def pulls(markets, trust):
+    """Return how the loss would raise the logit of waiting and of each market, and the profit.
+
+    A market is its price of YES, the policy's lean to YES, and whether YES won.
+    """
+    choice = torch.zeros(1 + len(markets), requires_grad=True)
+    waiting, *betting = choice.log_softmax(0)
+    policy, branches = [waiting], [Branch((0,), 1, 1, 0.0)]
+    for number, (price, lean, yes_won) in enumerate(markets):
+        policy += list(betting[number] + torch.tensor([lean, 0.0]).log_softmax(0))
+        for bet in (BetResult(price, yes_won), BetResult(1 - price, not yes_won)):
+            branches.append(Branch((len(branches),), 1, 1, 0.0, market=str(number), bet=bet))
+    loss, profit = forecast_loss(torch.stack(policy), branches, trust)
+    loss.backward()
+    return -choice.grad, profit.item()
+
+
+def test_trusted_forecasts_outweigh_one_unlucky_result_in_the_choice_of_market():
+    firm_but_unlucky, faint_but_lucky = (0.5, 2.0, False), (0.5, 0.3, True)
+    _, firm, faint = pulls([firm_but_unlucky, faint_but_lucky], trust=0)[0]
+    assert firm < faint
+    _, firm, faint = pulls([firm_but_unlucky, faint_but_lucky], trust=1)[0]
+    assert firm > faint
+
+
+def test_equal_leans_teach_no_choice_of_market():
+    alike = [(0.5, 1.0, True), (0.5, -1.0, False)]
+    _, first, second = pulls(alike, trust=1)[0]
+    assert first == pytest.approx(second)
+
+
+def test_a_lean_to_a_heavy_favourite_is_worth_less_than_a_smaller_one_at_even_odds():
+    markets = [(0.95, 1.0, True), (0.5, 0.6, True)]
+    _, favourite, even = pulls(markets, trust=1)[0] - pulls(markets, trust=0)[0]
+    assert favourite < 0 < even
+
+
+def test_trust_makes_it_bet_more_where_its_side_won_and_less_where_it_lost():
+    def added_waiting(yes_won):
+        market = [(0.5, 1.0, yes_won)]
+        return pulls(market, trust=1)[0][0] - pulls(market, trust=0)[0][0]
+
+    assert added_waiting(True) < 0 < added_waiting(False)
+
+
+@pytest.mark.parametrize("price", [0.1, 0.5, 0.8])
+def test_at_a_fair_price_no_lean_shows_a_profit(price):
+    won, lost = (pulls([(price, 3.0, yes_won)], trust=0)[1] for yes_won in (True, False))
+    assert won == pytest.approx(1 - price, abs=1e-4)
+    assert price * won + (1 - price) * lost == pytest.approx(0, abs=1e-6)
+
+
+def mean_trust(edge):
+    rng = random.Random(0)
+    profits = [rng.gauss(edge, 0.15) for _ in range(3000)]
+    return math.fsum(trust_in_forecasts(profits[:step]) for step in range(3000)) / 3000
+
+
+def test_luck_is_seldom_trusted_and_an_edge_is():
+    assert mean_trust(-0.15) == 0
+    assert mean_trust(0) < 0.03
+    assert mean_trust(0.15) > 0.95
+
+
+def test_trust_needs_more_than_a_few_steps_and_ends_with_the_edge():
+    winning = [0.2, 0.3]
+    assert trust_in_forecasts(winning * 2) == 0
+    assert trust_in_forecasts(winning * 100) == 1
+    assert trust_in_forecasts(winning * 100 + [0.2, -0.2] * 15) == 0
+
+
+def test_prompts_with_no_prediction_market_earn_no_trust():
+    _, profit = forecast_loss(torch.zeros(1), [Branch((0,), 1, 1, 0.0)], trust=1)
+    assert trust_in_forecasts([profit.item()] * 50) == 0
