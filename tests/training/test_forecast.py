@@ -9,6 +9,7 @@ import torch
 from babylon_rl.game.decision import BetResult
 from babylon_rl.training.objectives.forecast import forecast_loss, trust_in_forecasts
 from babylon_rl.training.objectives.reply_tree import Branch
+from babylon_rl.training.trainer import TrainState
 
 
 def pulls(markets, trust):
@@ -80,6 +81,13 @@ def test_trust_needs_more_than_a_few_steps_and_ends_with_the_edge():
     assert trust_in_forecasts(winning * 2) == 0
     assert trust_in_forecasts(winning * 100) == 1
     assert trust_in_forecasts(winning * 100 + [0.2, -0.2] * 15) == 0
+
+
+def test_the_online_steps_of_a_hybrid_run_neither_earn_trust_nor_cost_it():
+    online = [{"forecast_profit": None}] * 9
+    turns = [{"forecast_profit": 0.2}, *online, {"forecast_profit": 0.3}, *online]
+    assert TrainState(turns * 4).trust == 0
+    assert TrainState(turns * 5).trust == 1
 
 
 def test_prompts_with_no_prediction_market_earn_no_trust():

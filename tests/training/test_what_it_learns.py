@@ -42,7 +42,7 @@ def tree_for(price, resolution):
     return ReplyTree(branches)
 
 
-def trained_policy(price, chance):
+def trained_policy(price, chance, trust=0):
     """Return the probability of each reply, by its words."""
     yes, no = tree_for(price, Resolution.YES), tree_for(price, Resolution.NO)
     logits = {node: torch.zeros(len(WORDS), requires_grad=True) for node in yes.children}
@@ -59,8 +59,9 @@ def trained_policy(price, chance):
     for step in range(STEPS):
         optimizer.param_groups[0]["lr"] = 0.4 * (1 - step / STEPS)
         optimizer.zero_grad()
+        anchor = anchor_weight(step / STEPS)
         for tree, weight in ((yes, chance), (no, 1 - chance)):
-            loss, _ = exact_loss(logprobs(), tree, SETTINGS.kl_weight, anchor_weight(step / STEPS))
+            loss, _ = exact_loss(logprobs(), tree, SETTINGS.kl_weight, anchor, trust)
             (weight * loss).backward()
         optimizer.step()
     return {
@@ -73,13 +74,14 @@ def chance_of(word, policy):
     return sum(chance for words, chance in policy.items() if word in words)
 
 
-@pytest.mark.parametrize("price", [0.1, 0.5])
-def test_where_the_price_is_fair_it_would_rather_wait(price):
-    assert chance_of("WAIT", trained_policy(price, chance=price)) > 0.6
+@pytest.mark.parametrize(("price", "trust"), [(0.1, 0), (0.5, 0), (0.1, 1)])
+def test_where_the_price_is_fair_it_would_rather_wait(price, trust):
+    assert chance_of("WAIT", trained_policy(price, chance=price, trust=trust)) > 0.6
 
 
-def test_where_long_shots_lose_it_prefers_waiting_and_the_favourite():
-    policy = trained_policy(0.1, chance=0.04)
+@pytest.mark.parametrize("trust", [0, 1])
+def test_where_long_shots_lose_it_prefers_waiting_and_the_favourite(trust):
+    policy = trained_policy(0.1, chance=0.04, trust=trust)
     assert 3 * chance_of("buy_yes", policy) < chance_of("buy_no", policy)
     assert 3 * chance_of("buy_yes", policy) < chance_of("WAIT", policy)
 
