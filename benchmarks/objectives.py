@@ -90,8 +90,12 @@ def train(folder, name, overrides, parent=None):
     started = time.process_time()
     with patch("time.perf_counter", time.process_time):  # Other work takes no steps from it.
         work(folder / name)
-    steps = json.loads((folder / name / "result.json").read_text())["steps"]
-    cost = {"cpu_seconds": round(time.process_time() - started), "steps": steps}
+    curve = json.loads((folder / name / "result.json").read_text())["curve"]
+    cost = {
+        "cpu_seconds": round(time.process_time() - started),
+        "steps": len(curve),
+        "trusted_steps": sum(bool(step.get("forecast_trust")) for step in curve),
+    }
     return folder / name / "adapter", cost
 
 
@@ -188,7 +192,10 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=6, help="the most for each method")
     parser.add_argument("--passes", type=int, default=3, help="the most over the logs")
     parser.add_argument(
-        "--first-run", action="store_true", help="only exact, from the base, at the defaults"
+        "--first-run",
+        action="store_true",
+        help="only exact, from the base, at the defaults, with greedy replies.\n"
+        "It ignores --method, --minutes, --passes and --temperature",
     )
     parser.add_argument("--temperature", type=float, default=0, help="of the measured replies")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")

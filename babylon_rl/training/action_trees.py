@@ -1,6 +1,6 @@
 """A prompt's listed actions as tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -40,6 +40,11 @@ def encode_trees(lists: Sequence[ActionList], encoder: SampleEncoder) -> list[Ac
         if prompt := encoder.fit(listed.prompt, max(len(branch.reply) for branch in branches)):
             trees.append(ActionTree(prompt, branches, listed.origin))
     return trees
+
+
+def count_markets(trees: Iterable[ActionTree]) -> int:
+    """Count the markets whose results pay these prompts."""
+    return len({branch.market for tree in trees for branch in tree.branches} - {None})
 
 
 def longest_reply(listed: ActionList) -> LoggedReply:

@@ -11,7 +11,7 @@ from accelerate.utils import set_seed
 
 from babylon_rl.errors import StoppedError, TrainingError
 from babylon_rl.settings import JobSettings, TrainingSettings
-from babylon_rl.training.action_trees import encode_trees
+from babylon_rl.training.action_trees import count_markets, encode_trees
 from babylon_rl.training.agreement import largest_gap, packed_against_unpacked
 from babylon_rl.training.checkpoints import Checkpoints
 from babylon_rl.training.early_stopping import HeldOut, Validator
@@ -45,11 +45,10 @@ class TrainState:
     seconds: float = 0.0
     tied_steps: int = 0
 
-    @property
-    def trust(self) -> float:
-        """How far the policy's forecasts are trusted, from what they made in the last steps."""
+    def trust(self, markets: int) -> float:
+        """Return how far the forecasts are trusted, from what they made in this many markets."""
         profits = (step.get("forecast_profit") for step in self.curve)
-        return trust_in_forecasts([profit for profit in profits if profit is not None])
+        return trust_in_forecasts([profit for profit in profits if profit is not None], markets)
 
 
 def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
@@ -87,6 +86,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         state = TrainState(**optimizer.restore(*saved))
         validator.restore(*saved)
     saved_at = time.monotonic()
+    markets = count_markets(tree for step in logged for tree in step.trees)
 
     while optimizer.taken < optimizer.steps and not validator.has_stalled:
         started, step = time.perf_counter(), steps[optimizer.taken]
@@ -98,9 +98,12 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
                 if optimizer.taken < _MOST_TIED_STEPS:
                     raise _no_signal()
                 break  # The policy has settled, and what it has learnt is kept for the gate.
-        metrics = _take_step(step, gradient, optimizer, training, state.trust)
+        trust = state.trust(markets)
+        metrics = _take_step(step, gradient, optimizer, training, trust)
         metrics["tokens_per_second"] = metrics["tokens"] / (time.perf_counter() - started)
-        metrics["validation_reward"] = validator.measure_if_due(optimizer.taken, optimizer.steps)
+        metrics["validation_reward"] = validator.measure_if_due(
+            optimizer.taken, optimizer.steps, is_promising=trust > 0
+        )
         state.seconds += time.perf_counter() - started
         state.curve.append(metrics)
 
@@ -168,8 +171,7 @@ def _held_out(work: Work, learner: Learner, encoder: SampleEncoder, gradient: Gr
     """Return the held-out prompts that fit, with the way that the objective measures them."""
     if not work.recorded_validation:
         trees = encode_trees(work.validation, encoder)
-        markets = {branch.market for tree in trees for branch in tree.branches} - {None}
-        return HeldOut(len(trees), len(markets), lambda: gradient.expected_rewards(trees))
+        return HeldOut(len(trees), count_markets(trees), lambda: gradient.expected_rewards(trees))
     ranks, room = gradient.ranks, gradient.online.max_reply_tokens
     envs = [env for env in work.recorded_validation if encoder.fit_as_served(env.prompt, room)]
 

@@ -13,6 +13,7 @@ from babylon_rl.settings import OnlineSettings, TrainingSettings
 from babylon_rl.training import gradient as gradients
 from babylon_rl.training.action_lists import ActionList, ListedAction
 from babylon_rl.training.action_trees import encode_trees
+from babylon_rl.training.early_stopping import HeldOut, Validator
 from babylon_rl.training.packing import distinct_tokens, in_order
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample, SampleEncoder
@@ -32,15 +33,15 @@ def choices(prompt, buying):
     return ActionList(prompt, actions, prompt.user)
 
 
-def as_bets(listed):
+def as_bets(listed, market):
     """Make the two trades the sides of a prediction market at even odds."""
     waiting, *trades = listed.actions
-    bets = [trade._replace(bet=BetResult(0.5, trade.reward > 0)) for trade in trades]
+    bets = [trade._replace(market=market, bet=BetResult(0.5, trade.reward > 0)) for trade in trades]
     return listed._replace(actions=[waiting, *bets])
 
 
 TELLING = [choices(UP, 1.0), choices(DOWN, -1.0)]
-TELLING_BETS = list(map(as_bets, TELLING))
+TELLING_BETS = [as_bets(listed, f"m{number}") for number, listed in enumerate(TELLING * 80)]
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +128,18 @@ def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
     assert metrics["validation"]["kept_step"] == metrics["steps"] - 50
 
 
+@pytest.mark.parametrize(
+    ("best", "is_promising", "stalls"),
+    [(-0.01, True, False), (-0.01, False, True), (0.1, True, True)],
+)
+def test_a_policy_that_is_still_finding_its_edge_uses_up_no_patience(best, is_promising, stalls):
+    rewards = iter([best, -0.02, -0.02])
+    validator = Validator(HeldOut(2, 2, lambda: [next(rewards)] * 2), [], patience=2)
+    for step in (50, 100, 150):
+        validator.measure_if_due(step, 500, is_promising=is_promising)
+    assert validator.has_stalled == stalls
+
+
 def test_a_short_run_ends_its_curve_with_the_held_out_reward(train):
     metrics = train(TELLING * 2, validation=TELLING)
     assert metrics["curve"][-1]["validation_reward"] == metrics["validation"]["reward"]
@@ -134,22 +147,22 @@ def test_a_short_run_ends_its_curve_with_the_held_out_reward(train):
 
 def test_a_stopped_run_keeps_its_trust_and_ends_on_the_same_weights(train, tmp_path):
     steps = []
-    curve = train(TELLING_BETS * 80, "whole", validation=TELLING)["curve"]
+    curve = train(TELLING_BETS, "whole", validation=TELLING)["curve"]
     assert (curve[0]["forecast_trust"], curve[54]["forecast_trust"]) == (0, 1)
     with pytest.raises(StoppedError):
         train(
-            TELLING_BETS * 80,
+            TELLING_BETS,
             validation=TELLING,
             on_step=steps.append,
             should_stop=lambda: len(steps) > 53,
         )
-    train(TELLING_BETS * 80, validation=TELLING)
+    train(TELLING_BETS, validation=TELLING)
     assert lessons.distance(tmp_path / "whole", tmp_path / "a") == 0
 
 
 @pytest.mark.parametrize("way", ["small rows", "one sample at a time"])
 def test_the_gradient_does_not_depend_on_how_it_is_computed(way, monkeypatch):
-    trees = encode_trees(TELLING_BETS, SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
+    trees = encode_trees(TELLING_BETS[:2], SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
 
     def gradient(row_tokens):
         found = gradients.Gradient(tiny.adapted()[0], row_tokens, OnlineSettings(), Ranks())

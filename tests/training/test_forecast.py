@@ -11,8 +11,11 @@ from babylon_rl.training.objectives.forecast import forecast_loss, trust_in_fore
 from babylon_rl.training.objectives.reply_tree import Branch
 from babylon_rl.training.trainer import TrainState
 
+MANY = 10_000
+"""So many markets that their own luck hardly counts."""
 
-def pulls(markets, trust):
+
+def pulls(markets, trust, bonuses=(0, 0)):
     """Return how the loss would raise the logit of waiting and of each market, and the profit.
 
     A market is its price of YES, the policy's lean to YES, and whether YES won.
@@ -23,10 +26,15 @@ def pulls(markets, trust):
     for number, (price, lean, yes_won) in enumerate(markets):
         policy += list(betting[number] + torch.tensor([lean, 0.0]).log_softmax(0))
         for bet in (BetResult(price, yes_won), BetResult(1 - price, not yes_won)):
-            branches.append(Branch((len(branches),), 1, 1, 0.0, market=str(number), bet=bet))
+            reward = bet.won / bet.price - 1 + bonuses[number]
+            branches.append(Branch((len(branches),), 1, 1, reward, market=str(number), bet=bet))
     loss, profit = forecast_loss(torch.stack(policy), branches, trust)
     loss.backward()
     return -choice.grad, profit.item()
+
+
+def added_by_trust(markets, bonuses=(0, 0)):
+    return pulls(markets, 1, bonuses)[0] - pulls(markets, 0, bonuses)[0]
 
 
 def test_trusted_forecasts_outweigh_one_unlucky_result_in_the_choice_of_market():
@@ -43,18 +51,20 @@ def test_equal_leans_teach_no_choice_of_market():
     assert first == pytest.approx(second)
 
 
-def test_a_lean_to_a_heavy_favourite_is_worth_less_than_a_smaller_one_at_even_odds():
-    markets = [(0.95, 1.0, True), (0.5, 0.6, True)]
-    _, favourite, even = pulls(markets, trust=1)[0] - pulls(markets, trust=0)[0]
+def test_a_firm_lean_to_a_heavy_favourite_is_worth_less_than_a_smaller_one_at_even_odds():
+    _, favourite, even = added_by_trust([(0.9, 2.4, True), (0.5, 0.85, True)])
     assert favourite < 0 < even
 
 
 def test_trust_makes_it_bet_more_where_its_side_won_and_less_where_it_lost():
-    def added_waiting(yes_won):
-        market = [(0.5, 1.0, yes_won)]
-        return pulls(market, trust=1)[0][0] - pulls(market, trust=0)[0][0]
+    assert added_by_trust([(0.5, 1.0, True)])[0] < 0 < added_by_trust([(0.5, 1.0, False)])[0]
 
-    assert added_waiting(True) < 0 < added_waiting(False)
+
+def test_trust_does_not_lead_it_into_bets_that_the_users_reward_penalises():
+    waiting, _ = added_by_trust([(0.5, 1.0, True)], bonuses=[-2])
+    assert waiting > 0
+    _, penalised, other = added_by_trust([(0.5, 2.0, True), (0.5, 0.6, True)], bonuses=[-2, 0])
+    assert penalised < 0 < other
 
 
 @pytest.mark.parametrize("price", [0.1, 0.5, 0.8])
@@ -66,8 +76,8 @@ def test_at_a_fair_price_no_lean_shows_a_profit(price):
 
 def mean_trust(edge):
     rng = random.Random(0)
-    profits = [rng.gauss(edge, 0.15) for _ in range(3000)]
-    return math.fsum(trust_in_forecasts(profits[:step]) for step in range(3000)) / 3000
+    profits = [rng.gauss(edge, 0.15) for _ in range(1500)]
+    return math.fsum(trust_in_forecasts(profits[:step], MANY) for step in range(1500)) / 1500
 
 
 def test_luck_is_seldom_trusted_and_an_edge_is():
@@ -78,18 +88,24 @@ def test_luck_is_seldom_trusted_and_an_edge_is():
 
 def test_trust_needs_more_than_a_few_steps_and_ends_with_the_edge():
     winning = [0.2, 0.3]
-    assert trust_in_forecasts(winning * 2) == 0
-    assert trust_in_forecasts(winning * 100) == 1
-    assert trust_in_forecasts(winning * 100 + [0.2, -0.2] * 15) == 0
+    assert trust_in_forecasts(winning * 2, MANY) == 0
+    assert trust_in_forecasts(winning * 100, MANY) == 1
+    assert trust_in_forecasts(winning * 100 + [0.2, -0.2] * 30, MANY) == 0
+
+
+def test_a_steady_profit_in_a_few_markets_may_be_their_luck():
+    steady = [0.2, 0.3] * 100
+    assert trust_in_forecasts(steady, markets=8) == 0
+    assert trust_in_forecasts(steady, markets=100) == 1
 
 
 def test_the_online_steps_of_a_hybrid_run_neither_earn_trust_nor_cost_it():
     online = [{"forecast_profit": None}] * 9
     turns = [{"forecast_profit": 0.2}, *online, {"forecast_profit": 0.3}, *online]
-    assert TrainState(turns * 4).trust == 0
-    assert TrainState(turns * 5).trust == 1
+    assert TrainState(turns * 4).trust(MANY) == 0
+    assert TrainState(turns * 5).trust(MANY) == 1
 
 
 def test_prompts_with_no_prediction_market_earn_no_trust():
     _, profit = forecast_loss(torch.zeros(1), [Branch((0,), 1, 1, 0.0)], trust=1)
-    assert trust_in_forecasts([profit.item()] * 50) == 0
+    assert trust_in_forecasts([profit.item()] * 50, markets=0) == 0

@@ -9,13 +9,14 @@ A policy learns to forecast a market that it has named long before it learns whi
 So once its forecasts are seen to make money, they are trusted to teach it that choice. They give a
 clean answer at every prompt, where an outcome is mostly luck.
 
-Axes: A actions, M prediction markets that have resolved.
+Axes: A actions, M prediction markets that have resolved, S a market's losing and winning side.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, variance
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,10 +30,26 @@ _FIRM_LEAN = 0.5
 """A preference of this much in log-odds counts as a clear one for that side."""
 _TEACHING_WEIGHT = 5.0
 _TILT = 6.0
-"""How far a market's log-odds of being chosen are raised, for each unit of its Sharpe ratio."""
-_JUDGED_STEPS, _FEWEST_JUDGED_STEPS = 30, 10
+"""How far a market's log-odds of being chosen are raised, for each unit that it promises."""
+_JUDGED_STEPS, _FEWEST_JUDGED_STEPS = 60, 10
+_OUTCOME_VARIANCE = 0.25
+"""The most that the profit on one share can have."""
 _LUCK = 2
 """A mean profit of up to this many standard errors earns no trust. One more earns all of it."""
+
+
+class _Bets(NamedTuple):
+    """What the policy makes of each market, with the stakes on a side taken together."""
+
+    betting_M: Tensor
+    """The log-probability that it bets there."""
+    forecast_M: Tensor
+    """The quoted log-odds of the side that won, corrected by the policy's lean."""
+    call_M: Tensor
+    """From -1 to 1, how clearly it prefers the side that won."""
+    price_MS: Tensor
+    reward_MS: Tensor
+    """Beyond what it earns when it does not trade."""
 
 
 def forecast_loss(
@@ -43,40 +60,75 @@ def forecast_loss(
     `policy_A` has the log-probability of each action. The second result is the forecasts' profit:
     what a share of the preferred side made, in the markets that the policy would choose.
     """
-    leans, prices, betting = [], [], []
-    for sides in _sides_by_market(branches):
-        loser, winner = sorted(sides, key=lambda bet: bet.won)
-        on_loser, on_winner = (policy_A[sides[bet]].logsumexp(0) for bet in (loser, winner))
-        leans.append(on_winner - on_loser)
-        prices.append((loser.price, winner.price))
-        betting.append(on_winner.logaddexp(on_loser))
-    if not leans:
+    bets = _bets(policy_A, branches)
+    if bets is None:
         return policy_A.new_zeros(()), policy_A.new_zeros(())
-    lean_M, betting_M = torch.stack(leans), torch.stack(betting)
-    loser_price_M, winner_price_M = policy_A.new_tensor(prices).T
-    gain_M = logsigmoid(lean_M + (winner_price_M / loser_price_M).log()) - winner_price_M.log()
-    # A faint lean counts almost as a strong one, so the policy finds which market it can call long
-    # before it is sure of the side.
-    profit_M = (lean_M.detach() / _FIRM_LEAN).tanh() * loser_price_M
-    share_M = betting_M.softmax(0)
-
+    loser_price_M, winner_price_M = bets.price_MS.T
+    gain_M = logsigmoid(bets.forecast_M) - winner_price_M.log()
+    share_M = bets.betting_M.softmax(0)
     # Every market is forecast, and those that the policy would bet on count for more.
     forecasting = (share_M.detach() + 1 / len(share_M)) @ gain_M
-    which_market = share_M @ profit_M
-    whether_to_bet = betting_M.exp() @ (gain_M.detach() + trust * profit_M)
-    sharpe_M = lean_M.abs() * (winner_price_M * loser_price_M).sqrt()
-    taught = (betting_M + _TILT * sharpe_M).detach().softmax(0) @ betting_M.log_softmax(0)
-    choosing = _CHOICE_WEIGHT * (which_market + whether_to_bet) + trust * _TEACHING_WEIGHT * taught
-    return -forecasting - choosing, which_market.detach()
+    which_market = share_M @ (bets.call_M * loser_price_M)
+    whether_to_bet = bets.betting_M.exp() @ gain_M.detach()
+    loss = -forecasting - _CHOICE_WEIGHT * (which_market + whether_to_bet)
+    return loss + trust * _trusting_loss(bets), which_market.detach()
 
 
-def trust_in_forecasts(profits: Sequence[float]) -> float:
-    """Return from 0 to 1 how clearly the forecasts have made money, given each step's profit."""
+def trust_in_forecasts(profits: Sequence[float], markets: int) -> float:
+    """Return from 0 to 1 how clearly the forecasts have made money, given each step's profit.
+
+    The steps share the results of the batch's `markets`, whose luck no number of steps evens out.
+    """
     recent = profits[-_JUDGED_STEPS:]
-    if len(recent) < _FEWEST_JUDGED_STEPS:
+    if len(recent) < _FEWEST_JUDGED_STEPS or not markets:
         return 0.0
-    standard_error = max(stdev(recent) / math.sqrt(len(recent)), 1e-9)
+    standard_error = math.sqrt(variance(recent) / len(recent) + _OUTCOME_VARIANCE / markets)
     return min(max(fmean(recent) / standard_error - _LUCK, 0.0), 1.0)
+
+
+def _trusting_loss(bets: _Bets) -> Tensor:
+    """Choose the market that promises most, and bet as often as the preferred side deserves."""
+    edge_M = (bets.forecast_M.sigmoid() - bets.price_MS[:, 1]).abs()
+    sharpe_M = edge_M / bets.price_MS.prod(-1).sqrt()
+    # A share of each side pays the same whichever wins. That leaves what is no matter of luck: the
+    # costs, and what the judge and the user's own reward add.
+    hedged_M = (bets.price_MS * bets.reward_MS).sum(-1)
+    taught_M = (bets.betting_M + _TILT * (sharpe_M + hedged_M)).detach().softmax(0)
+    which_market = taught_M @ bets.betting_M.log_softmax(0)
+
+    if_lost_M, if_won_M = bets.reward_MS.T
+    whether_to_bet = bets.betting_M.exp() @ if_lost_M.lerp(if_won_M, (1 + bets.call_M) / 2)
+    return -_TEACHING_WEIGHT * which_market - _CHOICE_WEIGHT * whether_to_bet
+
+
+def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
+    """Gather the actions by market and side, or return None if no market has both sides."""
+    sides = [
+        (bet, market[bet])
+        for market in _sides_by_market(branches)
+        for bet in sorted(market, key=lambda bet: bet.won)
+    ]
+    if not sides:
+        return None
+    reward_A = policy_A.new_tensor([branch.reward or 0.0 for branch in branches])
+
+    def mean_reward(actions: list[int]) -> Tensor:
+        return policy_A.detach()[actions].softmax(0) @ reward_A[actions]
+
+    policy_MS = torch.stack([policy_A[actions].logsumexp(0) for _, actions in sides]).view(-1, 2)
+    reward_MS = torch.stack([mean_reward(actions) for _, actions in sides]).view(-1, 2)
+    price_MS = policy_A.new_tensor([bet.price for bet, _ in sides]).view(-1, 2)
+    lean_M = policy_MS[:, 1] - policy_MS[:, 0]
+    not_trading = [at for at, it in enumerate(branches) if not it.market and it.reward is not None]
+    return _Bets(
+        betting_M=policy_MS.logsumexp(-1),
+        forecast_M=lean_M + (price_MS[:, 1] / price_MS[:, 0]).log(),
+        # A faint lean counts almost as a strong one, so the policy finds which market it can call
+        # long before it is sure of the side.
+        call_M=(lean_M.detach() / _FIRM_LEAN).tanh(),
+        price_MS=price_MS,
+        reward_MS=reward_MS - mean_reward(not_trading),
+    )
 
 
 def _sides_by_market(branches: Sequence[Branch]) -> list[dict[BetResult, list[int]]]:
