@@ -37,23 +37,24 @@ def added_by_trust(markets, bonuses=(0, 0)):
     return pulls(markets, 1, bonuses)[0] - pulls(markets, 0, bonuses)[0]
 
 
-def test_trusted_forecasts_outweigh_one_unlucky_result_in_the_choice_of_market():
-    firm_but_unlucky, faint_but_lucky = (0.5, 2.0, False), (0.5, 0.3, True)
-    _, firm, faint = pulls([firm_but_unlucky, faint_but_lucky], trust=0)[0]
-    assert firm < faint
-    _, firm, faint = pulls([firm_but_unlucky, faint_but_lucky], trust=1)[0]
-    assert firm > faint
+def test_trust_pulls_several_times_as_hard_to_the_market_that_was_called_right():
+    wrong, right = (0.5, 1.0, False), (0.5, 1.0, True)
+    untrusted, trusted = (pulls([wrong, right], trust)[0][2] for trust in (0, 1))
+    assert trusted > 3 * untrusted > 0
 
 
-def test_equal_leans_teach_no_choice_of_market():
+def test_calls_that_did_equally_well_teach_no_choice_of_market():
     alike = [(0.5, 1.0, True), (0.5, -1.0, False)]
     _, first, second = pulls(alike, trust=1)[0]
     assert first == pytest.approx(second)
 
 
-def test_a_firm_lean_to_a_heavy_favourite_is_worth_less_than_a_smaller_one_at_even_odds():
-    _, favourite, even = added_by_trust([(0.9, 2.4, True), (0.5, 0.85, True)])
-    assert favourite < 0 < even
+@pytest.mark.parametrize("price", [0.1, 0.5, 0.9])
+def test_at_a_fair_price_trust_favours_neither_long_shots_nor_favourites(price):
+    no_lean = (0.5, 0.0, True)
+    won, lost = (added_by_trust([(price, 2.0, yes_won), no_lean])[1] for yes_won in (True, False))
+    assert won > 0
+    assert price * won + (1 - price) * lost == pytest.approx(0, abs=1e-5)
 
 
 def test_trust_makes_it_bet_more_where_its_side_won_and_less_where_it_lost():

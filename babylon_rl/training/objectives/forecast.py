@@ -5,9 +5,9 @@ which side to take, no market is better than another. So the policy's odds betwe
 sides are also read as a correction to the quoted odds, and scored by log loss. A policy that knows
 nothing does best with no preference. One that has an edge prefers that side, favourite or not.
 
-A policy learns to forecast a market that it has named long before it learns which market to name.
-So once its forecasts are seen to make money, they are trusted to teach it that choice. They give a
-clean answer at every prompt, where an outcome is mostly luck.
+A policy learns which side to take long before it learns which market to name. Until it has the
+side, what a market paid says nothing about that choice, and is only noise. So the choice weighs
+little at first, and several times as much once the forecasts are seen to make money.
 
 Axes: A actions, M prediction markets that have resolved, S a market's losing and winning side.
 """
@@ -28,9 +28,7 @@ from babylon_rl.training.objectives.reply_tree import Branch
 _CHOICE_WEIGHT = 2.0
 _FIRM_LEAN = 0.5
 """A preference of this much in log-odds counts as a clear one for that side."""
-_TEACHING_WEIGHT = 5.0
-_TILT = 6.0
-"""How far a market's log-odds of being chosen are raised, for each unit that it promises."""
+_TRUSTED_MARKET_WEIGHT, _TRUSTED_BETTING_WEIGHT = 14.0, 3.5
 _JUDGED_STEPS, _FEWEST_JUDGED_STEPS = 60, 10
 _OUTCOME_VARIANCE = 0.25
 """The most that the profit on one share can have."""
@@ -87,18 +85,16 @@ def trust_in_forecasts(profits: Sequence[float], markets: int) -> float:
 
 
 def _trusting_loss(bets: _Bets) -> Tensor:
-    """Choose the market that promises most, and bet as often as the preferred side deserves."""
-    edge_M = (bets.forecast_M.sigmoid() - bets.price_MS[:, 1]).abs()
-    sharpe_M = edge_M / bets.price_MS.prod(-1).sqrt()
-    # A share of each side pays the same whichever wins. That leaves what is no matter of luck: the
-    # costs, and what the judge and the user's own reward add.
-    hedged_M = (bets.price_MS * bets.reward_MS).sum(-1)
-    taught_M = (bets.betting_M + _TILT * (sharpe_M + hedged_M)).detach().softmax(0)
-    which_market = taught_M @ bets.betting_M.log_softmax(0)
+    """Choose the market, and whether to bet at all, by what the preferred side earned there.
 
-    if_lost_M, if_won_M = bets.reward_MS.T
-    whether_to_bet = bets.betting_M.exp() @ if_lost_M.lerp(if_won_M, (1 + bets.call_M) / 2)
-    return -_TEACHING_WEIGHT * which_market - _CHOICE_WEIGHT * whether_to_bet
+    That is its whole reward, with the costs and what the judge and the user's own reward add. It is
+    taken for a share and not for a stake, so that a long shot's luck is no louder than any other.
+    """
+    if_lost_M, if_won_M = (bets.price_MS * bets.reward_MS).T
+    earned_M = if_lost_M.lerp(if_won_M, (1 + bets.call_M) / 2)
+    which_market = bets.betting_M.softmax(0) @ earned_M
+    whether_to_bet = bets.betting_M.exp() @ earned_M
+    return -_TRUSTED_MARKET_WEIGHT * which_market - _TRUSTED_BETTING_WEIGHT * whether_to_bet
 
 
 def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
