@@ -42,9 +42,10 @@ def encode_trees(lists: Sequence[ActionList], encoder: SampleEncoder) -> list[Ac
     return trees
 
 
-def count_markets(trees: Iterable[ActionTree]) -> int:
-    """Count the markets whose results pay these prompts."""
-    return len({branch.market for tree in trees for branch in tree.branches} - {None})
+def count_markets(trees: Iterable[ActionTree], *, only_bets: bool = False) -> int:
+    """Count the markets whose results pay these prompts, or only those that pay bets."""
+    branches = (branch for tree in trees for branch in tree.branches)
+    return len({branch.market for branch in branches if branch.bet or not only_bets} - {None})
 
 
 def longest_reply(listed: ActionList) -> LoggedReply:

@@ -86,7 +86,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
         state = TrainState(**optimizer.restore(*saved))
         validator.restore(*saved)
     saved_at = time.monotonic()
-    markets = count_markets(tree for step in logged for tree in step.trees)
+    markets = count_markets((tree for step in logged for tree in step.trees), only_bets=True)
 
     while optimizer.taken < optimizer.steps and not validator.has_stalled:
         started, step = time.perf_counter(), steps[optimizer.taken]

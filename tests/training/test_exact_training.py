@@ -129,15 +129,18 @@ def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
 
 
 @pytest.mark.parametrize(
-    ("best", "is_promising", "stalls"),
-    [(-0.01, True, False), (-0.01, False, True), (0.1, True, True)],
+    ("best", "is_promising", "last_step"),
+    [(-0.01, True, 250), (-0.01, False, 150), (0.1, True, 150)],
 )
-def test_a_policy_that_is_still_finding_its_edge_uses_up_no_patience(best, is_promising, stalls):
-    rewards = iter([best, -0.02, -0.02])
+def test_a_policy_that_may_be_finding_its_edge_has_twice_the_patience(
+    best, is_promising, last_step
+):
+    rewards = iter([best] + [-0.02] * 9)
     validator = Validator(HeldOut(2, 2, lambda: [next(rewards)] * 2), [], patience=2)
-    for step in (50, 100, 150):
-        validator.measure_if_due(step, 500, is_promising=is_promising)
-    assert validator.has_stalled == stalls
+    for step in range(500):
+        if not validator.has_stalled:
+            validator.measure_if_due(step, 500, is_promising=is_promising)
+    assert validator.last_step == last_step
 
 
 def test_a_short_run_ends_its_curve_with_the_held_out_reward(train):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from babylon_rl.game.decision import BetResult
+from babylon_rl.training.action_trees import ActionTree, count_markets
 from babylon_rl.training.objectives.forecast import forecast_loss, trust_in_forecasts
 from babylon_rl.training.objectives.reply_tree import Branch
 from babylon_rl.training.trainer import TrainState
@@ -15,12 +16,13 @@ MANY = 10_000
 """So many markets that their own luck hardly counts."""
 
 
-def pulls(markets, trust, bonuses=(0, 0)):
+def pulls(markets, trust, bonuses=(0, 0), sale=None):
     """Return how the loss would raise the logit of waiting and of each market, and the profit.
 
-    A market is its price of YES, the policy's lean to YES, and whether YES won.
+    A market is its price of YES, the policy's lean to YES, and whether YES won. Given the reward of
+    a `sale`, that is listed last.
     """
-    choice = torch.zeros(1 + len(markets), requires_grad=True)
+    choice = torch.zeros(1 + len(markets) + (sale is not None), requires_grad=True)
     waiting, *betting = choice.log_softmax(0)
     policy, branches = [waiting], [Branch((0,), 1, 1, 0.0)]
     for number, (price, lean, yes_won) in enumerate(markets):
@@ -28,13 +30,16 @@ def pulls(markets, trust, bonuses=(0, 0)):
         for bet in (BetResult(price, yes_won), BetResult(1 - price, not yes_won)):
             reward = bet.won / bet.price - 1 + bonuses[number]
             branches.append(Branch((len(branches),), 1, 1, reward, market=str(number), bet=bet))
+    if sale is not None:
+        policy.append(betting[-1])
+        branches.append(Branch((len(branches),), 1, 1, sale, market="0"))
     loss, profit = forecast_loss(torch.stack(policy), branches, trust)
     loss.backward()
     return -choice.grad, profit.item()
 
 
-def added_by_trust(markets, bonuses=(0, 0)):
-    return pulls(markets, 1, bonuses)[0] - pulls(markets, 0, bonuses)[0]
+def added_by_trust(markets, **rest):
+    return pulls(markets, 1, **rest)[0] - pulls(markets, 0, **rest)[0]
 
 
 def test_trust_pulls_several_times_as_hard_to_the_market_that_was_called_right():
@@ -68,6 +73,20 @@ def test_trust_does_not_lead_it_into_bets_that_the_users_reward_penalises():
     assert penalised < 0 < other
 
 
+def test_trust_does_not_lead_it_to_bet_where_a_sale_pays_better():
+    _, bet, sale = added_by_trust([(0.5, 3.0, True)], sale=1.5)
+    assert bet < 0 < sale
+
+
+@pytest.mark.parametrize("bonus", [-0.5, 0, 0.5])
+def test_a_bonus_on_every_bet_leaves_the_choice_to_what_the_markets_pay(bonus):
+    pays_more, favourite = (0.4, 3.0, True), (0.8, 3.0, True)
+    _, first, second = added_by_trust([pays_more, favourite], bonuses=[bonus] * 2)
+    _, plain_first, plain_second = added_by_trust([pays_more, favourite])
+    assert first > second
+    assert torch.isclose(first - second, plain_first - plain_second)
+
+
 @pytest.mark.parametrize("price", [0.1, 0.5, 0.8])
 def test_at_a_fair_price_no_lean_shows_a_profit(price):
     won, lost = (pulls([(price, 3.0, yes_won)], trust=0)[1] for yes_won in (True, False))
@@ -98,6 +117,12 @@ def test_a_steady_profit_in_a_few_markets_may_be_their_luck():
     steady = [0.2, 0.3] * 100
     assert trust_in_forecasts(steady, markets=8) == 0
     assert trust_in_forecasts(steady, markets=100) == 1
+
+
+def test_only_the_markets_of_bets_count_towards_trust():
+    bet = Branch((0,), 1, 1, 1.0, market="launch", bet=BetResult(0.5, won=True))
+    trees = [ActionTree((), (bet, Branch((1,), 1, 1, 0.1, market="an hour of a perpetual")))]
+    assert (count_markets(trees), count_markets(trees, only_bets=True)) == (2, 1)
 
 
 def test_the_online_steps_of_a_hybrid_run_neither_earn_trust_nor_cost_it():

@@ -9,7 +9,8 @@ A policy learns which side to take long before it learns which market to name. U
 side, what a market paid says nothing about that choice, and is only noise. So the choice weighs
 little at first, and several times as much once the forecasts are seen to make money.
 
-Axes: A actions, M prediction markets that have resolved, S a market's losing and winning side.
+Axes: A actions, M prediction markets that have resolved, S a market's losing and winning side,
+T trades (a bet in each of those markets, and each sale or perpetual).
 """
 
 import math
@@ -28,7 +29,7 @@ from babylon_rl.training.objectives.reply_tree import Branch
 _CHOICE_WEIGHT = 2.0
 _FIRM_LEAN = 0.5
 """A preference of this much in log-odds counts as a clear one for that side."""
-_TRUSTED_MARKET_WEIGHT, _TRUSTED_BETTING_WEIGHT = 14.0, 3.5
+_WHICH_TRADE_WEIGHT, _WHETHER_TO_TRADE_WEIGHT = 6.0, 1.5
 _JUDGED_STEPS, _FEWEST_JUDGED_STEPS = 60, 10
 _OUTCOME_VARIANCE = 0.25
 """The most that the profit on one share can have."""
@@ -47,7 +48,6 @@ class _Bets(NamedTuple):
     """From -1 to 1, how clearly it prefers the side that won."""
     price_MS: Tensor
     reward_MS: Tensor
-    """Beyond what it earns when it does not trade."""
 
 
 def forecast_loss(
@@ -69,7 +69,7 @@ def forecast_loss(
     which_market = share_M @ (bets.call_M * loser_price_M)
     whether_to_bet = bets.betting_M.exp() @ gain_M.detach()
     loss = -forecasting - _CHOICE_WEIGHT * (which_market + whether_to_bet)
-    return loss + trust * _trusting_loss(bets), which_market.detach()
+    return loss + trust * _trusting_loss(policy_A, branches, bets), which_market.detach()
 
 
 def trust_in_forecasts(profits: Sequence[float], markets: int) -> float:
@@ -84,17 +84,21 @@ def trust_in_forecasts(profits: Sequence[float], markets: int) -> float:
     return min(max(fmean(recent) / standard_error - _LUCK, 0.0), 1.0)
 
 
-def _trusting_loss(bets: _Bets) -> Tensor:
-    """Choose the market, and whether to bet at all, by what the preferred side earned there.
+def _trusting_loss(policy_A: Tensor, branches: Sequence[Branch], bets: _Bets) -> Tensor:
+    """Choose a trade, and whether to trade at all, as if each bet went to the preferred side.
 
-    That is its whole reward, with the costs and what the judge and the user's own reward add. It is
-    taken for a share and not for a stake, so that a long shot's luck is no louder than any other.
+    It goes by the listed rewards, so it seeks what the policy gradient does, and finds it sooner.
     """
-    if_lost_M, if_won_M = (bets.price_MS * bets.reward_MS).T
-    earned_M = if_lost_M.lerp(if_won_M, (1 + bets.call_M) / 2)
-    which_market = bets.betting_M.softmax(0) @ earned_M
-    whether_to_bet = bets.betting_M.exp() @ earned_M
-    return -_TRUSTED_MARKET_WEIGHT * which_market - _TRUSTED_BETTING_WEIGHT * whether_to_bet
+    reward_A = _rewards(policy_A, branches)
+    is_paid = [branch.reward is not None for branch in branches]
+    others = [at for at, it in enumerate(branches) if is_paid[at] and it.market and not it.bet]
+    not_trading = [at for at, it in enumerate(branches) if is_paid[at] and not it.market]
+    if_lost_M, if_won_M = bets.reward_MS.T
+    trading_T = torch.cat([bets.betting_M, policy_A[others]])
+    reward_T = torch.cat([if_lost_M.lerp(if_won_M, (1 + bets.call_M) / 2), reward_A[others]])
+    gain_T = reward_T - _mean_reward(policy_A, reward_A, not_trading)
+    which_trade, whether_to_trade = trading_T.softmax(0) @ gain_T, trading_T.exp() @ gain_T
+    return -_WHICH_TRADE_WEIGHT * which_trade - _WHETHER_TO_TRADE_WEIGHT * whether_to_trade
 
 
 def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
@@ -106,16 +110,11 @@ def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
     ]
     if not sides:
         return None
-    reward_A = policy_A.new_tensor([branch.reward or 0.0 for branch in branches])
-
-    def mean_reward(actions: list[int]) -> Tensor:
-        return policy_A.detach()[actions].softmax(0) @ reward_A[actions]
-
+    reward_A = _rewards(policy_A, branches)
+    rewards = [_mean_reward(policy_A, reward_A, actions) for _, actions in sides]
     policy_MS = torch.stack([policy_A[actions].logsumexp(0) for _, actions in sides]).view(-1, 2)
-    reward_MS = torch.stack([mean_reward(actions) for _, actions in sides]).view(-1, 2)
     price_MS = policy_A.new_tensor([bet.price for bet, _ in sides]).view(-1, 2)
     lean_M = policy_MS[:, 1] - policy_MS[:, 0]
-    not_trading = [at for at, it in enumerate(branches) if not it.market and it.reward is not None]
     return _Bets(
         betting_M=policy_MS.logsumexp(-1),
         forecast_M=lean_M + (price_MS[:, 1] / price_MS[:, 0]).log(),
@@ -123,8 +122,17 @@ def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
         # long before it is sure of the side.
         call_M=(lean_M.detach() / _FIRM_LEAN).tanh(),
         price_MS=price_MS,
-        reward_MS=reward_MS - mean_reward(not_trading),
+        reward_MS=torch.stack(rewards).view(-1, 2),
     )
+
+
+def _rewards(policy_A: Tensor, branches: Sequence[Branch]) -> Tensor:
+    return policy_A.new_tensor([branch.reward or 0.0 for branch in branches])
+
+
+def _mean_reward(policy_A: Tensor, reward_A: Tensor, actions: list[int]) -> Tensor:
+    """Return what the policy expects if it takes one of these actions, or 0 if there are none."""
+    return policy_A.detach()[actions].softmax(0) @ reward_A[actions]
 
 
 def _sides_by_market(branches: Sequence[Branch]) -> list[dict[BetResult, list[int]]]:
