@@ -106,8 +106,8 @@ def our_replies(settings, adapter, prompts, sampling):
 
 
 def peft_replies(settings, adapter, prompts):
-    """Answer greedily with PEFT and transformers alone."""
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="auto")
+    """Answer greedily with PEFT and transformers alone, in float32, which every CPU is fast at."""
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(settings.training.base_model, padding_side="left")
     chats = [
         [{"role": "system", "content": prompt.system}, {"role": "user", "content": prompt.user}]
