@@ -116,7 +116,7 @@ def test_a_small_batch_is_repeated_as_far_as_the_budget_goes(budget, uses):
 
 
 def test_where_results_are_luck_it_stays_out(train, tiny_model, tmp_path):
-    train([choices(prompt, luck) for prompt in (UP, DOWN) for luck in (0.2, -0.2)] * 30)
+    train([choices(prompt, luck) for prompt in (UP, DOWN) for luck in (0.2, -0.2)] * 60)
     assert answers(tiny_model, tmp_path / "a") == ["no", "no"]
 
 
