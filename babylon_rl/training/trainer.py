@@ -18,7 +18,7 @@ from babylon_rl.training.early_stopping import HeldOut, Validator
 from babylon_rl.training.gradient import Gradient, StepStats
 from babylon_rl.training.learner import Learner, load_learner
 from babylon_rl.training.objectives.exact import anchor_weight
-from babylon_rl.training.objectives.forecast import trust_in_forecasts
+from babylon_rl.training.objectives.trust import trust_in_forecasts
 from babylon_rl.training.optimizer import FORMAT_STEPS, Optimizer
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import SampleEncoder

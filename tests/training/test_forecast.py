@@ -8,8 +8,9 @@ import torch
 
 from babylon_rl.game.decision import BetResult
 from babylon_rl.training.action_trees import ActionTree, count_markets
-from babylon_rl.training.objectives.forecast import forecast_loss, trust_in_forecasts
+from babylon_rl.training.objectives.forecast import forecast_loss
 from babylon_rl.training.objectives.reply_tree import Branch
+from babylon_rl.training.objectives.trust import trust_in_forecasts
 from babylon_rl.training.trainer import TrainState
 
 MANY = 10_000
@@ -33,7 +34,8 @@ def pulls(markets, trust, bonuses=(0, 0), sale=None):
     if sale is not None:
         policy.append(betting[-1])
         branches.append(Branch((len(branches),), 1, 1, sale, market="0"))
-    loss, profit = forecast_loss(torch.stack(policy), branches, trust)
+    rewards = torch.tensor([branch.reward for branch in branches])
+    loss, profit = forecast_loss(torch.stack(policy), rewards, branches, trust)
     loss.backward()
     return -choice.grad, profit.item()
 
@@ -133,5 +135,5 @@ def test_the_online_steps_of_a_hybrid_run_neither_earn_trust_nor_cost_it():
 
 
 def test_prompts_with_no_prediction_market_earn_no_trust():
-    _, profit = forecast_loss(torch.zeros(1), [Branch((0,), 1, 1, 0.0)], trust=1)
+    _, profit = forecast_loss(torch.zeros(1), torch.zeros(1), [Branch((0,), 1, 1, 0.0)], trust=1)
     assert trust_in_forecasts([profit.item()] * 50, markets=0) == 0

@@ -57,13 +57,14 @@ def exact_loss(
     policy_A, mass_N = _choices_and_mass(logprobs, tree)
     prior_A = policy_A.new_tensor([branch.prior for branch in tree.branches])
     prior_A = prior_A / prior_A.sum()
+    reward_A = policy_A.new_tensor([branch.reward or 0.0 for branch in tree.branches])
 
-    reward_F, kl_F, weight_F = _expectations(policy_A, prior_A, tree)
+    reward_F, kl_F, weight_F = _expectations(policy_A, prior_A, reward_A, tree)
     choosing_N, imitating_N = _node_weights(tree, (prior_A + policy_A.detach().exp()) / 2)
     format_loss = -(choosing_N + imitating_N) @ mass_N
     stray_loss = -choosing_N @ mass_N.detach()
     format_weight = _FORMAT_WEIGHT * stray_loss.clamp(1, _MOST_FORMAT_BOOST)
-    forecasting, forecast_profit = forecast_loss(policy_A, tree.branches, trust)
+    forecasting, forecast_profit = forecast_loss(policy_A, reward_A, tree.branches, trust)
     loss = (
         weight_F @ (kl_weight * kl_F - reward_F)
         + _FORECAST_WEIGHT * forecasting
@@ -97,7 +98,7 @@ def _choices_and_mass(logprobs: Sequence[Tensor], tree: ReplyTree) -> tuple[Tens
 
 
 def _expectations(
-    policy_A: Tensor, prior_A: Tensor, tree: ReplyTree
+    policy_A: Tensor, prior_A: Tensor, reward_A: Tensor, tree: ReplyTree
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the expected reward, the KL from the prior, and a weight, under each fork.
 
@@ -105,13 +106,12 @@ def _expectations(
     it, so a policy that waits for now goes on learning which trade would be best.
     """
     forks = [node for node, edges in tree.children.items() if len(edges) > 1]
-    is_paid_A = policy_A.new_tensor([branch.reward is not None for branch in tree.branches]).bool()
+    is_paid_A = policy_A.new_tensor([branch.is_paid for branch in tree.branches]).bool()
     within_FA = tree.passes([(), *forks[1:]], policy_A.device) & is_paid_A
     within_FA = within_FA[within_FA.any(-1)]
     policy_FA = _normalised(policy_A, within_FA)
     prior_FA = _normalised(prior_A.log(), within_FA)
     chance_FA = policy_FA.exp() * within_FA
-    reward_A = policy_A.new_tensor([branch.reward or 0.0 for branch in tree.branches])
     weight_F = (within_FA * prior_A).sum(-1)
     weight_F[0] = 1
     return chance_FA @ reward_A, (chance_FA * (policy_FA - prior_FA)).sum(-1), weight_F

@@ -13,10 +13,8 @@ Axes: A actions, M prediction markets that have resolved, S a market's losing an
 T trades (a bet in each of those markets, and each sale or perpetual).
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, variance
 from typing import NamedTuple
 
 import torch
@@ -30,11 +28,6 @@ _CHOICE_WEIGHT = 2.0
 _FIRM_LEAN = 0.5
 """A preference of this much in log-odds counts as a clear one for that side."""
 _WHICH_TRADE_WEIGHT, _WHETHER_TO_TRADE_WEIGHT = 6.0, 1.5
-_JUDGED_STEPS, _FEWEST_JUDGED_STEPS = 60, 10
-_OUTCOME_VARIANCE = 0.25
-"""The most that the profit on one share can have."""
-_LUCK = 2
-"""A mean profit of up to this many standard errors earns no trust. One more earns all of it."""
 
 
 class _Bets(NamedTuple):
@@ -47,11 +40,12 @@ class _Bets(NamedTuple):
     call_M: Tensor
     """From -1 to 1, how clearly it prefers the side that won."""
     price_MS: Tensor
-    reward_MS: Tensor
+    actions_by_side: list[list[int]]
+    """The actions that buy each side, market after market."""
 
 
 def forecast_loss(
-    policy_A: Tensor, branches: Sequence[Branch], trust: float
+    policy_A: Tensor, reward_A: Tensor, branches: Sequence[Branch], trust: float
 ) -> tuple[Tensor, Tensor]:
     """Return a loss that improves each forecast, and bets where the forecast beats the quote.
 
@@ -69,31 +63,22 @@ def forecast_loss(
     which_market = share_M @ (bets.call_M * loser_price_M)
     whether_to_bet = bets.betting_M.exp() @ gain_M.detach()
     loss = -forecasting - _CHOICE_WEIGHT * (which_market + whether_to_bet)
-    return loss + trust * _trusting_loss(policy_A, branches, bets), which_market.detach()
+    if trust:
+        loss = loss + trust * _trusting_loss(policy_A, reward_A, branches, bets)
+    return loss, which_market.detach()
 
 
-def trust_in_forecasts(profits: Sequence[float], markets: int) -> float:
-    """Return from 0 to 1 how clearly the forecasts have made money, given each step's profit.
-
-    The steps share the results of the batch's `markets`, whose luck no number of steps evens out.
-    """
-    recent = profits[-_JUDGED_STEPS:]
-    if len(recent) < _FEWEST_JUDGED_STEPS or not markets:
-        return 0.0
-    standard_error = math.sqrt(variance(recent) / len(recent) + _OUTCOME_VARIANCE / markets)
-    return min(max(fmean(recent) / standard_error - _LUCK, 0.0), 1.0)
-
-
-def _trusting_loss(policy_A: Tensor, branches: Sequence[Branch], bets: _Bets) -> Tensor:
+def _trusting_loss(
+    policy_A: Tensor, reward_A: Tensor, branches: Sequence[Branch], bets: _Bets
+) -> Tensor:
     """Choose a trade, and whether to trade at all, as if each bet went to the preferred side.
 
     It goes by the listed rewards, so it seeks what the policy gradient does, and finds it sooner.
     """
-    reward_A = _rewards(policy_A, branches)
-    is_paid = [branch.reward is not None for branch in branches]
-    others = [at for at, it in enumerate(branches) if is_paid[at] and it.market and not it.bet]
-    not_trading = [at for at, it in enumerate(branches) if is_paid[at] and not it.market]
-    if_lost_M, if_won_M = bets.reward_MS.T
+    others = [at for at, it in enumerate(branches) if it.is_paid and it.market and not it.bet]
+    not_trading = [at for at, it in enumerate(branches) if it.is_paid and not it.market]
+    rewards = [_mean_reward(policy_A, reward_A, actions) for actions in bets.actions_by_side]
+    if_lost_M, if_won_M = torch.stack(rewards).view(-1, 2).T
     trading_T = torch.cat([bets.betting_M, policy_A[others]])
     reward_T = torch.cat([if_lost_M.lerp(if_won_M, (1 + bets.call_M) / 2), reward_A[others]])
     gain_T = reward_T - _mean_reward(policy_A, reward_A, not_trading)
@@ -110,8 +95,6 @@ def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
     ]
     if not sides:
         return None
-    reward_A = _rewards(policy_A, branches)
-    rewards = [_mean_reward(policy_A, reward_A, actions) for _, actions in sides]
     policy_MS = torch.stack([policy_A[actions].logsumexp(0) for _, actions in sides]).view(-1, 2)
     price_MS = policy_A.new_tensor([bet.price for bet, _ in sides]).view(-1, 2)
     lean_M = policy_MS[:, 1] - policy_MS[:, 0]
@@ -122,12 +105,8 @@ def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
         # long before it is sure of the side.
         call_M=(lean_M.detach() / _FIRM_LEAN).tanh(),
         price_MS=price_MS,
-        reward_MS=torch.stack(rewards).view(-1, 2),
+        actions_by_side=[actions for _, actions in sides],
     )
-
-
-def _rewards(policy_A: Tensor, branches: Sequence[Branch]) -> Tensor:
-    return policy_A.new_tensor([branch.reward or 0.0 for branch in branches])
 
 
 def _mean_reward(policy_A: Tensor, reward_A: Tensor, actions: list[int]) -> Tensor:

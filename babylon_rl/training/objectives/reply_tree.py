@@ -29,6 +29,10 @@ class Branch:
     market: str | None = None
     bet: BetResult | None = None
 
+    @property
+    def is_paid(self) -> bool:
+        return self.reward is not None
+
 
 @dataclass(frozen=True)
 class ReplyTree:
