@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 # Of the rest, 1,000 prompts are enough for the 135M model to learn from.
 _DEMO_WORLD: dict[str, Any] = {"hours": 240, "decisions": 2500}
 _DEMO_SETTINGS = {
-    "training.max_steps": 180,  # It finds the cue within 150.
+    "training.max_steps": 250,  # With 180 the model is promoted, but only just.
     "training.validation_share": 0.02,
     # On prompts this short, threads wait for each other in every product. Ranks meet once a step.
     "hardware.cpu_ranks": 2,
