@@ -131,7 +131,7 @@ def command(
                     if shared.get(name) is not None
                 }
                 invocation = Invocation(overrides, shared.get("config"), out)
-                code = asyncio.run(function(invocation, **given))
+                code = _run(function(invocation, **given))
             except BabylonError as error:
                 complain(str(error))
                 out.result({"error": str(error)})
@@ -173,6 +173,26 @@ def command(
 def _parameter(key: str, option: Any) -> str:
     """Name an option's parameter. One that spells out no flag takes its setting's last part."""
     return key.replace(".", "_") if isinstance(option.default, str) else key.rpartition(".")[2]
+
+
+def _run(work: Coroutine[Any, Any, int | None]) -> int | None:
+    """Run a command, and let it stop in order.
+
+    Prefect makes SIGTERM an exception in the event loop. `asyncio.run` would then cancel every task
+    at once, so Prefect's server would end while the flow still had its state to report there.
+    """
+    main: list[asyncio.Task[Any]] = []
+
+    async def start() -> int | None:
+        main.extend(asyncio.all_tasks())
+        return await work
+
+    with asyncio.Runner() as runner:
+        try:
+            return runner.run(start())
+        finally:
+            if any(task.cancel() for task in main):
+                runner.run(asyncio.wait(main))
 
 
 def _assignment(text: str) -> tuple[str, str]:

@@ -96,6 +96,23 @@ def test_the_server_does_not_outlive_a_killed_run(logs):
     assert until(lambda: not any(map(command_of, children)))
 
 
+def test_a_terminated_run_reports_its_state_before_its_server_ends(cli, tiny_model, logs):
+    cli("generate", logs, "--shape", "live", "--decisions", 200)
+    settings = [f"training.base_model={tiny_model}", "benchmark.holdout_hours=0"]
+    words = ["run", logs, "--home", "h", "--force", *(f"--set={one}" for one in settings)]
+    with subprocess.Popen([*PROGRAM, *words], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Training" in line for line in process.stderr)
+            process.terminate()
+            _, said = process.communicate(timeout=90)
+        finally:
+            process.kill()
+    assert process.returncode == 143
+    assert said.endswith("Stopped. The next run goes on from here.\n")
+    with closing(sqlite3.connect("h/prefect/prefect.db")) as prefect:
+        assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Crashed",)]
+
+
 def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, monkeypatch):
     def claim():
         return asyncio.run(claim_demo_home(Invocation({"home": "h"}, None, Output(False))))
