@@ -42,16 +42,14 @@ class Validator:
         """Measure and return the mean reward on the held-out prompts, if that is due.
 
         It is never due near the last step, where `keep_the_best` measures it. A policy that
-        `is_promising` in training, and has gained nothing here yet, may still be finding its edge,
-        so it is given twice the patience.
+        `is_promising` in training may still be finding its edge, so it is given twice the patience.
         """
         gap = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_MEASUREMENTS)
         if self.held_out.prompts < 2 or step - self.last_step < gap or steps - step < gap / 2:
             return None
         rewards = self.held_out.rewards()
         self.last_step = step
-        may_find_an_edge = is_promising and fmean(self.best or rewards) <= 0
-        self.since_best += 0.5 if may_find_an_edge else 1
+        self.since_best += 0.5 if is_promising else 1
         if not self.best or fmean(rewards) > fmean(self.best):
             self.best, self.best_step, self.since_best = rewards, step, 0
             self._best_weights = [weight.detach().clone() for weight in self.weights]

@@ -130,7 +130,7 @@ def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
 
 @pytest.mark.parametrize(
     ("best", "is_promising", "last_step"),
-    [(-0.01, True, 250), (-0.01, False, 150), (0.1, True, 150)],
+    [(-0.01, True, 250), (-0.01, False, 150), (0.001, True, 250)],
 )
 def test_a_policy_that_may_be_finding_its_edge_has_twice_the_patience(
     best, is_promising, last_step
