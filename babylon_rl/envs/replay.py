@@ -203,7 +203,10 @@ class ReplayEnv:
             profit = payouts.sale_profit(trade, holding, outcome, call.rules)
             return Settlement(TradeState.SETTLED, profit, cluster)
         profit = payouts.bet_profit(trade, outcome, call.rules)
-        return Settlement(TradeState.SETTLED, profit, cluster, bet=BetResult(price, outcome.won))
+        bet = BetResult(price, outcome.won)
+        if bet.won and (promised := (trade.stake or 0) * (1 / price - 1)):
+            bet = bet._replace(payout=max(profit / promised, 0))
+        return Settlement(TradeState.SETTLED, profit, cluster, bet=bet)
 
     def _window_resolution(self, market: str, hour: datetime) -> tuple[datetime, Resolution] | None:
         """Find the first result from this hour on. Simulated worlds use an id more than once."""

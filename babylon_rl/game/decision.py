@@ -36,6 +36,8 @@ class BetResult(NamedTuple):
 
     price: float
     won: bool
+    payout: float = 1.0
+    """What a winning bet made, as a share of what its quote promised. A thin pool pays less."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,14 @@ def test_with_no_losers_a_winner_only_pays_the_fee():
     assert profit(env, "31", "buy_yes", 100) == pytest.approx(-0.1)
 
 
+@pytest.mark.parametrize(
+    ("positions", "payout"), [(None, 1), (CROWD[:1], 0), (CROWD, 2000 * 8000 / 33200 / 400)]
+)
+def test_a_winning_bet_says_how_much_of_its_quote_was_paid(positions, payout):
+    env = replay({"markets": {"31": market(positions=positions)}})
+    assert env.pay(trade_reply("31", "buy_yes", 100)).settlement.bet.payout == pytest.approx(payout)
+
+
 def test_a_large_bet_dilutes_itself():
     env = replay({"markets": {"31": market()}})
     assert profit(env, "31", "buy_yes", 500) < 3 * profit(env, "31", "buy_yes", 100)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from babylon_rl.game.decision import BetResult
 from babylon_rl.training.objectives.exact import anchor_weight, exact_loss
 from babylon_rl.training.objectives.reply_tree import Branch, ReplyTree
 
@@ -24,13 +25,13 @@ def logprobs(logits, tree):
     ]
 
 
-def trained_policy(tree, kl_weight=0.5, anchor=0.0):
+def trained_policy(tree, kl_weight=0.5, anchor=0.0, trust=0.0):
     logits = {node: torch.zeros(VOCABULARY, requires_grad=True) for node in tree.children}
     optimizer = torch.optim.Adam(logits.values(), lr=0.3, betas=(0.8, 0.9))
     for step in range(150):
         optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / 150)
         optimizer.zero_grad()
-        exact_loss(logprobs(logits, tree), tree, kl_weight, anchor)[0].backward()
+        exact_loss(logprobs(logits, tree), tree, kl_weight, anchor, trust)[0].backward()
         optimizer.step()
     found = logprobs(logits, tree)
     return {
@@ -54,6 +55,16 @@ def test_an_open_market_keeps_its_probability_and_does_not_bias_the_others():
     policy = trained_policy(tree, anchor=anchor_weight(1))
     assert policy[OTHER] > 0.15
     assert policy[YES] / policy[WAIT] == pytest.approx(math.e, rel=0.1)
+
+
+@pytest.mark.parametrize("trust", [0, 1])
+def test_an_edge_in_a_resolved_market_does_not_count_against_an_open_one(trust):
+    won = Branch(YES, 3, 1, 0.5, market="launch", bet=BetResult(0.5, won=True))
+    lost = Branch(NO, 3, 1, -0.5, market="launch", bet=BetResult(0.5, won=False))
+    tree = ReplyTree([Branch(WAIT, 2, 1, 0.0), won, lost, Branch(OTHER, 2, 1, None)])
+    policy = trained_policy(tree, anchor=anchor_weight(1), trust=trust)
+    assert policy[YES] > 0.5
+    assert policy[OTHER] > 0.15
 
 
 def test_the_expected_reward_is_over_what_can_be_paid():

@@ -17,7 +17,7 @@ MANY = 10_000
 """So many markets that their own luck hardly counts."""
 
 
-def pulls(markets, trust, bonuses=(0, 0), sale=None):
+def pulls(markets, trust, bonuses=(0, 0), sale=None, payout=1):
     """Return how the loss would raise the logit of waiting and of each market, and the profit.
 
     A market is its price of YES, the policy's lean to YES, and whether YES won. Given the reward of
@@ -28,8 +28,8 @@ def pulls(markets, trust, bonuses=(0, 0), sale=None):
     policy, branches = [waiting], [Branch((0,), 1, 1, 0.0)]
     for number, (price, lean, yes_won) in enumerate(markets):
         policy += list(betting[number] + torch.tensor([lean, 0.0]).log_softmax(0))
-        for bet in (BetResult(price, yes_won), BetResult(1 - price, not yes_won)):
-            reward = bet.won / bet.price - 1 + bonuses[number]
+        for bet in (BetResult(price, yes_won, payout), BetResult(1 - price, not yes_won, payout)):
+            reward = (payout * (1 / bet.price - 1) if bet.won else -1) + bonuses[number]
             branches.append(Branch((len(branches),), 1, 1, reward, market=str(number), bet=bet))
     if sale is not None:
         policy.append(betting[-1])
@@ -94,6 +94,18 @@ def test_at_a_fair_price_no_lean_shows_a_profit(price):
     won, lost = (pulls([(price, 3.0, yes_won)], trust=0)[1] for yes_won in (True, False))
     assert won == pytest.approx(1 - price, abs=1e-4)
     assert price * won + (1 - price) * lost == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("trust", [0, 1])
+def test_a_good_forecast_is_worth_a_bet_only_if_the_pool_pays_for_it(trust):
+    def expected(payout):
+        won, lost = (
+            pulls([(0.5, 2.0, yes_won)], trust, payout=payout) for yes_won in (True, False)
+        )
+        return 0.9 * won[0][1] + 0.1 * lost[0][1], 0.9 * won[1] + 0.1 * lost[1]
+
+    assert min(expected(payout=1)) > 0
+    assert max(expected(payout=0.05)) < 0
 
 
 def mean_trust(edge):

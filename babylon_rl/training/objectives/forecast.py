@@ -21,12 +21,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from babylon_rl.game.decision import BetResult
 from babylon_rl.training.objectives.reply_tree import Branch
 
 _CHOICE_WEIGHT = 2.0
 _FIRM_LEAN = 0.5
 """A preference of this much in log-odds counts as a clear one for that side."""
+_LARGEST_PAYOUT = 2
+"""A pool with few winners can pay many times its quote, and that luck would drown out the rest."""
 _WHICH_TRADE_WEIGHT, _WHETHER_TO_TRADE_WEIGHT = 6.0, 1.5
 
 
@@ -39,6 +40,8 @@ class _Bets(NamedTuple):
     """The quoted log-odds of the side that won, corrected by the policy's lean."""
     call_M: Tensor
     """From -1 to 1, how clearly it prefers the side that won."""
+    worth_M: Tensor
+    """A wrong call costs all that the quote says, but a right one earns only what the pool pays."""
     price_MS: Tensor
     actions_by_side: list[list[int]]
     """The actions that buy each side, market after market."""
@@ -52,6 +55,9 @@ def forecast_loss(
     `policy_A` has the log-probability of each action. The second result is the forecasts' profit:
     what a share of the preferred side made, in the markets that the policy would choose.
     """
+    # Among the paid actions alone, or whatever favours a bet would count against open markets.
+    paid = [action for action, branch in enumerate(branches) if branch.is_paid]
+    policy_A = policy_A - policy_A[paid].logsumexp(0)
     bets = _bets(policy_A, branches)
     if bets is None:
         return policy_A.new_zeros(()), policy_A.new_zeros(())
@@ -60,8 +66,8 @@ def forecast_loss(
     share_M = bets.betting_M.softmax(0)
     # Every market is forecast, and those that the policy would bet on count for more.
     forecasting = (share_M.detach() + 1 / len(share_M)) @ gain_M
-    which_market = share_M @ (bets.call_M * loser_price_M)
-    whether_to_bet = bets.betting_M.exp() @ gain_M.detach()
+    which_market = share_M @ (bets.worth_M * bets.call_M * loser_price_M)
+    whether_to_bet = bets.betting_M.exp() @ (bets.worth_M * gain_M.detach())
     loss = -forecasting - _CHOICE_WEIGHT * (which_market + whether_to_bet)
     if trust:
         loss = loss + trust * _trusting_loss(policy_A, reward_A, branches, bets)
@@ -88,15 +94,14 @@ def _trusting_loss(
 
 def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
     """Gather the actions by market and side, or return None if no market has both sides."""
-    sides = [
-        (bet, market[bet])
-        for market in _sides_by_market(branches)
-        for bet in sorted(market, key=lambda bet: bet.won)
-    ]
+    sides = [actions for market in _sides_by_market(branches) for actions in market]
     if not sides:
         return None
-    policy_MS = torch.stack([policy_A[actions].logsumexp(0) for _, actions in sides]).view(-1, 2)
-    price_MS = policy_A.new_tensor([bet.price for bet, _ in sides]).view(-1, 2)
+    results = [[bet for at in actions if (bet := branches[at].bet)] for actions in sides]
+    winners = results[1::2]  # The smallest stake dilutes itself least, and so is paid best.
+    payout_M = policy_A.new_tensor([max(bet.payout for bet in side) for side in winners])
+    policy_MS = torch.stack([policy_A[actions].logsumexp(0) for actions in sides]).view(-1, 2)
+    price_MS = policy_A.new_tensor([side[0].price for side in results]).view(-1, 2)
     lean_M = policy_MS[:, 1] - policy_MS[:, 0]
     return _Bets(
         betting_M=policy_MS.logsumexp(-1),
@@ -104,8 +109,9 @@ def _bets(policy_A: Tensor, branches: Sequence[Branch]) -> _Bets | None:
         # A faint lean counts almost as a strong one, so the policy finds which market it can call
         # long before it is sure of the side.
         call_M=(lean_M.detach() / _FIRM_LEAN).tanh(),
+        worth_M=payout_M.clamp(max=_LARGEST_PAYOUT).where(lean_M > 0, 1),
         price_MS=price_MS,
-        actions_by_side=[actions for _, actions in sides],
+        actions_by_side=sides,
     )
 
 
@@ -114,10 +120,11 @@ def _mean_reward(policy_A: Tensor, reward_A: Tensor, actions: list[int]) -> Tens
     return policy_A.detach()[actions].softmax(0) @ reward_A[actions]
 
 
-def _sides_by_market(branches: Sequence[Branch]) -> list[dict[BetResult, list[int]]]:
-    """List the markets where both sides can be bought, each with the actions that buy each side."""
-    markets = defaultdict[str | None, dict[BetResult, list[int]]](dict)
+def _sides_by_market(branches: Sequence[Branch]) -> list[list[list[int]]]:
+    """List the markets where both sides can be bought: the actions that lose, and that win."""
+    markets = defaultdict[str | None, dict[tuple[bool, float], list[int]]](dict)
     for action, branch in enumerate(branches):
-        if branch.bet:
-            markets[branch.market].setdefault(branch.bet, []).append(action)
-    return [sides for sides in markets.values() if len(sides) == 2]
+        if bet := branch.bet:
+            markets[branch.market].setdefault((bet.won, bet.price), []).append(action)
+    both = (sides for sides in markets.values() if len(sides) == 2)
+    return [[sides[side] for side in sorted(sides)] for sides in both]
