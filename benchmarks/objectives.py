@@ -56,7 +56,8 @@ METHODS = {
     "tapered": {"training.objective": "tapered"},
     "imitation": {"training.objective": "imitation"},
     # TRL computes the prompt again for each reply, so smaller groups let it see more prompts.
-    "trl": SAMPLING | {"training.engine": "trl", "online.group_size": 4},
+    # Its run is longer, and with no KL penalty it stops exploring.
+    "trl": SAMPLING | {"training.engine": "trl", "online.group_size": 4, "online.kl_weight": 0.1},
 }
 FIRST_STEPS = {
     "training.objective": "imitation",
