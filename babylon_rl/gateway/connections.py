@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
 from babylon_rl.gateway.messages import Json, RefusedError
-from babylon_rl.settings.release import ServeSettings
+from babylon_rl.settings.serve import ServeSettings
 
 T = TypeVar("T")
 Event = MutableMapping[str, Any]

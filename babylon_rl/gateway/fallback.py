@@ -11,7 +11,7 @@ from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.gateway.messages import Json, RefusedError
 from babylon_rl.gateway.upstream import REPLY_LIMITS, open_session, post_chat
 from babylon_rl.settings import bearer
-from babylon_rl.settings.release import ServeSettings
+from babylon_rl.settings.serve import ServeSettings
 
 logger = logging.getLogger(__name__)
 

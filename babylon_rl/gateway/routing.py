@@ -1,7 +1,7 @@
 """Which version answers a request."""
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name, comma_separated
-from babylon_rl.settings.release import ServeSettings
+from babylon_rl.settings.serve import ServeSettings
 from babylon_rl.store.deployments import Routes
 
 

@@ -6,7 +6,7 @@ from pydantic import SecretStr
 
 from babylon_rl.models.vllm import VllmClientSettings
 from babylon_rl.settings import BenchmarkSettings, GameRules, HardwareSettings, RewardSettings
-from babylon_rl.settings.release import ServeSettings
+from babylon_rl.settings.serve import ServeSettings
 from babylon_rl.store.blobs import BlobSettings
 
 

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from babylon_rl.errors import UnavailableError
 from babylon_rl.gateway.messages import Json, RefusedError
 from babylon_rl.models.control_tokens import escape_control_tokens
-from babylon_rl.settings.release import ServeSettings
+from babylon_rl.settings.serve import ServeSettings
 
 REPLY_LIMITS = ("max_tokens", "max_completion_tokens")
 

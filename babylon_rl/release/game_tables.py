@@ -15,7 +15,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from babylon_rl.errors import SettingsError, SourceError
-from babylon_rl.settings.release import GameSettings
+from babylon_rl.settings.deploy import GameSettings
 from babylon_rl.store.batches import read_members
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.deployments import live_version

@@ -6,7 +6,8 @@ from typing import Protocol
 from pydantic import SecretStr
 
 from babylon_rl.settings import CanarySettings, HardwareSettings, TrainingSettings, VllmSettings
-from babylon_rl.settings.release import DeploySettings, GameSettings, ServeSettings, StorageSettings
+from babylon_rl.settings.deploy import DeploySettings, GameSettings, StorageSettings
+from babylon_rl.settings.serve import ServeSettings
 
 
 class ReleaseSettings(Protocol):

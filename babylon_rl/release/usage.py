@@ -10,7 +10,7 @@ from pydantic import SecretStr
 from babylon_rl.gateway.routing import archetype_asked_for, version_for
 from babylon_rl.ingestion.game_database.call_logs import ActionCall, read_call_log
 from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
-from babylon_rl.settings.release import ServeSettings
+from babylon_rl.settings.serve import ServeSettings
 from babylon_rl.store.call_history import answered_digests, calls_since
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, Routes, deployment_history

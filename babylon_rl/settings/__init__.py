@@ -7,6 +7,7 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
+from babylon_rl.settings.deploy import CanarySettings
 from babylon_rl.settings.fields import (
     DEFAULT_ARCHETYPE,
     ENV_PREFIX,
@@ -15,6 +16,7 @@ from babylon_rl.settings.fields import (
     bearer,
     comma_separated,
 )
+from babylon_rl.settings.gate import BenchmarkSettings, GateSettings
 from babylon_rl.settings.job import JOB_SECRETS, JobSettings
 from babylon_rl.settings.loading import (
     DEMO_MARKER,
@@ -22,7 +24,6 @@ from babylon_rl.settings.loading import (
     built_in_profiles,
     load_settings,
 )
-from babylon_rl.settings.release import BenchmarkSettings, CanarySettings, GateSettings
 from babylon_rl.settings.rules import GameRules
 from babylon_rl.settings.training import (
     HardwareSettings,

@@ -14,19 +14,13 @@ from babylon_rl.settings.data import (
     RewardSettings,
     WindowSettings,
 )
+from babylon_rl.settings.deploy import CanarySettings, DeploySettings, GameSettings, StorageSettings
 from babylon_rl.settings.fields import ENV_PREFIX, AbsolutePath, Places, Secret, Url, secret_text
+from babylon_rl.settings.gate import BenchmarkSettings, GateSettings
 from babylon_rl.settings.job import JobSettings
 from babylon_rl.settings.operations import AlertSettings, RetentionSettings
-from babylon_rl.settings.release import (
-    BenchmarkSettings,
-    CanarySettings,
-    DeploySettings,
-    GameSettings,
-    GateSettings,
-    ServeSettings,
-    StorageSettings,
-)
 from babylon_rl.settings.rules import GameRules
+from babylon_rl.settings.serve import ServeSettings
 from babylon_rl.settings.training import (
     CheckpointSettings,
     HardwareSettings,

@@ -10,7 +10,7 @@ from typing import Protocol
 from uuid import uuid4
 
 from babylon_rl.errors import SettingsError, StoreError
-from babylon_rl.settings.release import StorageSettings
+from babylon_rl.settings.deploy import StorageSettings
 from babylon_rl.store import bucket
 
 _PART = re.compile(r"\w[\w.:+=-]{0,199}", re.ASCII)
