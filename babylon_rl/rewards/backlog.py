@@ -4,12 +4,12 @@ from datetime import timedelta
 
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.scorer import Scorer
-from babylon_rl.rewards.settings import ScoringSettings
+from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.score_queue import ScoreBacklog, count_backlog
 
 
-async def score_backlog(store: Store, settings: ScoringSettings) -> ScoreBacklog:
+async def score_backlog(store: Store, settings: Settings) -> ScoreBacklog:
     """Count the trajectories that `score` would work on under these settings."""
     scorer = Scorer(settings)
     grace = timedelta(minutes=settings.windows.grace_minutes)

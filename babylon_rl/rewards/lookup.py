@@ -12,7 +12,7 @@ from babylon_rl.ingestion.markets.results import conflict_warning, describe_conf
 from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.report import SINGLE_TICK_WARNING
-from babylon_rl.rewards.settings import ScoringSettings
+from babylon_rl.settings import Settings
 from babylon_rl.store import score_listings
 from babylon_rl.store.database import Store
 from babylon_rl.store.score_listings import ListedGroup
@@ -33,9 +33,7 @@ async def list_groups(
             yield group
 
 
-async def explain(
-    store: Store, settings: ScoringSettings, trajectory_id: str
-) -> list[dict[str, Any]]:
+async def explain(store: Store, settings: Settings, trajectory_id: str) -> list[dict[str, Any]]:
     """Return every part of the reward of each trajectory with this id, ready to print as JSON."""
     async with store.read() as db:
         found = await score_listings.scores_named(db, storable(trajectory_id))

@@ -1,7 +1,6 @@
-"""The parts of a decision's reward. P&L is from -1 to 1, and the others from 0 to 1.
+"""The parts of a decision's reward. All but P&L are from 0 to 1.
 
-All but P&L are coarse on purpose. Most replies should tie on them, or the model would learn
-wording.
+Those are coarse on purpose. Most replies should tie on them, or the model would learn wording.
 """
 
 import re
@@ -10,6 +9,7 @@ from statistics import fmean
 from typing import Literal
 
 from babylon_rl.game.decision import Decision
+from babylon_rl.rewards.valuation import value
 
 Habit = Literal[
     "trades",
@@ -27,11 +27,18 @@ _BOLD_STAKE = 0.25
 _TERMS = re.compile(r"[^\W\d]{4,}|\d{2,}")
 
 
-def pnl_score(decision: Decision, scale: float) -> float | None:
-    """Score the profit as a share of the bankroll. It is None while the profit is unknown."""
+def pnl_score(
+    decision: Decision, scale: float, risk_aversion: float, held_profit: float = 0.0
+) -> float | None:
+    """Score the value of the profit, or return None while it is unknown.
+
+    `held_profit` is what the agent made in the same market anyway, which the profit adds to.
+    """
     if decision.profit is None:
         return None
-    return max(-1.0, min(1.0, scale * decision.profit / decision.bankroll))
+    before = held_profit / decision.bankroll
+    after = before + decision.profit / decision.bankroll
+    return scale * (value(after, risk_aversion) - value(before, risk_aversion))
 
 
 def format_score(decision: Decision) -> float:

@@ -8,9 +8,9 @@ from statistics import fmean
 from babylon_rl.game.decision import Decision
 from babylon_rl.rewards import parts
 from babylon_rl.rewards.archetypes import Archetype
-from babylon_rl.settings import RewardSettings
+from babylon_rl.settings import JobSettings, Settings
 
-REWARD_VERSION = 5
+REWARD_VERSION = 6
 """Stored with every score. Raise it when any rule for reading, paying or rewarding a reply
 changes, and all windows are scored again."""
 
@@ -47,10 +47,11 @@ class Reward:
         )
 
 
-def reward(decision: Decision, archetype: Archetype, settings: RewardSettings) -> Reward:
+def reward(decision: Decision, archetype: Archetype, settings: Settings | JobSettings) -> Reward:
     """Return what a decision is worth to an archetype."""
+    scale, risk_aversion = settings.rewards.pnl_scale, settings.training.risk_aversion
     scores = {
-        "pnl": parts.pnl_score(decision, settings.pnl_scale),
+        "pnl": parts.pnl_score(decision, scale, risk_aversion),
         "format": parts.format_score(decision),
         "reasoning": parts.reasoning_score(decision),
         "behaviour": parts.behaviour_score(decision, archetype.habits),

@@ -14,7 +14,7 @@ from babylon_rl.ingestion.values import storable
 from babylon_rl.rewards.archetypes import Archetype
 from babylon_rl.rewards.basis import is_single_tick, recorded_reward
 from babylon_rl.rewards.reward import Reward, advantages, reward
-from babylon_rl.settings import RewardSettings
+from babylon_rl.settings import Settings
 from babylon_rl.store.score_queue import ScoredTrade
 from babylon_rl.store.scores import Basis, DecisionScore, DropReason, Opinions, Score
 
@@ -184,7 +184,7 @@ def score_trajectory(
     envs: Sequence[ReplayEnv],
     basis: Basis,
     archetype: Archetype,
-    settings: RewardSettings,
+    settings: Settings,
 ) -> ScoredTrajectory:
     """Reward each decision, and drop a trajectory that has nothing to be measured by yet."""
     scored = ScoredTrajectory(key, trajectory, basis, [])

@@ -30,8 +30,7 @@ from babylon_rl.rewards.scored import (
     hold_back_if_only_trades_wait,
     score_trajectory,
 )
-from babylon_rl.rewards.settings import ScoringSettings
-from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.settings.plugins import Plugin
 from babylon_rl.store.database import Connection
 from babylon_rl.store.score_queue import GroupMember
@@ -68,7 +67,7 @@ class _Replayed:
 class Scorer:
     """Works out scores under one set of settings, at one moment. It stores nothing."""
 
-    def __init__(self, settings: ScoringSettings, judge: "Judge | None" = None) -> None:
+    def __init__(self, settings: Settings, judge: "Judge | None" = None) -> None:
         self.settings = settings
         self.judge = judge
         rewards = settings.rewards
@@ -82,6 +81,7 @@ class Scorer:
             settings.windows.hours,
             settings.ingest.min_call_chars,
             rewards.model_dump_json(),
+            settings.training.risk_aversion,
             settings.judge.model_dump_json(include=judging),
             settings.judge.url is None or settings.judge.use_recorded,
             self.archetypes,
@@ -173,7 +173,7 @@ class Scorer:
         if replayed.fault is None:
             with replayed.containing_faults():
                 return score_trajectory(
-                    key, trajectory, replayed.envs, basis, archetype, self.settings.rewards
+                    key, trajectory, replayed.envs, basis, archetype, self.settings
                 )
         return ScoredTrajectory(
             key, trajectory, basis, [], dropped=DropReason.ERROR, fault=replayed.fault

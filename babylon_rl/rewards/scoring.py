@@ -23,7 +23,7 @@ from babylon_rl.rewards.outdating import apply_market_changes
 from babylon_rl.rewards.report import ScoreReport
 from babylon_rl.rewards.scored import ScoredGroup
 from babylon_rl.rewards.scorer import Scorer
-from babylon_rl.rewards.settings import ScoringSettings
+from babylon_rl.settings import Settings
 from babylon_rl.store import score_queue, window_stats
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.hour_totals import count_hours
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _GROUPS_AT_ONCE = 25
 
 
-async def score(store: Store, settings: ScoringSettings) -> ScoreReport:
+async def score(store: Store, settings: Settings) -> ScoreReport:
     """Bring the scores of every closed window up to date, and report what was scored."""
     async with _open_judge(store, settings) as judge:
         run = _ScoringRun(store, Scorer(settings, judge))
@@ -53,7 +53,7 @@ async def score(store: Store, settings: ScoringSettings) -> ScoreReport:
 
 
 @asynccontextmanager
-async def _open_judge(store: Store, settings: ScoringSettings) -> AsyncIterator["Judge | None"]:
+async def _open_judge(store: Store, settings: Settings) -> AsyncIterator["Judge | None"]:
     if settings.judge.url is None or settings.judge.use_recorded:
         yield None
         return

@@ -50,7 +50,7 @@ class RewardSettings(Section):
     horizon_hours: Annotated[float, Field(ge=0, le=100_000)] = 72
     """How long a trade waits for its market to resolve before it counts as unsettled."""
     pnl_scale: PositiveFloat = 10
-    """The P&L score is this number times the return on the balance."""
+    """The P&L score is this number times the value of the profit."""
     default_bankroll: PositiveFloat = 1000
     """The balance that is assumed for logs that record none."""
     archetypes_file: AbsolutePath | None = None

@@ -55,9 +55,9 @@ class TrainingSettings(Section):
     stakes: Shares = "0.01,0.02,0.05"
     """The stakes that [exact GRPO](learning.md#exact-grpo) tries on each market, as shares of the
     balance."""
-    risk_aversion: Annotated[float, Field(ge=0, le=20)] = 4
-    """How cautious exact GRPO's reward is. At 1 it is log growth, and a higher value favours
-    smaller stakes."""
+    risk_aversion: Annotated[float, Field(ge=0, le=20)] = 1
+    """How cautiously [a profit is valued](rewards.md#what-a-profit-is-worth), in scoring, in
+    training and at the gate. At 1 it is log growth, and a higher value favours smaller stakes."""
     kl_weight: PositiveFloat = 0.1
     """The weight of exact GRPO's KL penalty, which holds the policy near the logs' mix of
     actions."""

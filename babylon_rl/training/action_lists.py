@@ -18,8 +18,8 @@ from babylon_rl.game.decision import BetResult, Decision
 from babylon_rl.game.orders import Refusal
 from babylon_rl.game.replies import compact_action, write_compact
 from babylon_rl.rewards.archetypes import Archetype
-from babylon_rl.rewards.growth import utility
-from babylon_rl.rewards.reward import Reward, reward
+from babylon_rl.rewards.parts import behaviour_score, pnl_score
+from babylon_rl.rewards.reward import Reward
 from babylon_rl.settings import RewardSettings, TrainingSettings
 
 _TRADING_PRIOR = 0.4
@@ -127,8 +127,8 @@ class ActionLister:
 
     def _trades(self, logged: RecordedPrompt, prior: float) -> list[ListedAction]:
         env = logged.env
-        bankroll = env.logged.bankroll
-        stakes = sorted({round_stake(share * bankroll) for share in self.training.stake_shares})
+        cash = max(env.call.board.balance or env.logged.bankroll, _LEAST_STAKE)
+        stakes = sorted({round_stake(share * cash) for share in self.training.stake_shares})
         paid = {
             trade: logged.pay(Reply(write_compact(*compact_action(trade))))
             for trade in env.actions(stakes)
@@ -177,26 +177,23 @@ class ActionLister:
     def _reward(
         self, logged: RecordedPrompt, decision: Decision, held_profit: float = 0.0
     ) -> float | None:
-        """Return its reward, with growth of the bankroll for P&L. Listed replies tie on format."""
+        """Return its reward without format and reasoning, on which listed replies tie."""
         if decision.profit is None:
             return None
-        scale, aversion = self.rewards.pnl_scale, self.training.risk_aversion
-        before = held_profit / logged.wealth
-        after = before + decision.profit / logged.wealth
-        parts: dict[str, float | None] = {
-            "pnl": scale * (utility(after, aversion) - utility(before, aversion))
-        }
+        scale, risk_aversion = self.rewards.pnl_scale, self.training.risk_aversion
+        parts = {"pnl": pnl_score(decision, scale, risk_aversion, held_profit)}
         weights: Mapping[str, float] = {"pnl": 1.0}
         if self.archetype:
-            earned = reward(decision, self.archetype, self.rewards)
-            parts["behaviour"], weights = earned.parts["behaviour"], earned.weights
+            parts["behaviour"] = behaviour_score(decision, self.archetype.habits)
+            weights = vars(self.archetype.weights)
         bonus = self.bounded_bonus(logged, decision.bonus)
         return Reward(parts, weights, bonus).total / self._unit(logged)
 
     def _unit(self, logged: RecordedPrompt) -> float:
         """Return the P&L score of the largest listed stake."""
         # Of a few dollars, the least stake is a larger share than any that is set.
-        largest_stake = max(*self.training.stake_shares, min(_LEAST_STAKE / logged.wealth, 1))
+        least_share = min(_LEAST_STAKE / logged.env.logged.bankroll, 1)
+        largest_stake = max(*self.training.stake_shares, least_share)
         return self.rewards.pnl_scale * largest_stake
 
 

@@ -50,7 +50,7 @@ def fit_with_trl(work: Work, settings: JobSettings) -> dict[str, Any]:
         rewards = []
         for tokens, prompt in zip(completion_ids, number, strict=True):
             decision = work.recorded[prompt].pay(learner.chat.read(tokens, ()))
-            rewards.append(reward(decision, archetype, settings.rewards))
+            rewards.append(reward(decision, archetype, settings))
         size = online.group_size
         groups = (rewards[at : at + size] for at in range(0, len(rewards), size))
         return [total for group in groups for total in group_totals(group)]

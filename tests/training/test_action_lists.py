@@ -52,7 +52,7 @@ def test_the_game_would_carry_out_every_listed_reply():
 def test_a_loss_weighs_more_than_its_size_and_more_so_at_a_larger_stake():
     actions = listed(liking())
     small, large = (actions[f"TRADE 31 buy_no {stake}"].reward / stake for stake in (50, 200))
-    assert large < small < -1 / (0.05 * liking().wealth)
+    assert large < small < -1 / (0.05 * liking().env.logged.bankroll)
 
 
 def test_an_open_market_is_listed_and_unpaid():

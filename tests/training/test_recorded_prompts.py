@@ -16,7 +16,7 @@ from babylon_rl.game.replies import write_compact, write_reply
 from babylon_rl.models.chat import ChatFormat
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.reward import Reward, reward
-from babylon_rl.settings import RewardSettings
+from babylon_rl.settings import load_settings
 from babylon_rl.training import early_stopping, rollouts
 from babylon_rl.training.job import Job
 from babylon_rl.training.launch import run_job
@@ -93,7 +93,7 @@ def test_the_judges_opinion_reaches_a_fresh_reply_that_does_as_the_logged_one(si
         after_json(RecordedPrompt(bought_yes(), bonus=bonus)).pay(betting(side, 20))
         for bonus in (0, 0.25)
     )
-    rules = load_archetype("trader", None), RewardSettings()
+    rules = load_archetype("trader", None), load_settings()
     assert reward(praised, *rules).total == pytest.approx(reward(plain, *rules).total + extra)
 
 
