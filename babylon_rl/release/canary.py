@@ -11,9 +11,8 @@ from scipy.stats import permutation_test, rankdata
 
 from babylon_rl.errors import BabylonError
 from babylon_rl.release.deployments import move_canary
-from babylon_rl.release.settings import ReleaseSettings
 from babylon_rl.release.webhook import console_link, send_alert
-from babylon_rl.settings import CanarySettings
+from babylon_rl.settings import CanarySettings, Settings
 from babylon_rl.store.canaries import (
     AgentRecord,
     CanaryAction,
@@ -104,7 +103,7 @@ def decide(
     return CanaryDecision("widen", f"No harm was found in {count} calls by {len(picked)} agents.")
 
 
-async def watch(store: Store, settings: ReleaseSettings) -> list[dict[str, object]]:
+async def watch(store: Store, settings: Settings) -> list[dict[str, object]]:
     """Widen, roll back or leave each canary, and return what was decided for each.
 
     A failure to move one canary is raised only once the others have been looked at.

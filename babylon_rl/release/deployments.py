@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from babylon_rl.errors import BabylonError, RegistryError, SettingsError
+from babylon_rl.gateway.adapters import load_on
+from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.hub import revision_to_serve
+from babylon_rl.models.vllm import Vllm
 from babylon_rl.release.lifecycle import descendants_to_taint, follow_deployment
-from babylon_rl.release.replicas import make_ready
-from babylon_rl.release.settings import ReleaseSettings
 from babylon_rl.release.webhook import console_link, send_alert
-from babylon_rl.settings import DEFAULT_ARCHETYPE
-from babylon_rl.store.adapters import is_available
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.store.adapters import fetch_adapter, is_available
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.deployments import (
     Deployment,
@@ -28,7 +30,7 @@ from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_v
 
 async def deploy(
     store: Store,
-    settings: ReleaseSettings,
+    settings: Settings,
     version: str,
     *,
     force: bool = False,
@@ -58,7 +60,7 @@ async def deploy(
         return await _mirrored(store, settings, deployment)
 
 
-async def promote(store: Store, settings: ReleaseSettings, version: str) -> Deployment | None:
+async def promote(store: Store, settings: Settings, version: str) -> Deployment | None:
     """Deploy a version by `deploy.strategy` if it may go now, and otherwise return None."""
     async with store.read() as db:
         if not await may_promote(db, version):
@@ -83,7 +85,7 @@ async def may_promote(db: Connection, version: str) -> bool:
 
 
 async def move_canary(
-    store: Store, settings: ReleaseSettings, seen: Deployment, percent: int, reason: str
+    store: Store, settings: Settings, seen: Deployment, percent: int, reason: str
 ) -> Deployment | None:
     """Move a canary to a percentage of the agents, where 0 withdraws it.
 
@@ -104,7 +106,7 @@ async def move_canary(
 
 async def rollback(
     store: Store,
-    settings: ReleaseSettings,
+    settings: Settings,
     reason: str | None = None,
     archetype: str = DEFAULT_ARCHETYPE,
     version: str | None = None,
@@ -134,7 +136,7 @@ async def rollback(
     return await _mirrored(store, settings, deployment)
 
 
-async def sync_game_tables(store: Store, settings: ReleaseSettings) -> None:
+async def sync_game_tables(store: Store, settings: Settings) -> None:
     """Mirror the registry into the game's tables, if `game.write` is on."""
     if settings.game.write:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
@@ -142,7 +144,37 @@ async def sync_game_tables(store: Store, settings: ReleaseSettings) -> None:
         await mirror(store, settings.game, settings.database_url)
 
 
-def _available(models: Sequence[ModelVersion], settings: ReleaseSettings) -> set[str]:
+async def make_ready(model: ModelVersion, settings: Settings) -> None:
+    """Load a version on every replica and prove that it takes effect, or raise.
+
+    A loaded adapter gets no traffic until a deployment says so.
+    """
+
+    def load(url: str) -> None:
+        with closing(Vllm(url, settings)) as replica:
+            load_on(replica, model)
+
+    await asyncio.to_thread(fetch_adapter, model, settings)
+    if model.adapter_bytes > settings.serve.adapter_bytes:
+        raise RegistryError(
+            f"{model.version} does not fit in what serve.memory_gb leaves beside the base model. "
+            "Raise it, or correct serve.tier and serve.quantisation."
+        )
+    if not settings.vllm.urls and model.verdict is None:  # A trial would have proved it.
+        await asyncio.to_thread(_prove_here, model, settings)
+    await asyncio.gather(*(asyncio.to_thread(load, url) for url in settings.vllm.urls))
+
+
+def _prove_here(model: ModelVersion, settings: Settings) -> None:
+    from babylon_rl.models.local import LocalModel
+
+    revision = revision_to_serve(model.base_model, model.adapter_path, settings.training)
+    local = LocalModel(model.base_model, settings.hardware, revision=revision)
+    local.load(model.version, model.adapter_path)
+    prove_effect(local, model.version)
+
+
+def _available(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
     """A rollback goes ahead, with what is on this machine, even when storage is away."""
     available = {model.version for model in models if model.has_adapter}
     with suppress(BabylonError):
@@ -238,7 +270,7 @@ async def _go_back(
     return deployment
 
 
-async def _alert(settings: ReleaseSettings, before: Routes, after: Deployment) -> None:
+async def _alert(settings: Settings, before: Routes, after: Deployment) -> None:
     archetype = after.archetype
     previous = before.get(archetype)
     if previous == after:
@@ -266,7 +298,7 @@ async def _alert(settings: ReleaseSettings, before: Routes, after: Deployment) -
     )
 
 
-async def _mirrored(store: Store, settings: ReleaseSettings, deployment: Deployment) -> Deployment:
+async def _mirrored(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
     try:
         await sync_game_tables(store, settings)
     except BabylonError as error:

@@ -13,8 +13,7 @@ from babylon_rl.game.views import PromptView
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.models.view_file import load_view, save_view
-from babylon_rl.release.export import export_model
-from babylon_rl.release.model_card import model_card
+from babylon_rl.release.export import export_model, model_card
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.training_pool import Signal
 from babylon_rl.store.trajectories import all_keys
