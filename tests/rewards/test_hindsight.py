@@ -164,7 +164,8 @@ async def test_a_user_can_replace_the_quote_parser(pipeline, tmp_path):
 async def test_larger_stakes_with_the_same_return_do_not_get_larger_winners(pipeline, even, ratio):
     bets = [("TRADE", one[1] | {"amount": amount}) for amount in (2, 16) for one in (YES, NO)]
     agents = [trader(n, bets[n % 4], scenarioId=str(n // 2)) for n in range(40)]
-    found = await pipeline(*agents, resolved(), settings={"training.even_stakes": even})
+    settings = {"training.even_stakes": even, "training.risk_aversion": 0}
+    found = await pipeline(*agents, resolved(), settings=settings)
     assert found[2][0] / found[0][0] == pytest.approx(ratio, rel=1e-4)
 
 

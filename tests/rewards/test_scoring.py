@@ -8,6 +8,7 @@ from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.rewards.groups import split
 from babylon_rl.rewards.lookup import list_groups
 from babylon_rl.rewards.scoring import score
+from babylon_rl.settings import WindowSettings
 from babylon_rl.store.score_queue import GroupMember
 from tests.records import START, WINDOW, art, lines, native, put, row
 
@@ -16,7 +17,7 @@ from tests.records import START, WINDOW, art, lines, native, put, row
 def settings(configure, tmp_path):
     """With these, 100 times an advantage is the episode's P&L less the group's mean."""
     weights = put(tmp_path / "weights.toml", "trader.weights.pnl = 1\ndefault.weights.pnl = 1")
-    return configure({"rewards.archetypes_file": weights})
+    return configure({"rewards.archetypes_file": weights, "training.risk_aversion": 0})
 
 
 @pytest.fixture
@@ -83,16 +84,13 @@ async def test_a_group_is_one_closed_window_and_scenario(advantages):
     ) == [{"t1": -2, "t2": 2}, {"t3": -1, "t4": 1}]  # fmt: skip
 
 
-async def test_longer_windows_regroup(advantages, configure, settings):
+async def test_longer_windows_regroup(advantages, settings):
     assert (
         await advantages(row(1, finalPnL=1), row(2, finalPnL=5, start=START + timedelta(hours=1)))
         == []
     )
-    assert await advantages(
-        settings=configure(
-            {"windows.hours": 24, "rewards.archetypes_file": settings.rewards.archetypes_file}
-        )
-    ) == [{"t1": -2, "t2": 2}]
+    daily = settings.model_copy(update={"windows": WindowSettings(hours=24)})
+    assert await advantages(settings=daily) == [{"t1": -2, "t2": 2}]
 
 
 async def test_unknown_is_not_zero_and_evaluation_rows_stay_out(advantages):

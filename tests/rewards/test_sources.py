@@ -1,6 +1,7 @@
 """Each source of reward changes the advantages that reach the trainer."""
 
 import json
+import math
 
 import pytest
 
@@ -178,14 +179,15 @@ async def test_single_ticks_without_outcomes_bring_a_warning(pipeline, store, ca
 def test_score_explains_one_reward(cli, logs):
     cli("ingest", put(logs / "a.jsonl", lines(tick(1, finalPnL=50), tick(2))))
     (sheet,) = cli("score", "--explain", "t1")
+    growth = 10 * math.log(1050 / 1000)
     assert sheet["decisions"][0]["parts"] == {
-        "pnl": 0.5,
+        "pnl": pytest.approx(growth),
         "format": 1,
         "reasoning": 0.5,
         "behaviour": 1,
     }
-    assert sheet["reward"] == pytest.approx(0.55 * 0.5 + 0.2 + 0.15 * 0.5 + 0.1)
-    assert "Reward: 0.65" in cli("score", "--explain", "t1", as_json=False).stdout
+    assert sheet["reward"] == pytest.approx(0.55 * growth + 0.2 + 0.15 * 0.5 + 0.1)
+    assert "Reward: 0.64" in cli("score", "--explain", "t1", as_json=False).stdout
     assert "No trajectory" in cli("score", "--explain", "t9", code=2)["error"]
     assert "9 too few" in cli("status", as_json=False).stdout
     assert cli("status", "--force")["ready"]

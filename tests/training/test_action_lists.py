@@ -62,7 +62,7 @@ def test_an_open_market_is_listed_and_unpaid():
 def test_adding_to_a_holding_is_worth_less_than_a_first_bet():
     holding = PROMPT.replace("(marketId: 55)", "(marketId: 31)").replace("100.0 sh", "900.0 sh")
     first, second = (listed(liking(prompt=it))["TRADE 31 buy_yes 100"] for it in (PROMPT, holding))
-    assert 0 < second.reward < 0.7 * first.reward
+    assert 0 < second.reward < 0.8 * first.reward
 
 
 def largest_reward(prompt, balance):
