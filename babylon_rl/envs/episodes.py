@@ -66,6 +66,7 @@ class SimulatedEpisode:
         self.simulation = Simulation(spec.world)
         self._rng = random.Random(spec.name)
         self._scripted_agent = self._rng.choice(CAST)
+        self.bankroll = spec.world.rules.bankroll
         self._taken: set[OptimalAction] = set()
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.chat import PromptForm
@@ -59,6 +60,11 @@ class LiveOptions:
     """The share of steps whose first reply is unreadable, and whose second is used."""
     fallback_share: float = 0.01
     """The share of steps with no readable reply, for which the game makes an action up."""
+
+    @classmethod
+    def headlines(cls, **changes: Any) -> "LiveOptions":
+        """Return the world of fair prices and telling headlines, with these changes."""
+        return cls(**changes)
 
     def __post_init__(self) -> None:
         for name in _SHARES:
