@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from sqlalchemy import ColumnElement, and_, case, false, func, select, true
+from sqlalchemy import ColumnElement, and_, case, exists, false, func, select, true
 
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.store.database import Connection
 from babylon_rl.store.hour_totals import Columns, current_totals, total
 from babylon_rl.store.score_listings import recent_decisions
 from babylon_rl.store.scores import Basis, DecisionScore, DropReason
-from babylon_rl.store.tables import trajectories, versions
+from babylon_rl.store.tables import markets, trajectories, versions
 from babylon_rl.store.versions import ancestry
 
 
@@ -165,6 +165,11 @@ async def has_real_logs(db: Connection) -> bool:
     """Tell whether any trajectory came from elsewhere than this package's simulator."""
     real_logs = (await current_totals(db)).c.real_logs
     return bool(await db.scalar(select(real_logs).where(real_logs > 0).limit(1)))
+
+
+async def has_logs_to_replay(db: Connection) -> bool:
+    """Tell whether the store holds more than the simulator's episodes, which come with no pools."""
+    return await has_real_logs(db) or await db.scalar(select(exists().select_from(markets))) is True
 
 
 def _in_windows(kind: Columns, pool: TrainingPool) -> list[ColumnElement[bool]]:
