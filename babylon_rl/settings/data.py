@@ -31,6 +31,8 @@ class IngestSettings(Section):
     """Admit only the trajectories of this archetype."""
     lookback_hours: Annotated[float, Field(gt=0, le=1_000_000)] | None = None
     """Admit only the trajectories that began within this many hours."""
+    mix_simulated: bool = False
+    """Admit the simulator's logs to a home that holds real ones, and the other way round."""
 
 
 class WindowSettings(Section):

@@ -26,7 +26,7 @@ from sqlalchemy import (
 
 from babylon_rl.store.call_tokens import PackedTokens
 
-REVISION = "0011"
+REVISION = "0012"
 """The newest migration. Knowing it saves loading Alembic for every command."""
 
 
@@ -447,6 +447,7 @@ versions = Table(
     Column("state", Text, nullable=False, server_default=""),
     Column("state_reason", Text, nullable=False, server_default=""),
     Column("incumbent", Text),
+    Column("scope", Text, nullable=False, server_default="decisions"),
     Index("ix_versions_created_at", "created_at"),
     Index("ix_versions_state", "state"),
 )
@@ -513,7 +514,8 @@ shadows = Table(
     _required("version", Text, ForeignKey("versions.version")),
 )
 
-# What the gateway served. `key` is the trajectory that a call turned up in.
+# What the gateway served. `key` is the trajectory that a call turned up in. `asked` is the
+# version that was asked, whoever answered in the end, and `fate` is then that version's.
 calls = Table(
     "calls",
     metadata,
@@ -526,6 +528,26 @@ calls = Table(
     Column("tokens", PackedTokens(none_as_null=True)),
     Column("key", Text, index=True),
     _required("created_at", UtcTime, index=True),
+    Column("asked", Text),
+)
+
+# Each trade that a version answered, beside the upstream's reply to the same prompt. The watch
+# files a pair under its two replies' markets, clears each once it is counted, and deletes the row.
+pairs = Table(
+    "pairs",
+    metadata,
+    _serial(),
+    _required("agent", Text),
+    _required("version", Text),
+    _required("prompt", LargeBinary),
+    _required("reply", Text),
+    Column("upstream_reply", Text),
+    Column("filed", Boolean, nullable=False, server_default=false()),
+    Column("market", Text),
+    Column("upstream_market", Text),
+    _required("created_at", UtcTime, index=True),
+    Index("ix_pairs_market", "version", "market"),
+    Index("ix_pairs_upstream_market", "version", "upstream_market"),
 )
 
 leases = Table(
