@@ -7,6 +7,13 @@ from math import sqrt
 from babylon_rl.game.actions import Side
 from babylon_rl.settings import GameRules
 
+_CURVE_UNITS = 5000
+"""How many units of a perpetual its curve holds at the base price."""
+_MOST_RESET = 0.3
+_PRICE_BAND = (0.05, 4)
+"""The multiples of the base price between which a trade leaves the price."""
+_SHARE_OF_OPEN_INTEREST = 0.1
+
 
 @dataclass(frozen=True, slots=True)
 class Reserves:
@@ -54,6 +61,13 @@ class PoolPosition:
     shares: float
     """Zero once it is sold."""
     average_price: float
+    pnl: float | None = None
+    """What the game says that it made when the market resolved."""
+
+    @property
+    def cost(self) -> float:
+        """What was deposited for the shares, without the fee."""
+        return self.shares * self.average_price
 
 
 @dataclass(frozen=True)
@@ -71,7 +85,7 @@ class Pool:
             if held.yes == yes_won:
                 winning_shares += held.shares
             else:
-                losing_deposits += held.shares * held.average_price
+                losing_deposits += held.cost
         return cls(winning_shares, losing_deposits)
 
     def plus(self, won: bool, shares: float, deposit: float) -> "Pool":
@@ -83,6 +97,68 @@ class Pool:
     def winnings(self, shares: float) -> float:
         """Return what these shares, which are among the winning ones, get beyond their cost."""
         return self.losing_deposits * shares / max(self.winning_shares, shares) if shares else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """A perpetual's bonding curve. Sizes are in dollars, and a short's is negative.
+
+    >>> curve = Curve(base=250)
+    >>> round(curve.open_fill(1000, quote=275), 2), round(curve.open_fill(-1000, quote=275), 2)
+    (250.2, 249.8)
+    """
+
+    base: float
+    net: float = 0.0
+    """Open longs less open shorts."""
+
+    @property
+    def depth(self) -> float:
+        """The dollars in the curve at its base price."""
+        return _CURVE_UNITS * self.base
+
+    @property
+    def price(self) -> float:
+        """The price that the open positions imply."""
+        return self.base * (max(self.depth + self.net, 1) / self.depth) ** 2
+
+    def after(self, size: float) -> "Curve":
+        """Return the curve once this size is opened or, with the opposite sign, closed."""
+        return Curve(self.base, self.net + size)
+
+    def reset(self, quote: float) -> float:
+        """Return where a trade leaves the quote, if this is the curve after that trade."""
+        lowest = max(quote * (1 - _MOST_RESET), self.base * _PRICE_BAND[0])
+        highest = min(quote * (1 + _MOST_RESET), self.base * _PRICE_BAND[1])
+        return min(max(self.price, lowest), highest)
+
+    def open_fill(self, size: float, quote: float) -> float:
+        """Return an open's average price, along the stretch of the curve that ends at the reset.
+
+        The quote matters only where it is too far from the curve for one trade to reset it.
+        """
+        return self._at(self.after(size).reset(quote)).after(-size)._average_price(size)
+
+    def close_fill(self, size: float, quote: float) -> float:
+        """Return the average price of closing a position of this size: the quote, less slippage."""
+        return self._at(quote)._average_price(-size)
+
+    def _at(self, price: float) -> "Curve":
+        return Curve(self.base, self.depth * (sqrt(price / self.base) - 1))
+
+    def _average_price(self, size: float) -> float:
+        slippage = 1 + abs(size) / max(self.depth + self.net, 1)
+        return self.price * slippage if size > 0 else self.price / slippage
+
+
+def signed_size(side: Side, size: float) -> float:
+    """Return a perpetual's size as the curve counts it, which is negative for a short."""
+    return size if side is Side.OPEN_LONG else -size
+
+
+def size_limit(open_interest: float, rules: GameRules) -> float:
+    """Return the largest position that one agent may open in a perpetual."""
+    return max(rules.max_perp_size, _SHARE_OF_OPEN_INTEREST * open_interest)
 
 
 def deposit_of(stake: float, rules: GameRules) -> float:
@@ -103,8 +179,7 @@ def moves_price_too_far(before: float, after: float, rules: GameRules) -> bool:
 
 def perp_move(side: Side, size: float, entry_price: float, price: float) -> float:
     """Return what a perpetual of this size has gained since it was opened, before fees."""
-    direction = 1 if side is Side.OPEN_LONG else -1
-    return direction * size * (price / entry_price - 1)
+    return signed_size(side, size) * (price / entry_price - 1)
 
 
 def perp_value(

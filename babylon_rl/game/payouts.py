@@ -1,11 +1,27 @@
 """What a trade made, beside doing nothing, once its market's result is known."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Holding
 from babylon_rl.game.markets import Pool, Reserves, deposit_of, perp_move, perp_value
 from babylon_rl.settings import GameRules
+
+
+class Payout(StrEnum):
+    """A rule by which a winning position is paid."""
+
+    POOL = "pool"
+    """Shares are bought on the curve. Winners get their cost, and split the losers' deposits."""
+    REDEEM = "redeem"
+    """Shares are bought on the curve, and redeem for 1. A favourite that wins can lose money."""
+    SHARE = "share"
+    """Shares are bought at the quote, and redeem for 1. It needs neither pools nor reserves."""
+
+    def pays(self, shares: float, cost: float, pool: Pool) -> float:
+        """Return what winning shares get back, their cost included. They are among the pool's."""
+        return cost + pool.winnings(shares) if self is Payout.POOL else shares
 
 
 @dataclass(frozen=True)
@@ -17,7 +33,8 @@ class SideOutcome:
     """That side's quote when the trade was made."""
     reserves: Reserves | None = None
     pool: Pool | None = None
-    """Without the trade. With no pool, a right share bought at the quote pays 1."""
+    """Without the trade. With no pool or no reserves, it is paid by `Payout.SHARE`."""
+    payout: Payout = Payout.POOL
 
 
 def bet_profit(trade: Trade, outcome: SideOutcome, rules: GameRules) -> float:
@@ -29,7 +46,7 @@ def bet_profit(trade: Trade, outcome: SideOutcome, rules: GameRules) -> float:
     if not (outcome.pool and outcome.reserves):
         return deposit / outcome.price - stake
     shares, _ = outcome.reserves.buy(trade.side.is_yes, deposit)
-    return deposit + outcome.pool.plus(True, shares, deposit).winnings(shares) - stake
+    return outcome.payout.pays(shares, deposit, outcome.pool.plus(True, shares, deposit)) - stake
 
 
 def sale_profit(trade: Trade, holding: Holding, outcome: SideOutcome, rules: GameRules) -> float:
@@ -38,7 +55,8 @@ def sale_profit(trade: Trade, holding: Holding, outcome: SideOutcome, rules: Gam
     proceeds, kept = shares * outcome.price, shares
     if outcome.pool and outcome.reserves:
         proceeds, _ = outcome.reserves.sell(trade.side.is_yes, shares)
-        kept = shares * cost_of_share(holding, outcome.price) + outcome.pool.winnings(shares)
+        cost = shares * cost_of_share(holding, outcome.price)
+        kept = outcome.payout.pays(shares, cost, outcome.pool)
     return proceeds * (1 - rules.prediction_fee) - (kept if outcome.won else 0)
 
 

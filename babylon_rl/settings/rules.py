@@ -33,9 +33,12 @@ Fee = Annotated[float, Field(ge=0, lt=1)]
 class GameRules(Section):
     """These are [the game's rules](game.md#rules), by which every trade is paid."""
 
-    payout: Literal["pool", "share"] = "pool"
-    """With `pool`, the winners split the losers' deposits. With `share`, or where there is no pool
-    to read, a right share pays 1."""
+    payout: Literal["auto", "pool", "redeem", "share"] = "auto"
+    """[How a winning bet is paid](markets.md#payouts). `auto` takes the rule that reproduces the
+    game's books."""
+    perp_fill: Literal["auto", "curve", "quote"] = "auto"
+    """[Where a perpetual is opened](markets.md#perpetuals). `auto` takes the rule that reproduces
+    the game's books."""
     prediction_fee: Fee = 0.001
     """The share of each buy and each sale that the game keeps."""
     perp_fee: Fee = 0.001
@@ -46,6 +49,10 @@ class GameRules(Section):
     """A stake above the balance is either cut to the balance or refused."""
     min_stake: NonNegativeFloat = 1
     """The smallest stake that the game accepts."""
+    min_perp_size: NonNegativeFloat = 10
+    """The smallest order in a perpetual that the game accepts."""
+    max_perp_size: PositiveFloat = 10_000
+    """The largest position in a perpetual, unless a tenth of its open interest is more."""
     default_stake: PositiveFloat = 100
     """The stake of a trade that names no amount."""
     max_price_move: Share = 0.2
@@ -64,11 +71,9 @@ class GameRules(Section):
         return _parse_actions(self.actions)
 
     def summary(self) -> str:
-        """Say in one line which rules trades are paid by."""
-        payouts = {"pool": "winners split the pool (1 a share where there is none)"}
+        """Say in one line what the fees and limits are."""
         above = {"cut": "cut to it", "refuse": "refused"}
         return (
-            f"{payouts.get(self.payout, 'a right share pays 1')}; "
             f"fees of {100 * self.prediction_fee:g}% on bets and {100 * self.perp_fee:g}% on "
             f"perpetuals; leverage up to {self.max_leverage:g}; "
             f"a stake above the balance is {above[self.above_balance]}"
