@@ -14,6 +14,12 @@ _CAUSES = {
     "above_balance": "with a stake above the balance",
     "moves_price_too_far": "moving the price too far",
     "market_ended": "on a market that had ended",
+    "market_resolved": "on a market that had resolved",
+    "above_limit": "above the limit on a perpetual's size",
+    "books_differ": "on a market whose books fit no rule (see Books in `status`)",
+    "no_reserves": "on a pool whose reserves are empty (dump yesShares and noShares with Market)",
+    "stale_quote": "at a quote that the game's prices do not show then (a stale prompt, or a dump "
+    "whose times are not UTC)",
     "refused_by_game": "refused or replaced by the game",
     "no_quote": "with no price that can be read from the prompt (see rewards.quote_parser)",
     "no_outcome": "on a market with no result yet",

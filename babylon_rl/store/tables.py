@@ -60,8 +60,8 @@ def _required(name: str, *details: Any, index: bool = False) -> Column[Any]:
     return Column(name, *details, nullable=False, index=index)
 
 
-def _partial_index(name: str, column: str, condition: str) -> Index:
-    return Index(name, column, sqlite_where=text(condition), postgresql_where=text(condition))
+def _partial_index(name: str, condition: str, *columns: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(condition), postgresql_where=text(condition))
 
 
 def _withdrawn() -> Column[bool]:
@@ -135,7 +135,7 @@ trajectories = Table(
     _required("trainable", Boolean),
     Column("served_by", Text),
     Index("ix_trajectories_agent_id_hour", "agent_id", "hour"),
-    _partial_index("ix_trajectories_for_evaluation", "hour", "is_evaluation"),
+    _partial_index("ix_trajectories_for_evaluation", "is_evaluation", "hour"),
 )
 
 # The originals, compressed, one for each scoring of a trajectory. Never changed.
@@ -274,6 +274,7 @@ markets = Table(
     _withdrawn(),
 )
 
+# `pnl` is what the game paid, and is null until it has.
 positions = Table(
     "positions",
     metadata,
@@ -285,6 +286,27 @@ positions = Table(
     _required("shares", Double),
     _required("average_price", Double),
     Column("updated_at", UtcTime),
+    Column("pnl", Double),
+    _partial_index("ix_positions_unpaid", "pnl IS NULL", "scope", "market"),
+)
+
+# Positions in perpetuals, without their users. A short's size is negative.
+perp_positions = Table(
+    "perp_positions",
+    metadata,
+    _key("scope"),
+    _key("ticker"),
+    _key("id"),
+    _required("size", Double),
+    _required("entry_price", Double),
+    _required("opened_at", UtcTime),
+    Column("closed_at", UtcTime),
+    Column("pnl", Double),
+    Index("ix_perp_positions_scope_closed_at", "scope", "closed_at"),
+)
+
+base_prices = Table(
+    "base_prices", metadata, _key("scope"), _key("organization"), _required("price", Double)
 )
 
 # A prediction market's reserves after each trade.
@@ -370,8 +392,8 @@ scores = Table(
     _required("unsettled", Integer),
     Column("recheck_at", UtcTime, index=True),
     Index("ix_scores_window_id_group_id", "window_id", "group_id"),
-    _partial_index("ix_scores_unjudged", "window_id", "unjudged IS NOT NULL"),
-    _partial_index("ix_scores_outdated", "key", "rules = ''"),
+    _partial_index("ix_scores_unjudged", "unjudged IS NOT NULL", "window_id"),
+    _partial_index("ix_scores_outdated", "rules = ''", "key"),
 )
 
 # The markets that each trajectory traded, where it is scored in hindsight.

@@ -31,3 +31,39 @@ def upgrade() -> None:
         sa.Index("ix_pairs_market", "version", "market"),
         sa.Index("ix_pairs_upstream_market", "version", "upstream_market"),
     )
+    _add_books()
+
+
+def _add_books() -> None:
+    op.add_column("positions", sa.Column("pnl", sa.Double))
+    unpaid = sa.text("pnl IS NULL")
+    op.create_index(
+        "ix_positions_unpaid",
+        "positions",
+        ["scope", "market"],
+        sqlite_where=unpaid,
+        postgresql_where=unpaid,
+    )
+    op.create_table(
+        "perp_positions",
+        sa.Column("scope", sa.Text, primary_key=True),
+        sa.Column("ticker", sa.Text, primary_key=True),
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("size", sa.Double, nullable=False),
+        sa.Column("entry_price", sa.Double, nullable=False),
+        sa.Column("opened_at", sa.DateTime, nullable=False),
+        sa.Column("closed_at", sa.DateTime),
+        sa.Column("pnl", sa.Double),
+        sa.Index("ix_perp_positions_scope_closed_at", "scope", "closed_at"),
+    )
+    op.create_table(
+        "base_prices",
+        sa.Column("scope", sa.Text, primary_key=True),
+        sa.Column("organization", sa.Text, primary_key=True),
+        sa.Column("price", sa.Double, nullable=False),
+    )
+    # The next ingest reads again each dump that may hold the books.
+    op.execute("""
+        UPDATE inputs SET stamp = ''
+        WHERE name NOT LIKE 'postgres:%' AND (records = 0 OR lower(name) LIKE '%position%')
+    """)
