@@ -62,8 +62,7 @@ def bet_on(record: BettingRecord, gain: Exposure) -> None:
     record.swing_squares += swing**2
     typical_size = math.sqrt((record.squares + record.swing_squares / record.count) / record.count)
     if not record.log_wealth:
-        record.log_wealth = [math.log(share) for share in _BETTORS.values()]
-        record.log_wealth_against = list(record.log_wealth)
+        add_capital(record, 1)
     for index, boldness in enumerate(_BETTORS):
         wanted = boldness / typical_size
         bet = min(wanted, _MOST_AT_STAKE / swing)
@@ -79,6 +78,16 @@ def bet_on(record: BettingRecord, gain: Exposure) -> None:
     record.path.append(round(joint, 3))
     record.peak = max(record.peak, joint)
     record.peak_against = max(record.peak_against, _log_sum(record.log_wealth_against))
+
+
+def add_capital(record: BettingRecord, amount: float) -> None:
+    """Give both sides more to bet with, so that a change which begins only now can be shown.
+
+    The p-values hold as long as all the amounts add up to at most 1.
+    """
+    added = [math.log(amount * share) for share in _BETTORS.values()]
+    for wealth in (record.log_wealth, record.log_wealth_against):
+        wealth[:] = [_log_sum(pair) for pair in zip(wealth, added, strict=False)] or added
 
 
 def p_value(record: BettingRecord) -> float:

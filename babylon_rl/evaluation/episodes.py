@@ -18,7 +18,7 @@ class WorldEpisode(SimulatedEpisode):
         return StepResult(
             decision=result.decision,
             account=self.spec.name,
-            bankroll=self.spec.world.rules.bankroll,
+            bankroll=self.bankroll,
             scenario=self.spec.scenario,
             archetype=self.spec.archetype,
             cluster=self.spec.name,

@@ -232,4 +232,4 @@ def _archetype_reward(candidate: ModelVersion, settings: Settings) -> RewardFunc
     if candidate.archetype == DEFAULT_ARCHETYPE:
         return None
     archetype = load_archetype(candidate.archetype, settings.rewards.archetypes_file)
-    return partial(reward, archetype=archetype, settings=settings.rewards)
+    return partial(reward, archetype=archetype, settings=settings)

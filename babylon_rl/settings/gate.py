@@ -85,5 +85,6 @@ class GateSettings(Section):
     min_finish_share: Share = 0.02
     """A candidate fails if less than this share of its replies after a tick's first action end
     the tick."""
-    max_reply_seconds: PositiveFloat = 120
-    """A candidate fails if one reply takes longer than this, which is how long the game waits."""
+    max_reply_seconds: PositiveFloat = 60
+    """How long a version may take over a reply. A slower candidate fails, and the gateway gives up
+    on a slower reply. The game allows 90 seconds for a whole tick."""

@@ -11,10 +11,10 @@ from babylon_rl.evaluation.gate import decide
 from babylon_rl.evaluation.runner import baseline
 from babylon_rl.evaluation.sequential import Trial
 from babylon_rl.game.chat import Reply
+from babylon_rl.game.replies import write_reply
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.rewards.reward import Reward, reward
-from babylon_rl.settings import BenchmarkSettings, GameRules, GateSettings, RewardSettings
-from babylon_rl.sim.prompts import render_reply
+from babylon_rl.settings import BenchmarkSettings, GameRules, GateSettings, load_settings
 from babylon_rl.store.eval_results import TrialState
 from tests.players import always, trade_in, trade_reply
 
@@ -28,7 +28,7 @@ def staking(player, stake):
         trades = [
             trade and replace(trade, stake=stake) for trade in map(trade_in, player(episodes))
         ]
-        return [Reply(render_reply(trade, "compact")) for trade in trades]
+        return [Reply(write_reply(trade)) for trade in trades]
 
     return answer
 
@@ -116,7 +116,7 @@ def test_beating_a_poor_live_model_is_not_enough_if_the_base_model_is_better():
 
 def test_an_archetypes_adapter_is_judged_on_its_reward():
     researcher = load_archetypes(None)["researcher"]
-    earned = partial(reward, archetype=researcher, settings=RewardSettings())
+    earned = partial(reward, archetype=researcher, settings=load_settings(ambient=False))
     assert judge(ORACLE, fenced(ORACLE))[0].verdict == "rejected"
     assert judge(ORACLE, fenced(ORACLE), reward=earned)[0].verdict == "promoted"
 

@@ -46,7 +46,7 @@ def evidence_of(folder, options, **benchmark):
 
 @pytest.fixture(scope="module")
 def evidence(tmp_path_factory):
-    options = LiveOptions(hours=24, decisions=500, end=END)
+    options = LiveOptions.headlines(hours=24, decisions=500, end=END)
     return evidence_of(tmp_path_factory.mktemp("world"), options, evidence="replay")
 
 
@@ -228,7 +228,7 @@ def test_a_market_that_was_trained_on_pays_nothing(evidence):
 
 
 def test_few_decisions_are_spent_where_they_add_markets(tmp_path):
-    options = LiveOptions(hours=1, decisions=150, end=END, open_markets=20, market_minutes=(9, 15))
+    options = LiveOptions.headlines(hours=1, decisions=150, end=END, open_markets=20, market_minutes=(9, 15))
     chosen = evidence_of(tmp_path, options, evidence="replay", replay_decisions=15)
     everything = evidence_of(tmp_path, options, evidence="replay")
     assert len(chosen.cases) == 15
@@ -237,7 +237,7 @@ def test_few_decisions_are_spent_where_they_add_markets(tmp_path):
 
 
 def test_perpetuals_that_move_apart_are_separate_clusters(tmp_path):
-    options = LiveOptions(prompts="full", hours=20, agents=2, decisions=40, end=END)
+    options = LiveOptions.headlines(prompts="full", hours=20, agents=2, decisions=40, end=END)
     evidence = evidence_of(tmp_path, options, evidence="replay")
 
     def clusters_at(case):

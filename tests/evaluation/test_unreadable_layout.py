@@ -45,7 +45,7 @@ async def test_the_verdict_the_report_and_status_name_the_layout(
     store, settings, logs, in_process, monkeypatch, cli
 ):
     monkeypatch.setattr(ModelPool, "player", lambda *_: baseline("nothing"))
-    options = LiveOptions(hours=8, agents=3, decisions=120)
+    options = LiveOptions.headlines(hours=8, agents=3, decisions=120)
     await take_in(store, settings, logs, options, "(YES: ", "(chance ")
     batch = await save_batch(store, await plan_training(store, settings))
     version = await train_candidate(store, settings, batch)
@@ -67,7 +67,7 @@ async def test_the_verdict_the_report_and_status_name_the_layout(
 async def test_a_prompt_with_one_unreadable_list_of_markets_is_not_replayed(
     store, settings, logs, old, new
 ):
-    options = LiveOptions(prompts="full", hours=3, agents=2, decisions=20)
+    options = LiveOptions.headlines(prompts="full", hours=3, agents=2, decisions=20)
     await take_in(store, settings, logs, options, old, new)
     evidence = await gather_evidence(store, settings, [], seed="")
     assert (evidence.cases, set(evidence.skipped)) == ([], {"unreadable_prompt"})
