@@ -48,9 +48,10 @@ def sample_groups(envs: Sequence[Env], size: int, policy: Policy) -> list[list[D
 
 
 def read_decision(
-    prompt: Prompt, reply: Reply, board: Board, rules: GameRules, bankroll: float
+    prompt: Prompt, reply: Reply, board: Board, rules: GameRules, default_bankroll: float
 ) -> Decision:
     """Return what the game makes of a reply. A trade in it is not yet settled."""
+    bankroll = board.wealth or default_bankroll
     if (intent := read_reply(reply.text, rules)) is None:
         return Decision(prompt, reply, bankroll, None, Refusal.UNREADABLE)
     if intent.action.ends_tick and must_act(prompt):

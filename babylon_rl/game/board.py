@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from babylon_rl.game.actions import Side
+from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.sections import split_sections
 
 _NUMBER = r"\d[\d,]{0,19}(?![\d,])(?:\.\d+)?"
@@ -59,6 +59,11 @@ class Holding:
     entry_price: float | None = None
     """What a share cost on average, or the price at which the perpetual was opened."""
 
+    @property
+    def cost(self) -> float:
+        """The money that is in it. A share whose cost is not shown counts as 1."""
+        return self.size * (self.entry_price or 1) if self.side.is_prediction else self.size
+
 
 @dataclass(frozen=True)
 class Board:
@@ -68,6 +73,13 @@ class Board:
     holdings: tuple[Holding, ...] | None = None
     """None where the prompt does not say what the agent holds."""
     balance: float | None = None
+
+    @property
+    def wealth(self) -> float | None:
+        """The balance plus what the holdings cost, since the balance alone may be cents."""
+        if self.balance is None:
+            return None
+        return max(self.balance, 0) + sum(holding.cost for holding in self.holdings or ())
 
     def quote(self, market: str, is_prediction: bool) -> Quote | None:
         """Return a market's quote, whatever the letter case, or None if it is not shown."""
@@ -85,6 +97,13 @@ class Board:
             for holding in self.holdings or ()
             if (holding.market.upper(), holding.side.is_prediction) == wanted
         ]
+
+    def opposed_by(self, trade: Trade) -> Holding | None:
+        """Return the perpetual that this trade would reduce or flip, where it seems to open one."""
+        if trade.side.is_prediction or not trade.side.opens:
+            return None
+        held = self.held(trade.market, is_prediction=False)
+        return next((holding for holding in held if holding.side != trade.side), None)
 
 
 def read_board(prompt: str) -> Board:

@@ -24,6 +24,8 @@ class Refusal(StrEnum):
     MUST_ACT = "must_act"
     """It waited or finished where the prompt demanded an action."""
     MARKET_ENDED = "market_ended"
+    MARKET_RESOLVED = "market_resolved"
+    ABOVE_LIMIT = "above_limit"
     REFUSED_BY_GAME = "refused_by_game"
     """The game itself said no to this very action."""
 

@@ -22,11 +22,12 @@ from babylon_rl.game.sections import split_sections
 from babylon_rl.game.views import PromptView
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.reward import reward
-from babylon_rl.settings import GameRules, RewardSettings
+from babylon_rl.settings import GameRules, load_settings
 from tests.replays import PROMPT, market, minutes, replay
 
 seeded = settings(max_examples=int(os.getenv("FUZZ_EXAMPLES", "100")))
 
+SETTINGS = load_settings()
 TRADER = load_archetype("trader", None)
 HISTORY = {
     "markets": {"31": market(), "55": market()},
@@ -73,7 +74,7 @@ def prompts(draw):
 
 
 def assert_finite(decision):
-    earned = reward(decision, TRADER, RewardSettings())
+    earned = reward(decision, TRADER, SETTINGS)
     numbers = [decision.bankroll, decision.stake_share, decision.profit or 0, earned.total]
     assert all(map(math.isfinite, numbers)), numbers
 
