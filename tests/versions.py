@@ -12,14 +12,14 @@ _FIGURES = {"pnl": 0.0, "margin": None, "score": 0.0, "episodes": 1, "decisions"
 _FIGURES |= dict.fromkeys(("accuracy", "perp_win_rate", "optimality", "latency_ms"))
 
 
-async def add_version(store, archetype="default", verdict="promoted", **metrics):
+async def add_version(store, archetype="default", verdict="promoted", scope=None, **metrics):
     """Register a real adapter with random weights."""
     from tests import tiny
 
     seed = len(await list_versions(store))
     adapter = tiny.save_adapter(store.home / f"models/.{uuid4().hex}/adapter", seed=seed)
     batch_id = await create_batch(store, None, [], Signal.REPLY)
-    settings = store.opened_with.for_archetype(archetype).public()
+    settings = _settings(store, archetype, scope)
     metrics |= {"curve": [{"loss": 1.0}]}
     version = await register(store, settings, batch_id, adapter, metrics)
     if verdict:
@@ -27,13 +27,20 @@ async def add_version(store, archetype="default", verdict="promoted", **metrics)
     return await get_version(store, version)
 
 
-async def add_placeholder(store, parent=None, archetype="default", batch_id=None, **metrics):
+async def add_placeholder(
+    store, parent=None, archetype="default", batch_id=None, scope=None, **metrics
+):
     """Register a version whose weights nothing will load, and return its name."""
     (adapter := store.home / f"models/.{uuid4().hex}/adapter").mkdir(parents=True)
     (adapter / "adapter_model.safetensors").touch()
     batch_id = batch_id or await create_batch(store, parent, [], Signal.REPLY)
+    return await register(store, _settings(store, archetype, scope), batch_id, adapter, metrics)
+
+
+def _settings(store, archetype, scope):
     settings = store.opened_with.for_archetype(archetype).public()
-    return await register(store, settings, batch_id, adapter, metrics)
+    settings["serve"]["scope"] = scope or settings["serve"]["scope"]
+    return settings
 
 
 async def measure(store, version):

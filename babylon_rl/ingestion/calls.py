@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
+from babylon_rl.game.chat import Prompt
+from babylon_rl.game.scope import agent_name
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.schema import LLMCall, Trajectory
 from babylon_rl.ingestion.values import storable
-from babylon_rl.store.call_links import CURSOR, has_served_calls, link_calls, linked_keys
+from babylon_rl.store.call_links import (
+    CURSOR,
+    daily_keys,
+    has_served_calls,
+    link_calls,
+    linked_keys,
+)
 from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.records import keys_after, newest_record_id
@@ -30,6 +38,13 @@ def digest_of(call: LLMCall) -> str:
 def digests_of(trajectory: Trajectory) -> list[str]:
     """Return the digest of each of a trajectory's calls."""
     return [digest_of(call) for step in trajectory.steps for call in step.llm_calls]
+
+
+async def caller_names(db: Connection, agent_id: str) -> set[str]:
+    """Return the names that an agent has had in its prompts. Its calls carry no other id."""
+    logs = await load_trajectories(db, await daily_keys(db, agent_id))
+    calls = (call for log in logs.values() for step in log.steps for call in step.llm_calls)
+    return {name for call in calls if (name := agent_name(Prompt("", call.user_prompt)))}
 
 
 async def link_accepted(

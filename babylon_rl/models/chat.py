@@ -38,6 +38,11 @@ class Sampling:
     top_p: float = 1.0
 
 
+def turns_of(prompt: Prompt) -> Turns:
+    """Return a prompt as a chat. With no system text it has no system turn, as when it was sent."""
+    return [*([("system", prompt.system)] if prompt.system else []), ("user", prompt.user)]
+
+
 class TemplateRefusedError(ModelError):
     """A model's chat template raised an error for these messages."""
 
@@ -86,12 +91,11 @@ class ChatFormat:
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """Return the tokens of a prompt, up to where the reply begins."""
-        return self.encode_chat([("system", prompt.system), ("user", prompt.user)])
+        return self.encode_chat(turns_of(prompt))
 
     def messages(self, prompt: Prompt) -> list[dict[str, str]]:
         """Return a prompt as chat messages, for a library that applies the template itself."""
-        turns = {"system": prompt.system, "user": prompt.user}
-        return [{"role": role, "content": self._escape(text)} for role, text in turns.items()]
+        return [{"role": role, "content": self._escape(text)} for role, text in turns_of(prompt)]
 
     def encode_chat(self, turns: Turns) -> list[int]:
         """Return the tokens of a chat, up to where the next reply begins."""

@@ -17,7 +17,7 @@ from pydantic import SecretStr
 from babylon_rl.errors import ModelError, PromptTooLongError, UnavailableError
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.backend import PROBE
-from babylon_rl.models.chat import TEMPLATE_OPTIONS, Sampling
+from babylon_rl.models.chat import TEMPLATE_OPTIONS, Sampling, turns_of
 from babylon_rl.models.control_tokens import escape_control_tokens
 from babylon_rl.settings import TrainingSettings, VllmSettings, bearer
 
@@ -182,8 +182,8 @@ class Vllm:
         body = options | {
             "model": model,
             "messages": [
-                {"role": "system", "content": escape_control_tokens(prompt.system)},
-                {"role": "user", "content": escape_control_tokens(prompt.user)},
+                {"role": role, "content": escape_control_tokens(text)}
+                for role, text in turns_of(prompt)
             ],
             "max_completion_tokens": sampling.max_tokens,
             **PLAIN_SAMPLING,
@@ -197,6 +197,7 @@ class Vllm:
         with self._understood():
             completion = reply.json()
             choices = [completion["choices"][index] for index in range(options["n"])]
+            check_finished(choices)
             return [
                 Reply(
                     choice["message"]["content"] or "",
@@ -246,6 +247,12 @@ class Vllm:
             raise ModelError(
                 f"The server at {self.url} did not answer as vLLM does ({error!r}). Check its URL."
             ) from error
+
+
+def check_finished(choices: Sequence[dict[str, Any]]) -> None:
+    """Raise if the engine aborted a reply, as it does with a status of 200 when it pauses."""
+    if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
+        raise UnavailableError("vLLM aborted a reply. Try again once it is running.")
 
 
 def _release(version: str) -> list[int]:

@@ -8,8 +8,9 @@ from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 from pydantic_settings import EnvSettingsSource
 
 from babylon_rl.errors import SettingsError
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 CONFIG_NAME = "babylon-rl.toml"
 _CONFIG_VARIABLE = f"{ENV_PREFIX}CONFIG"
+_GROQ_URL = "https://api.groq.com"
 DEMO_MARKER = "DEMO"
 _REACH_PRODUCTION = (
     "sources",
@@ -40,7 +42,6 @@ GAME_VARIABLES = {
     "SIMULATION_BRIDGE_TOKEN": "bridge_token",
     "VLLM_BASE_URL": "vllm.url",
     "GROQ_API_URL": "serve.fallback_url",
-    "GROQ_API_KEY": "fallback_api_key",
     "AVAILABLE_VRAM_GB": "serve.memory_gb",
     "MODEL_TIER": "serve.tier",
     "MODEL_QUANTIZATION": "serve.quantisation",
@@ -72,7 +73,7 @@ def load_settings(
     if os.path.exists(settings.home / DEMO_MARKER):
         harmless = {name: Settings.model_fields[name].default for name in _REACH_PRODUCTION}
         return settings.model_copy(update=harmless)
-    return settings
+    return _with_groq_key(settings) if ambient else settings
 
 
 def as_environment(overrides: Mapping[str, Any], config: Path | None) -> dict[str, str]:
@@ -104,6 +105,16 @@ def _chosen(
 ) -> dict[str, Any]:
     surroundings = [_config_file(config), _environment()] if ambient else []
     return _merge(*surroundings, *map(_nest, (overrides or {}).items()))
+
+
+def _with_groq_key(settings: Settings) -> Settings:
+    """Give the fallback `GROQ_API_KEY`, but only if the fallback is the service that it is for."""
+    url, key = settings.serve.fallback_url or "", os.getenv("GROQ_API_KEY")
+    groq = {_GROQ_URL, os.getenv("GROQ_API_URL") or _GROQ_URL}
+    is_groq = urlsplit(url)[:2] in {urlsplit(one)[:2] for one in groq}
+    if key and is_groq and not settings.fallback_api_key:
+        return settings.model_copy(update={"fallback_api_key": SecretStr(key.strip())})
+    return settings
 
 
 def _profile(name: str) -> dict[str, Any]:

@@ -38,6 +38,7 @@ SECRETS = (
     "bridge_token",
     "api_key",
     "agent_keys",
+    "upstream_api_key",
     "fallback_api_key",
     "webhook_url",
     "console_key",
@@ -72,15 +73,18 @@ class Settings(BaseSettings):
     judge_api_key: Secret = None
     """The key for `judge.url`."""
     vllm_api_key: Secret = None
-    """The key for `vllm.url` and `vllm.replicas`."""
+    """The key for `vllm.url`, `vllm.replicas` and `serve.shadow_url`."""
     bridge_token: Secret = None
     """The token for `online.bridge_url`."""
     api_key: Secret = None
     """The key that the gateway's callers must send."""
     agent_keys: Secret = None
     """A gateway key for each agent, written as `AGENT=KEY,AGENT=KEY`."""
+    upstream_api_key: Secret = None
+    """The key for `serve.upstream_url`."""
     fallback_api_key: Secret = None
-    """The key for `serve.fallback_url`."""
+    """The key for `serve.fallback_url`. If that is Groq or `GROQ_API_URL`, it is also read from
+    `GROQ_API_KEY`."""
     webhook_url: Secret = None
     """[Alerts](operating.md#alerts) are posted to this URL as JSON that Slack accepts."""
     console_url: Url | None = None

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from sqlalchemy import bindparam, case, func, select, update
 
 from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.served_calls import UPSTREAM
 from babylon_rl.store.tables import calls, trajectories
 
 SEVERAL = "several"
@@ -27,6 +28,15 @@ class CallTokens(BaseModel):
 async def has_served_calls(db: Connection) -> bool:
     """Tell whether the gateway has recorded any call."""
     return await db.scalar(select(calls.c.id).limit(1)) is not None
+
+
+async def daily_keys(db: Connection, agent_id: str) -> list[str]:
+    """Return the key of an agent's last trajectory with a call in it, on each day."""
+    query = select(*trajectories.c["hour", "key"]).where(
+        trajectories.c.agent_id == agent_id, trajectories.c.llm_calls > 0
+    )
+    rows = await db.execute(query.order_by(trajectories.c.start_time))
+    return list({hour and hour.date(): key for hour, key in rows}.values())
 
 
 async def linked_keys(db: Connection, keys: Sequence[str]) -> set[str]:
@@ -53,10 +63,10 @@ async def link_calls(db: Connection, digests_by_key: Mapping[str, Sequence[str]]
     if not links:
         return
     await db.execute(update(calls).where(calls.c.id == free.scalar_subquery()), links)
-    first, last = func.min(calls.c.version), func.max(calls.c.version)
-    server = select(case((first < last, SEVERAL), else_=first)).where(
-        calls.c.key == trajectories.c.key
-    )
+    ours = func.nullif(calls.c.version, UPSTREAM)  # It answers beside every version of trades.
+    first, last = func.min(ours), func.max(ours)
+    named = case((first < last, SEVERAL), else_=func.coalesce(first, func.min(calls.c.version)))
+    server = select(named).where(calls.c.key == trajectories.c.key)
     served_by = func.coalesce(server.scalar_subquery(), trajectories.c.served_by)
     for page in pages(list(digests_by_key)):
         linked = update(trajectories).where(trajectories.c.key.in_(page))

@@ -11,8 +11,12 @@ from babylon_rl.store.database import Store
 from babylon_rl.store.forgotten import read_forgotten
 from babylon_rl.store.tables import calls
 
-Fate = Literal["answered", "unreadable", "error", "dropped"]
-"""How a call ended. It is `dropped` if its request was refused, or its caller hung up."""
+UPSTREAM, FALLBACK, BASE = "upstream", "fallback", "base"
+"""Who may answer a call, other than a version."""
+
+Fate = Literal["answered", "declined", "unreadable", "error", "dropped"]
+"""How a call ended. It is `declined` if a version of trades left the upstream's trade standing, and
+`dropped` if its request was refused or its caller hung up."""
 
 
 class ServedCall(BaseModel):
@@ -23,8 +27,11 @@ class ServedCall(BaseModel):
     agent: str
     archetype: str
     version: str
-    """The version that answered, or `base`, or `fallback`."""
+    """The version that answered, or `upstream`, `fallback` or `base`."""
+    asked: str | None = None
+    """The version that was asked, whoever answered in the end."""
     fate: Fate
+    """That of the version that was asked, if one was."""
     tokens: str | None
     """From `pack_tokens`."""
     created_at: datetime

@@ -11,6 +11,7 @@ from sqlalchemy import Row, delete, exists, func, insert, or_, select, update
 
 from babylon_rl.errors import RegistryError
 from babylon_rl.game.causes import fit_warning, loss_warning
+from babylon_rl.settings.serve import Scope, ServeSettings
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.hour_totals import count_hours, mark_hours_of
 from babylon_rl.store.permissions import share_adapter
@@ -43,6 +44,7 @@ class ModelVersion(BaseModel):
     parent: str | None
     """The version whose weights its training started from. None is the base model."""
     archetype: str
+    scope: Scope
     base_model: str
     adapter_path: Path
     batch_id: int
@@ -152,6 +154,7 @@ async def register(
                 state=state.value,
                 state_reason=reason,
                 archetype=settings["training"]["archetype"],
+                scope=ServeSettings(**settings["serve"]).new_scope,
                 base_model=settings["training"]["base_model"],
                 folder=folder.as_posix(),
                 settings=settings,

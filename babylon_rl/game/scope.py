@@ -1,0 +1,51 @@
+"""Which calls are an agent's decisions, and how much of one a version takes over.
+
+The gate and the gateway both come here, so that a version is served as it was judged.
+"""
+
+import re
+
+from babylon_rl.game.board import read_board
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.orders import Refusal, carry_out
+from babylon_rl.game.replies import read_reply
+from babylon_rl.game.ticks import must_act
+from babylon_rl.settings import GameRules
+
+_FIRST_LINE = re.compile(r"You are (.{1,200}?), an autonomous agent on \w+ prediction market")
+_MARKETS_HEADING = re.compile(r"^# (available )?(prediction|perp) markets", re.I | re.MULTILINE)
+
+
+def agent_name(prompt: Prompt) -> str | None:
+    """Return the name with which the game opens an agent's decision, and no other prompt.
+
+    >>> agent_name(Prompt("", "You are Al, Jr., an autonomous agent on Feed prediction markets."))
+    'Al, Jr.'
+    """
+    found = _FIRST_LINE.match(prompt.user)
+    return found[1] if found else None
+
+
+def lists_markets(prompt: Prompt) -> bool:
+    """Tell whether a prompt has a section of markets to trade in."""
+    return bool(_MARKETS_HEADING.search(prompt.user))
+
+
+def is_trade(text: str, rules: GameRules) -> bool:
+    """Tell whether a reply asks for a trade. A version of trades is asked only after one."""
+    intent = read_reply(text, rules)
+    return intent is not None and intent.order is not None
+
+
+def takes_over(prompt: Prompt, reply: Reply | None, rules: GameRules) -> bool:
+    """Tell whether a version's reply goes to the agent in place of the upstream's trade.
+
+    It must be a trade that the game would take, or a wait where the prompt allows one. After any
+    other the game would ask again, and might end by posting a stock comment in the agent's name.
+    None is a reply that failed or came late.
+    """
+    if reply is None or reply.truncated or (intent := read_reply(reply.text, rules)) is None:
+        return False
+    if intent.order is None:
+        return intent.action.ends_tick and not must_act(prompt)
+    return not isinstance(carry_out(intent.order, read_board(prompt.user), rules), Refusal)
