@@ -1,9 +1,8 @@
-"""Time evaluation's generation on a CPU beside the first release's, in one run.
+"""Time evaluation's generation on a CPU.
 
-Both answer the same prompts greedily, as the gate does. The first release is taken from git's
-history, and computes in float32. Ours is timed in float32, where it must give the same replies, and
-in bfloat16 where the CPU has that. It begins each case with no earlier reply to draft from. The
-case that matters is an adapter that writes compact JSON, such as the demo's:
+The prompts are answered greedily in float32, and in bfloat16 where the CPU has that. Each case
+begins with no earlier reply to draft from. The case that matters is an adapter that writes compact
+JSON, such as the demo's:
 
     benchmarks/generation.py --adapter .babylon-rl-demo/models/v1.0.0-*
 
@@ -12,16 +11,12 @@ case that matters is an adapter that writes compact JSON, such as the demo's:
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
 from babylon_rl import load_settings
 from babylon_rl.envs.episodes import SimulatedEpisode, scenario_episodes
-from babylon_rl.game.chat import Prompt
+from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.loading import cpu_has_bfloat16
 from babylon_rl.models.local import LocalModel
@@ -29,9 +24,7 @@ from babylon_rl.settings import HardwareSettings
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.play import play
 
-FIRST_RELEASE = "57df825"
 CASES = ["replay", "compact", "full"]
-HERE = Path(__file__).resolve().parent
 
 
 def prompts_of(case: str, count: int) -> list[Prompt]:
@@ -48,22 +41,8 @@ def prompts_of(case: str, count: int) -> list[Prompt]:
     return list(prompts)
 
 
-def first_release(args: argparse.Namespace, prompts: list[Prompt]) -> dict:
-    """Return the first release's time, and the tokens of its replies."""
-    request = vars(args) | {"prompts": [(prompt.system, prompt.user) for prompt in prompts]}
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=HERE.parent)
-    with tempfile.TemporaryDirectory() as copy:
-        subprocess.run(["tar", "-xC", copy], input=archive, check=True)
-        printed = subprocess.check_output(
-            [sys.executable, HERE / "first_release.py"],
-            input=json.dumps(request, default=str).encode(),
-            env=os.environ | {"PYTHONPATH": copy},
-        )
-    return json.loads(printed)
-
-
-def ours(args: argparse.Namespace, prompts: list[Prompt], dtype: str, released: dict) -> dict:
-    """Return our time in one type, and how it and the replies compare with the first release's."""
+def timed(args: argparse.Namespace, prompts: list[Prompt], dtype: str) -> tuple[float, list[Reply]]:
+    """Return the seconds that the replies take in one type, and the replies."""
     model = LocalModel(args.model, HardwareSettings(dtype=dtype), args.batch_size)
     adapter = "trained" if args.adapter else None
     if adapter:
@@ -72,26 +51,24 @@ def ours(args: argparse.Namespace, prompts: list[Prompt], dtype: str, released: 
     model.drafters.clear()
     started = time.perf_counter()
     replies = model.answer(adapter, prompts, Sampling(args.max_tokens))
-    seconds = time.perf_counter() - started
-    pairs = zip(replies, released["replies"], strict=True)
-    return {
-        "seconds": seconds,
-        "speed_up": released["seconds"] / seconds,
-        "same_replies": sum(list(reply.tokens) == tokens for reply, tokens in pairs),
-        "prompt_tokens": sum(len(reply.prompt) for reply in replies) / len(replies),
-        "reply_tokens": sum(len(reply.tokens) for reply in replies) / len(replies),
-    }
+    return time.perf_counter() - started, list(replies)
 
 
 def compare(args: argparse.Namespace, case: str) -> dict:
+    """Return each type's time, and how many of bfloat16's replies are the same as float32's."""
     prompts = prompts_of(case, args.decisions)
-    released = first_release(args, prompts)
-    dtypes = ["float32", "bfloat16"] if cpu_has_bfloat16() else ["float32"]
-    return {
-        "replies": len(prompts),
-        "first_release_seconds": released["seconds"],
-        **{dtype: ours(args, prompts, dtype, released) for dtype in dtypes},
+    seconds, replies = timed(args, prompts, "float32")
+    result = {
+        "replies": len(replies),
+        "prompt_tokens": sum(len(reply.prompt) for reply in replies) / len(replies),
+        "reply_tokens": sum(len(reply.tokens) for reply in replies) / len(replies),
+        "float32_seconds": seconds,
     }
+    if cpu_has_bfloat16():
+        result["bfloat16_seconds"], rounded = timed(args, prompts, "bfloat16")
+        pairs = zip(replies, rounded, strict=True)
+        result["same_replies"] = sum(one.tokens == other.tokens for one, other in pairs)
+    return result
 
 
 if __name__ == "__main__":

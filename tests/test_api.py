@@ -1,4 +1,4 @@
-"""The examples in the manual and the docstrings. `tests/released` pins the public API."""
+"""What the library's examples print. `tests/manual` runs every example of the manual."""
 
 import doctest
 import re

@@ -1,22 +1,17 @@
-"""Freezes a home and the public surface into `data/<commit>/`. Run it on a released commit only:
+"""Freezes a home into `data/<commit>/`. Run it on a released commit only:
 
     faketime -f -600d .venv/bin/python -m tests.released.freeze
 
 Never run it to make a test pass, and never edit what it wrote: that stands for what users have.
-Each release adds a folder, and the tests run on every one. `faketime` dates the home well in the
-past, so that it is older than whatever the tests add to it, on any machine's clock.
+Each release adds a folder, and a line in `homes.RELEASES`, and the tests run on every one. Before
+a release, have `fill` make whatever is newly stored. `faketime` dates the home well in the past, so
+that it is older than whatever the tests add to it, on any machine's clock.
 
-    files.tar.gz                `model/`, a tiny random one; `logs/`, which the homes ingested;
-                                `later/`, which they did not; the homes `sqlite/` and `postgres/`
-    postgres.sql                the store of the home `postgres/`
-    sqlite.json, postgres.json  what the release showed of each home
-    surface.json                the public surface
-
-Each home holds simulated episodes and game-shaped ticks with their market outcomes, the game's
-rows, a row scored twice, an ART row, rejected records, scores, two batches, two trained versions
-with their gate evaluations, window archives and gateway calls. v1.0.0 is live. A tiny model cannot
-trade, so the oracle played for it in its trial. v1.0.1 was rejected, forced in as a canary and
-withdrawn.
+    files.tar.xz                `model/`, a tiny random one; `logs/`, which the homes ingested;
+                                `later/`, which they did not; the homes `sqlite/` and `postgres/`;
+                                a backup of each in `backups/`
+    postgres.sql.xz             the store of the home `postgres/`
+    sqlite.json.xz, postgres.json.xz    what the release showed of each home
 
 The homes are made in /tmp/babylon-released, and their stored sources and `base_model` names hold
 that path. `homes.thaw` replaces it with the path of the copy.
@@ -24,22 +19,23 @@ that path. `homes.thaw` replaces it with the path of the copy.
 
 import asyncio
 import json
+import lzma
 import re
 import shutil
 import subprocess
 import tarfile
 from contextlib import chdir
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import tests.conftest  # noqa: F401  It clears the settings from the environment.
-from babylon_rl.evaluation.players import ModelPool
-from babylon_rl.evaluation.runner import baseline
+from babylon_rl.sim.live import oracle
 from tests import records, services, tiny
-from tests.released import homes, surface, tour
+from tests.released import homes
+from tests.released.internals import models_playing
 
 ROOT = Path(homes.FROZEN_ROOT)
+LENIENT = {"gate.daily_error_rate": 0.6, "gate.tests_per_day": 2}
+"""So that a few hours of logs can promote a version."""
 
 
 def main():
@@ -49,27 +45,32 @@ def main():
     (target := homes.DATA / release).mkdir(parents=True)
     ROOT.mkdir()
     try:
-        with chdir(ROOT), services.postgres() as postgres, homes.prefect_server() as api_url:
+        with chdir(ROOT), services.postgres() as postgres, homes.prefect_server():
             url = asyncio.run(postgres.new_database())
-            made = [homes.Home(ROOT, "sqlite"), homes.Home(ROOT, "postgres", url)]
-            write_inputs(made[0])
+            made = [homes.Home(ROOT, "sqlite", release), homes.Home(ROOT, "postgres", release, url)]
+            ticks = write_inputs(made[0])
             for home in made:
-                _write_json(target / f"{home.database}.json", fill(home))
+                _write(target / f"{home.database}.json.xz", json.dumps(fill(home, ticks)))
             # They share the logs of their gateways' replies, so those must be the same.
             assert made[0].cli("export") == made[1].cli("export")
-            (target / "postgres.sql").write_text(dump(url), encoding="utf-8")
-            pack(target / "files.tar.gz")
-            _write_json(target / "surface.json", describe_surface(release, api_url))
+            _write(target / "postgres.sql.xz", dump(url))
+            pack(target / "files.tar.xz")
     finally:
         shutil.rmtree(ROOT)
 
 
 def write_inputs(home):
+    """Write the model, the market tables and the odd records, and return the game's ticks."""
     tiny.save(ROOT / "model")
-    small = ["--agents=3", "--prompts=compact"]
-    home.cli("generate", home.logs / "episodes", "--hours=2", *small)
-    home.cli("generate", home.logs / "game", "--hours=4", "--shape=game", *small)
-    home.cli("generate", ROOT / "later/episodes", "--hours=1", "--seed=1", *small)
+    game, live = home.logs / "game", ["--shape=live", "--agents=4"]
+    home.cli("generate", game, *live, "--hours=12", "--decisions=200")
+    home.cli("generate", ROOT / "full", *live, "--hours=2", "--decisions=1", "--prompts=full")
+    for table in ("Organization", "PerpMarketSnapshot", "StockPrice"):
+        shutil.copy(ROOT / f"full/{table}.jsonl", game)
+    ticks = list(map(_with_rules, (game / "trajectories.jsonl").read_text().splitlines()))
+    for unwanted in ("trajectories", "Question", "market_outcomes"):
+        (game / f"{unwanted}.jsonl").unlink()
+
     other = home.logs / "other"
     rows = [records.row(agent, finalPnL=agent) for agent in (1, 2)]
     records.put(other / "rows.jsonl", records.lines(*rows))
@@ -80,31 +81,43 @@ def write_inputs(home):
     records.put(other / "art.jsonl", records.lines(records.art(4)))
     unusable = records.row(5, [{"stepNumber": 0, "llmCalls": [records.call(response="No.")]}])
     records.put(other / "rejected.jsonl", records.lines(unusable) + '{"trajectoryId": "cut\n')
+    return ticks
 
 
-def fill(home):
+def fill(home, ticks):
     """Use the home as a user would, and return what it then shows."""
-    (home.logs / "other/served.jsonl").unlink(missing_ok=True)  # Its calls are yet to be made.
+    for made_below in ("other/served.jsonl", "game/second.jsonl"):
+        (home.logs / made_below).unlink(missing_ok=True)
+    first, second = len(ticks) // 2, len(ticks) * 3 // 4
+    records.put(home.logs / "game/first.jsonl", records.lines(*ticks[:first]))
+    records.put(ROOT / "later/game/third.jsonl", records.lines(*ticks[second:]))
     (base_reply,) = home.ask("ann")
-    with patch.object(ModelPool, "player", _oracle_for_adapters):
-        enough = {"benchmark.runs": 40, "benchmark.ticks": 3, "readiness.max_trajectories": 6}
-        assert home.cli("run", home.logs, changes=enough)["outcome"] == "promoted"
+    with models_playing(_on_the_news):
+        few_markets = LENIENT | {"gate.min_clusters": 5, "benchmark.holdout_share": 0.5}
+        result = home.cli("run", home.logs, changes=few_markets)
+    assert result["outcome"] == "promoted", result["reason"]
     home.cli("models", "upload", "v1.0.0")
-    assert home.cli("run", home.logs, "--force")["outcome"] == "rejected"
-    home.cli("deploy", "v1.0.1", "--agents=bob", "--force", "--reason=To see.")
-    ann, bob, cat, _ = home.ask("ann", "bob", "cat", "dan")
-    home.cli("rollback", "--reason=Seen.")
+    records.put(home.logs / "game/second.jsonl", records.lines(*ticks[first:second]))
+    with models_playing(_on_the_news):
+        result = home.cli("run", home.logs, "--force", changes=LENIENT)
+    assert result["outcome"] == "inconclusive", result["reason"]
 
-    # Ann's and Bob's calls are joined to their logs. Cat's log comes later, and Dan's never.
-    served = records.lines(_served_row("ann", ann), _served_row("bob", bob))
-    records.put(home.logs / "other/served.jsonl", served)
+    # Ann's call is joined to her log. Cat's log comes later, and Dan's never.
+    forgotten = ticks[0]["agentId"]
+    ann, cat, *_ = home.ask("ann", "cat", "dan", forgotten)
+    (through_the_view,) = home.ask("eve", prompt=homes.LONG_PROMPT)
+    records.put(home.logs / "other/served.jsonl", records.lines(_served_row("ann", ann)))
     records.put(ROOT / "later/served/cat.jsonl", records.lines(_served_row("cat", cat)))
     home.cli("ingest", home.logs)
+    assert home.cli("compact")["records"]
+    assert home.cli("forget", forgotten)["versions"]
     home.cli("score")
+    home.cli("backup", home.backup)
     return {
         "commands": {words: home.cli(*words.split()) for words in (*homes.LISTINGS, "status")},
         "rows": {name: home.rows(name) for name in homes.QUERIES},
-        "replies": {"base": base_reply, "v1.0.0": ann},
+        "replies": {"base": base_reply, "v1.0.0": ann, "through the view": through_the_view},
+        "forgotten": forgotten,
     }
 
 
@@ -122,21 +135,28 @@ def pack(path):
     def anonymous(member):
         return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
-    with tarfile.open(path, "w:gz") as archive:
-        for name in ("model", "logs", "later", *homes.DATABASES):
+    with tarfile.open(path, "w:xz") as archive:
+        for name in ("model", "logs", "later", "backups", *homes.DATABASES):
             archive.add(ROOT / name, name, filter=anonymous)
 
 
-def describe_surface(release, api_url):
-    with TemporaryDirectory() as scratch:
-        home = homes.thaw(release, Path(scratch))
-        steps = tour.carry_on(home) | tour.other_commands(home)
-    described = {name: describe() for name, describe in surface.SECTIONS.items()}
-    return described | {"deployments": surface.deployments(api_url), "json": tour.json_keys(steps)}
+def _on_the_news(version, prompt):
+    """Follow the headline, and as v1.0.1 stake a little more."""
+    if version is None:
+        return "No."
+    reply = json.loads(oracle.reply(prompt)) | {"isFinish": True}
+    if version == "v1.0.1" and "amount" in reply.get("parameters", {}):
+        reply["parameters"]["amount"] += 10
+    return json.dumps(reply)
 
 
-def _oracle_for_adapters(_, model):
-    return baseline("oracle" if model.adapter else "nothing")
+def _with_rules(line):
+    """Return a tick whose prompts are long enough for a view, which then leaves the rules out."""
+    row = json.loads(line)
+    steps = json.loads(row["stepsJson"])
+    for call in (call for step in steps for call in step["llmCalls"]):
+        call["userPrompt"] += homes.RULES
+    return row | {"stepsJson": json.dumps(steps)}
 
 
 def _served_row(agent, reply):
@@ -149,22 +169,8 @@ def _served_row(agent, reply):
     return records.row(episode=steps, trajectoryId=f"served-{agent}", agentId=agent)
 
 
-def _write_json(path, document):
-    path.write_text(_readable(document) + "\n", encoding="utf-8")
-
-
-def _readable(value, indent=""):
-    """Format JSON with each short value, and each list of numbers, on one line."""
-    flat, inner = json.dumps(value), indent + " "
-    if isinstance(value, dict) and len(flat) > 100:
-        items = [f"{json.dumps(key)}: {_readable(item, inner)}" for key, item in value.items()]
-        opening, closing = "{}"
-    elif isinstance(value, list) and len(flat) > 100 and not isinstance(value[0], int | float):
-        items = [_readable(item, inner) for item in value]
-        opening, closing = "[]"
-    else:
-        return flat
-    return f"{opening}\n" + ",\n".join(inner + item for item in items) + f"\n{indent}{closing}"
+def _write(path, text):
+    path.write_bytes(lzma.compress(text.encode()))
 
 
 def _git(*words):

@@ -1,9 +1,23 @@
-"""Working copies of the homes that releases froze. `freeze.py` says what they hold."""
+"""Working copies of the homes that releases froze, on SQLite and on PostgreSQL.
+
+Each holds logs in several formats, a row scored twice, rejected records, scores, two batches, two
+trained versions with their trials, window archives and gateway calls. v1.0.0 is live. A tiny model
+cannot trade, so a rule played for it in its trial.
+
+57df825 has simulated episodes with their market outcomes. Its v1.0.1 was rejected, forced in as a
+canary and withdrawn.
+
+422554d has ticks and market tables in the live game's shape. Its records are compacted, its
+versions have a prompt view, the trial of v1.0.1 is open, an agent has been forgotten, and there is
+a backup.
+"""
 
 import asyncio
 import json
 import logging
+import lzma
 import os
+import re
 import sqlite3
 import tarfile
 from contextlib import closing, contextmanager
@@ -22,7 +36,11 @@ from tests.released.internals import app, gateway_app
 from tests.services import web_app
 
 DATA = Path(__file__).parent / "data"
-RELEASES = sorted(folder.name for folder in DATA.glob("*/"))
+RELEASES = {
+    "57df825": {"benchmark.evidence": "scenarios"},
+    "422554d": {"benchmark.evidence": "replay"},
+}
+"""Each release, with the settings that its home has beside `SETTINGS`."""
 DATABASES = ("sqlite", "postgres")
 FROZEN_ROOT = "/tmp/babylon-released"
 """Where the homes were made. Their stored sources and `base_model` names begin with it."""
@@ -34,7 +52,6 @@ SETTINGS = {
     "readiness.min_groups": 1,
     "readiness.min_scored": 0,
     "readiness.continue_from": 0,
-    "benchmark.evidence": "scenarios",
     "benchmark.archetypes": "trader",
     "benchmark.runs": 1,
     "benchmark.ticks": 1,
@@ -65,14 +82,25 @@ QUERIES = {
 """What is stored and no command shows. A migration that renames a column changes its query."""
 SYSTEM_PROMPT = "You are a trader, and you trade for profit."
 USER_PROMPT = "Will the bridge open in May? Café talk says no. 📉"
+RULES = "\n# Decision Rules" + "".join(
+    f"\n- Rule {number}: stay in character, and vary what you do on each tick of the game."
+    for number in range(80)
+)
+LONG_PROMPT = f"""
+# Your Current State
+- Balance: $1000
+# Available Prediction Markets
+- [Bay1] "Profit?" (YES: 47%)
+# Recent World Events
+- Bay gains customers{RULES}"""
 
 
 @dataclass
 class Home:
     root: Path
     database: str
+    release: str
     store_url: str | None = None
-    release: str | None = None
 
     @property
     def folder(self):
@@ -83,9 +111,14 @@ class Home:
         return self.root / "logs"
 
     @property
+    def backup(self):
+        return self.root / "backups" / self.database
+
+    @property
     def overrides(self):
         own = {"home": self.folder, "training.base_model": str(self.root / "model")}
-        return SETTINGS | own | ({"store_url": self.store_url} if self.store_url else {})
+        own |= {"store_url": self.store_url} if self.store_url else {}
+        return SETTINGS | RELEASES[self.release] | own
 
     @property
     def settings(self):
@@ -93,8 +126,7 @@ class Home:
 
     def recorded(self):
         """Return what the release itself showed of this home."""
-        text = (DATA / self.release / f"{self.database}.json").read_text(encoding="utf-8")
-        return json.loads(self.relocated(text))
+        return json.loads(self.relocated(_frozen_text(self.release, f"{self.database}.json")))
 
     def relocated(self, text):
         """Put this copy's path in place of the frozen one, which checksummed files still hold."""
@@ -137,25 +169,26 @@ class Home:
             for row in rows
         ]
 
-    def ask(self, *agents):
+    def ask(self, *agents, prompt=USER_PROMPT):
         """Start the gateway, and return its greedy reply to each agent."""
         with web_app(gateway_app(self.settings)) as url:
-            return [_ask(url, agent) for agent in agents]
+            return [_ask(url, agent, prompt) for agent in agents]
 
 
 def thaw(release, root, postgres=None):
     """Copy a release's home to `root`, as if it had been made there. Nothing opens the store."""
-    with tarfile.open(DATA / release / "files.tar.gz") as archive:
+    (files,) = (DATA / release).glob("files.tar.*")
+    with tarfile.open(files) as archive:
         archive.extractall(root, filter="data")
     for config in root.glob("*/models/*/adapter_config.json"):
         config.write_text(config.read_text().replace(FROZEN_ROOT, str(root)))
     if postgres is None:
         _relocate(root / "sqlite/store.db", root)
-        return Home(root, "sqlite", release=release)
+        return Home(root, "sqlite", release)
     url = asyncio.run(postgres.new_database())
-    dump = (DATA / release / "postgres.sql").read_text(encoding="utf-8")
+    dump = _frozen_text(release, "postgres.sql")
     asyncio.run(_execute(url, dump.replace(FROZEN_ROOT, str(root))))
-    return Home(root, "postgres", url, release)
+    return Home(root, "postgres", release, url)
 
 
 @contextmanager
@@ -184,7 +217,29 @@ def differences(then, now, place=""):
     return [] if then == now else [f"{place} was {then!r}, and is {now!r}"]
 
 
-def _ask(url, agent):
+def records_in(folder):
+    """Return the bytes of each record in a folder of logs. A file of one record is kept whole."""
+    found = [path.read_bytes() for path in folder.rglob("*.json")]
+    for path in folder.rglob("[a-z]*.jsonl"):  # The game's market tables have capitals.
+        if path.name not in ("market_outcomes.jsonl", "rejected.jsonl"):
+            lines = path.read_bytes().splitlines()
+            found += lines if len(lines) > 1 else [path.read_bytes()]
+    return found
+
+
+def backs_the_first_market(prompt):
+    """Return a reply that bets $60 on the first market of a prompt."""
+    bet = {"marketId": re.search(r"- \[(\w+)\]", prompt)[1], "side": "buy_yes", "amount": 60}
+    return json.dumps({"action": "TRADE", "parameters": bet, "isFinish": True})
+
+
+def _frozen_text(release, name):
+    (path,) = (DATA / release).glob(f"{name}*")
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8") as file:
+        return file.read()
+
+
+def _ask(url, agent, prompt):
     body = {
         "model": "default",
         "user": agent,
@@ -193,7 +248,7 @@ def _ask(url, agent):
         "logprobs": True,
         "messages": [
             {"role": "system", "content": SYSTEM_PROMPT},
-            {"role": "user", "content": f"{agent}: {USER_PROMPT}"},
+            {"role": "user", "content": f"{agent}: {prompt}"},
         ],
     }
     response = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=180, trust_env=False)

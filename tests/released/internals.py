@@ -3,8 +3,9 @@
 from unittest.mock import patch
 
 from babylon_rl.cli import app
-from babylon_rl.envs.bridge_server import bridge_app
+from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.report import write_run_report
+from babylon_rl.game.chat import Reply
 from babylon_rl.gateway.app import gateway_app
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.identity import fingerprint
@@ -14,7 +15,6 @@ from babylon_rl.store.deployments import Deployment
 __all__ = [
     "Deployment",
     "app",
-    "bridge_app",
     "call_digest",
     "fingerprint",
     "gateway_app",
@@ -28,3 +28,13 @@ def training_in_process():
     from babylon_rl.training import launch, worker
 
     return patch.object(launch, "run_ranks", lambda folder, *_: worker.work(folder))
+
+
+def models_playing(rule):
+    """Have `rule(version, prompt)` write the replies at the gate. The base model has no version."""
+
+    def player(_, model):
+        version = model.adapter and model.adapter.name.partition("-")[0]
+        return lambda episodes: [Reply(rule(version, each.prompt().user)) for each in episodes]
+
+    return patch.object(ModelPool, "player", player)

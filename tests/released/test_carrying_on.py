@@ -1,12 +1,15 @@
-"""Today's code carries on from a released home, and its commands print the released JSON keys."""
+"""Today's code carries on from a released home, and its commands print what the manual says."""
 
 import json
+import re
 
+import httpx
 import pytest
 
-from tests.released import surface, tour
-from tests.released.homes import DATA, prefect_server, thaw
-from tests.released.internals import training_in_process
+from tests.manual import pages
+from tests.released import tour
+from tests.released.homes import RELEASES, prefect_server, records_in, thaw
+from tests.released.internals import models_playing, training_in_process
 
 TOTALS = ("trajectories", "agents", "llm_calls", "rejected", "market_outcomes")
 NEW = "v1.0.2"
@@ -20,31 +23,22 @@ def api_url():
 
 @pytest.fixture(scope="module")
 def steps(home, api_url):
-    with training_in_process():
+    # The tiny model would take minutes over the longer prompts, and never trade.
+    with training_in_process(), models_playing(lambda *_: "No."):
         return tour.carry_on(home)
 
 
 @pytest.fixture(scope="module")
-def other_outputs(release, api_url, tmp_path_factory):
-    return tour.other_commands(thaw(release, tmp_path_factory.mktemp("released")))
-
-
-@pytest.fixture(scope="module")
-def promised(release):
-    return json.loads((DATA / release / "surface.json").read_text())
+def outputs(api_url, tmp_path_factory):
+    """What every command prints, by its name, in the newest release's home."""
+    home = thaw(list(RELEASES)[-1], tmp_path_factory.mktemp("released"))
+    with training_in_process(), models_playing(lambda *_: "No."):
+        printed = tour.carry_on(home) | tour.other_commands(home)
+    return {name.partition(" (")[0]: output for name, output in printed.items()}
 
 
 def totals(status):
     return {name: status[name] for name in TOTALS}
-
-
-def missing_keys(promised, outputs):
-    return [
-        f"{command}: {key}"
-        for command, keys in tour.json_keys(outputs).items()
-        for key in promised["json"].get(command, [])
-        if key not in keys
-    ]
 
 
 @pytest.mark.parametrize("when", ["at first", "after the same logs"])
@@ -67,8 +61,10 @@ def test_the_same_logs_are_not_stored_twice(steps):
     assert len(records) == len(set(records))
 
 
-def test_new_logs_are_ingested(steps):
-    assert steps["ingest (new logs)"]["accepted"] == 4
+def test_new_logs_are_ingested(home, steps):
+    report, forgotten = steps["ingest (new logs)"], home.recorded().get("forgotten")
+    later = [json.loads(record) for record in records_in(home.root / "later")]
+    assert report["accepted"] == sum(row.get("agentId", "") != forgotten for row in later) > 3
 
 
 def test_a_new_log_is_joined_to_its_released_call(home, steps):
@@ -76,10 +72,11 @@ def test_a_new_log_is_joined_to_its_released_call(home, steps):
     assert call["key"] is not None
 
 
-@pytest.mark.parametrize("logs", ["sim-episodes-0-", "sim-game-0-", "sim-episodes-1-"])
-def test_old_and_new_logs_are_scored(steps, logs):
-    scored = [member["trajectory_id"] for group in steps["score"] for member in group["members"]]
-    assert any(name.startswith(logs) for name in scored)
+def test_old_and_new_logs_are_scored(home, steps):
+    scored = {member["trajectory_id"] for group in steps["score"] for member in group["members"]}
+    old = {row["trajectory_id"] for row in home.recorded()["commands"]["trajectories"]}
+    assert scored & old
+    assert scored - old
 
 
 def test_whatever_had_a_score_still_has_one(home, steps):
@@ -123,27 +120,20 @@ def test_the_released_adapter_answers_after_the_rollback(home, steps):
     assert steps["gateway (after the rollback)"]["text"] == released["text"]
 
 
-def test_the_loops_commands_keep_their_json_keys(promised, steps):
-    missing = missing_keys(promised, steps)
-    assert not missing, "\n".join(["These keys are no longer printed:", *missing])
+def test_the_commands_print_the_keys_that_the_manual_lists(outputs):
+    missing = []
+    for place, names, _, keys in pages.command_rows():
+        commands = [re.match(r"[a-z -]*?(?= [^a-z]|$)", name)[0] for name in names]
+        if printed := [outputs[command] for command in commands if command in outputs]:
+            unseen = set(keys) - tour.keys_in(printed) - outputs.keys()  # As in "As `run`".
+            missing += [f"{place}: {commands} print no {key}" for key in unseen]
+    assert missing == []
 
 
-def test_the_other_commands_keep_their_json_keys(promised, other_outputs):
-    missing = missing_keys(promised, other_outputs)
-    assert not missing, "\n".join(["These keys are no longer printed:", *missing])
-
-
-def test_every_command_with_released_keys_is_run(promised, steps, other_outputs):
-    assert promised["json"].keys() - (steps | other_outputs).keys() == set()
-
-
-@pytest.mark.usefixtures("other_outputs")
-def test_up_applies_the_released_deployments(promised, api_url):
-    missing = set(promised["deployments"]) - set(surface.deployments(api_url))
-    assert not missing, f"These deployments are missing: {sorted(missing)}"
-
-
-def test_a_lost_key_is_named():
-    promised = {"json": tour.json_keys({"score": [{"members": [{"id": 1, "reward": 1}]}]})}
-    outputs = {"score": [{"members": [{"id": 1, "return": 1}]}]}
-    assert missing_keys(promised, outputs) == ["score: [].members[].reward"]
+@pytest.mark.usefixtures("outputs")
+def test_up_applies_the_deployments_that_the_manual_names(api_url):
+    named = {span.text for span in pages.spans(r"[a-z-]+/default")}
+    with httpx.Client(base_url=api_url, trust_env=False) as prefect:
+        found = {name: prefect.get(f"deployments/name/{name}").status_code for name in named}
+    assert "hourly/default" in named
+    assert found == dict.fromkeys(named, 200)

@@ -7,18 +7,8 @@ from pathlib import Path
 import pytest
 
 import babylon_rl
-from tests.released.homes import LISTINGS, differences
-from tests.released.tour import WINDOW
-
-
-def records_in(folder):
-    """Return the bytes of each record in a folder of logs. A file of one record is kept whole."""
-    found = [path.read_bytes() for path in folder.rglob("*.json")]
-    for path in folder.rglob("*.jsonl"):
-        if path.name not in ("market_outcomes.jsonl", "rejected.jsonl"):
-            lines = path.read_bytes().splitlines()
-            found += lines if len(lines) > 1 else [path.read_bytes()]
-    return found
+from tests.released.homes import LISTINGS, differences, records_in
+from tests.released.tour import first_archive
 
 
 def exported(home, *flags):
@@ -44,7 +34,9 @@ def test_what_no_command_shows_is_kept(home, name):
 
 
 def test_the_originals_are_kept_byte_for_byte(home):
-    assert sorted(exported(home)) == sorted(records_in(home.logs))
+    forgotten = home.recorded().get("forgotten", "nobody")
+    kept = [record for record in records_in(home.logs) if forgotten.encode() not in record]
+    assert sorted(exported(home)) == sorted(kept)
 
 
 def test_the_rejected_originals_are_kept_byte_for_byte(home):
@@ -94,20 +86,21 @@ def test_a_stored_model_downloads_as_the_adapter(home, tmp_path):
 def restored(home, tmp_path_factory):
     """A new home that has ingested one of the frozen home's archives."""
     root = tmp_path_factory.mktemp("restored")
-    home.cli("archive", "fetch", WINDOW, root / "logs")
+    home.cli("archive", "fetch", first_archive(home), root / "logs")
     new = replace(home, root=root, database="sqlite", store_url=None)
     new.cli("ingest", new.logs)
     return new
 
 
 def test_an_archive_ingests_to_the_same_trajectories(home, restored):
-    assert restored.cli("trajectories") == trajectories_in(home, WINDOW)
+    assert restored.cli("trajectories") == trajectories_in(home, first_archive(home))
 
 
 def test_an_archive_holds_the_original_records(home, restored):
     originals = [json.loads(record) for record in records_in(home.logs)]
     archived = [json.loads(record) for record in exported(restored)]
-    assert [record in originals for record in archived] == [True] * 6
+    assert archived
+    assert [record for record in archived if record not in originals] == []
 
 
 def test_an_archive_holds_the_outcomes_that_settle_its_trades(restored):

@@ -13,4 +13,5 @@ def test_a_released_trial_is_reported(home):
 
     page = home.use(report)
     assert "v1.0.0 promoted" in page
-    assert "70.74" in page  # The P&L for an episode, as it was stored.
+    stored = home.recorded()["commands"]["models"][0]["benchmark"]
+    assert f"{stored['summary']['candidate']['pnl']:.2f}" in page

@@ -5,15 +5,10 @@
 
 import re
 
-_KEYED_BY_DATA = {
-    "archetype_results",
-    "archetypes",
-    "by_archetype",
-    "by_scenario",
-    "reasons",
-}
-WINDOW = "2025-01-01T00:00"
-EXPLAINED = "sim-episodes-0-1-0-0"
+
+def first_archive(home):
+    """Return the name of the earliest window that the release archived."""
+    return min(row["window_id"] for row in home.recorded()["commands"]["archive list"])
 
 
 def carry_on(home):
@@ -35,9 +30,9 @@ def carry_on(home):
     step("export (after the same logs)")
     step("ingest (new logs)", home.root / "later")
     step("score")
-    step("score --explain", EXPLAINED)
+    step("score --explain", steps["score"][0]["members"][0]["trajectory_id"])
     step("status")
-    version = step("run", home.root / "later")["version"]
+    version = step("run", home.root / "later", "--force")["version"]
     step("gate", version)
     step("deploy (a canary)", version, "--percent=50", "--force", "--reason=To see.")
     step("watch")
@@ -46,15 +41,14 @@ def carry_on(home):
     step("models usage")
     step("rollback")
     steps["gateway (after the rollback)"] = home.ask("ann")[0]
-    # The older versions show what their release stored, which would hide a key lost since.
-    steps["models (the new version)"] = step("models")[-1:]
+    step("models")
     step("evaluations")
     return steps
 
 
 def other_commands(home):
     """Run the commands that `carry_on` does not, and return their JSON by name."""
-    scratch = home.root / "scratch"
+    scratch, window = home.root / "scratch", first_archive(home)
     commands = {
         "generate": [scratch / "logs", "--hours=1", "--agents=2"],
         "merge": [home.logs / "other", "--dry-run"],
@@ -68,10 +62,10 @@ def other_commands(home):
         "models latest": [],
         "models download": ["v1.0.1", scratch / "model"],
         "models delete": ["v1.0.1"],
-        "archive save": [WINDOW],
+        "archive save": [window],
         "archive list": [],
-        "archive fetch": [WINDOW, scratch / "window"],
-        "archive delete": [WINDOW],
+        "archive fetch": [window, scratch / "window"],
+        "archive delete": [window],
         "profiles": [],
         "settings": [],
         "doctor": [],
@@ -85,22 +79,8 @@ def other_commands(home):
     }
 
 
-def json_keys(steps):
-    """Return each command's keys as paths, such as `[].members[].reward`."""
-    return {
-        name: sorted(set(_paths(output)))
-        for name, output in steps.items()
-        if not name.startswith(("gateway", "export"))
-    }
-
-
-def _paths(value, place="", is_keyed_by_data=False):
-    if isinstance(value, list):
-        for item in value:
-            yield from _paths(item, f"{place}[]")
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            path = f"{place}.{'*' if is_keyed_by_data else key}".removeprefix(".")
-            if not is_keyed_by_data:
-                yield path
-            yield from _paths(item, path, key in _KEYED_BY_DATA)
+def keys_in(value):
+    """Return every key in a JSON value, at any depth."""
+    if isinstance(value, dict):
+        return set(value) | keys_in(list(value.values()))
+    return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
