@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from babylon_rl.cli.app import Invocation, command
-from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import open_store
 from babylon_rl.store.deployments import Routes, live_in
 
@@ -27,26 +27,21 @@ async def serve(
     missing_secret = None if settings.api_key or settings.agent_keys else "BABYLON_RL_API_KEY"
 
     def announce(routes: Routes) -> None:
-        call.out.say(f"Ready. {_describe(routes, settings.training.base_model)}")
+        call.out.say(f"Ready. {_describe(routes, settings)}")
         sys.stdout.flush()  # A supervisor may be waiting for this line, through a pipe.
 
     await serve_http(gateway_app(settings, announce), host, port, call.out, missing_secret)
 
 
-@command()
-async def watch(call: Invocation) -> None:
-    """Look once at each canary, and widen it, wait, or roll it back."""
-    from babylon_rl.release import canary
-
-    async with open_store(settings := call.settings()) as store:
-        call.out.listing(await canary.watch(store, settings), "No canary is running.")
-
-
-def _describe(routes: Routes, base_model: str) -> str:
+def _describe(routes: Routes, settings: Settings) -> str:
     """Say what is live, first for all agents and then for each archetype with a deployment."""
-    sentences = []
+    sentences, otherwise = [], "No version"
+    if settings.serve.upstream_url:
+        otherwise = "The upstream"
+    elif settings.serve.allow_base_model:
+        otherwise = f"The base model, {settings.training.base_model},"
     for archetype in dict.fromkeys([DEFAULT_ARCHETYPE, *sorted(routes)]):
-        live = live_in(routes, archetype) or f"The base model, {base_model},"
+        live = live_in(routes, archetype) or otherwise
         whom = "" if archetype == DEFAULT_ARCHETYPE else f" for {archetype}"
         route = routes.get(archetype)
         canary = f", and {route.canary} serves {route.audience}" if route and route.canary else ""

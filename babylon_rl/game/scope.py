@@ -11,6 +11,11 @@ from babylon_rl.game.orders import Refusal, carry_out
 from babylon_rl.game.replies import read_reply
 from babylon_rl.game.ticks import must_act
 from babylon_rl.settings import GameRules
+from babylon_rl.settings.serve import Scope
+
+TEMPERATURE: dict[Scope, float] = {"trades": 0.0, "decisions": 0.7}
+"""At which a version is judged and served. Whole decisions take the game's own, since a greedy
+model cannot keep the agents' mix of actions."""
 
 _FIRST_LINE = re.compile(r"You are (.{1,200}?), an autonomous agent on \w+ prediction market")
 _MARKETS_HEADING = re.compile(r"^# (available )?(prediction|perp) markets", re.I | re.MULTILINE)

@@ -8,9 +8,9 @@ from threading import Lock
 from typing import NamedTuple
 
 from babylon_rl.errors import BabylonError, ModelError
-from babylon_rl.gateway.settings import BackendSettings
 from babylon_rl.models.backend import prove_effect
 from babylon_rl.models.vllm import Vllm
+from babylon_rl.settings import Settings
 from babylon_rl.store.adapters import fetch_adapter
 from babylon_rl.store.blobs import BlobSettings
 from babylon_rl.store.versions import ModelVersion
@@ -49,16 +49,14 @@ class LoadedAdapter(NamedTuple):
 class AdapterCache:
     """Keeps a back end's adapters within `serve.max_adapters` and `serve.memory_gb`."""
 
-    def __init__(
-        self, load: AdapterAction, unload: AdapterAction, settings: BackendSettings
-    ) -> None:
+    def __init__(self, load: AdapterAction, unload: AdapterAction, settings: Settings) -> None:
         self._load = load
         self._unload = unload
         self._settings = settings
         self.loaded = OrderedDict[str, LoadedAdapter]()
-        """By version, from the least recently used."""
+        """By served name, from the least recently used."""
         self.failed = set[str]()
-        """The versions that could not be loaded when they were last tried."""
+        """The served names of those that could not be loaded when they were last tried."""
         self._users = Counter[str]()
         self._changing = asyncio.Lock()
         self._freed = asyncio.Event()
@@ -69,7 +67,7 @@ class AdapterCache:
         if model is None:
             yield
             return
-        if model.version in self.loaded:
+        if model.served_name in self.loaded:
             self._claim(model)
         else:
             await self._claim_once_loaded(model)
@@ -86,23 +84,23 @@ class AdapterCache:
         errors = []
         for model in wanted:
             try:
-                if model.version not in self.loaded:
+                if model.served_name not in self.loaded:
                     await self._admit(model, may_evict=False)
             except BabylonError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
 
-    def forget(self, version: str) -> None:
+    def forget(self, model: ModelVersion) -> None:
         """Note that the back end has lost an adapter, so that it is loaded again."""
-        self.loaded.pop(version, None)
+        self.loaded.pop(model.served_name, None)
 
     def _claim(self, model: ModelVersion) -> None:
-        self.loaded.move_to_end(model.version)
-        self._users[model.version] += 1
+        self.loaded.move_to_end(model.served_name)
+        self._users[model.served_name] += 1
 
     def _release(self, model: ModelVersion) -> None:
-        self._users[model.version] -= 1
+        self._users[model.served_name] -= 1
         self._freed.set()
 
     async def _claim_once_loaded(self, model: ModelVersion) -> None:
@@ -129,16 +127,16 @@ class AdapterCache:
             async with self._changing:
                 await self._load_within_limits(model, may_evict=may_evict)
         except BabylonError:
-            self.failed.add(model.version)
+            self.failed.add(model.served_name)
             raise
 
     async def _load_within_limits(self, model: ModelVersion, *, may_evict: bool) -> None:
         size = model.adapter_bytes
-        while model.version not in self.loaded:
+        while model.served_name not in self.loaded:
             if self._has_room(size):
                 await self._load(model)
-                self.loaded[model.version] = LoadedAdapter(model, size)
-                self.failed.discard(model.version)
+                self.loaded[model.served_name] = LoadedAdapter(model, size)
+                self.failed.discard(model.served_name)
             elif not self.loaded:
                 raise ModelError(f"{model.version} does not fit. Raise serve.memory_gb.")
             elif may_evict:
@@ -148,9 +146,9 @@ class AdapterCache:
 
     async def _evict(self) -> None:
         """Unload the oldest idle adapter. If all are in use, the oldest goes once it is idle."""
-        version = min(self.loaded, key=lambda name: self._users[name] > 0)
-        evicted = self.loaded.pop(version)
-        while self._users[version]:
+        oldest = min(self.loaded, key=lambda name: self._users[name] > 0)
+        evicted = self.loaded.pop(oldest)
+        while self._users[oldest]:
             self._freed.clear()
             await self._freed.wait()
         await self._unload(evicted.model)

@@ -1,30 +1,29 @@
-"""The gateway's routes, and what it asks of a caller."""
+"""The gateway's routes, its keys, and its callers, who may stall or hang up."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+import asyncio
+import hmac
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from hashlib import sha256
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
+from pydantic import SecretStr
 from pydantic_core import to_json
+from starlette.types import Message, Receive, Scope, Send
 
-from babylon_rl.gateway.connections import (
-    DisconnectedError,
-    EventStream,
-    read_body,
-    while_connected,
-)
-from babylon_rl.gateway.keys import ApiKeys
-from babylon_rl.gateway.messages import ChatRequest, Json, RefusedError
-from babylon_rl.gateway.roles import with_one_system_message
-from babylon_rl.gateway.service import Gateway, OnReady, running_gateway
-from babylon_rl.gateway.settings import GatewaySettings
-from babylon_rl.ingestion.refusals import RecordError
-from babylon_rl.ingestion.values import parse_json, storable
+from babylon_rl.errors import SettingsError
+from babylon_rl.gateway.protocol import END_OF_STREAM, Json, RefusedError, event
+from babylon_rl.gateway.routing import Caller, FollowedStore
+from babylon_rl.gateway.service import Answer, Gateway, OnReady, running_gateway
 from babylon_rl.rewards.archetypes import load_archetypes
-from babylon_rl.settings import comma_separated
-from babylon_rl.store.database import Store, connected
+from babylon_rl.settings import Settings, comma_separated
+from babylon_rl.settings.serve import ServeSettings
+from babylon_rl.store.database import connected
+
+T = TypeVar("T")
 
 _OPENAI_PATH = "/v1/chat/completions"
 _GAME_PATHS = ("", "/", "/chat/completions", "/v1/chat/completions", "/api/v1/chat/completions")
@@ -36,13 +35,17 @@ _ERROR_HEADERS = {
 }
 
 
-def gateway_app(settings: GatewaySettings, on_ready: OnReady | None = None) -> FastAPI:
+class _DisconnectedError(Exception):
+    """The caller hung up, so there is nobody to answer."""
+
+
+def gateway_app(settings: Settings, on_ready: OnReady | None = None) -> FastAPI:
     """Build the gateway's web app. It opens the store and its back ends when it is started."""
-    handlers = Handlers(settings)
+    handlers = _Handlers(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        store = Store(settings.home, settings.store_url, settings.lease_seconds)
+        store = FollowedStore(settings.home, settings.store_url, settings.lease_seconds)
         async with connected(store), running_gateway(store, settings, on_ready) as gateway:
             handlers.gateway = gateway
             yield
@@ -58,52 +61,47 @@ def gateway_app(settings: GatewaySettings, on_ready: OnReady | None = None) -> F
     app.add_route("/metrics", handlers.metrics)
 
     @app.exception_handler(RefusedError)
-    async def refuse(_: Request, error: RefusedError) -> Response:
-        return _json(error.body, error.status, _ERROR_HEADERS.get(error.status))
+    async def refuse(request: Request, error: RefusedError) -> Response:
+        # OpenAI's clients expect 429. The game gives up on that, and tries again after 503.
+        status = 503 if error.status == 429 and request.url.path != _OPENAI_PATH else error.status
+        return _json(error.body, status, _ERROR_HEADERS.get(status))
 
-    @app.exception_handler(DisconnectedError)
-    async def answer_nobody(_: Request, __: DisconnectedError) -> Response:
+    @app.exception_handler(_DisconnectedError)
+    async def answer_nobody(_: Request, __: _DisconnectedError) -> Response:
         return Response(status_code=499)
 
     return app
 
 
-class Handlers:
+class _Handlers:
     """The functions behind the routes."""
 
     gateway: Gateway
 
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._serve = settings.serve
         self._archetypes = load_archetypes(settings.rewards.archetypes_file)
-        self._keys = ApiKeys(settings.api_key, settings.agent_keys)
-        self._in_flight = 0
+        self._keys = _ApiKeys(settings.api_key, settings.agent_keys)
 
     async def chat(self, request: Request) -> Response:
         """Answer a chat completion, whole or as a stream."""
-        keyed_agent = self._authenticate(request)
-        self._take_slot(request)
-        stream = None
-        try:
-            chat, body = _parse(await read_body(request.receive, self._serve))
-            agent = keyed_agent or _agent_of(chat, request)
-            chunks = self.gateway.complete(chat, body, storable(agent[:200]))
-            if not chat.stream:
-                whole = await while_connected(request.receive, _only(chunks))
-                return _json(whole, headers={"X-Babylon-Version": whole["model"]})
-            first = await while_connected(request.receive, anext(chunks, None))
-            if first is None:
-                raise RefusedError(502, "The back end sent an empty stream.")
-            stream = EventStream(first, chunks, self._serve.caller_timeout_seconds, self._free_slot)
-            return stream
-        finally:
-            if stream is None:  # A stream keeps the slot until it ends.
-                self._free_slot()
+        caller = Caller(
+            keyed_agent=self._authenticate(request),
+            named_agent=request.headers.get("x-agent-id"),
+            is_game=request.scope["path"] != _OPENAI_PATH,
+        )
+        answer = Answer()
+        pieces = self.gateway.serve(await _read_body(request.receive, self._serve), caller, answer)
+        first = await _while_connected(request.receive, anext(pieces, b""))
+        if answer.is_stream:
+            return _EventStream(answer, first, pieces, self._serve.caller_timeout_seconds)
+        whole = b"".join([first, *[piece async for piece in pieces]])
+        return Response(whole, answer.status, answer.all_headers, "application/json")
 
     async def models(self, request: Request) -> Response:
         """List the model names that a caller may ask for."""
         self._authenticate(request)
-        archetypes = {**self._archetypes, **self.gateway.routes}
+        archetypes = {**self._archetypes, **self.gateway.routing.routes}
         names = [
             "default",
             *(f"{game}-{archetype}" for game in ("babylon", "feed") for archetype in archetypes),
@@ -115,9 +113,9 @@ class Handlers:
         ]
         return _json({"object": "list", "data": listed})
 
-    async def health(self, _: Request) -> Response:
-        """Say whether all is well. The status is 503 only if some calls cannot be answered."""
-        health = self.gateway.health()
+    async def health(self, request: Request) -> Response:
+        """Say whether all is well. The status is 503 only if calls beside this path would fail."""
+        health = self.gateway.health(for_game=request.url.path.startswith("/game"))
         problems = {"problems": health.problems} if health.problems else {}
         return _json({"status": health.status} | problems, 200 if health.can_answer else 503)
 
@@ -130,44 +128,104 @@ class Handlers:
     def _authenticate(self, request: Request) -> str | None:
         return self._keys.authenticate(request.headers.get("authorization", ""))
 
-    def _take_slot(self, request: Request) -> None:
-        if self._in_flight >= self._serve.max_concurrency:
-            self.gateway.metrics.turned_away.inc()
-            # OpenAI's clients expect 429. The game gives up on that, and tries again after 503.
-            status = 429 if request.url.path == _OPENAI_PATH else 503
-            reason = "The gateway is at serve.max_concurrency. Try again shortly."
-            raise RefusedError(status, reason)
-        self._in_flight += 1
 
-    def _free_slot(self) -> None:
-        self._in_flight -= 1
+class _ApiKeys:
+    """The gateway's shared key and each agent's. With none at all, anyone may call."""
+
+    def __init__(self, api_key: SecretStr | None, agent_keys: SecretStr | None) -> None:
+        self._agents: dict[bytes, str | None] = {}
+        if api_key:
+            self._agents[_digest(api_key.get_secret_value())] = None
+        for entry in agent_keys.get_secret_value().split(",") if agent_keys else ():
+            agent, _, key = entry.strip().partition("=")
+            if not (agent and key):
+                raise SettingsError("Write BABYLON_RL_AGENT_KEYS as AGENT=KEY,AGENT=KEY.")
+            self._agents[_digest(key)] = agent
+
+    def authenticate(self, authorization: str) -> str | None:
+        """Check an Authorization header, and return its agent if the key is one agent's own."""
+        if not self._agents:
+            return None
+        scheme, _, key = authorization.partition(" ")
+        given = _digest(key.strip())
+        if scheme.lower() == "bearer":
+            for digest, agent in self._agents.items():
+                if hmac.compare_digest(given, digest):
+                    return agent
+        raise RefusedError(401, "Send one of the gateway's keys as a Bearer token.")
 
 
-def _parse(data: bytes) -> tuple[ChatRequest, Json]:
-    """Return a request, and its body with every field, to pass on to a server."""
+def _digest(key: str) -> bytes:
+    return sha256(key.encode()).digest()
+
+
+class _EventStream(StreamingResponse):
+    """A reply as server-sent events. However it ends, the work behind it ends too."""
+
+    def __init__(
+        self, answer: Answer, first: bytes, rest: AsyncGenerator[bytes], timeout_seconds: float
+    ) -> None:
+        self._rest = rest
+        self._timeout_seconds = timeout_seconds
+        events = self._events(first)
+        super().__init__(events, answer.status, answer.all_headers, "text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(self._timeout_seconds):
+                await send(message)
+
+        try:
+            await _while_connected(receive, self.stream_response(send_in_time))
+        except (_DisconnectedError, TimeoutError):
+            pass  # The caller has gone, or has stopped reading.
+        finally:
+            await self._rest.aclose()
+
+    async def _events(self, first: bytes) -> AsyncIterator[bytes]:
+        yield first
+        try:
+            async for piece in self._rest:
+                yield piece
+        except RefusedError as error:
+            yield event(error.body) + END_OF_STREAM
+
+
+async def _read_body(receive: Receive, serve: ServeSettings) -> bytes:
+    """Return a request's body, or refuse one that is too large or too slow to arrive."""
+    body = bytearray()
     try:
-        body = parse_json(data)
-        sent = ChatRequest.model_validate(body)
-        body["messages"] = with_one_system_message(sent.messages, body["messages"])
-        return ChatRequest.model_validate(body), body | {"stream": bool(sent.stream)}
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise RefusedError(400, f"{field or 'The body'}: {first['msg']}.", field) from None
-    except (ValueError, RecursionError, RecordError):
-        raise RefusedError(400, "The body is not JSON.") from None
+        async with asyncio.timeout(serve.caller_timeout_seconds):
+            while True:
+                event = await receive()
+                if event["type"] == "http.disconnect":
+                    raise _DisconnectedError
+                body += event.get("body", b"")
+                if len(body) > serve.max_body_bytes:
+                    raise RefusedError(413, "The body is over serve.max_body_bytes. Shorten it.")
+                if not event.get("more_body"):
+                    return bytes(body)
+    except TimeoutError:
+        reason = "The body did not arrive within serve.caller_timeout_seconds. Send it again."
+        raise RefusedError(408, reason) from None
 
 
-def _agent_of(chat: ChatRequest, request: Request) -> str:
-    """Return the id that a caller gives itself, or else one made from its system prompt."""
-    if named := chat.user or request.headers.get("x-agent-id"):
-        return named
-    return "prompt-" + sha256(chat.last_text("system").encode()).hexdigest()[:16]
+async def _while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Return the result of some work, or cancel it as soon as the caller hangs up.
 
-
-async def _only(chunks: AsyncGenerator[Json]) -> Json:
-    (whole,) = [chunk async for chunk in chunks]
-    return whole
+    The request's body must have been read, so that the only event left is the disconnection.
+    """
+    working = asyncio.ensure_future(work)
+    watching = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise _DisconnectedError
+    return working.result()
 
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

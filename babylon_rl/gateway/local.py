@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from uuid import uuid4
 
@@ -10,21 +10,20 @@ import torch
 
 from babylon_rl.errors import UnavailableError
 from babylon_rl.gateway.adapters import AdapterCache
-from babylon_rl.gateway.choices import ChoiceWriter, whole_choice
-from babylon_rl.gateway.messages import ChatMessage, ChatRequest, Json, RefusedError
-from babylon_rl.gateway.roles import role_ignored
+from babylon_rl.gateway.protocol import ChatMessage, ChatRequest, Json, RefusedError, role_ignored
 from babylon_rl.gateway.scheduler import GenerationRequest, Scheduler
-from babylon_rl.gateway.settings import BackendSettings
 from babylon_rl.models.backend import prove_effect
 from babylon_rl.models.chat import ChatFormat, Sampling, TemplateRefusedError
 from babylon_rl.models.generation import Completion, for_reply
 from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.local import LocalModel
+from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
 _REPLY_TOKENS = 512
 _MAX_TOP_LOGPROBS = 20
 _MAX_CHOICES = 16
+_HALF_A_CHARACTER = "\ufffd"
 _NEEDS_VLLM: dict[str, list[object]] = {
     "tools": [[]],
     "functions": [[]],
@@ -44,30 +43,29 @@ class InProcess:
 
     is_up = True
 
-    def __init__(self, settings: BackendSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._scheduler = Scheduler()
         self._bases: dict[tuple[str, str | None], LocalModel] = {}
         self._base_of: dict[str | None, LocalModel] = {}
         self._adapters = AdapterCache(
             lambda model: self._scheduler.run(lambda: self._load(model)),
-            lambda model: self._scheduler.run(lambda: self._base(model).unload(model.version)),
+            lambda model: self._scheduler.run(lambda: self._base(model).unload(model.served_name)),
             settings,
         )
 
     @property
     def unloadable(self) -> set[str]:
-        """Return the versions that failed to load."""
+        """Return the served names of the versions that failed to load."""
         return self._adapters.failed
 
     async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
         """Load the wanted versions, as far as there is room."""
         await self._adapters.warm(wanted)
 
-    async def complete(
-        self, model: ModelVersion | None, chat: ChatRequest, body: Json
-    ) -> AsyncGenerator[Json]:
+    async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
         """Yield the whole reply, or its chunks if it is streamed."""
+        chat = ChatRequest.model_validate(body)
         _check_supported(chat, body)
         header = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time())}
         chunk = header | {"object": "chat.completion.chunk"}
@@ -76,7 +74,7 @@ class InProcess:
             local = await self._scheduler.run(lambda: self._base(model))
             completions = await self._scheduler.run(lambda: _completions(local, chat))
             prompt = {"prompt_token_ids": list(completions[0].prompt)}
-            adapter = model.version if model else None
+            adapter = model.served_name if model else None
             async with aclosing(self._generate(local, adapter, completions, chat)) as choices:
                 async for choice in choices:
                     if chat.stream:
@@ -88,7 +86,7 @@ class InProcess:
             "total_tokens": len(completions[0].prompt) + len(streamed),
         }
         if not chat.stream:
-            whole = [whole_choice(index, streamed) for index in range(len(completions))]
+            whole = [_whole_choice(index, streamed) for index in range(len(completions))]
             yield header | prompt | {"object": "chat.completion", "choices": whole, "usage": usage}
         elif chat.stream_options and chat.stream_options.include_usage:
             yield chunk | {"choices": [], "usage": usage}
@@ -104,7 +102,7 @@ class InProcess:
         loop = asyncio.get_running_loop()
         results = asyncio.Queue[list[Json] | Exception]()
         writers = [
-            ChoiceWriter(local.chat, completion, index, chat.stops)
+            _ChoiceWriter(local.chat, completion, index, chat.stops)
             for index, completion in enumerate(completions)
         ]
 
@@ -134,20 +132,94 @@ class InProcess:
 
     def _base(self, model: ModelVersion | None) -> LocalModel:
         """Return the base model of a version, at the revision that it was trained on."""
-        version = model.version if model else None
-        if version not in self._base_of:
+        adapter = model.served_name if model else None
+        if adapter not in self._base_of:
             training = self._settings.training
             name = model.base_model if model else training.base_model
             revision = revision_to_serve(name, model.adapter_path if model else None, training)
             if (name, revision) not in self._bases:
                 hardware = self._settings.hardware
                 self._bases[name, revision] = LocalModel(name, hardware, revision=revision)
-            self._base_of[version] = self._bases[name, revision]
-        return self._base_of[version]
+            self._base_of[adapter] = self._bases[name, revision]
+        return self._base_of[adapter]
 
     def _load(self, model: ModelVersion) -> None:
-        self._base(model).load(model.version, model.adapter_path)
-        prove_effect(self._base(model), model.version)
+        self._base(model).load(model.served_name, model.adapter_path)
+        prove_effect(self._base(model), model.served_name, model.version)
+
+
+class _ChoiceWriter:
+    """Follows one reply as it is written, and ends it at a stop string."""
+
+    def __init__(
+        self, chat_format: ChatFormat, completion: Completion, index: int, stops: Sequence[str]
+    ) -> None:
+        self._format = chat_format
+        self._completion = completion
+        self._index = index
+        self._stops = stops
+        self._sent_tokens = 0
+        self._sent_characters = 0
+        self.finish_reason: str | None = None
+
+    def new_choices(self) -> Iterator[Json]:
+        """Yield a streamed choice for each token that has been written since the last call."""
+        completion = self._completion
+        while self._sent_tokens < len(completion.tokens) and not self.finish_reason:
+            position = self._sent_tokens
+            self._sent_tokens += 1
+            text, self.finish_reason = self._settled_text(completion.tokens[: position + 1])
+            delta = text[self._sent_characters :]
+            self._sent_characters += len(delta)
+            if self.finish_reason:
+                completion.is_finished = True
+            yield {
+                "index": self._index,
+                "delta": {"role": "assistant", "content": delta},
+                "token_ids": [completion.tokens[position]],
+                "logprobs": {"content": [self._logprobs(position)]},
+                "finish_reason": self.finish_reason,
+            }
+
+    def _settled_text(self, tokens: list[int]) -> tuple[str, str | None]:
+        """Return the text that later tokens cannot change, and why the reply ends, if it does."""
+        reply = self._format.read(tokens, ())
+        is_last = not reply.truncated or len(tokens) == self._completion.sampling.max_tokens
+        if not (is_last or self._format.has_opened(tokens)):
+            return "", None
+        if found := [reply.text.index(stop) for stop in self._stops if stop in reply.text]:
+            return reply.text[: min(found)], "stop"
+        if is_last:
+            return reply.text, "length" if reply.truncated else "stop"
+        text = reply.text.rstrip(_HALF_A_CHARACTER)
+        may_begin_a_stop = max(map(len, self._stops), default=1) - 1
+        return text[: max(len(text) - may_begin_a_stop, 0)], None
+
+    def _logprobs(self, position: int) -> Json:
+        completion = self._completion
+        chosen = self._entry(completion.tokens[position], completion.logprobs[position])
+        others = [self._entry(*alternative) for alternative in completion.alternatives[position]]
+        return chosen | {"top_logprobs": others}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        # Decoded alone, a token of some vocabularies loses its leading space.
+        lead = self._format.eos_token_id
+        text = self._format.decode([lead, token])[len(self._format.decode([lead])) :]
+        encoded = None if _HALF_A_CHARACTER in text else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": encoded}
+
+
+def _whole_choice(index: int, streamed: Sequence[Json]) -> Json:
+    """Join the streamed choices that have this index into one whole choice."""
+    choices = [choice for choice in streamed if choice["index"] == index]
+    text = "".join(choice["delta"]["content"] for choice in choices)
+    return {
+        "index": index,
+        "message": {"role": "assistant", "content": text},
+        "token_ids": [choice["token_ids"][0] for choice in choices],
+        "logprobs": {"content": [choice["logprobs"]["content"][0] for choice in choices]},
+        "finish_reason": choices[-1]["finish_reason"],
+    }
 
 
 def _check_supported(chat: ChatRequest, body: Json) -> None:
@@ -169,7 +241,7 @@ def _completions(local: LocalModel, chat: ChatRequest) -> list[Completion]:
     room = getattr(local.model.config, "max_position_embeddings", 8192) - len(prompt)
     if room <= 0:
         raise RefusedError(400, "The prompt is longer than the model can read.", "input_tokens")
-    max_tokens = min(chat.max_completion_tokens or chat.max_tokens or _REPLY_TOKENS, room)
+    max_tokens = min(chat.reply_limit or _REPLY_TOKENS, room)
     temperature = 1.0 if chat.temperature is None else chat.temperature
     sampling = Sampling(max_tokens, temperature, chat.seed, chat.top_p or 1)
     return [

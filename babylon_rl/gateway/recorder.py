@@ -1,11 +1,11 @@
-"""Holds the records of calls until the store has them, so that no caller waits for the store."""
+"""What the gateway notes of its calls: records for the store, and metrics for Prometheus."""
 
 import logging
 import time
 from collections import deque
 from itertools import islice
 
-from prometheus_client import Counter
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from babylon_rl.store.database import Store
 from babylon_rl.store.served_calls import ServedCall, add_calls
@@ -14,13 +14,34 @@ logger = logging.getLogger(__name__)
 
 _BUFFER_BYTES = 64 * 2**20
 _RECORD_BYTES = 1500
-"""About what a record takes in memory, beside its tokens."""
-_CALLS_PER_WRITE = 1000
+"""About what a record takes in memory, beside its tokens and its prompt."""
+_CALLS_PER_WRITE = 200
 _OVERDUE_SECONDS = 10
 
 
+class Metrics:
+    """One gateway's metrics, in a registry of their own."""
+
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        self.calls = Counter("babylon_calls", "Calls.", ["version", "fate"], registry=registry)
+        self.seconds = Histogram("babylon_call_seconds", "Time to answer.", registry=registry)
+        self.turned_away = Counter(
+            "babylon_turned_away", "Calls over the limit.", registry=registry
+        )
+        self.unrecorded = Counter(
+            "babylon_unrecorded", "Calls whose record was given up.", registry=registry
+        )
+        self.shadow_calls = Counter(
+            "babylon_shadow_calls", "Requests to a shadow.", ["outcome"], registry=registry
+        )
+        self.backend_up = Gauge(
+            "babylon_backend_up", "Whether a back end answers.", registry=registry
+        )
+
+
 class CallRecorder:
-    """A bounded queue of records. Once it is full, further calls are only counted."""
+    """Queues records, so that no caller waits for the store. Once full, it only counts calls."""
 
     def __init__(self, store: Store, unrecorded: Counter) -> None:
         self._store = store
@@ -75,4 +96,4 @@ class CallRecorder:
 
 
 def _size(call: ServedCall) -> int:
-    return _RECORD_BYTES + len(call.tokens or "")
+    return _RECORD_BYTES + len(call.tokens or "") + (2 * len(call.pair.prompt) if call.pair else 0)

@@ -9,21 +9,22 @@ import aiohttp
 
 from babylon_rl.errors import BabylonError, ModelError, UnavailableError
 from babylon_rl.gateway.adapters import AdapterCache, load_on
-from babylon_rl.gateway.messages import ChatRequest, Json, RefusedError
-from babylon_rl.gateway.roles import USUAL_ROLES, role_ignored
-from babylon_rl.gateway.settings import BackendSettings
-from babylon_rl.gateway.upstream import REPLY_LIMITS, post_chat
+from babylon_rl.gateway.protocol import REPLY_LIMITS, Json, RefusedError, role_ignored
+from babylon_rl.gateway.upstream import post_chat
 from babylon_rl.models.chat import TEMPLATE_OPTIONS
 from babylon_rl.models.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
+from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
 logger = logging.getLogger(__name__)
+
+_USUAL_ROLES = {"system", "user", "assistant"}
 
 
 class Replica:
     """One vLLM server, and the adapters that it holds."""
 
-    def __init__(self, url: str, settings: BackendSettings, session: aiohttp.ClientSession) -> None:
+    def __init__(self, url: str, settings: Settings, session: aiohttp.ClientSession) -> None:
         self._client = Vllm(url, settings)
         self._session = session
         self._base_name: str | None = None
@@ -44,7 +45,7 @@ class Replica:
         url = f"{self._client.url}/v1/chat/completions"
         if self._base_name is None:
             self._base_name = await asyncio.to_thread(lambda: self._client.base_name)
-        for role in {message["role"] for message in body["messages"]} - USUAL_ROLES:
+        for role in {message["role"] for message in body["messages"]} - _USUAL_ROLES:
             await asyncio.to_thread(self._check_role, role, body["messages"])
         request = _request_for(model.served_name if model else self._base_name, body)
         times_missing = 0
@@ -58,7 +59,8 @@ class Replica:
             except RefusedError as error:
                 if error.status == 404:
                     times_missing += 1
-                    self.adapters.forget(model.version if model else "")
+                    if model:
+                        self.adapters.forget(model)
                 elif request.keys() & REPLY_LIMITS and OVER_CONTEXT.search(str(error.message)):
                     request = {key: request[key] for key in request if key not in REPLY_LIMITS}
                 else:
@@ -74,11 +76,17 @@ class Replica:
                 listed = {model["id"] for model in await asyncio.to_thread(self._client.models)}
                 for model in expected:
                     if model.served_name not in listed:
-                        self.adapters.forget(model.version)
+                        self.adapters.forget(model)
             self.is_up = is_up
             await self.adapters.warm(wanted if is_up else [])
         except BabylonError as error:
             logger.warning("%s", error)
+
+    async def unload(self, model: ModelVersion) -> None:
+        """Unload a version, if the replica holds it."""
+        if model.served_name in self.adapters.loaded:
+            self.adapters.forget(model)
+            await asyncio.to_thread(self._client.unload, model.served_name)
 
     def _check_role(self, role: str, messages: list[Json]) -> None:
         """Refuse the messages of a role if the prompt is as long without them."""
@@ -94,7 +102,7 @@ class Replica:
 class Replicas:
     """Spreads calls over the replicas that are up."""
 
-    def __init__(self, settings: BackendSettings, session: aiohttp.ClientSession) -> None:
+    def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self._replicas = [Replica(url, settings, session) for url in settings.vllm.urls]
 
     @property
@@ -104,7 +112,7 @@ class Replicas:
 
     @property
     def unloadable(self) -> set[str]:
-        """Return the versions that every replica that is up has failed to load."""
+        """Return the served names of the versions that every replica that is up failed to load."""
         failures = [replica.adapters.failed for replica in self._up()]
         return set.intersection(*failures) if failures else set()
 
@@ -112,9 +120,7 @@ class Replicas:
         """Check every replica, and bring each to hold the wanted versions."""
         await asyncio.gather(*(replica.reconcile(wanted) for replica in self._replicas))
 
-    async def complete(
-        self, model: ModelVersion | None, chat: ChatRequest, body: Json
-    ) -> AsyncGenerator[Json]:
+    async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
         """Have the least busy replica answer. Until its first word, another can take its place."""
         for replica in sorted(self._up(), key=lambda replica: replica.in_flight):
             replica.in_flight += 1
@@ -144,9 +150,9 @@ def _request_for(served_name: str, body: Json) -> Json:
     """Return a caller's request with our defaults, asking for what a call's record needs."""
     given = {name: value for name, value in body.items() if value is not None}
     return {
-        "chat_template_kwargs": TEMPLATE_OPTIONS,
         **PLAIN_SAMPLING,
         **given,
+        "chat_template_kwargs": TEMPLATE_OPTIONS | given.get("chat_template_kwargs", {}),
         "model": served_name,
         "logprobs": True,
         "top_logprobs": given.get("top_logprobs", 0),  # With null, vLLM gives no logprobs.

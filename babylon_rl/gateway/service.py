@@ -1,43 +1,65 @@
-"""What the gateway does with a call: choose its version, have it answered, and record it."""
+"""What the gateway does with a call: choose who answers it, and record what happened.
+
+    no decision ────────────────────────────────► the upstream, and nothing is stored
+    no version for this agent ──────────────────► the upstream
+    a version of trades ─► the upstream ─► a trade? ─► the version's trade or wait
+    a version of decisions ─────────────────────► the version
+
+Whenever the version fails, the upstream's reply stands. With no upstream, our own models answer
+every call, and the fallback stands in for them.
+"""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 import aiohttp
+from pydantic_core import to_json
 
-from babylon_rl.errors import BabylonError
-from babylon_rl.game.chat import Prompt
+from babylon_rl.errors import BabylonError, UnavailableError
 from babylon_rl.game.replies import read_reply, with_older_replies
-from babylon_rl.game.views import PromptView
+from babylon_rl.game.scope import agent_name, is_trade, takes_over
 from babylon_rl.gateway.adapters import ensure_adapter
-from babylon_rl.gateway.fallback import ask_fallback
-from babylon_rl.gateway.messages import ChatBackend, ChatRequest, Json, RefusedError, Transcript
-from babylon_rl.gateway.metrics import Metrics
-from babylon_rl.gateway.recorder import CallRecorder
-from babylon_rl.gateway.replicas import Replicas
-from babylon_rl.gateway.routing import archetype_asked_for, version_for
-from babylon_rl.gateway.settings import GatewaySettings
+from babylon_rl.gateway.backend import ask_as_judged, backend_for, chat_through_view
+from babylon_rl.gateway.protocol import (
+    END_OF_STREAM,
+    Json,
+    RefusedError,
+    Transcript,
+    as_asked,
+    as_chunks,
+    read_json,
+    text_of,
+)
+from babylon_rl.gateway.recorder import CallRecorder, Metrics
+from babylon_rl.gateway.routing import Call, Caller, Routing, is_our_name
 from babylon_rl.gateway.shadow import ShadowedCall, Shadows
-from babylon_rl.gateway.upstream import open_session
-from babylon_rl.gateway.views import through_view
+from babylon_rl.gateway.upstream import Upstream, ask_fallback, open_session, passed_headers
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.values import storable
-from babylon_rl.models.view_file import load_view
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.call_tokens import pack_tokens
 from babylon_rl.store.database import Store
-from babylon_rl.store.deployments import Routes, current_routes
-from babylon_rl.store.served_calls import Fate, ServedCall, delete_calls_before
-from babylon_rl.store.versions import ModelVersion, get_version
+from babylon_rl.store.deployments import Routes, live_in
+from babylon_rl.store.pairs import Pair
+from babylon_rl.store.served_calls import (
+    BASE,
+    FALLBACK,
+    UPSTREAM,
+    Fate,
+    ServedCall,
+    delete_calls_before,
+)
+from babylon_rl.store.versions import ModelVersion
 
 logger = logging.getLogger(__name__)
 
 _ROUTES_SECONDS = 0.2
-_STALE_ROUTES_SECONDS = 5
 _SAVE_SECONDS = 0.5
 _SHADOW_SECONDS = 0.5
 _EXPIRY_SECONDS = 600
@@ -46,197 +68,319 @@ OnReady = Callable[[Routes], None]
 """It is called once the back end can serve what is deployed, and again after each deploy."""
 
 
+@dataclass
+class Answer:
+    """How a call is being answered. Its first four fields are settled with its first bytes."""
+
+    by: str = UPSTREAM
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
+    is_stream: bool = False
+    transcript: Transcript = field(default_factory=Transcript)
+    asked: str | None = None
+    fate: Fate | None = None
+    """Set as soon as it is known to be other than what the transcript shows."""
+    upstream_reply: str | None = None
+
+    @property
+    def all_headers(self) -> dict[str, str]:
+        """Return the headers for the caller."""
+        return self.headers | {"X-Babylon-Version": self.by}
+
+
 class Health(NamedTuple):
     """How the gateway is doing."""
 
     status: Literal["ok", "degraded", "fallback", "down"]
     can_answer: bool
-    """Whether every call can get an answer, if only from the fallback."""
+    """Whether every call can get an answer, if only from the upstream or the fallback."""
     problems: list[str]
     """Anyone may read these, so they name no path and no server."""
 
 
 class Gateway:
-    """Serves calls by the routes that it last read, so that it outlasts an outage of the store."""
+    """Answers calls, and records those that are its business."""
 
-    def __init__(
-        self,
-        store: Store,
-        settings: GatewaySettings,
-        session: aiohttp.ClientSession,
-        on_ready: OnReady | None = None,
-    ) -> None:
-        self._on_ready = on_ready
-        self._announced: Routes | None = None
-        self._store = store
-        self._settings = settings
-        self._session = session
-        self._reply_rules = with_older_replies(settings.rules)  # Any service may call.
-        self.routes: Routes = {}
-        self._routes_read_at = time.monotonic()
-        self._models: dict[str, ModelVersion] = {}
-        self._views: dict[str, PromptView] = {}
-        self._backend = _backend_for(settings, session)
+    def __init__(self, store: Store, settings: Settings, session: aiohttp.ClientSession) -> None:
+        self._settings, self._serve, self._session = settings, settings.serve, session
+        self._any_services_rules = with_older_replies(settings.rules)
+        url = self._serve.upstream_url
+        self._upstream = Upstream(url, settings.upstream_api_key, session) if url else None
+        self._in_flight = 0
+        self.backend = backend_for(settings, session)
+        self.routing = Routing(store, self._serve)
         self.metrics = Metrics()
-        self.metrics.backend_up.set_function(lambda: self._backend.is_up)
+        self.metrics.backend_up.set_function(lambda: self.backend.is_up)
         self.recorder = CallRecorder(store, self.metrics.unrecorded)
         self.shadows = Shadows(store, settings, session, self.metrics.shadow_calls)
 
-    async def complete(self, chat: ChatRequest, body: Json, agent: str) -> AsyncGenerator[Json]:
-        """Yield a whole reply, or the chunks of a stream, and record the call.
-
-        The `model` of each is the version that made it, or `base`, or `fallback`.
-        """
-        archetype = self._archetype_for(chat.model)
-        version = version_for(self.routes, archetype, agent)
-        transcript = Transcript(version or "base")
+    async def serve(self, data: bytes, caller: Caller, answer: Answer) -> AsyncGenerator[bytes]:
+        """Yield the reply to a request, in one piece unless it is a stream."""
         created_at, started = datetime.now(UTC), time.perf_counter()
-        fate: Fate = "error"
-        self.shadows.call_began()
+        call, data = self._read(data, caller)
+        if self._upstream is None:
+            assert call
+            pieces = self._without_upstream(call, caller, answer)
+        elif call:
+            pieces = self._decide(self._upstream, call, data, answer)
+        else:
+            pieces = _pass_through(self._upstream, data, answer)
         try:
-            model = self._models[version] if version else None
-            async with aclosing(self._answer(model, chat, body, transcript)) as chunks:
-                async for chunk in chunks:
-                    transcript.take_from(chunk, chat)
-                    yield chunk | {"model": transcript.version}
-            is_readable = read_reply(transcript.text, self._reply_rules) is not None
-            fate = "answered" if is_readable else "unreadable"
-        except BabylonError as error:
-            raise RefusedError(503, str(error)) from error
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    yield piece
         except (RefusedError, GeneratorExit, asyncio.CancelledError):
-            fate = "dropped"  # The caller's doing, and so no mark against the version.
+            answer.fate = answer.fate or "dropped"  # It is no mark against the version.
+            raise
+        except Exception as error:
+            answer.fate = answer.fate or "error"
+            if isinstance(error, BabylonError):
+                raise RefusedError(503, str(error)) from error
             raise
         finally:
-            self.shadows.call_ended()
+            fate = self._record(call, answer, created_at) if call else "passed"
+            self.metrics.calls.labels(answer.by, fate).inc()
             self.metrics.seconds.observe(time.perf_counter() - started)
-            self.metrics.calls.labels(transcript.version, fate).inc()
-            # A trajectory holds a system text and a user text, which training tokenises again.
-            prompt = () if _is_system_and_user(chat, body) else transcript.prompt_token_ids
-            call = ServedCall(
-                digest=call_digest(
-                    chat.last_text("system"), chat.last_text("user"), transcript.text
-                ),
-                agent=agent,
-                archetype=archetype,
-                version=transcript.version,
-                fate=fate,
-                tokens=pack_tokens(prompt, transcript.token_ids, transcript.logprobs),
-                created_at=created_at,
-            )
-            self.recorder.add(call)
-            if fate in ("answered", "unreadable") and _is_system_and_user(chat, body):
-                asked = Prompt(chat.last_text("system"), chat.last_text("user"))
-                self.shadows.offer(ShadowedCall(archetype, asked, call.digest, agent))
 
-    def health(self) -> Health:
+    def health(self, *, for_game: bool) -> Health:
         """Return the gateway's status, and a sentence for each thing that is wrong."""
-        unloadable = self._backend.unloadable & self._models.keys()
-        problems = []
-        for version, model in sorted(self._models.items()):
-            if not model.has_adapter:
-                problems.append(f"The adapter of {version} is missing.")
-            elif version in unloadable:
-                problems.append(f"The adapter of {version} cannot be loaded.")
+        has_stand_in = bool(self._upstream or self._serve.fallback_url)
+        models = self.routing.models
+        broken = [fault for model in models.values() if (fault := self._adapter_fault(model))]
+        withheld = [self._kept_from_the_game(model) for model in models.values()]
+        if not (live_in(self.routing.routes, DEFAULT_ARCHETYPE) or has_stand_in):
+            withheld.append(self._kept_from_the_game(None))
+        problems = self.routing.problems + sorted(filter(None, [*broken, *withheld]))
         if not self.recorder.is_recording:
             problems.append("Calls are not being recorded, since the store cannot be written.")
-        if time.monotonic() - self._routes_read_at > _STALE_ROUTES_SECONDS:
-            problems.append("Deploys have no effect, since the store cannot be read.")
-        has_fallback = bool(self._settings.serve.fallback_url)
-        if not self._backend.is_up:
-            return Health("fallback" if has_fallback else "down", has_fallback, problems)
-        return Health("degraded" if problems else "ok", has_fallback or not unloadable, problems)
+        if self._upstream and self._upstream.is_failing:
+            problems.append("The last call to the upstream failed. Check its URL and its key.")
+        if not self.backend.is_up:
+            return Health("fallback" if has_stand_in else "down", has_stand_in, problems)
+        can_answer = has_stand_in or not (broken or (for_game and any(withheld)))
+        return Health("degraded" if problems else "ok", can_answer, problems)
 
-    async def read_routes(self) -> None:
-        """Read from the store which versions are live, and which are canaries."""
-        routes = await current_routes(self._store)
-        wanted = {
-            version
-            for route in routes.values()
-            for version in (route.version, route.canary)
-            if version
-        }
-        self._models = {
-            version: self._models.get(version) or await get_version(self._store, version)
-            for version in wanted
-        }
-        self._views = {version: view for version, view in self._views.items() if version in wanted}
-        self.routes = routes
-        self._routes_read_at = time.monotonic()
+    def _adapter_fault(self, model: ModelVersion) -> str | None:
+        if not model.has_adapter:
+            return f"The adapter of {model.version} is missing."
+        if model.served_name in self.backend.unloadable:
+            return f"The adapter of {model.version} cannot be loaded."
+        return None
 
-    async def reconcile(self) -> None:
-        """Check the back end, and have it load the versions that are routed to."""
-        routes, models = self.routes, list(self._models.values())
-        await self._backend.reconcile(models)
-        is_ready = self._backend.is_up and self._backend.unloadable.isdisjoint(self._models)
-        if self._on_ready and is_ready and routes != self._announced:
-            self._announced = routes
-            self._on_ready(routes)
-        for model in models:  # A back end that restarts will need the files again.
-            await ensure_adapter(model, self._settings)
-
-    async def expire_calls(self) -> None:
-        """Delete the records that are older than `serve.retention_hours`."""
-        age = timedelta(hours=self._settings.serve.retention_hours)
-        await delete_calls_before(self._store, datetime.now(UTC) - age)
-
-    def _archetype_for(self, name: str) -> str:
-        archetype = archetype_asked_for(storable(name), self._settings.serve)
-        if archetype is None:
-            raise RefusedError(
-                404,
-                "Ask for the model `default`, `babylon-<archetype>` or `feed-<archetype>`, or add "
-                "this name to serve.aliases.",
-                "model",
+    def _kept_from_the_game(self, model: ModelVersion | None) -> str | None:
+        """Return why a model may not answer the game, though anyone may try it on OpenAI's path."""
+        if model is None and not self._serve.allow_base_model:
+            return (
+                "No version is live, and the game is not given the untrained base model. "
+                "Set serve.upstream_url, or serve.allow_base_model."
             )
-        return archetype
+        if model and model.scope == "trades" and not self._upstream:
+            return f"{model.version} takes over only trades, so the game needs serve.upstream_url."
+        return None
 
-    async def _answer(
-        self, model: ModelVersion | None, chat: ChatRequest, body: Json, transcript: Transcript
-    ) -> AsyncGenerator[Json]:
-        """Have the back end answer or, if that fails before its first word, the fallback."""
-        serve = self._settings.serve
-        has_begun = False
+    def _read(self, data: bytes, caller: Caller) -> tuple[Call | None, bytes]:
+        """Return the call, unless it is only to pass through, and the upstream's request."""
+        sent, call = {}, None
         try:
-            shown_chat, shown_body = through_view(await self._view(model), chat, body)
-            async with aclosing(self._backend.complete(model, shown_chat, shown_body)) as chunks:
+            call = self.routing.route(sent := read_json(data), caller)
+        except RefusedError:
+            if not self._upstream:
+                raise
+        name, wanted = str(sent.get("model")), self._serve.upstream_model
+        if wanted and wanted != name and (call or is_our_name(name)):
+            data = to_json(sent | {"model": wanted})
+        return call, data
+
+    async def _decide(
+        self, upstream: Upstream, call: Call, data: bytes, answer: Answer
+    ) -> AsyncGenerator[bytes]:
+        """Yield the version's answer to a decision where it has one, or else the upstream's."""
+        model, rules = call.model, self._settings.rules
+        ours = await self._try(call, answer) if model and model.scope == "decisions" else None
+        if ours is None:
+            async with upstream.post(data) as reply:
+                theirs = await reply.read()
+            answer.upstream_reply = text = text_of(theirs) if reply.ok else ""
+            if model and model.scope == "trades" and is_trade(text, rules):
+                ours = await self._try_trade(call, answer)
+        if model and ours:
+            answer.by = model.version
+            pieces = [_written(chunk, call, answer) for chunk in as_chunks(ours, call.chat)]
+            yield b"".join(pieces) + (END_OF_STREAM if call.chat.stream else b"")
+        else:
+            answer.status, answer.headers = reply.status, passed_headers(reply)
+            answer.transcript.text = text
+            answer.fate = answer.fate or (None if reply.ok else "error")
+            yield theirs
+
+    async def _try_trade(self, call: Call, answer: Answer) -> Json | None:
+        """Return the version's answer, if that is to replace the upstream's trade."""
+        if (whole := await self._try(call, answer)) is None:
+            return None
+        reply = Transcript().add(whole).reply
+        if takes_over(call.chat.prompt, reply, self._settings.rules):
+            return whole
+        is_readable = not reply.truncated and read_reply(reply.text, self._settings.rules)
+        answer.fate = "declined" if is_readable else "unreadable"
+        return None
+
+    async def _try(self, call: Call, answer: Answer) -> Json | None:
+        """Return the version's answer, or None whatever goes wrong, since the upstream is there."""
+        answer.asked = call.model.version if call.model else None
+        try:
+            return await self._ask(call)
+        except RefusedError as error:
+            answer.fate = "dropped" if error.status == 429 else "error"
+        except Exception as error:
+            answer.fate = "error"
+            if not isinstance(error, BabylonError):
+                logger.exception("%s failed.", answer.asked)
+        return None
+
+    async def _ask(self, call: Call) -> Json:
+        prompt = call.chat.prompt
+        return await ask_as_judged(self._complete, call.model, prompt, call.body, self._settings)
+
+    async def _without_upstream(
+        self, call: Call, caller: Caller, answer: Answer
+    ) -> AsyncGenerator[bytes]:
+        """Yield our own model's reply or, if that fails before its first word, the fallback's."""
+        answer.asked = call.model.version if call.model else None
+        answer.by, has_begun = answer.asked or BASE, False
+        try:
+            async with aclosing(self._own_reply(call, caller)) as chunks:
                 async for chunk in chunks:
                     has_begun = True
-                    yield chunk
+                    yield _written(chunk, call, answer)
         except BabylonError:
-            if has_begun or not serve.fallback_url:
+            if has_begun or not self._serve.fallback_url:
                 raise
-            transcript.version = "fallback"
-            key = self._settings.fallback_api_key
-            async with aclosing(ask_fallback(self._session, serve, key, body)) as chunks:
+            answer.by, answer.fate = FALLBACK, "error" if call.model else None
+            async with aclosing(ask_fallback(self._session, self._settings, call.body)) as chunks:
                 async for chunk in chunks:
-                    yield chunk
+                    yield _written(chunk, call, answer)
+        if call.chat.stream:
+            yield END_OF_STREAM
 
-    async def _view(self, model: ModelVersion | None) -> PromptView:
-        """Return a version's prompt view, which may first have to come from storage."""
-        if model is None:
-            return PromptView()
-        if model.version not in self._views:
-            await ensure_adapter(model, self._settings)
-            self._views[model.version] = await asyncio.to_thread(load_view, model.adapter_path)
-        return self._views[model.version]
+    async def _own_reply(self, call: Call, caller: Caller) -> AsyncGenerator[Json]:
+        model, chat = call.model, call.chat
+        is_game = caller.is_game or agent_name(chat.prompt)
+        if is_game and (reason := self._kept_from_the_game(model)):
+            raise UnavailableError(reason)
+        if call.is_decision:
+            for chunk in as_chunks(await self._ask(call), chat):
+                yield chunk
+            return
+        chunks = chat_through_view(self._complete, model, chat, call.body, self._settings)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+    async def _complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
+        """Have the back end answer, if it has room."""
+        if self._in_flight >= self._serve.max_concurrency:
+            self.metrics.turned_away.inc()
+            raise RefusedError(429, "The gateway is at serve.max_concurrency. Try again shortly.")
+        self._in_flight += 1
+        try:
+            with self.shadows.giving_way():
+                async with aclosing(self.backend.complete(model, body)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+        finally:
+            self._in_flight -= 1
+
+    def _record(self, call: Call, answer: Answer, created_at: datetime) -> Fate:
+        """Queue a call's record. Of a call that is no decision, it holds no word and no token."""
+        prompt, said, rules = call.chat.prompt, answer.transcript, self._settings.rules
+        is_readable = read_reply(said.text, self._any_services_rules)
+        record = ServedCall(
+            digest=call_digest(prompt.system, prompt.user, said.text),
+            agent=call.agent,
+            archetype=call.archetype,
+            version=answer.by,
+            asked=answer.asked,
+            fate=answer.fate or ("answered" if is_readable else "unreadable"),
+            tokens=pack_tokens((), said.token_ids, said.logprobs) if call.is_decision else None,
+            created_at=created_at,
+        )
+        if call.is_decision and said.text:
+            theirs = answer.upstream_reply
+            has_trade = is_trade(theirs or said.text, rules)
+            if has_trade and answer.by == answer.asked:
+                record.pair = Pair(
+                    agent=call.agent,
+                    version=answer.by,
+                    prompt=prompt.user,
+                    reply=storable(said.text),
+                    upstream_reply=theirs and storable(theirs),
+                    created_at=created_at,
+                )
+            shadowed = ShadowedCall(call.archetype, prompt, record.digest, call.agent, has_trade)
+            self.shadows.offer(shadowed)
+        self.recorder.add(record)
+        return record.fate
+
+
+async def _pass_through(upstream: Upstream, data: bytes, answer: Answer) -> AsyncGenerator[bytes]:
+    """Yield the upstream's reply as it arrives, without reading it."""
+    async with upstream.post(data) as reply:
+        answer.status, answer.headers = reply.status, passed_headers(reply)
+        answer.is_stream = reply.content_type == "text/event-stream"
+        if answer.is_stream:
+            async for piece in reply.content.iter_any():
+                yield piece
+        else:
+            yield await reply.read()
+
+
+def _written(chunk: Json, call: Call, answer: Answer) -> bytes:
+    """Note a chunk of our own reply or the fallback's, and return what its caller is sent."""
+    answer.is_stream = bool(call.chat.stream)
+    answer.transcript.add(chunk)
+    return as_asked(chunk, call.chat, answer.by)
 
 
 @asynccontextmanager
 async def running_gateway(
-    store: Store, settings: GatewaySettings, on_ready: OnReady | None = None
+    store: Store, settings: Settings, on_ready: OnReady | None = None
 ) -> AsyncIterator[Gateway]:
     """Yield a gateway, and do its background work until the block ends."""
+    announced: Routes | None = None
+    logged: list[str] = []
+
+    async def reconcile() -> None:
+        """Log what has gone wrong, and have the back end load the versions that are routed to."""
+        nonlocal announced, logged
+        problems = gateway.health(for_game=True).problems
+        for problem in problems:
+            if problem not in logged:
+                logger.warning("%s", problem)
+        logged = problems
+        backend, routes = gateway.backend, gateway.routing.routes
+        models = list(gateway.routing.models.values())
+        await backend.reconcile(models)
+        are_loaded = backend.unloadable.isdisjoint(model.served_name for model in models)
+        if on_ready and backend.is_up and are_loaded and routes != announced:
+            on_ready(announced := routes)
+        for model in models:  # A back end that restarts will need the files again.
+            await ensure_adapter(model, settings)
+
+    async def expire_calls() -> None:
+        age = timedelta(hours=settings.serve.retention_hours)
+        await delete_calls_before(store, datetime.now(UTC) - age)
+
     async with open_session(settings.serve) as session:
-        gateway = Gateway(store, settings, session, on_ready)
-        await gateway.read_routes()
+        gateway = Gateway(store, settings, session)
+        await gateway.routing.read()
         await gateway.shadows.read_shadows()
         stopping = asyncio.Event()
         background = asyncio.gather(
-            _every(_ROUTES_SECONDS, gateway.read_routes, stopping),
-            _every(settings.serve.check_seconds, gateway.reconcile, stopping),
+            _every(_ROUTES_SECONDS, gateway.routing.read, stopping),
+            _every(settings.serve.check_seconds, reconcile, stopping),
             _every(_SAVE_SECONDS, gateway.recorder.save, stopping),
             _every(_SHADOW_SECONDS, gateway.shadows.work, stopping),
-            _every(_EXPIRY_SECONDS, gateway.expire_calls, stopping),
+            _every(_EXPIRY_SECONDS, expire_calls, stopping),
         )
         try:
             yield gateway
@@ -245,19 +389,6 @@ async def running_gateway(
             gateway.shadows.close()
             await background
             await gateway.recorder.close()
-
-
-def _backend_for(settings: GatewaySettings, session: aiohttp.ClientSession) -> ChatBackend:
-    if settings.vllm.urls:
-        return Replicas(settings, session)
-    from babylon_rl.gateway.local import InProcess  # In front of vLLM, no torch is needed.
-
-    return InProcess(settings)
-
-
-def _is_system_and_user(chat: ChatRequest, body: Json) -> bool:
-    roles = [message.role for message in chat.messages]
-    return roles == ["system", "user"] and not body.get("tools")
 
 
 async def _every(

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from contextlib import aclosing, closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import aiohttp
@@ -12,12 +13,10 @@ from prometheus_client import Counter
 from babylon_rl.errors import SettingsError
 from babylon_rl.evaluation.stored_replies import prompt_digest
 from babylon_rl.game.chat import Prompt
-from babylon_rl.gateway.adapters import ensure_adapter
+from babylon_rl.gateway.backend import ask_as_judged
+from babylon_rl.gateway.protocol import Transcript
 from babylon_rl.gateway.replicas import Replica
-from babylon_rl.gateway.settings import GatewaySettings
-from babylon_rl.models.view_file import load_view
-from babylon_rl.models.vllm import Vllm
-from babylon_rl.settings import DEFAULT_ARCHETYPE
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.forgotten import read_forgotten
 from babylon_rl.store.replies import StoredReply, reply_key, save_replies
@@ -26,12 +25,13 @@ from babylon_rl.store.versions import ModelVersion, get_version, served_name
 
 
 class ShadowedCall(NamedTuple):
-    """A real call that has been answered."""
+    """A decision that has been answered."""
 
     archetype: str
     prompt: Prompt
     digest: str
     agent: str
+    is_trade: bool
 
 
 class _ShadowVersion(ModelVersion):
@@ -51,7 +51,7 @@ class Shadows:
     def __init__(
         self,
         store: Store,
-        settings: GatewaySettings,
+        settings: Settings,
         session: aiohttp.ClientSession,
         outcomes: Counter,
     ) -> None:
@@ -69,20 +69,22 @@ class Shadows:
         self._asking: asyncio.Task[StoredReply] | None = None
         self._asked_at = -math.inf
 
-    def call_began(self) -> None:
-        """Note that a real call is in flight, and get out of its way."""
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Keep out of the way of a real call to our own models, until the block ends."""
         self._real_calls += 1
         if self._shares_server:
             self._cancel()
-
-    def call_ended(self) -> None:
-        """Note that a real call has ended."""
-        self._real_calls -= 1
+        try:
+            yield
+        finally:
+            self._real_calls -= 1
 
     def offer(self, call: ShadowedCall) -> None:
         """Make a call the next that its shadows are asked, in place of any earlier one."""
         for archetype in self._models.keys() & {call.archetype, DEFAULT_ARCHETYPE}:
-            self._newest[archetype] = call
+            if call.is_trade or self._models[archetype].scope == "decisions":
+                self._newest[archetype] = call
 
     def close(self) -> None:
         """Drop the shadow's request, and ask nothing more."""
@@ -131,40 +133,21 @@ class Shadows:
             if wanted.get(archetype) != model.version:
                 del self._models[archetype]
                 self._newest.pop(archetype, None)
-                await self._unload(model)
+                if self._replica:
+                    await self._replica.unload(model)
         for archetype in wanted.keys() - self._models.keys():
             model = await get_version(self._store, wanted[archetype])
             self._models[archetype] = _ShadowVersion(**dict(model))
 
-    async def _unload(self, model: ModelVersion) -> None:
-        if self._url and self._replica and model.version in self._replica.adapters.loaded:
-            self._replica.adapters.forget(model.version)
-            with closing(Vllm(self._url, self._settings)) as client:
-                await asyncio.to_thread(client.unload, model.served_name)
-
     async def _ask(self, url: str, model: ModelVersion, call: ShadowedCall) -> StoredReply:
-        """Ask as the gate does: through the version's view, greedily, and with its length limit."""
         if self._replica is None:
             self._replica = await asyncio.to_thread(Replica, url, self._settings, self._session)
-        await ensure_adapter(model, self._settings)
-        shown = await asyncio.to_thread(lambda: load_view(model.adapter_path).apply(call.prompt))
-        benchmark = self._settings.benchmark
-        body = {
-            "messages": [
-                {"role": "system", "content": shown.system},
-                {"role": "user", "content": shown.user},
-            ],
-            "temperature": 0,
-            "max_tokens": benchmark.reply_tokens,
-            "stream": False,
-        }
-        async with aclosing(self._replica.complete(model, body)) as chunks:
-            (whole,) = [chunk async for chunk in chunks]
-        choice = whole["choices"][0]
+        whole = await ask_as_judged(self._replica.complete, model, call.prompt, {}, self._settings)
+        reply = Transcript().add(whole).reply
         return StoredReply(
-            model=reply_key(served_name(model.adapter_path), benchmark),
+            model=reply_key(served_name(model.adapter_path), self._settings.benchmark),
             prompt=prompt_digest(call.prompt),
-            text=choice["message"]["content"] or "",
-            truncated=choice["finish_reason"] == "length",
+            text=reply.text,
+            truncated=reply.truncated,
             call=call.digest,
         )

@@ -36,7 +36,7 @@ class ServeSettings(Section):
     upstream, and `decisions` without."""
     allow_base_model: bool = False
     """Answer the game with the untrained base model while there is no version and no upstream."""
-    aliases: str | None = "qwen/qwen3-32b,llama-3.1-8b-instant"
+    aliases: str | None = "moonshotai/kimi-k2-instruct,qwen/qwen3-32b,llama-3.1-8b-instant"
     """Other model names that the gateway takes as `default`, with commas between them."""
     max_concurrency: PositiveInt = 256
     """The most calls that our own models answer at once."""

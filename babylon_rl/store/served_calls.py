@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy import delete, insert
 
 from babylon_rl.store.database import Store
 from babylon_rl.store.forgotten import read_forgotten
+from babylon_rl.store.pairs import Pair, add_pairs, delete_pairs_before
 from babylon_rl.store.tables import calls
 
 UPSTREAM, FALLBACK, BASE = "upstream", "fallback", "base"
@@ -35,17 +36,20 @@ class ServedCall(BaseModel):
     tokens: str | None
     """From `pack_tokens`."""
     created_at: datetime
+    pair: Pair | None = Field(None, exclude=True)
 
 
 async def add_calls(store: Store, served: Sequence[ServedCall]) -> None:
     """Store calls, in one transaction, but for those of forgotten agents."""
     async with store.write() as db:
         forgotten = await read_forgotten(db)
-        if rows := [call.model_dump() for call in served if call.agent not in forgotten]:
-            await db.execute(insert(calls), rows)
+        if kept := [call for call in served if call.agent not in forgotten]:
+            await db.execute(insert(calls), [call.model_dump() for call in kept])
+            await add_pairs(db, [call.pair for call in kept if call.pair])
 
 
 async def delete_calls_before(store: Store, time: datetime) -> None:
-    """Delete the calls that were made before a time."""
+    """Delete the calls and pairs that were made before a time."""
     async with store.write() as db:
         await db.execute(delete(calls).where(calls.c.created_at < time))
+        await delete_pairs_before(db, time)

@@ -227,6 +227,13 @@ async def rejections_in_a_row(store: Store, archetype: str) -> int:
         return await db.scalar(rejected.where(versions.c.batch_id > since)) or 0
 
 
+async def is_unused(store: Store) -> bool:
+    """Tell whether the store holds neither a log nor a version, as that of a mistyped home does."""
+    is_used = select(versions).exists() | select(trajectories).exists()
+    async with store.read() as db:
+        return not await db.scalar(select(is_used))
+
+
 async def get_version(store: Store, version: str) -> ModelVersion:
     """Return a version by its name, or raise RegistryError."""
     async with store.read() as db:

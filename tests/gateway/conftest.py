@@ -23,7 +23,8 @@ def serve(configure, tiny_model):
     with ExitStack() as stack:
 
         def start(changes=None):
-            own = {"training.base_model": tiny_model, "serve.check_seconds": 0.1} | (changes or {})
+            own = {"training.base_model": tiny_model, "serve.check_seconds": 0.1}
+            own |= {"serve.allow_base_model": True} | (changes or {})
             url = stack.enter_context(web_app(gateway_app(configure(own))))
             return openai.OpenAI(base_url=f"{url}/v1", api_key="all", max_retries=0)
 

@@ -13,7 +13,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 
-from babylon_rl import deploy
+from babylon_rl import deploy, open_store
 from babylon_rl.gateway import recorder
 from babylon_rl.gateway.adapters import AdapterCache
 from babylon_rl.models.shared_cache import SharedPromptCache
@@ -106,7 +106,7 @@ async def test_a_caller_that_hangs_up_ends_its_work_in_process(store, serve, mon
     assert (call.fate, len(passes)) == ("dropped", settled)
 
 
-def test_a_caller_that_stalls_in_its_body_loses_its_slot(serve):
+def test_a_caller_that_stalls_in_its_body_is_told_so(serve):
     client = serve({"serve.max_concurrency": 1, "serve.caller_timeout_seconds": 0.5})
     with caller(client, withheld_bytes=10) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
@@ -162,6 +162,7 @@ async def test_while_the_store_is_away_calls_are_answered_and_the_excess_is_coun
     store, serve, monkeypatch
 ):
     monkeypatch.setattr(recorder, "_BUFFER_BYTES", 2.5 * recorder._RECORD_BYTES)
+    await add_version(store)
     client = serve()
     with closing(sqlite3.connect(store.home / "store.db", 30, isolation_level=None)) as database:
         database.execute("ALTER TABLE calls RENAME TO away")
@@ -173,3 +174,37 @@ async def test_while_the_store_is_away_calls_are_answered_and_the_excess_is_coun
     health_once_it_is("ok", client)
     await recorded(store, 2)
     assert "babylon_unrecorded_total 3.0" in get(client, "/metrics").text
+
+
+async def test_a_mistyped_home_does_not_look_healthy_or_give_the_game_the_base_model(serve):
+    client = serve({"serve.allow_base_model": False})
+    health = get(client, "/health").json()
+    assert (health["status"], get(client, "/game/health").status_code) == ("degraded", 503)
+    assert "Check --home" in health["problems"][0]
+    first_line = "You are Ann, an autonomous agent on Feed prediction markets."
+    for path, text in (("/game/v1", "Hi"), ("/v1", first_line)):
+        body = {"model": "default", "messages": [{"role": "user", "content": text}]}
+        reply = httpx.post(str(client.base_url.join(f"{path}/chat/completions")), json=body)
+        assert (reply.status_code, "serve.upstream_url" in reply.text) == (503, True)
+
+
+async def test_a_gateway_follows_a_store_that_is_replaced(settings, serve, tmp_path):
+    home, other = settings.home, tmp_path / "restored"
+    for place, count in ((home, 0), (other, 1)):
+        async with open_store(settings.model_copy(update={"home": place})) as store:
+            model = await add_version(store)
+            if count:  # The same name for other weights.
+                tiny.save_adapter(model.adapter_path, seed=7)
+            await deploy(store, model.version)
+    before = ask(client := serve())
+    async with open_store(settings) as store:
+        await recorded(store, 1)
+    shutil.rmtree(home)
+    ask(client)
+    until(lambda: "not being recorded" in get(client, "/health").text)
+    other.rename(home)
+    health_once_it_is("ok", client)
+    after = ask(client)
+    assert (after[0], after[1] != before[1]) == (before[0], True)
+    async with open_store(settings) as store:
+        await recorded(store, 2)

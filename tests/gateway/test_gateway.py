@@ -18,13 +18,14 @@ from babylon_rl.release.usage import usage
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store.deployments import live_version
 from babylon_rl.store.tables import calls
-from tests import records, tiny
+from tests import records
 from tests.services import until, web_app
 from tests.versions import add_version
 from tests.vllm_stand_in import StandIn
 
 SYSTEM, USER = "You are a trader in a market game.", "The market is up today. What now?"
 MESSAGES = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": USER}]
+DECISION = [MESSAGES[0], {"role": "user", "content": f"# Prediction markets\n{USER}"}]
 
 
 def ask(client, model="default", **more):
@@ -105,13 +106,12 @@ def test_the_scheme_of_a_key_may_be_in_any_case(serve):
     assert statuses == [200, 200, 401, 401, 401]
 
 
-async def test_a_prompts_tokens_are_kept_only_where_a_log_could_not_give_them_again(store, serve):
+async def test_tokens_are_kept_only_of_a_decision(store, serve):
     client = serve()
     ask(client)
-    ask(client, messages=[*MESSAGES, {"role": "assistant", "content": "Hm."}, MESSAGES[1]])
-    plain, longer = await recorded(store, 2)
-    assert plain.tokens["prompt_token_ids"] == []
-    assert "Hm." in tiny.tokenizer().decode(longer.tokens["prompt_token_ids"])
+    ask(client, messages=DECISION)
+    chat, decision = await recorded(store, 2)
+    assert (chat.tokens, len(decision.tokens["token_ids"])) == (None, 12)
 
 
 def test_bad_requests_are_explained(serve, cli):
@@ -133,40 +133,28 @@ def test_bad_requests_are_explained(serve, cli):
     assert "BABYLON_RL_API_KEY" in cli("serve", "--host", "0.0.0.0", code=2)["error"]
 
 
-async def test_calls_past_the_limit_get_429_and_the_fallback_is_marked_until_vllm_is_back(
-    store, serve, vllm
-):
-    groq, seen, go_on = FastAPI(), [], []
+async def test_the_fallback_is_marked_until_vllm_is_back(store, serve, vllm):
+    groq, seen = FastAPI(), []
 
     @groq.post("/openai/v1/chat/completions")
     async def answer(request: Request):
         seen.append((request.headers["authorization"], await request.json()))
-        while not go_on:
-            await asyncio.sleep(0.01)
         return {"choices": [{"index": 0, "message": {"content": "Hold."}}]}
 
+    await deploy(store, (await add_version(store)).version)
     with web_app(groq) as url:
         fallback = {"serve.fallback_url": f"{url}/openai/v1", "fallback_api_key": "k"}
-        client = serve({"vllm.url": vllm.url, "serve.max_concurrency": 1} | fallback)
+        client = serve({"vllm.url": vllm.url} | fallback)
+        health = str(client.base_url.join("/health"))
         vllm.is_down = True
-        waiting = asyncio.create_task(asyncio.to_thread(ask, client))
-        await asyncio.to_thread(until, lambda: seen)
-        with pytest.raises(openai.RateLimitError):
-            ask(client)
-        go_on.append(True)
-        assert await waiting == ("fallback", "Hold.")
+        assert ask(client) == ("fallback", "Hold.")
         assert (seen[0][0], "return_token_ids" in seen[0][1]) == ("Bearer k", False)
+        until(lambda: httpx.get(health).json()["status"] == "fallback")
         vllm.is_down = False
-        until(lambda: httpx.get(str(client.base_url.join("/health"))).json()["status"] == "ok")
-        assert ask(client)[0] == "base"
-    await recorded(store, 2)
-    assert [
-        (row["model"], row["not_as_deployed"])
-        for row in await usage(store, store.opened_with.serve, store.opened_with.database_url)
-    ] == [
-        ("base", 0),
-        ("fallback", 1),
-    ]
+        until(lambda: httpx.get(health).json()["status"] == "ok")
+        assert ask(client)[0] == "v1.0.0"
+    covered, _ = await recorded(store, 2)
+    assert (covered.version, covered.asked, covered.fate) == ("fallback", "v1.0.0", "error")
 
 
 async def test_every_replica_must_take_a_version_and_gets_it_back_after_a_restart(
@@ -229,11 +217,11 @@ async def test_the_least_recently_used_adapter_goes_first_but_never_while_in_use
 async def test_what_was_served_reaches_the_trainer_until_it_is_too_old(
     store, configure, serve, logs
 ):
-    client, rows = serve(), []
+    client, rows, asked = serve(), [], DECISION[1]["content"]
     for agent in range(2):
-        _, text = ask(client, temperature=1, seed=agent, max_tokens=40)
+        _, text = ask(client, messages=DECISION, max_tokens=30 + agent)
         step = records.steps()[0] | {
-            "llmCalls": [records.call(systemPrompt=SYSTEM, userPrompt=USER, response=text)]
+            "llmCalls": [records.call(systemPrompt=SYSTEM, userPrompt=asked, response=text)]
         }
         rows.append(records.row(agent, [step], finalPnL=agent * 50))
     served = await recorded(store, 2)

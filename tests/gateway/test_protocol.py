@@ -8,9 +8,14 @@ import httpx
 import openai
 import pytest
 from fastapi import FastAPI, Request
+from fastapi.responses import PlainTextResponse
 
 from babylon_rl import deploy, open_store
+from babylon_rl.errors import UnavailableError
+from babylon_rl.game.chat import Prompt
 from babylon_rl.ingestion.values import storable
+from babylon_rl.models.chat import ChatFormat, Sampling
+from babylon_rl.models.vllm import Vllm
 from babylon_rl.release.usage import usage
 from tests import game_database, tiny
 from tests.gateway.test_gateway import MESSAGES, SYSTEM, USER, ask, recorded
@@ -109,10 +114,10 @@ async def test_a_busy_gateway_gives_the_game_a_status_that_it_retries(remote, sc
     scripted.is_held = True
     waiting = asyncio.create_task(asyncio.to_thread(ask, remote))
     await asyncio.to_thread(until, lambda: scripted.bodies)
-    status = post(remote, "/game/v1/chat/completions").status_code
+    statuses = [post(remote, f"{root}/v1/chat/completions").status_code for root in ("", "/game")]
     scripted.is_held = False
     await waiting
-    assert status == 503
+    assert statuses == [429, 503]
 
 
 def test_a_busy_back_end_gives_a_status_that_the_game_retries(remote, scripted):
@@ -133,6 +138,31 @@ def test_vllm_samples_as_the_gate_did_unless_asked_otherwise(remote, scripted):
 def test_a_null_does_not_let_the_models_generation_config_back_in(remote, scripted):
     create(remote, temperature=None, top_p=None)
     assert (scripted.bodies[0]["temperature"], scripted.bodies[0]["top_p"]) == (1, 1)
+
+
+def test_a_callers_template_options_leave_thinking_off(remote, scripted):
+    create(remote, extra_body={"chat_template_kwargs": {"add_vision_id": False}})
+    sent = scripted.bodies[0]["chat_template_kwargs"]
+    assert (sent["enable_thinking"], sent["add_vision_id"]) == (False, False)
+
+
+def test_a_stream_that_opens_with_vllms_error_goes_to_the_fallback(serve, scripted, vllm):
+    scripted.refusal = PlainTextResponse(
+        'data: {"error": {"message": "Stopped.", "code": 500}}\n\n'
+    )
+    fallback = {"serve.fallback_url": f"{vllm.url}/v1", "serve.fallback_model": vllm.base_name}
+    assert ask(serve({"vllm.url": scripted.url} | fallback), stream=True)[0] == "fallback"
+
+
+def test_an_aborted_reply_is_a_failure_at_the_gate_too(configure, scripted):
+    scripted.refusal = {"choices": [{"message": {"content": "{"}, "finish_reason": "abort"}]}
+    with pytest.raises(UnavailableError, match="aborted"):
+        Vllm(scripted.url, configure()).answer(None, [Prompt(SYSTEM, USER)], Sampling(9))
+
+
+def test_a_chat_with_no_system_turn_is_served_as_it_is_trained(serve):
+    reply = create(serve(), [QUESTION], extra_body={"return_token_ids": True})
+    assert reply.prompt_token_ids == ChatFormat(tiny.tokenizer()).encode_prompt(Prompt("", USER))
 
 
 @pytest.mark.parametrize("backend", ["remote", "on_fallback"])

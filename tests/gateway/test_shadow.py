@@ -69,7 +69,7 @@ async def shadow(store):
     return model
 
 
-def ask(client, system="You trade.", user="What now?"):
+def ask(client, system="You trade.", user="# Prediction markets\nWhat now?"):
     messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
     reply = client.chat.completions.create(model="default", messages=messages, timeout=20)
     return reply.model, reply.choices[0].message.content
@@ -94,7 +94,7 @@ async def stored_replies(store, settings, model):
 async def test_a_shadows_reply_is_paid_as_evidence_and_no_agent_sees_it(
     store, configure, settings, serve, server, shadow, logs, monkeypatch
 ):
-    played = play(LiveOptions(hours=6, decisions=30, retry_share=0, fallback_share=0))
+    played = play(LiveOptions.headlines(hours=6, decisions=30, retry_share=0, fallback_share=0))
     truth = played.truths[0]
     market = truth.board.quotes[0].market
     server.real_reply, server.shadow_reply = truth.reply, trade_reply(market, "buy_yes", 7).text
@@ -140,7 +140,7 @@ async def test_a_shadow_keeps_to_its_budget_and_is_unloaded_at_its_verdict(
     client = serve({"vllm.url": server.url, "serve.shadow_calls_per_hour": 1})
     ask(client)
     assert [reply.text for reply in await stored_replies(store, settings, shadow)] == [SHADOW_REPLY]
-    ask(client, user="And now?")
+    ask(client, user="# Prediction markets\nAnd now?")
     time.sleep(1.5)
     assert server.shadow_calls == 1
     assert list(server.stand_in.roots) == [f"shadow-{shadow.served_name}"]
