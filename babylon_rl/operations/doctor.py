@@ -52,7 +52,8 @@ async def examine(
         ("storage", _storage, "storage.url is not set, so models stay in the home."),
         ("prefect", _prefect, "No server is set or running. `babylon-rl up` starts one."),
         ("vllm", _vllm, "Neither vllm.url nor vllm.command is set."),
-        ("fallback", _fallback, "serve.fallback_url is not set."),
+        ("upstream", partial(_hosted, "upstream"), "serve.upstream_url is not set."),
+        ("fallback", partial(_hosted, "fallback"), "serve.fallback_url is not set."),
         ("judge", _judge, "judge.url is not set."),
         ("bridge", _bridge, "online.bridge_url is not set."),
         ("wandb", _wandb, "It is off."),
@@ -161,14 +162,13 @@ async def _vllm(settings: Settings) -> str | None:
     return f"{', '.join(vllm.urls)} serves {model}." if vllm.urls else None
 
 
-async def _fallback(settings: Settings) -> str | None:
-    """Ask the gateway's fallback for one token."""
-    if not settings.serve.fallback_url:
+async def _hosted(which: Literal["upstream", "fallback"], settings: Settings) -> str | None:
+    """Ask the upstream or the fallback for one token."""
+    if not getattr(settings.serve, f"{which}_url"):
         return None
-    from babylon_rl.gateway.fallback import check_fallback  # aiohttp is slow to import.
+    from babylon_rl.gateway.upstream import check_hosted  # aiohttp is slow to import.
 
-    await check_fallback(settings.serve, settings.fallback_api_key)
-    return f"{settings.serve.fallback_model} answers."
+    return await check_hosted(settings, which)
 
 
 async def _judge(settings: Settings) -> str | None:
