@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.actions import ActionType, Side, Trade
 from babylon_rl.game.board import Board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
 from babylon_rl.game.orders import Refusal, carry_out
 from babylon_rl.game.replies import Order, read_reply
-from babylon_rl.game.ticks import must_act
+from babylon_rl.game.ticks import count_targets, is_switched_off, must_act
 from babylon_rl.settings import GameRules
 
 Policy = Callable[[Sequence[Prompt]], list[Reply]]
@@ -54,21 +54,34 @@ def read_decision(
     bankroll = board.wealth or default_bankroll
     if (intent := read_reply(reply.text, rules)) is None:
         return Decision(prompt, reply, bankroll, None, Refusal.UNREADABLE)
-    if intent.action.ends_tick and must_act(prompt):
-        return Decision(prompt, reply, bankroll, intent, Refusal.MUST_ACT)
-    if intent.order is None:
-        refusal = Refusal.MISSING_PARAMETER if intent.lacks_parameters else None
+    if refusal := action_refusal(intent.action, prompt):
         return Decision(prompt, reply, bankroll, intent, refusal)
+    if intent.order is None:
+        game_finds_ids = count_targets(intent.action, prompt)
+        lacks = any(not (game_finds_ids and name.endswith("Id")) for name in intent.missing)
+        return Decision(
+            prompt, reply, bankroll, intent, Refusal.MISSING_PARAMETER if lacks else None
+        )
     result = carry_out(intent.order, board, rules)
     if isinstance(result, Refusal):
         return Decision(prompt, reply, bankroll, intent, result)
     return Decision(prompt, reply, bankroll, intent, trade=result)
 
 
-def listed_actions(board: Board, rules: GameRules, stakes: Sequence[float]) -> list[Trade | None]:
-    """List the trades that the game would carry out on this board, after a None for no trade.
+def action_refusal(action: ActionType, prompt: Prompt) -> Refusal | None:
+    """Return why the game would refuse this action at this prompt, whatever its parameters."""
+    if action.ends_tick:
+        return Refusal.MUST_ACT if must_act(prompt) else None
+    if is_switched_off(action, prompt):
+        return Refusal.SWITCHED_OFF
+    return Refusal.NO_TARGET if count_targets(action, prompt) == 0 else None
 
-    They are each side of each market at each stake, and a full exit from each position.
+
+def listed_actions(board: Board, rules: GameRules, stakes: Sequence[float]) -> list[Trade | None]:
+    """List the trades that the game would carry out as meant, after a None for no trade.
+
+    They are each side of each market at each stake, and a full exit from each position. An open
+    that would reduce or flip a position is left out, and so is a sale of the side listed second.
     """
     sides = {True: (Side.BUY_YES, Side.BUY_NO), False: (Side.OPEN_LONG, Side.OPEN_SHORT)}
     exits = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
@@ -83,4 +96,5 @@ def listed_actions(board: Board, rules: GameRules, stakes: Sequence[float]) -> l
         for holding in board.holdings or ()
     ]
     results = (carry_out(order, board, rules) for order in orders)
-    return [None, *dict.fromkeys(trade for trade in results if isinstance(trade, Trade))]
+    trades = dict.fromkeys(trade for trade in results if isinstance(trade, Trade))
+    return [None, *(trade for trade in trades if not board.opposed_by(trade))]

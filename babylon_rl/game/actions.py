@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 from typing import Any
@@ -58,6 +58,8 @@ class ActionType:
     """The habit of an archetype that it shows."""
     needs: tuple[str, ...] = ()
     """The parameters without which the game refuses it."""
+    aimed_at: str = ""
+    """What it acts on, as the prompt's summary counts them. The game picks one if no id fits."""
 
     @property
     def ends_tick(self) -> bool:
@@ -71,15 +73,17 @@ WAIT = ActionType("WAIT")
 GAME_ACTIONS = (
     TRADE,
     ActionType("POST", "posts", ("content",)),
-    ActionType("COMMENT", "engages", ("postId", "content")),
-    ActionType("REPLY_COMMENT", "engages", ("commentId", "postId", "content")),
-    ActionType("LIKE", "engages", ("postId",)),
-    ActionType("REPOST", "posts", ("postId",)),
+    ActionType("COMMENT", "engages", ("postId", "content"), "Recent posts"),
+    ActionType(
+        "REPLY_COMMENT", "engages", ("commentId", "postId", "content"), "Pending comment replies"
+    ),
+    ActionType("LIKE", "engages", ("postId",), "Recent posts"),
+    ActionType("REPOST", "posts", ("postId",), "Recent posts"),
     ActionType("FOLLOW", "engages", ("userId",)),
     ActionType("UNFOLLOW", None, ("userId",)),
-    ActionType("REPLY_CHAT", "messages", ("chatId", "content")),
+    ActionType("REPLY_CHAT", "messages", ("chatId", "content"), "Pending chats"),
     ActionType("DM", "messages", ("recipientId", "content")),
-    ActionType("GROUP_MESSAGE", "messages", ("chatId", "content")),
+    ActionType("GROUP_MESSAGE", "messages", ("chatId", "content"), "Group chats"),
     ActionType("CREATE_GROUP", "messages", ("name",)),
     ActionType("INVITE_TO_GROUP", "messages", ("groupId", "userId")),
     ActionType("KICK_FROM_GROUP", None, ("groupId", "userId")),
@@ -128,7 +132,7 @@ def _vocabulary(rules: GameRules) -> tuple[list[ActionType], Mapping[str, Action
     by_name = {action.name: action for action in GAME_ACTIONS}
     for name, habit in rules.extra_actions.items():
         if name != TRADE.name:
-            by_name[name] = ActionType(name, habit, by_name.get(name, WAIT).needs)
+            by_name[name] = replace(by_name.get(name, WAIT), name=name, habit=habit)
     aliases = {alias: by_name[name] for name, spellings in _ALIASES.items() for alias in spellings}
     return list(by_name.values()), aliases | by_name
 

@@ -3,10 +3,12 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import chain
 
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.sections import split_sections
+from babylon_rl.game.sections import MARKETS, TICK, Kind, PromptSection, split_sections
 
 _NUMBER = r"\d[\d,]{0,19}(?![\d,])(?:\.\d+)?"
 """A longer figure is no price or balance, and could overflow."""
@@ -14,7 +16,7 @@ _DECIMALS = 12
 """Figures are rounded to this many places, so that dividing by one cannot overflow."""
 _PREDICTION = re.compile(
     r"^[ \t]*- (?:\[(?P<short>[^\]\s]+)\]|Market #\d+ \(id: (?P<long>[^)\s]+)\):)"
-    rf"(?P<title>.*?)(?:\r?\n[ \t]*|\()YES: (?P<yes>{_NUMBER})%",
+    rf"(?P<title>.*)(?:\r?\n[ \t]*|\()YES: (?P<yes>{_NUMBER})%",
     re.MULTILINE,
 )
 _PERP = re.compile(
@@ -31,9 +33,16 @@ _HELD_PERP = re.compile(
     rf"(?:\s*entry: \$(?P<entry>{_NUMBER})(?: \S+ now: \$(?P<price>{_NUMBER}))?)?",
     re.MULTILINE,
 )
-_BALANCE = re.compile(rf"Balance(?:\*\*)?:(?:\*\*)? \$({_NUMBER})")
-_POSITIONS_HEADING = re.compile(r"positions\b", re.IGNORECASE)
-_MARKET_HEADINGS = (re.compile(r"\bprediction markets$"), re.compile(r"\bperp\w* markets$"))
+_BALANCE = re.compile(rf"Balance(?:\*\*)?:(?:\*\*)? \$(-?{_NUMBER})")
+_HAS_POSITIONS = re.compile(r"\n- Open Positions: [1-9]")
+
+
+class Unpriced(StrEnum):
+    """Why a prompt does not show all that a trade at it depends on."""
+
+    DROPPED = "markets_dropped"
+    """The game left out its markets or the agent's positions, as it does when a prompt is long."""
+    UNREADABLE = "unreadable_prompt"
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,7 @@ class Board:
     holdings: tuple[Holding, ...] | None = None
     """None where the prompt does not say what the agent holds."""
     balance: float | None = None
+    unpriced: Unpriced | None = field(default=None, compare=False)
 
     @property
     def wealth(self) -> float | None:
@@ -109,44 +119,34 @@ class Board:
 def read_board(prompt: str) -> Board:
     """Read a prompt in any of the game's layouts. One that is in none gives an empty board.
 
-    Posts can imitate these lines, but they come later in a prompt, so the first of each stands.
+    Only the game's own words are read, so a post that imitates them changes nothing.
 
     >>> read_board('- [7] "Rain?" (YES: 41.0%)').quotes
     (Quote(market='7', title='Rain?', price=0.41, is_prediction=True),)
     """
-    sections = split_sections(prompt)
-    positions = next(
-        (section.text for section in sections if _POSITIONS_HEADING.search(section.heading)), None
-    )
-    held = list(_holdings(prompt if positions is None else positions))
+    sections = [section for section in split_sections(prompt) if section.kind is Kind.BOARD]
+    text = "".join(section.text for section in sections)
+    positions = next((section.text for section in sections if "positions" in section.name), None)
+    held = list(_holdings(text if positions is None else positions))
+    listed = {section: list(_listed_quotes(section.text)) for section in sections}
     quotes: dict[tuple[str, bool], Quote] = {}
-    for quote in (*_listed_quotes(prompt), *(quote for _, quote in held if quote)):
+    for quote in chain(*listed.values(), (quote for _, quote in held if quote)):
         quotes.setdefault((quote.market.upper(), quote.is_prediction), quote)
-    says_holdings = held or positions is not None or "No open positions" in prompt
-    balance = _BALANCE.search(prompt)
+    says_holdings = held or positions is not None or "No open positions" in text
+    unpriced = None
+    lacks_markets = not any("markets" in section.name or listed[section] for section in sections)
+    lacks_positions = not says_holdings and _HAS_POSITIONS.search(text)
+    if (lacks_markets or lacks_positions) and any(section.name == TICK for section in sections):
+        unpriced = Unpriced.DROPPED
+    elif not quotes or any(_lists_markets(section) for section in sections if not listed[section]):
+        unpriced = Unpriced.UNREADABLE
+    balance = _BALANCE.search(text)
     return Board(
         tuple(quotes.values()),
         tuple(holding for holding, _ in held) if says_holdings else None,
         _number(balance[1]) if balance else None,
+        unpriced,
     )
-
-
-def has_unread_markets(prompt: str) -> bool:
-    """Tell whether a list of markets gives no quote, though the rest of the board may be read.
-
-    >>> has_unread_markets("# Prediction Markets\\n7. Rain? 41 cents")
-    True
-    >>> has_unread_markets("# Prediction Markets\\nNo markets in the last 24 hours.")
-    False
-    """
-    sections = split_sections(prompt)
-    for heading in _MARKET_HEADINGS:
-        first = next((section for section in sections if heading.search(section.name)), None)
-        listed = "".join(first.lines[1:]).strip() if first else ""
-        has_markets = re.search(r"\d", listed) and not listed.startswith("No ")
-        if has_markets and not any(_listed_quotes(listed)):
-            return True
-    return False
 
 
 def board_lines(text: str) -> set[int]:
@@ -157,6 +157,11 @@ def board_lines(text: str) -> set[int]:
             first = bisect_left(line_ends, match.start())
             numbers.update(range(first, first + match[0].count("\n") + 1))
     return numbers
+
+
+def _lists_markets(section: PromptSection) -> bool:
+    listed = section.text.partition("\n")[2].strip() if MARKETS.search(section.name) else ""
+    return bool(re.search(r"\d", listed)) and not listed.startswith("No ")
 
 
 def _listed_quotes(prompt: str) -> Iterator[Quote]:
@@ -191,3 +196,8 @@ def _number(text: str) -> float:
 
 def _title(text: str) -> str:
     return text.strip().strip('"').removesuffix("...")
+
+
+def has_unread_markets(prompt: str) -> bool:
+    """Tell whether the prompt's board is not all there."""
+    return read_board(prompt).unpriced is not None

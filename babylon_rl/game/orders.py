@@ -1,12 +1,14 @@
 """What the game makes of an order: the market and side that it means, and the stake it takes."""
 
 import re
+from dataclasses import replace
 from enum import StrEnum
+from math import inf
 from os.path import commonprefix
 
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Board, Quote
-from babylon_rl.game.replies import Order
+from babylon_rl.game.board import Board
+from babylon_rl.game.replies import EXITS, Order
 from babylon_rl.settings import GameRules
 
 
@@ -15,6 +17,9 @@ class Refusal(StrEnum):
 
     UNREADABLE = "unreadable"
     MISSING_PARAMETER = "missing_parameter"
+    SWITCHED_OFF = "switched_off"
+    NO_TARGET = "no_target"
+    """There was no post, comment or chat for it to act on."""
     UNKNOWN_MARKET = "unknown_market"
     UNKNOWN_SIDE = "unknown_side"
     NOT_HELD = "not_held"
@@ -30,98 +35,130 @@ class Refusal(StrEnum):
     """The game itself said no to this very action."""
 
 
-_UP = {"buy", "yes", "buy_yes", "bullish", "long", "open", "open_long"}
-_DOWN = {"no", "buy_no", "bearish", "short", "open_short"}
-_OUT = {"sell", "close", "exit", "take_profit", "stop_loss", "close_position"}
-_SALES = {
-    f"{verb}_{word}": Side(f"sell_{word}") for verb in ("sell", "close") for word in ("yes", "no")
+_BETS = {Side.OPEN_LONG: Side.BUY_YES, Side.OPEN_SHORT: Side.BUY_NO}
+_PERPS = {bet: perp for perp, bet in _BETS.items()}
+_WORDS = {
+    **dict.fromkeys(("buy", "yes", "bullish"), Side.BUY_YES),
+    **dict.fromkeys(("no", "bearish"), Side.BUY_NO),
+    **dict.fromkeys(("long", "open"), Side.OPEN_LONG),
+    "short": Side.OPEN_SHORT,
 }
-_PERP_WORDS = {"long", "short", "open", "open_long", "open_short", "close_position"}
-_PERP_TYPES = ("perp", "future")
+_EXACT_WORDS = {"close_yes": Side.SELL_YES, "close_no": Side.SELL_NO} | {
+    side.value: side for side in Side
+}
+_IS_PREDICTION = {
+    **dict.fromkeys(("prediction", "predict", "perception", "market", "binary", "option"), True),
+    **dict.fromkeys(("perp", "perpetual", "future"), False),
+}
 
 
 def carry_out(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
-    """Return the trade that the game would make of an order, or why it would make none.
-
-    On a board with no quotes nothing can be looked up, so the market is taken as it is named.
-    """
-    word = re.sub(r"[\s-]+", "_", order.side.strip().lower())
-    market_type = order.market_type.lower()
-    means_perp = market_type.startswith(_PERP_TYPES) or (
-        word in _PERP_WORDS and not market_type.startswith("predict")
-    )
-    market, is_prediction = order.market, not means_perp
-    if board.quotes:
-        if (quote := _find_market(order.market, board, means_perp)) is None:
-            return Refusal.UNKNOWN_MARKET
-        market, is_prediction = quote.market, quote.is_prediction
-    if word in _UP or word in _DOWN:
-        if is_prediction:
-            side = Side.BUY_YES if word in _UP else Side.BUY_NO
-        else:
-            side = Side.OPEN_LONG if word in _UP else Side.OPEN_SHORT
-        return _open(market, side, order, board.balance, rules)
-    if word in _OUT or word in _SALES:
-        return _leave(market, is_prediction, _SALES.get(word), order, board, rules)
-    return Refusal.UNKNOWN_SIDE
-
-
-def _open(
-    market: str, side: Side, order: Order, balance: float | None, rules: GameRules
-) -> Trade | Refusal:
-    stake = rules.default_stake if order.amount is None else order.amount
-    if balance is not None and stake > balance:
-        if rules.above_balance == "refuse":
-            return Refusal.ABOVE_BALANCE
-        stake = balance
+    """Return the trade that the game would make of an order, or why it would make none."""
+    trade = _as_meant(order, board, rules)
+    if isinstance(trade, Refusal):
+        return trade
+    if not trade.side.opens:
+        is_held = board.holdings is None or board.held(trade.market, trade.side.is_prediction)
+        return trade if is_held else Refusal.NOT_HELD
+    stake, balance = trade.stake or 0, inf if board.balance is None else board.balance
+    if stake > balance and rules.above_balance == "refuse":
+        return Refusal.ABOVE_BALANCE
+    stake = min(stake, balance)
     if stake <= 0 or stake < rules.min_stake:
         return Refusal.BAD_STAKE
-    leverage = 1.0 if side.is_prediction else min(max(order.leverage, 1.0), rules.max_leverage)
-    return Trade(market, side, stake, leverage)
+    if not trade.side.is_prediction:
+        size = stake * trade.leverage
+        if size < rules.min_perp_size:
+            return Refusal.BAD_STAKE
+        if stake + size * rules.perp_fee > balance and not board.opposed_by(trade):
+            return Refusal.ABOVE_BALANCE  # A perpetual's fee comes on top of its stake.
+    return replace(trade, stake=stake)
 
 
-def _leave(
-    market: str,
-    is_prediction: bool,
-    named_side: Side | None,
-    order: Order,
-    board: Board,
-    rules: GameRules,
-) -> Trade | Refusal:
-    held = board.held(market, is_prediction)
-    if board.holdings is not None and not held:
-        return Refusal.NOT_HELD
-    if not is_prediction:
-        return Trade(market, Side.CLOSE_POSITION)
-    sellable = [Side.SELL_YES if holding.side.is_yes else Side.SELL_NO for holding in held]
-    side = named_side if named_side in sellable or not sellable else sellable[0]
-    amount = rules.default_stake if order.amount is None else order.amount
+def as_made(order: Order, board: Board, rules: GameRules) -> Trade | None:
+    """Return the trade of an order that the game certainly made, whatever the prompt forbids."""
+    trade = carry_out(order, board, rules)
+    if isinstance(trade, Refusal):
+        trade = _as_meant(order, Board(), rules)
+    if isinstance(trade, Refusal):
+        return None
+    if trade.side.opens and trade.stake and 0 < (board.balance or 0) < trade.stake:
+        return replace(trade, stake=board.balance)
+    return trade
+
+
+def _as_meant(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
+    """Find the market, the side and the amount that the game takes an order's words for.
+
+    Where the board lacks markets that the game had, a market is taken as it is named.
+    """
+    named = order.market.upper()
+    prediction, perp = _find_prediction(named, board), _find_perp(named, board)
+    typed = _IS_PREDICTION.get(order.market_type.lower().removesuffix("s"))
+    word = re.sub(r"[\s-]+", "_", order.side.strip().lower())
+    side = _read_side(word, typed, is_perp=typed is False or bool(perp))
     if side is None:
         return Refusal.UNKNOWN_SIDE
-    return Trade(market, side, amount or None) if amount >= 0 else Refusal.BAD_STAKE
-
-
-def _find_market(named: str, board: Board, means_perp: bool) -> Quote | None:
-    if exact := board.quote(named, not means_perp) or board.quote(named, means_perp):
-        return exact
-    prediction = _loose_prediction(
-        named.upper(), [quote for quote in board.quotes if quote.is_prediction]
+    is_prediction = side.is_prediction if typed is None else typed
+    if not (prediction or perp) and (board.unpriced or not board.quotes):
+        prediction, perp = (order.market, None) if is_prediction else (None, order.market)
+    if prediction and (is_prediction or (side.is_prediction and not perp)):
+        market, fits = prediction, side.is_prediction
+    elif perp:
+        if is_prediction and side.is_prediction:
+            side = _PERPS.get(side, Side.CLOSE_POSITION)
+        market, fits = perp, not side.is_prediction
+    else:
+        return Refusal.UNKNOWN_MARKET
+    if not fits:
+        return Refusal.UNKNOWN_SIDE
+    if (order.amount or 0) < 0:
+        return Refusal.BAD_STAKE
+    if side.opens:
+        leverage = 1.0 if side.is_prediction else min(max(order.leverage, 1.0), rules.max_leverage)
+        return Trade(market, side, order.amount or rules.default_stake, leverage)
+    if side is Side.CLOSE_POSITION:
+        return Trade(market, side)
+    if held := board.held(market, is_prediction=True):  # The first, whatever the reply says.
+        side = Side.SELL_YES if held[0].side.is_yes else Side.SELL_NO
+    elif word in EXITS and board.holdings is None:
+        return Refusal.UNKNOWN_SIDE
+    return Trade(
+        market, side, (rules.default_stake if order.amount is None else order.amount) or None
     )
-    perp = _loose_perp(named.upper(), [quote for quote in board.quotes if not quote.is_prediction])
-    return (perp or prediction) if means_perp else (prediction or perp)
 
 
-def _loose_prediction(named: str, quotes: list[Quote]) -> Quote | None:
-    """Match an id with words after it, a long id that is a little off, or part of a question."""
+def _read_side(word: str, typed: bool | None, *, is_perp: bool) -> Side | None:
+    """Read a side. A loose word is fitted to the kind of market, and an exact one is not."""
+    if word in EXITS:
+        return Side.CLOSE_POSITION if is_perp else Side.SELL_YES
+    if (side := _WORDS.get(word)) is None:
+        return _EXACT_WORDS.get(word)
+    if is_perp:
+        return _PERPS.get(side, side)
+    return _BETS.get(side, side) if typed else side
+
+
+def _find_prediction(named: str, board: Board) -> str | None:
+    """Match an id, one with words after it, a long one that is a little off, or a question."""
+    if exact := board.quote(named, is_prediction=True):
+        return exact.market
+    quotes = [quote for quote in board.quotes if quote.is_prediction]
     if digits := re.match(r"[0-9]{1,40}", named):
         near = {
-            abs(int(quote.market) - int(digits[0])): quote
+            abs(int(quote.market) - int(digits[0])): quote.market
             for quote in quotes
             if quote.market == digits[0] or _is_nearly(digits[0], quote.market)
         }
         if near:
             return near[min(near)]
-    return next((quote for quote in quotes if named in quote.title.upper()), None)
+    return next((quote.market for quote in quotes if _is_in_question(named, quote.title)), None)
+
+
+def _is_in_question(named: str, title: str) -> bool:
+    """Tell whether text is part of a question, of which a prompt may show only the start."""
+    is_cut_short = bool(title) and not title.endswith("?")
+    return named in title.upper() or (is_cut_short and named.startswith(title.upper()))
 
 
 def _is_nearly(digits: str, market: str) -> bool:
@@ -132,12 +169,9 @@ def _is_nearly(digits: str, market: str) -> bool:
     return is_alike and abs(int(market) - int(digits)) <= 100
 
 
-def _loose_perp(named: str, quotes: list[Quote]) -> Quote | None:
+def _find_perp(named: str, board: Board) -> str | None:
     """Match text that begins with a ticker, or that holds a company's name."""
-    first_word = re.split(r"[\s:]", named)[0]
-    matching = (
-        quote
-        for quote in quotes
-        if first_word == quote.market.upper() or (quote.title and quote.title.upper() in named)
-    )
-    return next(matching, None)
+    if exact := board.quote(re.split(r"[\s:]", named)[0], is_prediction=False):
+        return exact.market
+    perps = (quote for quote in board.quotes if quote.title and not quote.is_prediction)
+    return next((quote.market for quote in perps if quote.title.upper() in named), None)

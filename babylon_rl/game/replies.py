@@ -27,6 +27,8 @@ _OLDER_TRADES = {
     "close_perp": "close_position",
 }
 """The older services' verbs for a trade, and the side that each makes of its `side` parameter."""
+EXITS = ("sell", "close", "exit", "take_profit", "stop_loss")
+"""The game's words for leaving a position."""
 _OLDER_NAMES = {"hold": "WAIT", "respond": "COMMENT"}
 
 
@@ -52,12 +54,12 @@ class Intent:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     thought: str = field(default="", compare=False)
     bare: bool = field(default=True, compare=False)
-    """Whether the reply is the JSON object and nothing else, as the game asks."""
+    """Whether the reply is a JSON object with an action and nothing else, as the game asks."""
 
     @property
-    def lacks_parameters(self) -> bool:
-        """Whether the game would refuse it for want of a parameter."""
-        return any(not _text(self.parameters.get(name)) for name in self.action.needs)
+    def missing(self) -> list[str]:
+        """The parameters that its action needs, and that it lacks."""
+        return [name for name in self.action.needs if not _text(self.parameters.get(name))]
 
 
 def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
@@ -76,14 +78,17 @@ def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
     if rules.older_replies:
         nested = nested or fields.get("trade")
         intent = read_older(spelt, nested if isinstance(nested, dict) else fields, rules) or intent
-    # The game would wait on any object with no action, but `{}` is no decision to wait.
-    if intent is None or not ({"action", "isFinish"} & fields.keys()):
+    names_an_action = bool({"action", "isFinish"} & fields.keys())
+    # The live game waits on an object with no action, and fails on a thought that is not text.
+    is_usable = names_an_action if rules.older_replies else _is_text(fields.get("thought"))
+    if intent is None or not is_usable:
         return None
     thinking = _THINKING.search(text)
     thought = _first(fields, "thought", "reasoning")
     if not thought:
         thought = thinking["thought"] if thinking and thinking["end"] else ""
-    return Intent(intent.action, intent.order, intent.parameters, str(thought), _is_bare(text))
+    is_bare = names_an_action and _is_bare(text)
+    return Intent(intent.action, intent.order, intent.parameters, str(thought), is_bare)
 
 
 def is_decision(text: str) -> bool:
@@ -169,8 +174,10 @@ def _read_live(spelt: str, parameters: Mapping[str, Any], rules: GameRules) -> I
         return None
     market_type = _text(parameters.get("marketType"))
     leverage = positive(parameters.get("leverage")) or 1.0
-    order = Order(market, side, market_type, _amount(parameters.get("amount")), leverage)
-    return Intent(TRADE, order, parameters)
+    amount = _amount(parameters.get("amount"))
+    if parameters.get("amount") == "0" and not side.lower().startswith(EXITS):
+        amount = -1.0  # Only the number 0 stands for the default stake.
+    return Intent(TRADE, Order(market, side, market_type, amount, leverage), parameters)
 
 
 def _first_object(text: str) -> dict[str, Any] | None:
@@ -212,9 +219,15 @@ def _text(value: Any) -> str:
     return str(value).strip() if type(value) in (str, int, float) else ""
 
 
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or value in (None, 0)
+
+
 def _amount(value: Any) -> float | None:
-    if value is None or value == "":
+    if value is None or value == "" or value is False:
         return None
+    if value is True:
+        return 1.0
     return 0.0 if value in (0, "0") else positive(value) or -1.0
 
 

@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 
 from babylon_rl.game.board import board_lines
 from babylon_rl.game.chat import Prompt
-from babylon_rl.game.sections import PromptSection, split_sections
+from babylon_rl.game.sections import Kind, PromptSection, split_sections
 
 SHORT_PROMPT_CHARACTERS = 6000
 """A prompt of up to this length is left alone if it fits."""
@@ -24,16 +24,21 @@ def holds_the_board(section_name: str) -> bool:
 
 
 def protected_lines(text: str) -> set[int]:
-    """Return the numbers, from 0, of the lines that are never cut: markets, positions, balance.
-
-    Such lines count wherever they stand, so a heading forged in a post cannot expose them.
-    """
-    numbers, start = board_lines(text), 0
+    """Return the numbers, from 0, of the lines that are never cut."""
+    numbers, start = set[int](), 0
     for section in split_sections(text):
-        end = start + len(section.lines)
-        numbers.update(range(start, end) if holds_the_board(section.name) else ())
-        start = end
+        numbers.update(start + number for number in _protected(section))
+        start += section.text.count("\n")
     return numbers
+
+
+def _protected(section: PromptSection) -> set[int]:
+    """Return the lines that show markets, positions or the balance, or that the game appended."""
+    if section.kind is Kind.NEWS:
+        return set()
+    if section.kind is Kind.APPENDED or holds_the_board(section.name):
+        return set(range(len(section.lines)))
+    return board_lines(section.text) if section.kind is Kind.BOARD else set()
 
 
 def prompt_characters(prompt: Prompt) -> int:
@@ -58,6 +63,7 @@ class PromptView:
     """Each section's lines that never change. Any other line in that section stays."""
     shorten_first: tuple[str, ...] = ()
     shorten_last: tuple[str, ...] = ()
+    """All news goes with these, whether or not the logs had it."""
     max_characters: int | None = None
     """Prompts are shortened to this. Sections never seen before are kept, and do not count."""
 
@@ -77,18 +83,17 @@ class PromptView:
         """Return the prompt as the model sees it, and whether it lost more than fixed lines."""
         if not self.covers(prompt):
             return prompt, False
-        drafts = self._drafts(split_sections(prompt.user))
+        drafts = [_Draft(section) for section in split_sections(prompt.user)]
         for draft in drafts:
             draft.leave_out(self.left_out.get(draft.name, ()))
         is_shortened = False
         if self.max_characters is not None:
-            known = {*self.layout, *self.shorten_first, *self.shorten_last}
-            counted = (
-                draft for draft in drafts if draft.name in known or holds_the_board(draft.name)
-            )
+            first = [draft for draft in drafts if draft.name in self.shorten_first]
+            last = [draft for draft in drafts if draft.is_news or draft.name in self.shorten_last]
+            counted = {*first, *last, *filter(self._is_known, drafts)}
             excess = len(prompt.system) + sum(draft.size for draft in counted) - self.max_characters
-            for names in (self.shorten_first, self.shorten_last):
-                removed = _shorten([draft for draft in drafts if draft.name in names], excess)
+            for group in (first, last):
+                removed = _shorten(group, excess)
                 excess -= removed
                 is_shortened |= removed > 0
         return replace(prompt, user="".join(draft.text for draft in drafts)), is_shortened
@@ -107,31 +112,20 @@ class PromptView:
             "Serve it with `babylon-rl serve`, which shows it the same."
         )
 
-    def _drafts(self, sections: Sequence[PromptSection]) -> list["_Draft"]:
-        """Make a draft of each section.
-
-        The rules come after the posts, so an earlier copy of their heading is part of a post.
-        """
-        last = {section.name: number for number, section in enumerate(sections)}
-        joined: list[PromptSection] = []
-        for number, section in enumerate(sections):
-            is_rules = section.name in self.left_out or section.name in self.shorten_first
-            if joined and is_rules and number < last[section.name]:
-                joined[-1] = PromptSection(joined[-1].text + section.text)
-            else:
-                joined.append(section)
-        return [_Draft(section) for section in joined]
+    def _is_known(self, draft: "_Draft") -> bool:
+        return not draft.name or draft.name in self.layout or holds_the_board(draft.name)
 
 
 class _Draft:
-    """A section that is losing lines. Those that show the board are never among them."""
+    """A section that is losing lines. The protected ones are never among them."""
 
     def __init__(self, section: PromptSection) -> None:
         self.name = section.name
+        self.is_news = section.kind is Kind.NEWS
         self.size = len(section.text)
         self._lines = dict(enumerate(section.lines))
-        self._has_heading = bool(section.heading)
-        protected = protected_lines(section.text) | ({0} if self._has_heading else set())
+        self._has_heading = section.has_heading and (len(self._lines) > 1 or not self.is_news)
+        protected = _protected(section) | ({0} if self._has_heading else set())
         self.removable = [number for number in self._lines if number not in protected]
 
     @property

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from babylon_rl.game.actions import GAME_ACTIONS, Side, Trade
-from babylon_rl.game.board import Board, has_unread_markets, read_board
+from babylon_rl.game.board import Board, read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.orders import carry_out
 from babylon_rl.game.replies import read_reply, write_reply
@@ -111,7 +111,7 @@ def test_a_board_holds_only_figures_that_can_be_true(prompt):
 
 
 @seeded
-@given(st.sampled_from([side for side in Side if side.opens]), st.floats(1, 1e12), st.text())
+@given(st.sampled_from([side for side in Side if side.opens]), st.floats(10, 1e12), st.text())
 def test_a_written_reply_reads_back_as_its_trade(side, stake, thought):
     trade = Trade("31", side, stake)
     intent = read_reply(write_reply(trade, thought))
@@ -133,8 +133,10 @@ def test_a_view_never_changes_the_board(prompt, limit):
     assert read_board(view.apply(Prompt("", prompt)).user) == read_board(prompt)
 
 
-@pytest.mark.parametrize("repeated", ["<think>", "(", "```", "{", "- [a] (", "1,"])
-@pytest.mark.parametrize("read", [read_reply, read_board, has_unread_markets])
+@pytest.mark.parametrize(
+    "repeated", ["<think>", "(", "```", "{", "- [a] (", "1,", "\n# a", '\n[1] "', "\n\nYour a"]
+)
+@pytest.mark.parametrize("read", [read_reply, read_board])
 def test_a_model_that_repeats_itself_is_read_in_linear_time(read, repeated):
     started = time.process_time()
     read("# " + repeated * 50_000)

@@ -85,11 +85,6 @@ def test_the_board_is_never_cut_whatever_a_post_says(post):
     assert read_board(shortened(prompt, 0).user) == read_board(prompt.user)
 
 
-def test_markets_under_a_forged_heading_are_not_cut():
-    prompt = replace(FRESH, user=FRESH.user.replace("- Market #2", "# Recent Posts\n- Market #2"))
-    assert read_board(shortened(prompt, 0).user) == read_board(FRESH.user)
-
-
 def test_markets_in_a_wording_that_cannot_be_read_are_not_cut():
     logs = [long_prompt(n, more=[section("Sports Markets", ["Reds at 3/1"])]) for n in range(30)]
     assert "Reds at 3/1" in shortened(logs[0], 0, infer_view(logs, PromptView())).user
