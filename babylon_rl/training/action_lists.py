@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
-from babylon_rl.game.actions import TRADE, WAIT, Trade
+from babylon_rl.envs.env import action_refusal
+from babylon_rl.game.actions import TRADE, WAIT, Trade, find_action
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import BetResult, Decision
 from babylon_rl.game.orders import Refusal
@@ -165,7 +166,7 @@ class ActionLister:
                 imitation = math.exp(min(logged.bonus, 1))
                 earned = self._reward(logged, replace(taken, bonus=logged.bonus))
                 actions.append(ListedAction(reply, share, earned, None, imitation))
-            elif share >= _LEAST_SHARE:
+            elif share >= _LEAST_SHARE and _is_on_offer(kind, logged):
                 earned = self._reward(logged, self._examples[kind])
                 actions.append(ListedAction(write_compact(kind, {}), share, earned))
         return actions
@@ -206,6 +207,11 @@ def round_stake(amount: float) -> float:
     power = 10 ** math.floor(math.log10(max(amount, _LEAST_STAKE)))
     ladder = (step * power for step in (1, 2, 5, 10))
     return int(min(ladder, key=lambda stake: abs(math.log(stake / amount))))
+
+
+def _is_on_offer(name: str, logged: RecordedPrompt) -> bool:
+    action = find_action(name, logged.env.call.rules)
+    return action is not None and action_refusal(action, logged.env.prompt) is None
 
 
 def _action_mixes(prompts: Sequence[RecordedPrompt]) -> dict[str | None, dict[str, float]]:

@@ -11,6 +11,7 @@ from babylon_rl.settings import RewardSettings, TrainingSettings
 from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.validation import limit_repeats, split_by_market
+from tests.game.pasted import pasted_prompt
 from tests.replays import PROMPT, WAIT, done, market, replay
 
 LIKE = Reply('{"thought": "Nice post.", "action": "LIKE", "parameters": {"postId": "9"}}')
@@ -86,6 +87,12 @@ def test_half_an_emoji_in_a_logged_post_does_not_stop_the_batch():
     lister = ActionLister([logged], TrainingSettings(), RewardSettings())
     saved = TrainingData(action_lists=[lister.list_actions(logged)]).model_dump_json()
     assert "Up 🚀 ?" in saved
+
+
+@pytest.mark.parametrize(("off", "is_listed"), [([], True), (["LIKE"], False)])
+def test_an_action_that_is_switched_off_is_not_listed(off, is_listed):
+    waits = RecordedPrompt(replay({}, prompt=pasted_prompt(off=off).user))
+    assert ("LIKE" in listed(waits, others=[liking()])) is is_listed
 
 
 def test_the_prior_follows_the_mix_in_the_logs():
