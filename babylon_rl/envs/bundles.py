@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -36,15 +35,6 @@ class RecordedPrompt:
     def prompt(self) -> Prompt:
         """What the policy is asked."""
         return self.env.prompt
-
-    @cached_property
-    def wealth(self) -> float:
-        """Return the balance plus what the holdings cost, since the balance alone may be cents."""
-        costs = (
-            held.size * (held.entry_price or 1) if held.side.is_prediction else held.size
-            for held in self.env.call.board.holdings or ()
-        )
-        return self.env.logged.bankroll + sum(costs)
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
         """List the trades that the prompt allows at these stakes, after a None for no trade."""

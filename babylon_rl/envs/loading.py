@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from babylon_rl.envs.recorded import RecordedCall, recorded_calls
 from babylon_rl.envs.replay import ReplayEnv, ReplayOptions
 from babylon_rl.game.history import MarketHistory
-from babylon_rl.ingestion.history import load_histories
+from babylon_rl.ingestion.history import HistoryReader
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
@@ -37,6 +37,7 @@ class ReplayLoader:
         self.min_call_chars = ingest.min_call_chars
         self.options = replay_options(rewards)
         self.quote_parser = _quote_parser(rewards)
+        self._reader = HistoryReader(rules, self.options.horizon)
 
     async def load(
         self, db: Connection, trajectories: Mapping[str, Trajectory], window: Window | None
@@ -67,7 +68,7 @@ class ReplayLoader:
             key: {(storable(market), is_prediction) for market, is_prediction in named}
             for key, named in markets.items()
         }
-        return await load_histories(db, wanted, window, self.options.horizon)
+        return await self._reader.read(db, wanted, window)
 
     def env_of(self, call: RecordedCall, history: MarketHistory | None = None) -> ReplayEnv:
         """Make a call's environment. With no history it reads replies, and settles no trade."""

@@ -17,9 +17,25 @@ from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Holding, has_unread_markets
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import BetResult, Decision, MissingFact, Settlement, TradeState
-from babylon_rl.game.history import MarketHistory, MarketRecord, Resolution
-from babylon_rl.game.markets import Pool, Reserves, deposit_of, moves_price_too_far, side_price
+from babylon_rl.game.history import (
+    QUOTE_ROUNDING,
+    MarketHistory,
+    MarketRecord,
+    PerpRecord,
+    Resolution,
+    count_until,
+)
+from babylon_rl.game.markets import (
+    Curve,
+    Pool,
+    Reserves,
+    deposit_of,
+    moves_price_too_far,
+    side_price,
+    size_limit,
+)
 from babylon_rl.game.orders import Refusal
+from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
 from babylon_rl.game.replies import write_reply
 
 QuoteParser = Callable[[str, str, str], float | None]
@@ -27,8 +43,7 @@ QuoteParser = Callable[[str, str, str], float | None]
 _HOUR = timedelta(hours=1)
 _PRICE_DELAY = timedelta(hours=2)
 """How long after its window a perpetual waits for a price. One that comes later still counts."""
-_QUOTE_ROUNDING = 0.0051
-"""Prompts quote whole percentages."""
+_NO_BOOKS = PerpRecord()
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,50 @@ class ReplayEnv:
             return replace(decision, refusal=settled, trade=None)
         return replace(decision, settlement=settled)
 
+    def outcome(self, trade: Trade) -> SideOutcome | None:
+        """Return how the side of a bet or a sale fared, if it is settled by a YES or a NO."""
+        resolution, _ = self._resolution(trade.market.upper())
+        price = self._price(trade)
+        if price is None or resolution not in (Resolution.YES, Resolution.NO):
+            return None
+        outcome = self._side_outcome(trade, price, resolution is Resolution.YES)
+        return outcome if isinstance(outcome, SideOutcome) else None
+
+    def holding(self, trade: Trade) -> Holding | None:
+        """Return the position that a trade sells, closes, reduces or flips."""
+        call, side = self.call, trade.side
+        if side.opens:
+            return call.board.opposed_by(trade)
+        for holding in call.board.held(trade.market, side.is_prediction):
+            if not side.is_prediction or holding.side.is_yes == side.is_yes:
+                return holding
+        made = call.trade
+        is_recorded = made and (made.market.upper(), made.side) == (trade.market.upper(), side)
+        return call.holding_left(price) if is_recorded and (price := self._price(trade)) else None
+
+    def curve(self, ticker: str) -> Curve | None:
+        """Return the curve on which a perpetual is opened at this prompt, if it has one."""
+        return self._perpetual(ticker).curve_at(self.call.time)
+
+    def perp_outcome(self, trade: Trade) -> PerpOutcome | None:
+        """Return how a trade's perpetual fared in the next hour, if that is known."""
+        call, ticker = self.call, trade.market.upper()
+        quote, later = self._price(trade), self._price_an_hour_on(ticker)
+        if quote is None or later is None:
+            return None
+        record, made = self._perpetual(ticker), call.trade
+        if not (record.base and call.time):
+            return PerpOutcome(quote, later)
+        recorded = 0.0
+        if made and not made.side.is_prediction and made.market.upper() == ticker:
+            recorded = payouts.size_change(made, self.holding(made))
+        trades = count_until(record.trades, call.time + _HOUR) - count_until(
+            record.trades, call.time
+        )
+        is_reset_again = trades > bool(recorded)
+        curve = record.curve_at(call.time)
+        return PerpOutcome(quote, later, curve, recorded, record.prices_return, is_reset_again)
+
     def cut_down(self) -> "ReplayEnv":
         """Return an environment that pays alike, and holds only the market rows that it needs."""
         markets = {
@@ -102,8 +161,7 @@ class ReplayEnv:
     def _read(self, reply: Reply) -> Decision:
         call = self.call
         board = replace(call.board, quotes=()) if self.options.quote_parser else call.board
-        bankroll = board.balance or self.options.default_bankroll
-        return read_decision(call.prompt, reply, board, call.rules, bankroll)
+        return read_decision(call.prompt, reply, board, call.rules, self.options.default_bankroll)
 
     @cached_property
     def _logged_trade(self) -> Trade | None:
@@ -131,13 +189,13 @@ class ReplayEnv:
             is_unlisted = self.options.quote_parser and trade != self.call.trade
             if is_unlisted and trade.side.opens:
                 return Refusal.UNKNOWN_MARKET
-            return Settlement(TradeState.UNSETTLED, unknown=MissingFact.QUOTE)
-        holding = None if trade.side.opens else self._holding(trade, price)
+            return _never(MissingFact.QUOTE)
+        holding = self.holding(trade)
         if not (trade.side.opens or holding):
-            return Settlement(TradeState.UNSETTLED, unknown=MissingFact.HOLDING)
+            return _never(MissingFact.HOLDING)
         if trade.side.is_prediction:
             return self._settle_prediction(trade, price, holding)
-        return self._settle_perp(trade, price, holding)
+        return self._settle_perp(trade, holding)
 
     def _price(self, trade: Trade) -> float | None:
         """Return the price of the trade's side, or of its perpetual, when the agent decided."""
@@ -147,7 +205,7 @@ class ReplayEnv:
         elif quote := call.board.quote(trade.market, is_prediction):
             price = side_price(quote.price, trade.side) if is_prediction else quote.price
             if is_prediction:  # A quote of 0% or 100% is rounded.
-                price = min(max(price, _QUOTE_ROUNDING / 2), 1 - _QUOTE_ROUNDING / 2)
+                price = min(max(price, QUOTE_ROUNDING / 2), 1 - QUOTE_ROUNDING / 2)
         else:
             price = None
         if price is None and trade == call.trade:
@@ -169,36 +227,20 @@ class ReplayEnv:
         per_share = deposit_of(trade.stake, call.rules) / call.shares
         return per_share if call.rules.payout == "share" else per_share / (1 + per_share)
 
-    def _holding(self, trade: Trade, price: float) -> Holding | None:
-        call, side = self.call, trade.side
-        for holding in call.board.held(trade.market, side.is_prediction):
-            if not side.is_prediction or holding.side.is_yes == side.is_yes:
-                return holding
-        made = call.trade
-        is_recorded = made and (made.market.upper(), made.side) == (trade.market.upper(), side)
-        return call.holding_left(price) if is_recorded else None
-
     def _settle_prediction(
         self, trade: Trade, price: float, holding: Holding | None
     ) -> Settlement | Refusal:
         call, market = self.call, trade.market.upper()
-        record = self.history.markets.get(market)
-        reserves = self._reserves(record, side_price(price, trade.side))
-        if trade != call.trade and (refusal := self._market_refusal(trade, record, reserves)):
+        if trade != call.trade and (refusal := self._market_refusal(trade, price)):
             return refusal
-        if record:  # The game's own table comes first, even while it says that the market is open.
-            resolution, cluster = record.resolution, self._cluster(market)
-        elif call.hour and (found := self._window_resolution(market, call.hour)):
-            resolution, cluster = found[1], self._cluster(market, found[0])
-        else:
-            resolution, cluster = Resolution.OPEN, ""
+        resolution, cluster = self._resolution(market)
         if resolution is Resolution.OPEN:
             return self._unknown(MissingFact.OUTCOME, self.options.horizon)
         if resolution is Resolution.CANCELLED:
             return Settlement(TradeState.SETTLED, 0.0, cluster)
-        yes_won = resolution is Resolution.YES
-        pool = self._pool(record, yes_won) if record and reserves else None
-        outcome = payouts.SideOutcome(trade.side.is_yes == yes_won, price, reserves, pool)
+        outcome = self._side_outcome(trade, price, resolution is Resolution.YES)
+        if isinstance(outcome, MissingFact):
+            return _never(outcome)
         if holding:
             profit = payouts.sale_profit(trade, holding, outcome, call.rules)
             return Settlement(TradeState.SETTLED, profit, cluster)
@@ -208,77 +250,121 @@ class ReplayEnv:
             bet = bet._replace(payout=max(profit / promised, 0))
         return Settlement(TradeState.SETTLED, profit, cluster, bet=bet)
 
-    def _window_resolution(self, market: str, hour: datetime) -> tuple[datetime, Resolution] | None:
-        """Find the first result from this hour on. Simulated worlds use an id more than once."""
-        known = self.history.window_outcomes.get((market, True), {})
+    def _resolution(self, market: str) -> tuple[Resolution, str]:
+        """Return how a prediction market ended, and its cluster.
+
+        The game's own table comes first, even while it says that the market is open. Otherwise it
+        is the first result from this hour on, since simulated worlds use an id more than once.
+        """
+        if record := self.history.markets.get(market):
+            return record.resolution, self._cluster(market)
+        hour, known = self.call.hour, self.history.window_outcomes.get((market, True), {})
         for when in sorted(known):
-            if hour <= when <= hour + self.options.horizon and known[when] is not None:
-                return when, Resolution.YES if known[when] else Resolution.NO
-        return None
+            if hour and hour <= when <= hour + self.options.horizon and known[when] is not None:
+                return Resolution.YES if known[when] else Resolution.NO, self._cluster(market, when)
+        return Resolution.OPEN, ""
+
+    def _side_outcome(self, trade: Trade, price: float, yes_won: bool) -> SideOutcome | MissingFact:
+        """Return the terms that a trade is paid on. What is missing stops a loser's pay too."""
+        call, record = self.call, self.history.markets.get(trade.market.upper())
+        won, chance = trade.side.is_yes == yes_won, side_price(price, trade.side)
+        if record and call.time and record.contradicts(chance, call.time):
+            return MissingFact.TRUE_QUOTE
+        payout, reserves = self._payout(record), self._reserves(record, chance)
+        if payout is None:
+            return MissingFact.BOOKS
+        if payout is Payout.SHARE:
+            return SideOutcome(won, price, reserves, None, payout)
+        if not (record and reserves):
+            return MissingFact.RESERVES
+        pool = self._pool(record, yes_won) if payout is Payout.POOL else Pool(0.0, 0.0)
+        return SideOutcome(won, price, reserves, pool, payout) if pool else MissingFact.BOOKS
+
+    def _payout(self, record: MarketRecord | None) -> Payout | None:
+        """Return the rule that a market pays by, or None if its books fit no rule."""
+        chosen = self.call.rules.payout
+        if chosen == "share" or (chosen != "redeem" and (not record or record.positions is None)):
+            return Payout.SHARE
+        if record and (chosen == "auto" or record.payout is None):
+            return record.payout
+        return Payout(chosen)
 
     def _reserves(self, record: MarketRecord | None, chance: float) -> Reserves | None:
         """Return the reserves behind the quote that the agent saw."""
         if record is None:
             return None
         then = record.reserves_at(self.call.time) if self.call.time else None
-        if then and abs(then.chance - chance) <= _QUOTE_ROUNDING:
+        if then and abs(then.chance - chance) <= QUOTE_ROUNDING:
             return then
         known = then or record.last_reserves or next((after for _, after in record.trades), None)
         return known.at_chance(chance) if known else None
 
-    def _market_refusal(
-        self, trade: Trade, record: MarketRecord | None, reserves: Reserves | None
-    ) -> Refusal | None:
-        call = self.call
-        if not (trade.side.opens and record):
+    def _market_refusal(self, trade: Trade, price: float) -> Refusal | None:
+        call, record = self.call, self.history.markets.get(trade.market.upper())
+        if record is None:
+            return None
+        if record.resolved_at and call.time and call.time > record.resolved_at:
+            return Refusal.MARKET_RESOLVED
+        if not trade.side.opens:
             return None
         if record.ends_at and call.time and call.time > record.ends_at:
             return Refusal.MARKET_ENDED
-        if reserves:
+        if reserves := self._reserves(record, side_price(price, trade.side)):
             _, after = reserves.buy(trade.side.is_yes, deposit_of(trade.stake or 0, call.rules))
             if moves_price_too_far(reserves.chance, after.chance, call.rules):
                 return Refusal.MOVES_PRICE_TOO_FAR
         return None
 
     def _pool(self, record: MarketRecord, yes_won: bool) -> Pool | None:
-        """Return the pool as it would have ended, had the agent done nothing at this prompt."""
-        call, made = self.call, self.call.trade
-        if record.positions is None or call.rules.payout == "share":
-            return None
-        pool = record.pool
+        """Return the pool as it would have ended, had the agent done nothing at this prompt.
+
+        It is None if the recorded bet is missing from positions that may not be all of them.
+        """
+        call, made, pool = self.call, self.call.trade, record.pool or Pool(0.0, 0.0)
         if not (made and self.history.markets.get(made.market.upper()) is record):
-            return pool or Pool(0.0, 0.0)
-        if pool is None:  # The recorded trade is missing, so these are not all of them.
-            return None
+            return pool
         price = self._price(made)
         reserves = price and self._reserves(record, side_price(price, made.side))
         if not (price and reserves):
             return pool
         won = made.side.is_yes == yes_won
         if not made.side.opens:
-            holding = self._holding(made, price)
+            holding = self.holding(made)
             shares = call.shares or (payouts.shares_sold(made, holding, price) if holding else 0)
             return pool.plus(won, shares, shares * payouts.cost_of_share(holding, price))
+        own = [held for held in record.positions_of(call.agent) if held.yes == made.side.is_yes]
+        if not (own or record.is_proven):
+            return None
         deposit = deposit_of(made.stake or 0, call.rules)
         shares = call.shares or reserves.buy(made.side.is_yes, deposit)[0]
-        # What the agent sold later has left the pool already.
-        for position in record.positions_of(call.agent):
-            if position.yes == made.side.is_yes:
-                deposit *= min(1, position.shares / shares)
-                shares = min(shares, position.shares)
-                break
-        return pool.plus(won, -shares, -deposit)
+        kept = min(1, sum(held.shares for held in own) / shares)  # The rest was sold later.
+        return pool.plus(won, -kept * shares, -kept * deposit)
 
-    def _settle_perp(self, trade: Trade, price: float, holding: Holding | None) -> Settlement:
-        call = self.call
-        later = self._price_an_hour_on(trade.market.upper())
-        if later is None or call.hour is None:
+    def _settle_perp(self, trade: Trade, holding: Holding | None) -> Settlement | Refusal:
+        call, ticker = self.call, trade.market.upper()
+        if trade != call.trade and self._is_above_limit(trade):
+            return Refusal.ABOVE_LIMIT
+        outcome = self.perp_outcome(trade)
+        if outcome is None or call.hour is None:
             return self._unknown(MissingFact.PRICE, min(self.options.horizon, _PRICE_DELAY))
-        if holding:
-            profit = payouts.close_profit(holding, price, later)
-        else:
-            profit = payouts.perp_profit(trade, later / price, call.rules)
+        if call.time and self.history.contradicts(ticker, outcome.quote, call.time):
+            return _never(MissingFact.TRUE_QUOTE)
+        if not self._perpetual(ticker).adds_up:
+            return _never(MissingFact.BOOKS)
+        profit = payouts.perp_profit(trade, holding, outcome, call.rules)
         return Settlement(TradeState.SETTLED, profit, self._cluster(perpetuals_of(call.hour)))
+
+    def _perpetual(self, ticker: str) -> PerpRecord:
+        return self.history.perpetuals.get(ticker.upper(), _NO_BOOKS)
+
+    def _is_above_limit(self, trade: Trade) -> bool:
+        """Tell whether an open, with the position that it adds to, is larger than is allowed."""
+        call = self.call
+        held = [
+            held.size for held in call.board.held(trade.market, False) if held.side is trade.side
+        ]
+        limit = size_limit(self._perpetual(trade.market).open_interest_at(call.time), call.rules)
+        return trade.side.opens and (trade.stake or 0) * trade.leverage + sum(held) > limit
 
     def _price_an_hour_on(self, ticker: str) -> float | None:
         """Return the last price within an hour of the decision, else its window's closing price."""
@@ -297,11 +383,15 @@ class ReplayEnv:
         deadline = self.call.hour and self.call.hour + _HOUR + patience
         if deadline and self.options.now < deadline:
             return Settlement(TradeState.WAITING, unknown=what, waits_until=deadline)
-        return Settlement(TradeState.UNSETTLED, unknown=what)
+        return _never(what)
 
     def _cluster(self, name: str, hour: datetime | None = None) -> str:
         source = f"{crc32(self.history.source.encode()):08x}"
         return f"{source}/{name}/{hour:%Y-%m-%dT%H}" if hour else f"{source}/{name}"
+
+
+def _never(what: MissingFact) -> Settlement:
+    return Settlement(TradeState.UNSETTLED, unknown=what)
 
 
 def perpetuals_of(hour: datetime) -> str:

@@ -29,6 +29,11 @@ class MissingFact(StrEnum):
     OUTCOME = "no_outcome"
     PRICE = "no_price"
     HOLDING = "no_holding"
+    RESERVES = "no_reserves"
+    BOOKS = "books_differ"
+    """The market's books fit no rule."""
+    TRUE_QUOTE = "stale_quote"
+    """The game's prices show another quote than the prompt's."""
 
 
 class BetResult(NamedTuple):

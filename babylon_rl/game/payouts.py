@@ -1,11 +1,11 @@
 """What a trade made, beside doing nothing, once its market's result is known."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Holding
-from babylon_rl.game.markets import Pool, Reserves, deposit_of, perp_move, perp_value
+from babylon_rl.game.markets import Curve, Pool, Reserves, deposit_of, perp_value, signed_size
 from babylon_rl.settings import GameRules
 
 
@@ -70,19 +70,72 @@ def cost_of_share(holding: Holding | None, price: float) -> float:
     return (holding and holding.entry_price) or price / (1 - price)
 
 
-def perp_profit(trade: Trade, price_ratio: float, rules: GameRules) -> float:
-    """Return the profit of opening a perpetual and closing it at that multiple of the price.
+@dataclass(frozen=True)
+class PerpOutcome:
+    """How a perpetual fared in the hour after a decision."""
 
-    No more than the margin and the opening fee can be lost.
+    quote: float
+    later: float
+    """The recorded price an hour on."""
+    curve: Curve | None = None
+    """Before the trade. With none, a trade is filled at the quote and moves nothing."""
+    recorded_size: float = 0.0
+    """What the recorded trade added to the net size. `later` came after that trade."""
+    prices_return: bool = True
+    """Whether the price goes back within the hour once a trade has reset it."""
+    is_reset_again: bool = False
+    """Whether another trade came within the hour."""
+
+    def open_fill(self, size: float) -> float:
+        """Return the price at which a position is opened."""
+        return self.curve.open_fill(size, self.quote) if self.curve else self.quote
+
+    def close_fill(self, size: float, price: float) -> float:
+        """Return the price at which a position is closed while the quote is `price`."""
+        return self.curve.close_fill(size, price) if self.curve else price
+
+    def later_after(self, size: float) -> float:
+        """Return the price an hour on, had this been added to the net size at the decision."""
+        return self.later * self._lasting_move(size) / self._lasting_move(self.recorded_size)
+
+    def _lasting_move(self, size: float) -> float:
+        if not (size and self.curve) or self.prices_return:
+            return 1.0
+        without = self.curve.reset(self.quote) if self.is_reset_again else self.quote
+        return self.curve.after(size).reset(self.quote) / without
+
+
+def size_change(trade: Trade, holding: Holding | None) -> float:
+    """Return what a trade in a perpetual adds to the net size."""
+    if trade.side.opens:
+        return signed_size(trade.side, (trade.stake or 0) * trade.leverage)
+    return -signed_size(holding.side, holding.size) if holding else 0.0
+
+
+def perp_profit(
+    trade: Trade, holding: Holding | None, outcome: PerpOutcome, rules: GameRules
+) -> float:
+    """Return what a trade in a perpetual has made an hour on.
+
+    An open against a position first closes as much of it as it can, and opens only the rest.
     """
-    margin = trade.stake or 0.0
-    value = perp_value(trade.side, margin, trade.leverage, price_ratio, rules)
-    return max(value, 0) - margin - margin * trade.leverage * rules.perp_fee
+    change = size_change(trade, holding)
+    opened, profit = change, 0.0
+    if holding and change * signed_size(holding.side, 1) < 0:
+        closed = replace(holding, size=min(abs(change), holding.size))
+        opened += signed_size(closed.side, closed.size)
+        profit += _close_profit(closed, outcome)
+    if opened:
+        exit_price = outcome.close_fill(opened, outcome.later_after(change))
+        margin, ratio = abs(opened) / trade.leverage, exit_price / outcome.open_fill(opened)
+        value = perp_value(trade.side, margin, trade.leverage, ratio, rules)
+        profit += max(value, 0) - margin - abs(opened) * rules.perp_fee  # The margin caps a loss.
+    return profit
 
 
-def close_profit(holding: Holding, price: float, later_price: float) -> float:
-    """Return what closing the whole position now saves beside closing it later, for one fee."""
-    entry = holding.entry_price or price
-    now = perp_move(holding.side, holding.size, entry, price)
-    later = perp_move(holding.side, holding.size, entry, later_price)
-    return now - later
+def _close_profit(holding: Holding, outcome: PerpOutcome) -> float:
+    """Return what closing now saves beside closing an hour later, for the same fee."""
+    size, entry = signed_size(holding.side, holding.size), holding.entry_price or outcome.quote
+    now = outcome.close_fill(size, outcome.quote)
+    later = outcome.close_fill(size, outcome.later_after(0))
+    return size * (now - later) / entry

@@ -2,8 +2,10 @@
 
 import csv
 import json
+import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 
 from babylon_rl.ingestion import spreadsheets
 from babylon_rl.ingestion.markets.recognise import table_with_columns
@@ -13,6 +15,8 @@ from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.values import BLANK, fold
 
 _HEADER_WORDS = {"trajectoryid", "stepsjson", "stockticker", "predictionmarketid"}
+_ESCAPES = {"\\": "\\", "n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "v": "\v"}
+_NULL = "\\N"
 
 NumberedLine = tuple[int, str]
 
@@ -31,10 +35,10 @@ def split_csv(lines: Iterator[NumberedLine], table: str | None) -> Iterator[RawR
             row_lines.append(line)
             yield line[1]
 
-    while True:
-        cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True), None)
-        if cells is None:
-            return
+    while line := next(feed(), None):
+        cells = _from_postgres_text(line, len(columns)) if delimiter == "\t" else None
+        rows = csv.reader(chain([line], feed()), delimiter=delimiter, skipinitialspace=True)
+        cells = cells or next(rows, [])
         (number, first_line), *later_lines = row_lines
         row_lines.clear()
         if not "".join(cells).strip(BLANK) or cells == columns:
@@ -51,6 +55,29 @@ def split_csv(lines: Iterator[NumberedLine], table: str | None) -> Iterator[RawR
         for raw in split_json(f"line {number}", as_original(json.dumps(row, ensure_ascii=False))):
             raw.error = raw.error or spreadsheets.ambiguous_point(row, market_columns, delimiter)
             yield raw
+
+
+def _from_postgres_text(line: str, count: int) -> list[str] | None:
+    """Split a row that PostgreSQL's `COPY` wrote as text, or return None if it cannot be one.
+
+    That format has no quotes, and escapes with backslashes. So does the JSON in a plain TSV, which
+    shows itself by an escape that `COPY` never writes, or by breaking once it is unescaped.
+    """
+    cells = line.rstrip("\r\n").split("\t")
+    is_quoted = _NULL not in cells and any(cell.startswith('"') for cell in cells)
+    if "\\" not in line or len(cells) != count or is_quoted:
+        return None
+    try:
+        plain = [
+            "" if cell == _NULL else re.sub(r"\\(.?)", lambda match: _ESCAPES[match[1]], cell)
+            for cell in cells
+        ]
+        for cell, text in zip(cells, plain, strict=True):
+            if text != cell and text.startswith(("[{", '{"')):
+                json.loads(text)
+    except (KeyError, ValueError, RecursionError):
+        return None
+    return plain
 
 
 def _find_header(lines: Iterator[NumberedLine], table: str | None) -> tuple[str, list[str]]:

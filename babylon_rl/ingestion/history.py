@@ -1,97 +1,174 @@
-"""Looking up what the markets did, for the trajectories of one window."""
+"""What the markets did, for the trajectories of one window, checked against the game's books."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from babylon_rl.game.history import MarketHistory, MarketRecord
-from babylon_rl.game.markets import PoolPosition, Reserves
-from babylon_rl.ingestion.markets.changes import PRICE_REACH
-from babylon_rl.ingestion.markets.lookup import TradingRows, WindowRows, trading_rows, window_rows
+from babylon_rl.game.books import Mismatch, check_fills, prices_return
+from babylon_rl.game.history import MarketHistory, MarketRecord, PerpRecord, Resolution
+from babylon_rl.game.markets import Reserves
+from babylon_rl.ingestion.markets.books import (
+    PayoutCheck,
+    check_market,
+    check_recent_markets,
+    last_reserves,
+    perp_books,
+    pool_positions,
+    prices_by_ticker,
+)
+from babylon_rl.ingestion.markets.lookup import PerpRows, trading_rows, window_rows
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window
+from babylon_rl.settings import GameRules
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.market_rows import StoredMarket
+from babylon_rl.store.market_data import has_rows
+from babylon_rl.store.market_rows import StoredMarket, StoredPosition
+
+Markets = Set[tuple[str, bool]]
+"""Each id or ticker in capitals, with whether it is a prediction market."""
 
 _MARKETS_AT_ONCE = 4
 """A busy market has thousands of rows, which take far more room than its record does."""
+_TELLING_MARKETS = 20
+"""How many recent markets give the rule for one whose own books do not tell."""
 
 
-async def load_histories(
-    db: Connection,
-    markets: Mapping[str, Set[tuple[str, bool]]],
-    window: Window,
-    horizon: timedelta,
-) -> dict[str, MarketHistory]:
-    """Return the history for each trajectory whose source has one.
+@dataclass
+class _Loaded:
+    """What has been read of one world. `markets` also holds those that it does not know."""
 
-    `markets` has, by trajectory key, the markets that it shows or trades: each id or ticker in
-    capitals, with whether it is a prediction market.
-    """
-    world_of = await worlds_of(db, list(markets))
-    wanted = defaultdict[MarketScopes, set[tuple[str, bool]]](set)
-    for key, world in world_of.items():
-        wanted[world] |= markets[key]
-    histories = {}
-    for world, names in wanted.items():
-        rows = await window_rows(db, world, names, window, horizon)
-        records: dict[str, MarketRecord] = {}
-        for page in pages(rows.markets, _MARKETS_AT_ONCE):
-            traded = await trading_rows(db, world, [market.market for market in page], window)
-            records |= _market_records(page, traded, rows.has_pools)
-            del traded  # Or two pages would be held while the next is loaded.
-        histories[world] = _as_history(rows, records, world, window)
-    return {key: histories[world] for key, world in world_of.items()}
+    history: MarketHistory | None = None
+    markets: set[tuple[str, bool]] = field(default_factory=set)
 
-
-def _as_history(
-    rows: WindowRows, records: dict[str, MarketRecord], world: MarketScopes, window: Window
-) -> MarketHistory:
-    outcomes = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
-    for outcome in rows.outcomes:
-        if outcome.hour:
-            outcomes[outcome.market, outcome.is_prediction][outcome.hour] = outcome.price
-    prices = defaultdict[str, list[tuple[datetime, float]]](list)
-    for price in rows.prices:
-        prices[price.organization].append((price.time, price.price))
-    newest = rows.newest_price
-    return MarketHistory(
-        source=world.scopes[-1],
-        markets=records,
-        prices={
-            ticker: prices[organization]
-            for ticker, organization in rows.organizations.items()
-            if organization in prices
-        },
-        # Later prices were not fetched, so none that was may pass for the last.
-        priced_until=min(newest.time, window.end + PRICE_REACH) if newest else None,
-        window_outcomes=dict(outcomes),
-    )
-
-
-def _market_records(
-    markets: Sequence[StoredMarket], traded: TradingRows, has_pools: bool
-) -> dict[str, MarketRecord]:
-    trades = defaultdict[str, list[tuple[datetime, Reserves]]](list)
-    for trade in traded.trades:
-        trades[trade.market].append((trade.time, Reserves(trade.yes_reserve, trade.no_reserve)))
-    positions = defaultdict[str, list[PoolPosition]](list)
-    for held in traded.positions:
-        position = PoolPosition(held.user, held.yes, held.shares, held.average_price)
-        positions[held.market].append(position)
-    return {
-        market.market: MarketRecord(
-            resolution=market.resolution,
-            ends_at=market.ends_at,
-            last_reserves=_last_reserves(market),
-            trades=trades[market.market],
-            positions=positions[market.market] if has_pools else None,
+    def add(self, more: MarketHistory) -> None:
+        known = self.history or more
+        self.history = replace(
+            known,
+            markets={**known.markets, **more.markets},
+            prices={**known.prices, **more.prices},
+            perpetuals={**known.perpetuals, **more.perpetuals},
         )
-        for market in markets
-    }
 
 
-def _last_reserves(market: StoredMarket) -> Reserves | None:
-    if market.yes_reserve and market.no_reserve:
-        return Reserves(market.yes_reserve, market.no_reserve)
-    return None
+class HistoryReader:
+    """Reads each market's rows once for a window, and keeps them until another is asked for.
+
+    A busier window has both more pages of trajectories and more rows for each market. Reading those
+    for every page would make the cost grow with the square of its size.
+    """
+
+    def __init__(self, rules: GameRules, horizon: timedelta) -> None:
+        self.rules, self.horizon = rules, horizon
+        self._window: Window | None = None
+        self._loaded = defaultdict[MarketScopes, _Loaded](_Loaded)
+        self._recent: dict[MarketScopes, PayoutCheck] = {}
+
+    async def read(
+        self, db: Connection, markets: Mapping[str, Markets], window: Window
+    ) -> dict[str, MarketHistory]:
+        """Return by key a history that has each trajectory's markets, where its source has one."""
+        if window != self._window:
+            self._window = window
+            self._loaded.clear()
+        world_of = await worlds_of(db, list(markets))
+        wanted = defaultdict[MarketScopes, set[tuple[str, bool]]](set)
+        for key, world in world_of.items():
+            wanted[world] |= markets[key]
+        for world, names in wanted.items():
+            loaded = self._loaded[world]
+            if (missing := names - loaded.markets) or loaded.history is None:
+                loaded.add(await self._history(db, world, missing, window))
+                loaded.markets |= missing
+        histories = {key: self._loaded[world].history for key, world in world_of.items()}
+        return {key: history for key, history in histories.items() if history}
+
+    async def _history(
+        self, db: Connection, world: MarketScopes, names: Markets, window: Window
+    ) -> MarketHistory:
+        rows = await window_rows(db, world, names, window, self.horizon)
+        records: dict[str, MarketRecord] = {}
+        has_pools = await has_rows(db, StoredPosition, world.scopes)
+        for page in pages(rows.markets, _MARKETS_AT_ONCE):
+            records |= await self._market_records(db, world, page, window, has_pools)
+        outcomes = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
+        for outcome in rows.outcomes:
+            if outcome.hour:
+                outcomes[outcome.market, outcome.is_prediction][outcome.hour] = outcome.price
+        newest, perpetuals = rows.newest_price, rows.perpetuals
+        return MarketHistory(
+            source=world.scopes[-1],
+            markets=records,
+            prices=prices_by_ticker(perpetuals),
+            # Later prices were not fetched, so none that was may pass for the last.
+            priced_until=min(newest.time, perpetuals.span[1]) if newest else None,
+            window_outcomes=dict(outcomes),
+            perpetuals=self._perp_records(perpetuals) if perpetuals.has_books else {},
+        )
+
+    async def _market_records(
+        self,
+        db: Connection,
+        world: MarketScopes,
+        markets: Sequence[StoredMarket],
+        window: Window,
+        has_pools: bool,
+    ) -> dict[str, MarketRecord]:
+        traded = await trading_rows(db, world, [market.market for market in markets], window)
+        positions = pool_positions(traded.positions)
+        trades = defaultdict[str, list[tuple[datetime, Reserves]]](list)
+        for trade in traded.trades:
+            trades[trade.market].append((trade.time, Reserves(trade.yes_reserve, trade.no_reserve)))
+        records = {}
+        for market in markets:
+            record = MarketRecord(
+                resolution=market.resolution,
+                ends_at=market.ends_at,
+                resolved_at=_resolved_at(market, trades[market.market]),
+                last_reserves=last_reserves(market),
+                trades=trades[market.market],
+                positions=positions.get(market.market, []) if has_pools else None,
+            )
+            if has_pools and market.resolution in (Resolution.YES, Resolution.NO):
+                record = await self._with_payout(db, world, market, record)
+            records[market.market] = record
+        return records
+
+    async def _with_payout(
+        self, db: Connection, world: MarketScopes, market: StoredMarket, record: MarketRecord
+    ) -> MarketRecord:
+        """Add the rule that a market's own books show, or else the one that its source's do."""
+        own = check_market(market, record.positions or (), self.rules)
+        if own.finding is None and world not in self._recent:
+            self._recent[world] = await check_recent_markets(
+                db, world, self.rules, _TELLING_MARKETS
+            )
+        found = own.finding or self._recent[world].verdict(own)
+        payout = None if isinstance(found, Mismatch) else found
+        return replace(record, payout=payout, is_proven=bool(own.finding and payout))
+
+    def _perp_records(self, rows: PerpRows) -> dict[str, PerpRecord]:
+        """Take the rule from the busiest perpetuals, and hold each one's own fills to it."""
+        books = perp_books(rows)
+        busiest = [books[ticker] for ticker in rows.busiest if ticker in books]
+        of_source, returns = check_fills(busiest, rows.span), prices_return(busiest)
+        chosen = self.rules.perp_fill
+        rule = of_source.rule if chosen == "auto" else chosen
+        records = {}
+        for ticker, perpetual in books.items():
+            own = check_fills([perpetual], rows.span)
+            is_checked = chosen != "auto" or (own if own.fills else of_source).adds_up(rule)
+            base = perpetual.record.base if rule == "curve" else None
+            adds_up = is_checked and bool(base or rule == "quote")
+            records[ticker] = PerpRecord(base, perpetual.record.trades, adds_up, returns)
+        return records
+
+
+def _resolved_at(
+    market: StoredMarket, trades: Sequence[tuple[datetime, Reserves]]
+) -> datetime | None:
+    """Return when a resolved market's row was last written, unless it was traded after that."""
+    written = market.updated_at
+    if market.resolution is Resolution.OPEN or not written or (trades and trades[-1][0] > written):
+        return None
+    return written

@@ -54,6 +54,12 @@ def check_readable(sample: LogSample) -> str | None:
     return _unless_failed(lines, failed=2 * readable < replies)
 
 
+def check_books(sample: LogSample) -> str:
+    """Say which rules apply, what share of the game's books they reproduce, and why not more."""
+    books = sample.books
+    return _unless_failed([books.summary, *books.warnings], failed=bool(books.warnings))
+
+
 def check_settled(sample: LogSample) -> str | None:
     """Say what share of the trades would settle, and why the rest would not."""
     trades = [env for env in sample.decisions if env.logged.trade]

@@ -11,6 +11,7 @@ from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.ingestion.listing import is_database
+from babylon_rl.ingestion.markets.books import Books, read_books
 from babylon_rl.ingestion.reports import IngestReport
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.windows import Window
@@ -33,6 +34,7 @@ class LogSample:
     """For each code, the reason that one record was given, with its remedy."""
     trajectories: list[Trajectory]
     decisions: list[ReplayEnv]
+    books: Books
 
 
 async def sample_logs(settings: Settings, sources: Sequence[str]) -> LogSample:
@@ -51,6 +53,7 @@ async def _read_back(store: Store, settings: Settings, report: IngestReport) -> 
     loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
     decisions = []
     async with store.read() as db:
+        books = await read_books(db, settings.rules)
         by_code = await example_reasons(db)
         loaded = await load_trajectories(db, await sample_keys(db, _TRAJECTORIES))
         for key, trajectory in loaded.items():
@@ -60,4 +63,4 @@ async def _read_back(store: Store, settings: Settings, report: IngestReport) -> 
             for envs in (await loader.load(db, members, window)).values():
                 decisions += envs
     sampled = list(loaded.values())
-    return LogSample(report.accepted, report.reasons, by_code, sampled, decisions)
+    return LogSample(report.accepted, report.reasons, by_code, sampled, decisions, books)

@@ -1,20 +1,21 @@
-"""The markets' pools and prices, and the perpetuals' tickers."""
+"""The markets' positions and prices, and the perpetuals' tickers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from datetime import datetime
 from typing import TypeVar
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Table, delete, func, select
 
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.market_rows import MarketRow, StoredPrice
-from babylon_rl.store.tables import metadata, positions, stock_prices
+from babylon_rl.store.tables import metadata, perp_positions, positions, records, stock_prices
 from babylon_rl.store.upsert import upsert
 
 R = TypeVar("R", bound=MarketRow)
 
-_NAME_COLUMNS = {"stock_prices": "organization", "tickers": "ticker"}
-"""The column that says what a row is about, in the tables where it is not `market`."""
+Span = tuple[datetime, datetime]
+_NAME_COLUMNS = ("market", "ticker", "organization")
+"""The first of these that a table has says what its rows are about."""
 
 
 async def save_market_rows(db: Connection, kind: type[R], rows: Iterable[R]) -> list[R]:
@@ -28,17 +29,17 @@ async def find_market_rows(
     kind: type[R],
     scopes: Sequence[str],
     names: Iterable[str],
-    between: tuple[datetime, datetime] | None = None,
+    between: Span | None = None,
 ) -> list[R]:
     """Return the rows of one kind about these markets, organizations or tickers.
 
-    The rows of the first scope come first. `between` limits the times of a table of prices.
+    The rows of the first scope come first. `between` limits the times of prices and perpetuals.
     """
     table = metadata.tables[kind.table]
-    name = table.c[_NAME_COLUMNS.get(kind.table, "market")]
+    name = next(table.c[name] for name in _NAME_COLUMNS if name in table.c)
     query = select(table).where(table.c.scope.in_(scopes))
     if between:
-        query = query.where(table.c.time.between(*between))
+        query = query.where(_is_within(table, between))
     found: list[R] = []
     for page in pages(sorted(names)):
         rows = await db.execute(query.where(name.in_(page)))
@@ -46,10 +47,50 @@ async def find_market_rows(
     return sorted(found, key=lambda row: scopes.index(row.scope))
 
 
-async def has_positions(db: Connection, scopes: Sequence[str]) -> bool:
-    """Tell whether these scopes have a position in any market."""
-    query = select(positions.c.id).where(positions.c.scope.in_(scopes))
-    return await db.scalar(query.limit(1)) is not None
+def _is_within(table: Table, span: Span) -> ColumnElement[bool]:
+    if table is not perp_positions:
+        return table.c.time.between(*span)
+    opened, closed = table.c.opened_at, table.c.closed_at
+    return (opened <= span[1]) & (closed.is_(None) | (closed >= span[0]))
+
+
+async def has_rows(db: Connection, kind: type[MarketRow], scopes: Sequence[str]) -> bool:
+    """Tell whether these scopes have any row of one kind."""
+    scope = metadata.tables[kind.table].c.scope
+    return await db.scalar(select(scope).where(scope.in_(scopes)).limit(1)) is not None
+
+
+async def busiest_tickers(db: Connection, scopes: Sequence[str], span: Span) -> Sequence[str]:
+    """Return the tickers that were opened in a span of time, the most opened first."""
+    held = perp_positions.c
+    query = select(held.ticker).where(
+        held.scope.in_(scopes), _is_within(perp_positions, span), held.opened_at >= span[0]
+    )
+    ranked = query.group_by(held.ticker).order_by(func.count().desc(), held.ticker)
+    return (await db.scalars(ranked)).all()
+
+
+async def count_positions_where_unpaid(db: Connection, scope: str) -> dict[str, int]:
+    """Count the positions of each market in which some shares have not been paid."""
+    held = positions.c
+    unpaid = select(held.market).where(held.scope == scope, held.pnl.is_(None), held.shares > 0)
+    query = select(held.market, func.count()).where(held.scope == scope, held.market.in_(unpaid))
+    return dict((await db.execute(query.group_by(held.market))).tuples().all())
+
+
+async def delete_unpaid_positions(db: Connection, scope: str, market: str, kept: Set[str]) -> int:
+    """Delete a market's unpaid positions, but for those with these ids, and count them."""
+    unpaid = (positions.c.scope == scope, positions.c.market == market, positions.c.pnl.is_(None))
+    ids = set(await db.scalars(select(positions.c.id).where(*unpaid)))
+    for page in pages(sorted(ids - kept)):
+        await db.execute(delete(positions).where(*unpaid, positions.c.id.in_(page)))
+    return len(ids - kept)
+
+
+async def newest_key(db: Connection) -> str | None:
+    """Return the key of the trajectory that arrived last."""
+    key: str | None = await db.scalar(select(records.c.key).order_by(records.c.id.desc()).limit(1))
+    return key
 
 
 async def newest_price(db: Connection, scope: str) -> StoredPrice | None:

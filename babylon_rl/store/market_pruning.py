@@ -11,6 +11,7 @@ from babylon_rl.store.folders import Content, folders_holding
 from babylon_rl.store.tables import (
     market_outcomes,
     markets,
+    perp_positions,
     positions,
     prediction_prices,
     stock_prices,
@@ -22,7 +23,7 @@ _MARKETS_AT_ONCE = 20
 
 
 async def prune_market_rows(store: Store, before: datetime) -> int:
-    """Delete older prices and outcomes, and all of each market that closed before this time.
+    """Delete older prices, perpetuals and outcomes, and each market that closed before then.
 
     Return how many rows went. A market that is open stays whole, and so does one with no date.
     """
@@ -45,7 +46,7 @@ async def prune_market_rows(store: Store, before: datetime) -> int:
             await _note_pruned(db, before)
     for scope in scopes:
         async with store.write() as db:
-            for time in (stock_prices.c.time, market_outcomes.c.hour):
+            for time in (stock_prices.c.time, perp_positions.c.closed_at, market_outcomes.c.hour):
                 older = delete(time.table).where(time.table.c.scope == scope, time < before)
                 pruned += (await db.execute(older)).rowcount
             if pruned:

@@ -85,6 +85,13 @@ async def resolved_among(db: Connection, ids: Iterable[str]) -> set[str]:
     return resolved
 
 
+async def last_resolved(db: Connection, scopes: Sequence[str], count: int) -> set[str]:
+    """Return the prediction markets whose results of YES or NO arrived last."""
+    has_result = markets.c.resolution.in_([Resolution.YES.value, Resolution.NO.value])
+    query = select(markets.c.market).where(markets.c.scope.in_(scopes), has_result)
+    return set(await db.scalars(query.order_by(markets.c.id.desc()).limit(count)))
+
+
 async def get_conflicts(db: Connection) -> dict[Subject, list[Claim]]:
     """Return each subject on which the stored rows disagree, with what they say."""
     return {

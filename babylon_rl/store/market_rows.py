@@ -109,6 +109,32 @@ class StoredPosition(MarketRow):
     shares: float
     average_price: float
     updated_at: datetime | None
+    pnl: float | None = None
+    """What the game paid, once it has."""
+
+
+class StoredPerpPosition(MarketRow):
+    """A position in a perpetual. Whose it is, is not kept."""
+
+    table = "perp_positions"
+
+    ticker: str
+    id: str
+    size: float
+    """Negative for a short."""
+    entry_price: float
+    opened_at: datetime
+    closed_at: datetime | None
+    pnl: float | None
+
+
+class StoredBasePrice(MarketRow):
+    """The price around which an organization's perpetual has its curve."""
+
+    table = "base_prices"
+
+    organization: str
+    price: float
 
 
 class StoredReserves(MarketRow):

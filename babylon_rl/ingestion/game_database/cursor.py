@@ -7,6 +7,9 @@ still running when the last read began, and each row's `xmin` says which transac
 No index serves that, so finding every row written since the cursor takes a scan of the whole table.
 A large table is therefore swept only once a day. In between, the game's own indexes lead to the
 recent rows.
+
+A cursor holds only while the role sees the same of the table. A column that is newly granted, or a
+row that a policy reveals, has no new `xmin`.
 """
 
 from collections.abc import Callable
@@ -32,6 +35,12 @@ _DESCRIBE = text("""
            c.oid::text || ' ' || pg_postmaster_start_time()::text AS identity,
            txid_snapshot_xmin(txid_current_snapshot()) AS horizon,
            pg_relation_size(c.oid) AS bytes,
+           row_security_active(c.oid) AND NOT coalesce((
+               SELECT bool_or(polpermissive AND shows_all) AND bool_and(polpermissive OR shows_all)
+               FROM pg_policy, LATERAL (SELECT pg_get_expr(polqual, polrelid) = 'true') q(shows_all)
+               WHERE polrelid = c.oid AND polcmd IN ('r', '*') AND EXISTS (
+                   SELECT FROM unnest(polroles) r WHERE r = 0 OR pg_has_role(r, 'USAGE'))
+           ), false) AS hides_rows,
            array(SELECT attname::text FROM pg_attribute
                  WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
                    AND has_column_privilege(c.oid, attnum, 'SELECT')) AS columns
@@ -53,6 +62,15 @@ class GameTable:
     bytes: int
     columns: list[str]
     """Those that the role may read."""
+    hides_rows: bool
+    """Whether row-level security may keep some of its rows from the role."""
+
+    @property
+    def hiding_warning(self) -> str | None:
+        """What to tell the user, if it hides rows."""
+        remedy = f'CREATE POLICY reading ON "{self.name}" FOR SELECT TO <role> USING (true)'
+        warning = f"Row-level security hides some or all of {self.label} from this role"
+        return f"{warning}. Run {remedy}, or give the role BYPASSRLS." if self.hides_rows else None
 
     @property
     def position(self) -> dict[str, Any]:
@@ -63,6 +81,7 @@ class GameTable:
         """Tell whether reading can go on from a stored cursor, which a restart or restore voids."""
         return (
             self.has_xmin
+            and not self.hides_rows
             and last.get("identity") == self.identity
             and 0 <= self.horizon - last["horizon"] < _XID_RANGE // 4
         )
@@ -96,15 +115,15 @@ def plan_read(
     """
     now = datetime.now(UTC)
     position = found.position | {"at": now.isoformat()}
-    swept = cursor.get("swept", {})
+    seen = {"columns": sorted(found.columns), "hides_rows": found.hides_rows}
+    swept = cursor["swept"] if cursor.get("seen") == seen else {}
     if swept and found.bytes > LARGE_TABLE_BYTES and now - _time_of(swept) < SWEEP_EVERY:
         recent = dated_since(_time_of(cursor["read"]) - _RECENT)
         if recent is not None:
             return ReadPlan(
                 [recent, *_new_since(found, cursor["read"])], cursor | {"read": position}
             )
-    # An earlier release kept a table of logs' one position as the whole cursor.
-    return ReadPlan(_new_since(found, swept or cursor), {"read": position, "swept": position})
+    return ReadPlan(_new_since(found, swept), {"read": position, "swept": position, "seen": seen})
 
 
 def _time_of(position: dict[str, Any]) -> datetime:

@@ -76,6 +76,8 @@ class LogReader:
         found = await find_log_table(self.server, name)
         if found is None:
             return False
+        if found.hiding_warning:
+            logger.warning(found.hiding_warning)
         rows = _as_clause(found)
         stamp = XMIN if found.has_xmin else func.md5(cast(literal_column("t"), Text))
         earliest = datetime.now(UTC).replace(tzinfo=None) - timedelta(hours=lookback_hours or 0)

@@ -48,12 +48,17 @@ async def check_database(url: str) -> str:
     for name in (TRAJECTORIES, OUTCOMES):
         if found := await find_log_table(server, name):
             async with server.transaction() as db:
-                await db.execute(select(table(name, column("id"), schema=found.schema)).limit(1))
-            readable.append(name)
-    readable += await usable_tables(server)
+                first = select(table(name, column("id"), schema=found.schema)).limit(1)
+                is_empty = await db.scalar(first) is None
+            if is_empty and name == TRAJECTORIES and found.hiding_warning:
+                raise SourceError(found.hiding_warning)
+            readable.append(found)
+    usable, _ = await usable_tables(server)
+    readable += usable.values()
     if not readable:
         raise _no_trajectories(server)
-    return f"{server.name} has {', '.join(readable)}."
+    names = (found.name + " (behind row-level security)" * found.hides_rows for found in readable)
+    return f"{server.name} has {', '.join(names)}."
 
 
 def _no_trajectories(server: Postgres) -> SourceError:

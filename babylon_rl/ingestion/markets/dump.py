@@ -28,7 +28,17 @@ _COLUMNS = {
         "shares": "shares",
         "avgPrice": "average_price",
         "updatedAt": "updated_at",
+        "pnl": "pnl",
     },
+    "PerpPosition": {
+        "id": "id",
+        "ticker": "ticker",
+        "entryPrice": "entry_price",
+        "openedAt": "opened_at",
+        "closedAt": "closed_at",
+        "realizedPnL": "pnl",
+    },
+    "OrganizationState": {"id": "organization", "basePrice": "price"},
     "PredictionPriceHistory": {
         "marketId": "market",
         "yesShares": "yes_reserve",
@@ -61,17 +71,27 @@ def as_dumps(rows: WindowRows, traded: TradingRows) -> dict[str, Iterable[Any]]:
     The newest price is included, since it shows up to what time prices are known.
     """
     newest = [rows.newest_price] if rows.newest_price else []
+    perps = rows.perpetuals
     return {
         "market_outcomes": (json.loads(decompress(row.payload)) for row in rows.outcomes),
         "Market": map(_market, rows.markets),
-        "Position": (_renamed("Position", row) for row in traded.positions),
+        "Position": (
+            _renamed("Position", row) | {"status": "active" if row.pnl is None else "resolved"}
+            for row in traded.positions
+        ),
+        "PerpPosition": (
+            _renamed("PerpPosition", row)
+            | {"side": "long" if row.size > 0 else "short", "size": abs(row.size)}
+            for row in perps.positions
+        ),
+        "OrganizationState": (_renamed("OrganizationState", row) for row in perps.base_prices),
         "PredictionPriceHistory": (
             _renamed("PredictionPriceHistory", row) for row in traded.trades
         ),
-        "StockPrice": (_renamed("StockPrice", row) for row in rows.prices + newest),
+        "StockPrice": (_renamed("StockPrice", row) for row in perps.prices + newest),
         "PerpMarketSnapshot": (
             {"ticker": ticker, "organizationId": organization}
-            for ticker, organization in rows.organizations.items()
+            for ticker, organization in perps.organizations.items()
         ),
     }
 

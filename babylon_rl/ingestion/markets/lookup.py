@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from operator import attrgetter
 from typing import TypeVar
 
@@ -13,13 +13,21 @@ from babylon_rl.ingestion.scopes import MarketScopes
 from babylon_rl.ingestion.values import EPOCH
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.store.database import Connection
-from babylon_rl.store.market_data import find_market_rows, has_positions, newest_price
+from babylon_rl.store.market_data import (
+    Span,
+    busiest_tickers,
+    find_market_rows,
+    has_rows,
+    newest_price,
+)
 from babylon_rl.store.market_results import outcomes_between
 from babylon_rl.store.market_rows import (
     MarketRow,
     ResultRow,
+    StoredBasePrice,
     StoredMarket,
     StoredOutcome,
+    StoredPerpPosition,
     StoredPosition,
     StoredPrice,
     StoredReserves,
@@ -30,6 +38,25 @@ from babylon_rl.store.market_rows import (
 M = TypeVar("M", bound=MarketRow)
 R = TypeVar("R", bound=ResultRow)
 
+_TELLING_TICKERS = 3
+"""How many of the busiest perpetuals are read to learn how a source fills, whichever are wanted."""
+
+
+@dataclass(frozen=True)
+class PerpRows:
+    """What is known of some perpetuals over a span of time."""
+
+    span: Span
+    organizations: dict[str, str]
+    """Each ticker's organization."""
+    prices: list[StoredPrice]
+    has_books: bool
+    """Whether the world has positions in any perpetual at all."""
+    busiest: Sequence[str]
+    """The tickers that were opened most."""
+    positions: list[StoredPerpPosition]
+    base_prices: list[StoredBasePrice]
+
 
 @dataclass(frozen=True)
 class WindowRows:
@@ -37,11 +64,7 @@ class WindowRows:
 
     outcomes: list[StoredOutcome]
     markets: list[StoredMarket]
-    has_pools: bool
-    """Whether the world has positions for any market at all."""
-    organizations: dict[str, str]
-    """Each ticker's organization."""
-    prices: list[StoredPrice]
+    perpetuals: PerpRows
     newest_price: StoredPrice | None
 
 
@@ -61,43 +84,71 @@ async def window_rows(
     horizon: timedelta,
 ) -> WindowRows:
     """Fetch what is known of the `wanted` markets, each with whether it is a prediction market."""
-    scopes = world.scopes
     ids = {market for market, is_prediction in wanted if is_prediction}
     tickers = {market for market, is_prediction in wanted if not is_prediction}
+    first, last = window.previous().start, window.end + horizon
+    return WindowRows(
+        outcomes=_applying(await outcomes_between(db, world.scopes, first, last), world),
+        markets=await market_rows(db, world, ids),
+        perpetuals=await perp_rows(db, world, tickers, reach(window)),
+        newest_price=await last_price(db, world),
+    )
 
-    outcomes = await outcomes_between(db, scopes, window.previous().start, window.end + horizon)
-    markets = await find_market_rows(db, StoredMarket, scopes, ids)
 
+async def market_rows(db: Connection, world: MarketScopes, ids: Set[str]) -> list[StoredMarket]:
+    """Fetch the row that applies to each of these prediction markets."""
+    return _applying(await find_market_rows(db, StoredMarket, world.scopes, ids), world)
+
+
+async def last_price(db: Connection, world: MarketScopes) -> StoredPrice | None:
+    """Fetch the world's latest stock price, of any organization."""
+    newest = [await newest_price(db, scope) for scope in world.scopes]
+    return max(filter(None, newest), key=lambda price: price.time, default=None)
+
+
+async def perp_rows(db: Connection, world: MarketScopes, wanted: Set[str], span: Span) -> PerpRows:
+    """Fetch the rows of the `wanted` perpetuals, and of the busiest few."""
+    scopes = world.scopes
+    has_books = bool(wanted) and await has_rows(db, StoredPerpPosition, scopes)
+    busiest = (await busiest_tickers(db, scopes, span))[:_TELLING_TICKERS] if has_books else ()
+    tickers = {*wanted, *busiest}
     ticker_rows = await find_market_rows(db, StoredTicker, scopes, tickers)
     ticker_rows.sort(key=lambda row: -row.rank)
     organizations = {row.ticker: row.organization for row in ticker_rows}
     listed = set(organizations.values())
-    prices = await find_market_rows(db, StoredPrice, scopes, listed, _reach(window))
-    newest = [await newest_price(db, scope) for scope in scopes]
-
-    return WindowRows(
-        outcomes=_applying(outcomes, world),
-        markets=_applying(markets, world),
-        has_pools=await has_positions(db, scopes),
+    prices = await find_market_rows(db, StoredPrice, scopes, listed, span)
+    positions = await find_market_rows(db, StoredPerpPosition, scopes, tickers, span)
+    bases = await find_market_rows(db, StoredBasePrice, scopes, listed)
+    return PerpRows(
+        span=span,
         organizations=organizations,
         prices=_last_of_each(prices, "organization", "time"),
-        newest_price=max(filter(None, newest), key=lambda price: price.time, default=None),
+        has_books=has_books,
+        busiest=busiest,
+        positions=_last_of_each(positions, "ticker", "id"),
+        base_prices=_last_of_each(bases, "organization"),
     )
+
+
+async def position_rows(
+    db: Connection, world: MarketScopes, ids: Collection[str]
+) -> list[StoredPosition]:
+    """Fetch the positions in these prediction markets."""
+    positions = await find_market_rows(db, StoredPosition, world.scopes, ids)
+    positions.sort(key=lambda row: (row.updated_at or EPOCH, row.pnl is not None))
+    return _last_of_each(positions, "market", "id")
 
 
 async def trading_rows(
     db: Connection, world: MarketScopes, ids: Collection[str], window: Window
 ) -> TradingRows:
     """Fetch the positions in these prediction markets, and their trades around a window."""
-    positions = await find_market_rows(db, StoredPosition, world.scopes, ids)
-    positions.sort(key=lambda row: row.updated_at or EPOCH)
-    trades = await find_market_rows(db, StoredReserves, world.scopes, ids, _reach(window))
-    return TradingRows(
-        _last_of_each(positions, "market", "id"), _last_of_each(trades, "market", "time")
-    )
+    trades = await find_market_rows(db, StoredReserves, world.scopes, ids, reach(window))
+    return TradingRows(await position_rows(db, world, ids), _last_of_each(trades, "market", "time"))
 
 
-def _reach(window: Window) -> tuple[datetime, datetime]:
+def reach(window: Window) -> Span:
+    """Return the span of time whose prices and trades can bear on a window."""
     return window.start - PRICE_REACH, window.end + PRICE_REACH
 
 

@@ -12,13 +12,11 @@ _UNUSED_MARKS = [
     ("Question", {"questionnumber"}),
     ("Question", {"resolvedoutcome"}),
     ("Question", {"text", "outcome"}),
-    ("PerpPosition", {"ticker", "entryprice"}),
     ("AgentTrade", {"agentuserid", "markettype"}),
     ("NPCTrade", {"npcactorid", "markettype"}),
 ]
 UNUSED_TABLES = {name for name, _ in _UNUSED_MARKS} | {
     "BalanceTransaction",
-    "OrganizationState",
     "PoolPosition",
     "Post",
     "TradingFee",

@@ -3,7 +3,7 @@
 from datetime import datetime
 from enum import IntEnum
 from hashlib import sha256
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, PlainValidator
 
@@ -23,7 +23,9 @@ from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.values import fold, to_number, to_time
 from babylon_rl.store.market_rows import (
     MarketRow,
+    StoredBasePrice,
     StoredMarket,
+    StoredPerpPosition,
     StoredPosition,
     StoredPrice,
     StoredReserves,
@@ -139,11 +141,13 @@ class Position(GameRow):
     shares: NotNegative
     avg_price: NotNegative
     status: LaxName = None
+    pnl: Number = None
     updated_at: Time = None
 
     def store_rows(self) -> list[MarketRow]:
-        """Return the position. One that has been sold holds no shares."""
-        is_sold = (self.status or "").lower() == "closed"
+        """Return the position. A sold one holds no shares, and an open one's `pnl` says nothing."""
+        status = (self.status or "").lower()
+        is_sold, is_paid = status == "closed", status != "active" if status else bool(self.pnl)
         position = StoredPosition(
             market=self.market_id.upper(),
             id=self.id or f"{self.user_id} {self.side} {is_sold}",
@@ -152,8 +156,51 @@ class Position(GameRow):
             shares=0.0 if is_sold else self.shares,
             average_price=self.avg_price,
             updated_at=self.updated_at,
+            pnl=self.pnl if is_paid else None,
         )
         return [position]
+
+
+class PerpPosition(GameRow):
+    """One player's position in a perpetual."""
+
+    marks = frozenset({"ticker", "entryprice"})
+
+    id: MarketId = None
+    ticker: Key
+    side: Annotated[Literal["long", "short"], BeforeValidator(lambda side: str(side).lower())]
+    size: NotNegative
+    entry_price: Positive
+    opened_at: GivenTime
+    closed_at: Time = None
+    realized_pnl: Number = None
+
+    def store_rows(self) -> list[MarketRow]:
+        """Return the position, unless it has no size."""
+        position = StoredPerpPosition(
+            ticker=self.ticker.upper(),
+            id=self.id or f"{self.opened_at.isoformat()} {self.side}",
+            size=self.size if self.side == "long" else -self.size,
+            entry_price=self.entry_price,
+            opened_at=self.opened_at,
+            closed_at=self.closed_at,
+            pnl=self.realized_pnl,
+        )
+        return [position] if self.size else []
+
+
+class OrganizationState(GameRow):
+    """An organization's state in the running game."""
+
+    marks = frozenset({"id", "baseprice"})
+
+    id: Key
+    base_price: Number
+
+    def store_rows(self) -> list[MarketRow]:
+        """Return its base price, if it has one."""
+        price = self.base_price
+        return [StoredBasePrice(organization=self.id, price=price)] if price and price > 0 else []
 
 
 class PredictionPriceHistory(GameRow):
@@ -240,6 +287,8 @@ TABLES: dict[str, type[GameRow]] = {
         Position,
         PredictionPriceHistory,
         StockPrice,
+        PerpPosition,
+        OrganizationState,
         PerpMarketSnapshot,
         Organization,
     )

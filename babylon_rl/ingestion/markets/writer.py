@@ -14,8 +14,10 @@ from babylon_rl.store.market_results import resolved_among
 from babylon_rl.store.market_rows import (
     MarketRow,
     ResultRow,
+    StoredBasePrice,
     StoredMarket,
     StoredOutcome,
+    StoredPerpPosition,
     StoredPosition,
     StoredPrice,
     StoredReserves,
@@ -40,30 +42,30 @@ async def write_market_rows(
         if results := _of_kind(rows, kind):
             counts[kind.table] = await add_results(db, kind, results)
 
-    positions = await save_market_rows(db, StoredPosition, _of_kind(rows, StoredPosition))
-    reserves = await save_market_rows(db, StoredReserves, _of_kind(rows, StoredReserves))
-    prices = await _save_prices(db, _of_kind(rows, StoredPrice))
-    tickers = await save_market_rows(db, StoredTicker, _of_kind(rows, StoredTicker))
-    counts.update(row.table for row in (*positions, *reserves, *prices, *tickers))
+    async def save(kind: type[R]) -> list[R]:
+        changed = await save_market_rows(db, kind, _of_kind(rows, kind))
+        counts[kind.table] = len(changed)
+        return changed
 
     # An open market's pool pays nobody yet, and its resolution will be a change of its own.
-    traded = {row.market for row in positions} | {row.market for row in reserves}
+    traded = {row.market for row in await save(StoredPosition)}
+    traded |= {row.market for row in await save(StoredReserves)}
     changes = [MarketChange(market, True) for market in await resolved_among(db, traded)]
-    changes += [MarketChange(row.ticker, False) for row in tickers]
+    changes += [MarketChange(row.ticker, False) for row in await save(StoredTicker)]
+    if await save(StoredBasePrice):
+        changes.append(MarketChange(None, False))
+
+    priced = {row.scope for row in _of_kind(rows, StoredPrice)}
+    newest_before = [await newest_price(db, scope) for scope in priced]
+    times = [price.time for price in await save(StoredPrice)]
+    if times:  # Perpetuals from before a gap in the prices have waited to learn that it is a gap.
+        times += [price.time for price in newest_before if price]
+    for held in await save(StoredPerpPosition):
+        times += [held.opened_at, held.closed_at or held.opened_at]
+    hours = {time.replace(minute=0, second=0, microsecond=0) for time in times}
+    changes += [MarketChange(None, False, hour, hour) for hour in hours]
     await queue_changes(db, changes)
     return +counts
-
-
-async def _save_prices(db: Connection, prices: Sequence[StoredPrice]) -> list[StoredPrice]:
-    """Store stock prices, queue the hours that they bear on, and return those that changed."""
-    newest_before = [await newest_price(db, scope) for scope in {price.scope for price in prices}]
-    changed = await save_market_rows(db, StoredPrice, prices)
-    if changed:
-        # Perpetuals from before a gap in the prices have waited to learn that it is a gap.
-        times = [price.time for price in (*changed, *newest_before) if price]
-        hours = {time.replace(minute=0, second=0, microsecond=0) for time in times}
-        await queue_changes(db, (MarketChange(None, False, hour, hour) for hour in hours))
-    return changed
 
 
 def _of_kind(rows: Sequence[MarketRow], kind: type[R]) -> list[R]:

@@ -1,0 +1,258 @@
+"""The game's books in the store: checking a source's newest, and saying what was found."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import NamedTuple
+
+from babylon_rl.game.books import (
+    Mismatch,
+    PerpBooks,
+    PerpPosition,
+    check_fills,
+    check_payouts,
+    lacks_positions,
+    open_positions_over_time,
+    paid_positions,
+    prices_return,
+)
+from babylon_rl.game.history import PerpRecord, Prices, Resolution
+from babylon_rl.game.markets import PoolPosition, Reserves
+from babylon_rl.game.payouts import Payout
+from babylon_rl.ingestion.markets import lookup
+from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
+from babylon_rl.settings import GameRules
+from babylon_rl.store import market_data
+from babylon_rl.store.cursors import read_cursor
+from babylon_rl.store.database import Connection, pages
+from babylon_rl.store.market_results import last_resolved
+from babylon_rl.store.market_rows import StoredMarket, StoredPerpPosition, StoredPosition
+
+UNREAD_TABLES = "unread tables"
+"""After a database's scope, it names the cursor that says which tables were not read whole."""
+
+_REPORTED_MARKETS = 100
+_REPORTED_HOURS = 6
+_MARKETS_AT_ONCE = 10
+_PAYOUTS = {
+    Payout.POOL: "winners split the pool",
+    Payout.REDEEM: "a winning share redeems for 1",
+    Payout.SHARE: "a right share bought at the quote pays 1",
+}
+_FILLS = {"curve": "opened on the curve", "quote": "opened at the quote"}
+_CAUSES = {
+    Mismatch.MISSING_POSITIONS: "most likely lack positions (a dump cut short, or rows that are "
+    "deleted or hidden), unless the game has a new payout rule",
+    Mismatch.OTHER_RESULT: "have losers who did not lose their stake (a wrong result in Market, or "
+    "a fee above rules.prediction_fee)",
+}
+
+
+class MarketCheck(NamedTuple):
+    """What one resolved market's rows show by themselves."""
+
+    finding: Payout | Mismatch | None
+    """None where its books do not tell, as when it has no winner."""
+    has_books: bool
+    looks_short: bool
+    """Whether its positions fail to explain its last quote."""
+
+
+@dataclass(frozen=True)
+class PayoutCheck:
+    """What some of a source's resolved markets show together."""
+
+    markets: Sequence[MarketCheck]
+
+    @cached_property
+    def rule(self) -> Payout | None:
+        """The rule that most of them show, if any shows one."""
+        shown = Counter(m.finding for m in self.markets if isinstance(m.finding, Payout))
+        return max(sorted(shown), key=shown.__getitem__, default=None)
+
+    def verdict(self, market: MarketCheck) -> Payout | Mismatch:
+        """Return the rule that a market of this source is paid by, or why there is none."""
+        if market.finding:
+            return market.finding
+        if market.looks_short and self._quotes_tell:
+            return Mismatch.MISSING_POSITIONS
+        return self.rule or Payout.POOL
+
+    @cached_property
+    def _quotes_tell(self) -> bool:
+        """Whether whole pools explain their last quotes here, as they do if markets open at 50%."""
+        whole = [market.looks_short for market in self.markets if market.finding is Payout.POOL]
+        return len(whole) >= 5 and sum(whole) <= 0.1 * len(whole)
+
+
+def check_market(
+    market: StoredMarket, positions: Sequence[PoolPosition], rules: GameRules
+) -> MarketCheck:
+    """Work out again what each position in a resolved market was paid."""
+    return MarketCheck(
+        check_payouts(positions, market.resolution is Resolution.YES, rules.prediction_fee),
+        any(held.shares and held.pnl is not None for held in positions),
+        lacks_positions(positions, last_reserves(market)),
+    )
+
+
+async def check_recent_markets(
+    db: Connection, world: MarketScopes, rules: GameRules, count: int
+) -> PayoutCheck:
+    """Check the books of the markets whose results arrived last."""
+    recent = await lookup.market_rows(db, world, await last_resolved(db, world.scopes, count))
+    resolved = [market for market in recent if market.resolution in (Resolution.YES, Resolution.NO)]
+    checks = []
+    for page in pages(resolved, _MARKETS_AT_ONCE):
+        held = pool_positions(await lookup.position_rows(db, world, [row.market for row in page]))
+        checks += [check_market(market, held.get(market.market, ()), rules) for market in page]
+    return PayoutCheck(checks)
+
+
+def pool_positions(rows: Iterable[StoredPosition]) -> dict[str, Sequence[PoolPosition]]:
+    """Return the positions in each market's pool."""
+    by_market = defaultdict[str, list[PoolPosition]](list)
+    for row in rows:
+        position = PoolPosition(row.user, row.yes, row.shares, row.average_price, row.pnl)
+        by_market[row.market].append(position)
+    return {market: paid_positions(positions) for market, positions in by_market.items()}
+
+
+def last_reserves(market: StoredMarket) -> Reserves | None:
+    """Return the reserves in a market's own row, if it has them."""
+    if market.yes_reserve and market.no_reserve:
+        return Reserves(market.yes_reserve, market.no_reserve)
+    return None
+
+
+def prices_by_ticker(rows: lookup.PerpRows) -> dict[str, Prices]:
+    """Return the prices of each perpetual that has some."""
+    prices = defaultdict[str, list[tuple[datetime, float]]](list)
+    for price in rows.prices:
+        prices[price.organization].append((price.time, price.price))
+    return {ticker: prices[name] for ticker, name in rows.organizations.items() if name in prices}
+
+
+def perp_books(rows: lookup.PerpRows) -> dict[str, PerpBooks]:
+    """Return each perpetual's books, by its ticker."""
+    prices, bases = (
+        prices_by_ticker(rows),
+        {row.organization: row.price for row in rows.base_prices},
+    )
+    positions = defaultdict[str, list[PerpPosition]](list)
+    for row in rows.positions:
+        position = PerpPosition(row.size, row.entry_price, row.opened_at, row.closed_at, row.pnl)
+        positions[row.ticker].append(position)
+    return {
+        ticker: PerpBooks(
+            PerpRecord(bases.get(organization), open_positions_over_time(positions[ticker])),
+            positions[ticker],
+            prices.get(ticker, ()),
+        )
+        for ticker, organization in rows.organizations.items()
+    }
+
+
+@dataclass
+class Books:
+    """Which rules a source's trades are paid by, and how well its books bear them out."""
+
+    payout: Payout = Payout.SHARE
+    markets: int = 0
+    """How many recently resolved markets have books."""
+    markets_reconciled: int = 0
+    perp_fill: str = "quote"
+    fills: int = 0
+    """How many perpetuals were opened or closed in the last few hours."""
+    fills_reconciled: int = 0
+    sentences: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        """All of it in words, without the warnings."""
+        return " ".join(self.sentences)
+
+
+async def read_books(db: Connection, rules: GameRules) -> Books:
+    """Check the newest books of the source whose logs arrived last.
+
+    It reads a fixed number of markets and hours, however long the history is.
+    """
+    key = await market_data.newest_key(db)
+    world = (await worlds_of(db, [key])).get(key) if key else None
+    world, books = world or MarketScopes(()), Books()
+    for scope in world.scopes:
+        books.warnings += (await read_cursor(db, scope + UNREAD_TABLES)).get("warnings", [])
+    await _add_bets(books, db, world, rules)
+    await _add_perpetuals(books, db, world, rules)
+    return books
+
+
+async def _add_bets(books: Books, db: Connection, world: MarketScopes, rules: GameRules) -> None:
+    has_pools = await market_data.has_rows(db, StoredPosition, world.scopes)
+    check = await check_recent_markets(db, world, rules, _REPORTED_MARKETS if has_pools else 0)
+    books.payout = (check.rule or Payout.POOL) if rules.payout == "auto" else Payout(rules.payout)
+    if books.payout is Payout.POOL and not has_pools:
+        books.payout = Payout.SHARE
+    verdicts = Counter(
+        verdict
+        for market in check.markets
+        if isinstance(verdict := check.verdict(market), Mismatch) or market.has_books
+    )
+    faults = {cause: count for cause, count in verdicts.items() if isinstance(cause, Mismatch)}
+    books.markets = verdicts.total()
+    books.markets_reconciled = books.markets - sum(faults.values())
+    if books.markets:
+        share = books.markets_reconciled / books.markets
+        found = f"{share:.0%} of the last {books.markets:,} resolved markets with books reconcile"
+    else:
+        found = "There is no Position.pnl to check that by" if has_pools else "There is no Position"
+    is_set = "" if rules.payout == "auto" else f", with rules.payout={rules.payout}"
+    books.sentences.append(f"Bets: {_PAYOUTS[books.payout]}{is_set}. {found}.")
+    if faults and books.payout is not Payout.SHARE:
+        causes = "; ".join(f"{count:,} {_CAUSES[cause]}" for cause, count in faults.items())
+        books.warnings.append(f"Markets whose books fit no payout rule pay nothing: {causes}.")
+    if check.rule and check.rule is not books.payout:
+        books.warnings.append(
+            f"rules.payout is {rules.payout}, but the game's books show that "
+            f"{_PAYOUTS[check.rule]}. Set it to auto to pay what the game pays."
+        )
+
+
+async def _add_perpetuals(
+    books: Books, db: Connection, world: MarketScopes, rules: GameRules
+) -> None:
+    if (newest := await lookup.last_price(db, world)) is None:
+        return
+    span = (newest.time - timedelta(hours=_REPORTED_HOURS), newest.time)
+    traded = await market_data.busiest_tickers(db, world.scopes, span)
+    rows = await lookup.perp_rows(db, world, set(traded), span)
+    perpetuals = perp_books(rows).values()
+    check = check_fills(perpetuals, span)
+    rule = check.rule if rules.perp_fill == "auto" else rules.perp_fill
+    has_books = await market_data.has_rows(db, StoredPerpPosition, world.scopes)
+    books.perp_fill = rule if has_books else "quote"
+    books.fills, books.fills_reconciled = check.fills, check.reproduced(rule)
+    is_set = "" if rules.perp_fill == "auto" else f", with rules.perp_fill={rule}"
+    sentence = f"Perpetuals: {_FILLS[books.perp_fill]}{is_set}. "
+    if not check.fills:
+        books.sentences.append(f"{sentence}There is no recent PerpPosition to check that by.")
+        return
+    found = (
+        f"{books.fills_reconciled / check.fills:.0%} of the last {check.fills:,} fills reconcile"
+    )
+    if rule == "curve":
+        returns = "go" if prices_return(perpetuals) else "are not seen to go"
+        found += f", and prices {returns} back after a trade resets them"
+    books.sentences.append(f"{sentence}{found}.")
+    if off := sum(not check_fills([one], span).adds_up(rule) for one in perpetuals):
+        outcome = "pay nothing" if rules.perp_fill == "auto" else "are paid all the same"
+        cause = "PerpPosition or StockPrice lacks rows or has times that are not UTC"
+        cause = cause if rows.base_prices else "OrganizationState is missing"
+        books.warnings.append(
+            f"{off:,} of {len(perpetuals):,} perpetuals have fills that do not reconcile, and "
+            f"{outcome}. Most likely {cause}, unless the game has a new rule."
+        )
