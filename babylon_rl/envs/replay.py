@@ -87,7 +87,10 @@ class ReplayEnv:
     def markets_traded(self) -> set[tuple[str, bool]]:
         """The markets whose history is needed to pay the logged reply."""
         trades = filter(None, (self.call.trade, self._logged_trade))
-        return {(trade.market.upper(), trade.side.is_prediction) for trade in trades}
+        traded = {(trade.market.upper(), trade.side.is_prediction) for trade in trades}
+        if all(is_prediction for _, is_prediction in traded):
+            return traded
+        return traded | {market for market in self.call.markets if not market[1]}
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
         """List the trades that the game would have carried out at these stakes."""
@@ -347,12 +350,22 @@ class ReplayEnv:
         outcome = self.perp_outcome(trade)
         if outcome is None or call.hour is None:
             return self._unknown(MissingFact.PRICE, min(self.options.horizon, _PRICE_DELAY))
-        if call.time and self.history.contradicts(ticker, outcome.quote, call.time):
+        if self._is_out_of_time or self._is_stale(ticker, outcome.quote):
             return _never(MissingFact.TRUE_QUOTE)
         if not self._perpetual(ticker).adds_up:
             return _never(MissingFact.BOOKS)
         profit = payouts.perp_profit(trade, holding, outcome, call.rules)
         return Settlement(TradeState.SETTLED, profit, self._cluster(perpetuals_of(call.hour)))
+
+    def _is_stale(self, ticker: str, quote: float) -> bool:
+        return bool(self.call.time and self.history.contradicts(ticker, quote, self.call.time))
+
+    @cached_property
+    def _is_out_of_time(self) -> bool:
+        """Whether most perpetuals' quotes are stale, so that the others may be right by chance."""
+        shown = [quote for quote in self.call.board.quotes if not quote.is_prediction]
+        stale = sum(self._is_stale(quote.market.upper(), quote.price) for quote in shown)
+        return 2 * stale > len(shown)
 
     def _perpetual(self, ticker: str) -> PerpRecord:
         return self.history.perpetuals.get(ticker.upper(), _NO_BOOKS)

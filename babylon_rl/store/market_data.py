@@ -75,7 +75,7 @@ async def count_positions_where_unpaid(db: Connection, scope: str) -> dict[str, 
     held = positions.c
     unpaid = select(held.market).where(held.scope == scope, held.pnl.is_(None), held.shares > 0)
     query = select(held.market, func.count()).where(held.scope == scope, held.market.in_(unpaid))
-    return dict((await db.execute(query.group_by(held.market))).tuples().all())
+    return {row[0]: row[1] for row in await db.execute(query.group_by(held.market))}
 
 
 async def delete_unpaid_positions(db: Connection, scope: str, market: str, kept: Set[str]) -> int:

@@ -100,7 +100,7 @@ def test_cut_down_to_the_rows_that_it_needs_it_pays_every_action_alike(first_tra
     replies = [Reply(write_reply(trade)) for trade in env.actions([10, 100])]
     cut_down = env.cut_down()
     assert list(map(cut_down.pay, replies)) == list(map(env.pay, replies))
-    assert len(cut_down.history.markets["31"].trades) == 1
+    assert len(cut_down.history.markets["31"].trades) < len(trades)
     assert set(cut_down.history.markets["31"].positions or ()) <= {OWN_POSITION}
 
 

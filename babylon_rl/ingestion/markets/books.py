@@ -36,6 +36,8 @@ UNREAD_TABLES = "unread tables"
 _REPORTED_MARKETS = 100
 _REPORTED_HOURS = 6
 _MARKETS_AT_ONCE = 10
+_FEW = 0.1
+"""The share of a source's markets that may be off without casting doubt on the others."""
 _PAYOUTS = {
     Payout.POOL: "winners split the pool",
     Payout.REDEEM: "a winning share redeems for 1",
@@ -76,15 +78,22 @@ class PayoutCheck:
         """Return the rule that a market of this source is paid by, or why there is none."""
         if market.finding:
             return market.finding
-        if market.looks_short and self._quotes_tell:
+        if self._lacks_rows or (market.looks_short and self._quotes_tell):
             return Mismatch.MISSING_POSITIONS
         return self.rule or Payout.POOL
+
+    @cached_property
+    def _lacks_rows(self) -> bool:
+        """Whether so many pools lack positions that one which cannot be checked may do so too."""
+        findings = [market.finding for market in self.markets if market.finding]
+        short = findings.count(Mismatch.MISSING_POSITIONS)
+        return self.rule is not Payout.REDEEM and short > _FEW * len(findings)
 
     @cached_property
     def _quotes_tell(self) -> bool:
         """Whether whole pools explain their last quotes here, as they do if markets open at 50%."""
         whole = [market.looks_short for market in self.markets if market.finding is Payout.POOL]
-        return len(whole) >= 5 and sum(whole) <= 0.1 * len(whole)
+        return len(whole) >= 5 and sum(whole) <= _FEW * len(whole)
 
 
 def check_market(
