@@ -14,7 +14,7 @@ from babylon_rl.envs.env import listed_actions, read_decision
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Trade
-from babylon_rl.game.board import Holding, has_unread_markets
+from babylon_rl.game.board import Holding, Unpriced
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import BetResult, Decision, MissingFact, Settlement, TradeState
 from babylon_rl.game.history import (
@@ -72,11 +72,15 @@ class ReplayEnv:
         return self.call.prompt
 
     @property
+    def unpriced(self) -> Unpriced | None:
+        """Why the prompt cannot be replayed, if it cannot. A user's parser reads any layout."""
+        cause = self.call.board.unpriced
+        return None if self.options.quote_parser and cause is Unpriced.UNREADABLE else cause
+
+    @property
     def has_quotes(self) -> bool:
-        """Whether every list of markets in the prompt is in a layout that can be read."""
-        if self.options.quote_parser:
-            return True
-        return bool(self.call.board.quotes) and not has_unread_markets(self.prompt.user)
+        """Whether the prompt shows its markets, in a layout that can be read."""
+        return self.unpriced is None
 
     @cached_property
     def logged(self) -> Decision:
@@ -189,6 +193,8 @@ class ReplayEnv:
     def _settle(self, trade: Trade) -> Settlement | Refusal:
         price = self._price(trade)
         if price is None:
+            if self.unpriced is Unpriced.DROPPED:
+                return _never(MissingFact.DROPPED)
             is_unlisted = self.options.quote_parser and trade != self.call.trade
             if is_unlisted and trade.side.opens:
                 return Refusal.UNKNOWN_MARKET

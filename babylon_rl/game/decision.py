@@ -29,6 +29,8 @@ class MissingFact(StrEnum):
     OUTCOME = "no_outcome"
     PRICE = "no_price"
     HOLDING = "no_holding"
+    DROPPED = "markets_dropped"
+    """The game left the markets out of the prompt."""
     RESERVES = "no_reserves"
     BOOKS = "books_differ"
     """The market's books fit no rule."""

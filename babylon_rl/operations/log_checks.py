@@ -7,9 +7,9 @@ from collections import Counter
 from math import ceil
 
 from babylon_rl.errors import SourceError
-from babylon_rl.evaluation.causes import UNREADABLE_PROMPT
-from babylon_rl.game.causes import describe, fit_warning
-from babylon_rl.game.decision import TradeState
+from babylon_rl.game.board import Unpriced
+from babylon_rl.game.causes import describe
+from babylon_rl.game.decision import MissingFact, TradeState
 from babylon_rl.ingestion.refusals import Code
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.operations.log_sample import LogSample
@@ -46,18 +46,24 @@ def check_readable(sample: LogSample) -> str | None:
     refused = Counter[str](env.logged.refusal for env in decisions if env.logged.refusal)
     if refused.total():
         lines.append(f"Not carried out: {describe(refused)}.")
-    if unread := sum(not env.has_quotes for env in decisions):
-        causes = describe({UNREADABLE_PROMPT: unread})
-        lines.append(f"Not replayed: {causes}. If they show markets, set rewards.quote_parser.")
-    elif decisions:
-        lines.append("The markets in every prompt can be read.")
+    dropped = [env for env in decisions if env.unpriced is Unpriced.DROPPED]
+    if lost := sum(not env.logged.is_readable for env in dropped):
+        lines.append(f"{lost:,} of the unreadable ones answer a prompt that the game had cut.")
+    unpriced = Counter[str](env.unpriced for env in decisions if env.unpriced)
+    lines.append(f"Not replayed: {describe(unpriced)}." if unpriced else "Every prompt is read.")
+    if unpriced[Unpriced.UNREADABLE]:
+        lines.append("If the unread prompts show markets, set rewards.quote_parser.")
     return _unless_failed(lines, failed=2 * readable < replies)
 
 
 def check_books(sample: LogSample) -> str:
     """Say which rules apply, what share of the game's books they reproduce, and why not more."""
     books = sample.books
-    return _unless_failed([books.summary, *books.warnings], failed=bool(books.warnings))
+    are_most_off = (
+        2 * books.markets_reconciled < books.markets or 2 * books.fills_reconciled < books.fills
+    )
+    lines = [books.summary, *books.warnings]
+    return _unless_failed(lines, failed=are_most_off or not books.is_read_whole)
 
 
 def check_settled(sample: LogSample) -> str | None:
@@ -86,8 +92,16 @@ def check_settled(sample: LogSample) -> str | None:
         )
         if causes:
             lines.append(f"{label}: {describe(causes)}.")
-    if states[TradeState.UNSETTLED]:
-        lines.append("Check that Market, Position and StockPrice cover these hours.")
+    never = {one.unknown for one in settlements if one.state is TradeState.UNSETTLED}
+    if MissingFact.OUTCOME in never:
+        lines.append("Check that Market covers these hours.")
+    if MissingFact.PRICE in never:
+        until = max(filter(None, (env.history.priced_until for env in trades)), default=None)
+        lines.append(
+            f"StockPrice ends at {until:%Y-%m-%d %H:%M} UTC."
+            if until
+            else "There is no StockPrice."
+        )
     return _unless_failed(lines, failed=2 * states[TradeState.UNSETTLED] > len(trades))
 
 
@@ -106,7 +120,8 @@ def check_fit(sample: LogSample, settings: TrainingSettings) -> str | None:
     lines = [f"{kept / total:.0%} of {total:,} samples would fit {limit:,} tokens."]
     if sampler.view.layout:
         lines.append("A model trained on them would have a prompt view.")
-    lines.append(fit_warning(sampler.causes, total) or "")
+    if causes := describe(sampler.causes):
+        lines.append(f"Not kept whole: {causes}. A higher training.max_sample_tokens keeps more.")
     return _unless_failed(lines, failed=2 * kept < total)
 
 

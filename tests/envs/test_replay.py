@@ -255,4 +255,4 @@ def test_it_lists_every_action_that_the_prompt_allows():
     assert listed[0] is None
     assert Trade("31", Side.BUY_YES, 2000) not in listed
     assert {Trade("55", Side.SELL_YES), Trade("BOLT", Side.CLOSE_POSITION)} < set(listed)
-    assert len(listed) == 1 + 4 * 2 * 2 - 2 + 2
+    assert len(listed) == 15

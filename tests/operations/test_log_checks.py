@@ -17,7 +17,7 @@ from tests import game_database, records
 
 @pytest.fixture(scope="module")
 def played():
-    return play(LiveOptions(hours=12, agents=4, decisions=600, fallback_share=0.05))
+    return play(LiveOptions.headlines(hours=12, agents=4, decisions=600, fallback_share=0.05))
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_database_without_market_tables_fails_and_names_them(doctor, game):
 
 
 def test_samples_that_cannot_fit_are_told_by_cause(doctor, logs):
-    write_folder(play(LiveOptions(prompts="full", hours=2, agents=2, decisions=8)), logs)
+    write_folder(play(LiveOptions.headlines(prompts="full", hours=2, agents=2, decisions=8)), logs)
     found = doctor(logs, "--set=training.max_sample_tokens=1500", code=1)
     assert "markets, positions and balance would have been cut" in found["logs fit"]["detail"]
 

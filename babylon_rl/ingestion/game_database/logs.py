@@ -46,7 +46,8 @@ OUTCOMES = "market_outcomes"
 _IDS_AT_ONCE = 5000
 _ROWS_AT_ONCE = 100
 """A live row is 100 KB."""
-_TIME_TO_RESOLVE = timedelta(hours=3)
+_SAMPLED_TIME = timedelta(hours=6)
+"""Long enough for most of a sample's trades to have settled."""
 
 
 async def find_log_table(server: Postgres, name: str) -> GameTable | None:
@@ -106,7 +107,7 @@ class LogReader:
         return True
 
     async def sample_trajectories(self, count: int) -> None:
-        """Read `count` trajectories: half old enough to have settled, and the rest the newest."""
+        """Read `count` trajectories, spread over the log's last hours, or else its newest."""
         found = await describe(self.server, TRAJECTORIES)
         if found is None:
             return
@@ -117,9 +118,9 @@ class LogReader:
             newest = (await db.execute(listing.limit(count))).all()
             if not newest:
                 return
-            earlier = listing.where(started <= newest[0].startTime - _TIME_TO_RESOLVE)
-            older = (await db.execute(earlier.limit(count // 2))).all()
-        ids = list(dict.fromkeys(row.id for row in [*older, *newest]))[:count]
+            recent = listing.where(started >= newest[0].startTime - _SAMPLED_TIME)
+            listed = max(newest, (await db.execute(recent)).all(), key=len)
+        ids = {listed[place * len(listed) // count].id for place in range(count)}
         await self._copy(found, {row_id: Input(f"{found.label}/{row_id}", "") for row_id in ids})
 
     async def _read_listed(

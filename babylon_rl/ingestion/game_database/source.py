@@ -1,6 +1,6 @@
 """The game's database as a source: reading it, sampling it, and checking that it can be read."""
 
-from sqlalchemy import column, select, table
+from sqlalchemy import select, table
 
 from babylon_rl.errors import SourceError
 from babylon_rl.ingestion.examine import Examiner
@@ -44,21 +44,22 @@ async def sample_database(url: str, writer: IngestWriter, examiner: Examiner, co
 async def check_database(url: str) -> str:
     """Say which tables can be read. It raises what an ingest would, and takes nothing in."""
     server = Postgres(url, "DATABASE_URL")
-    readable = []
-    for name in (TRAJECTORIES, OUTCOMES):
-        if found := await find_log_table(server, name):
-            async with server.transaction() as db:
-                first = select(table(name, column("id"), schema=found.schema)).limit(1)
-                is_empty = await db.scalar(first) is None
-            if is_empty and name == TRAJECTORIES and found.hiding_warning:
-                raise SourceError(found.hiding_warning)
-            readable.append(found)
-    usable, _ = await usable_tables(server)
-    readable += usable.values()
-    if not readable:
+    logs = [await find_log_table(server, name) for name in (TRAJECTORIES, OUTCOMES)]
+    markets, _ = await usable_tables(server)
+    with_rows, without = [], []
+    for found in filter(None, [*logs, *markets.values()]):
+        async with server.transaction() as db:
+            has_rows = await db.scalar(
+                select(1).select_from(table(found.name, schema=found.schema)).limit(1)
+            )
+        if not has_rows and found.name == TRAJECTORIES and found.hiding_warning:
+            raise SourceError(found.hiding_warning)
+        name = f"{found.name} (behind row-level security)" if found.hides_rows else found.name
+        (with_rows if has_rows else without).append(name)
+    if not (with_rows or without):
         raise _no_trajectories(server)
-    names = (found.name + " (behind row-level security)" * found.hides_rows for found in readable)
-    return f"{server.name} has {', '.join(names)}."
+    empty = f" It shows no rows in {', '.join(without)}." if without else ""
+    return f"{server.name} has {', '.join(with_rows) or 'no rows yet'}.{empty}"
 
 
 def _no_trajectories(server: Postgres) -> SourceError:

@@ -178,6 +178,8 @@ class Books:
     fills_reconciled: int = 0
     sentences: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    is_read_whole: bool = True
+    """Whether the role may read every row of the game's market tables."""
 
     @property
     def summary(self) -> str:
@@ -195,6 +197,7 @@ async def read_books(db: Connection, rules: GameRules) -> Books:
     world, books = world or MarketScopes(()), Books()
     for scope in world.scopes:
         books.warnings += (await read_cursor(db, scope + UNREAD_TABLES)).get("warnings", [])
+    books.is_read_whole = not books.warnings
     await _add_bets(books, db, world, rules)
     await _add_perpetuals(books, db, world, rules)
     return books
