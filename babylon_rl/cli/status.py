@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 async def status(call: Invocation) -> None:
     """Show totals, what is live, which versions are waiting, and what a run would do next."""
     from babylon_rl.ingestion.catalogue import totals
+    from babylon_rl.ingestion.markets.books import read_books
     from babylon_rl.pipeline.status import archetype_status
     from babylon_rl.rewards.backlog import backlog_warnings, score_backlog
     from babylon_rl.rewards.lookup import reward_totals
@@ -25,12 +26,14 @@ async def status(call: Invocation) -> None:
         backlog = await score_backlog(store, settings)
         counts["disk"] = await disk_use(store, counts["trajectories"])
         run = await last_run(store)
+        async with store.read() as db:
+            books = await read_books(db, settings.rules)
         statuses = [
             await archetype_status(store, settings, archetype)
             for archetype in settings.training.archetypes_in_turn
         ]
-    counts["warnings"] += backlog_warnings(backlog)
-    lines = [*_data_lines(counts), ("Rules", settings.rules.summary())]
+    counts["warnings"] += backlog_warnings(backlog) + books.warnings
+    lines = [*_data_lines(counts), ("Rules", settings.rules.summary()), ("Books", books.summary)]
     for found in statuses:
         if len(statuses) > 1:
             lines.append(("Archetype", found.archetype))
@@ -49,7 +52,7 @@ async def status(call: Invocation) -> None:
         | first.model_dump(include={"ready", "reason", "missing", "causes", "start"})
         | first.model_dump(include={"live_version", "canary", "shadow"})
         | {"pipelines": statuses, "score_backlog": backlog}
-        | {"last_run": run, "rules": settings.rules}
+        | {"last_run": run, "rules": settings.rules, "books": books}
     )
 
 

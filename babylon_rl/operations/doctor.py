@@ -86,6 +86,7 @@ async def _logs(settings: Settings, sources: Sequence[str]) -> list[CheckResult]
         check_fit = partial(log_checks.check_fit, settings=settings.training)
         checks += [
             ("logs readable", log_checks.check_readable, ""),
+            ("books", log_checks.check_books, ""),
             ("logs settle", log_checks.check_settled, "The sample has no trade."),
             ("logs fit", check_fit, "The sample has no decision."),
         ]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.errors import SettingsError
@@ -19,7 +20,6 @@ from babylon_rl.rewards import groups as grouping
 from babylon_rl.rewards.archetypes import Archetype, load_archetypes
 from babylon_rl.rewards.basis import choose_basis
 from babylon_rl.rewards.groups import Peers, even_parts, split
-from babylon_rl.rewards.histories import SharingLoader
 from babylon_rl.rewards.reward import REWARD_VERSION
 from babylon_rl.rewards.scored import (
     ScoredGroup,
@@ -71,7 +71,7 @@ class Scorer:
         self.settings = settings
         self.judge = judge
         rewards = settings.rewards
-        self.loader = SharingLoader(rewards, settings.rules, settings.ingest)
+        self.loader = ReplayLoader(rewards, settings.rules, settings.ingest)
         self.now = self.loader.options.now
         self.archetypes = load_archetypes(rewards.archetypes_file)
         self.function = Plugin("rewards.function", rewards.function) if rewards.function else None
