@@ -7,6 +7,9 @@ time from a second before the request until the reply.
 
 The load then goes on through faults: other callers hang up and stall, and the store goes away.
 `failed` and `wrong_version` count the well-behaved callers' requests in both parts.
+
+A second gateway has that back end as its upstream, and no version. `passed_through` gives what it
+adds to a call of the game's size, one call at a time, and counts the replies that it changed.
 """
 
 import argparse
@@ -18,7 +21,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -39,9 +42,16 @@ from babylon_rl.store.versions import Verdict, list_versions, register
 
 BASE = load_settings(ambient=False).training.base_model
 PATH = "/v1/chat/completions"
-BODY = {
-    "messages": [{"role": "system", "content": "s" * 900}, {"role": "user", "content": "u" * 3000}]
-}
+
+
+def chat(user: str) -> dict:
+    turns = {"system": "s" * 900, "user": user}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+
+FIRST_LINE = "You are Ann, an autonomous agent on Feed prediction markets.\n"
+LONG_TEXT = "- ACME: Acme Corp @ $100.00 📈 +1.3% | Volume: $2.5k | Open\n" * 400
+BODY = chat(FIRST_LINE + "u" * 3000)
 TOKENS = list(range(40))
 FAULTY_CALLERS = 16
 """Of each kind at a time. If they kept their slots, they would fill the gateway in three rounds."""
@@ -139,6 +149,27 @@ async def client_cpu_ms(session, url: str, clients: int, count: int) -> dict[str
     return {"aiohttp": 1000 * with_aiohttp, "httpx": 1000 * with_httpx}
 
 
+async def pass_through(session, direct: str, gateway: str, count: int) -> dict:
+    """Time each kind of call at the upstream and through the gateway, in turn."""
+    while not (await load(session, gateway, BASE, 1, bool))[0][0].reply:
+        await asyncio.sleep(0.5)
+    figures = {}
+    for kind, text in (("other", LONG_TEXT), ("decision", FIRST_LINE + LONG_TEXT)):
+        data = json.dumps(chat(text) | {"model": BASE}, ensure_ascii=False).encode()
+        times, changed = {direct: [], gateway: []}, 0
+        for _ in range(count):
+            replies = set()
+            for url, taken in times.items():
+                start = time.perf_counter()
+                async with session.post(url + PATH, data=data) as response:
+                    replies.add((response.status, await response.read()))
+                taken.append(1000 * (time.perf_counter() - start))
+            changed += len(replies) > 1
+        added = median(times[gateway]) - median(times[direct])
+        figures[kind] = {"added_ms_median": added, "changed": changed}
+    return figures
+
+
 async def swap(store, versions: list[str], count: int, spans: list[Span]) -> None:
     """Deploy and roll back in turn, over more versions than the gateway may hold."""
     upcoming = cycle(versions)
@@ -152,7 +183,7 @@ async def swap(store, versions: list[str], count: int, spans: list[Span]) -> Non
 
 async def misbehave(gateway: str, fault: str) -> str:
     """Hang up before the reply, or stall in the body. Return how the call ended."""
-    body = json.dumps(BODY | {"model": "default", "user": "impatient"}).encode()
+    body = json.dumps(chat("u" * 3000) | {"model": "default", "user": "impatient"}).encode()
     head = f"POST {PATH} HTTP/1.1\r\nHost: gateway\r\nContent-Length: {len(body)}\r\n\r\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(gateway).port)
     with closing(writer):
@@ -273,18 +304,26 @@ async def measure(store, session, direct: str, gateway: str, args) -> dict:
 
 
 async def main(home: Path, args) -> dict:
-    ports = free_port(), free_port()
-    direct, gateway = (f"http://127.0.0.1:{port}" for port in ports)
-    serve = ["-m", "babylon_rl", "serve", f"--home={home}", f"--port={ports[1]}"]
-    serve += [f"--vllm-url={direct}", f"--set=serve.max_concurrency={args.clients + SPARE_SLOTS}"]
-    serve += [f"--set=serve.caller_timeout_seconds={CALLER_TIMEOUT}"]
+    ports = free_port(), free_port(), free_port()
+    direct, gateway, in_front = (f"http://127.0.0.1:{port}" for port in ports)
+    serve = ["-m", "babylon_rl", "serve", f"--vllm-url={direct}"]
+    own = [*serve, f"--home={home}", f"--port={ports[1]}", "--set=serve.allow_base_model=true"]
+    own += [f"--set=serve.max_concurrency={args.clients + SPARE_SLOTS}"]
+    own += [f"--set=serve.caller_timeout_seconds={CALLER_TIMEOUT}"]
+    passing = [*serve, f"--home={home}/other", f"--port={ports[2]}"]
+    passing += [f"--set=serve.upstream_url={direct}/v1"]
+
+    def running(words: list[str]):
+        return supervised_process([sys.executable, *words], home / "servers.log")
+
     settings = load_settings({"home": home, "vllm.url": direct}, ambient=False)
     async with open_store(settings) as store, aiohttp.ClientSession() as session:
-        with ExitStack() as stack:
-            for words in ([__file__, f"--back-end={ports[0]}"], serve):
-                command = [sys.executable, *words]
-                stack.enter_context(supervised_process(command, home / "servers.log"))
-            return await measure(store, session, direct, gateway, args)
+        with running([__file__, f"--back-end={ports[0]}"]):
+            with running(passing):
+                passed = await pass_through(session, direct, in_front, args.requests // 10)
+            with running(own):
+                figures = await measure(store, session, direct, gateway, args)
+    return figures | {"passed_through": passed}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from babylon_rl.store.window_stats import NOT_SERVED
 _NOTHING = "\N{EN DASH}"
 _SERVERS = {
     "base": "Base model",
+    "upstream": "Upstream",
     "fallback": "Fallback",
     SEVERAL: "Several versions",
     NOT_SERVED: "Not via the gateway",

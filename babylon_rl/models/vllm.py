@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -128,12 +129,13 @@ class Vllm:
             counts[prompt] = counts[prompt] + 1 if sampling.temperature else 1
         model = name or self.base_name
 
-        def ask(number: int, prompt: Prompt) -> list[Reply]:
-            seed = None if sampling.seed is None else (sampling.seed + number) % 2**63
+        def ask(prompt: Prompt) -> list[Reply]:
+            offset = zlib.crc32(ascii(prompt).encode())  # A reply must not depend on its batch.
+            seed = None if sampling.seed is None else (sampling.seed + offset) % 2**63
             return self._chat(model, prompt, sampling, {"n": counts[prompt], "seed": seed})
 
         with ThreadPoolExecutor(_CONCURRENCY) as pool:
-            replies = dict(zip(counts, pool.map(ask, range(len(counts)), counts), strict=True))
+            replies = dict(zip(counts, pool.map(ask, counts), strict=True))
         if sampling.temperature:
             return [replies[prompt].pop(0) for prompt in prompts]
         return [replies[prompt][0] for prompt in prompts]
