@@ -81,6 +81,8 @@ async def ask_as_judged(
     except TimeoutError:
         reason = f"A reply took over {seconds:g} seconds, which is gate.max_reply_seconds."
         raise UnavailableError(reason) from None
+    if not all("message" in choice for choice in whole["choices"] or [{}]):
+        raise UnavailableError("The back end's reply has no message.")
     return whole
 
 
