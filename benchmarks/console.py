@@ -99,7 +99,9 @@ async def fill(settings: Settings, logs: Path, total: int) -> None:
     """Make the store."""
     await play_week(settings, logs, decisions_an_hour=6, marked=False)
     end = datetime.now(UTC) - timedelta(hours=3)
-    write_folder(play(LiveOptions(prompts="full", hours=3, decisions=12, end=end)), logs / "full")
+    write_folder(
+        play(LiveOptions.headlines(prompts="full", hours=3, decisions=12, end=end)), logs / "full"
+    )
     async with open_store(settings) as store:
         await ingest(store, settings, [logs / "full"])
         await score(store, settings)

@@ -21,7 +21,7 @@ from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.rewards.archetypes import load_archetypes
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim import recorder
-from babylon_rl.sim.agents import expected_profit
+from babylon_rl.sim.episodes import ScriptedAgent
 from babylon_rl.store.tables import scores
 
 REWARDS = {
@@ -31,13 +31,24 @@ REWARDS = {
 }
 
 
-def with_truth(view, trade, *rest, record=recorder.step_record):
-    return record(view, trade, *rest) | {"truth": expected_profit(view, trade) if trade else 0}
+def generate_with_truths(logs: Path, recording: recorder.Recording) -> None:
+    """Write the logs, with each step's expected profit as its `truth`."""
+    truths, decide, step_row = [], ScriptedAgent.decide, recorder.rows.step_row
+
+    def noting(agent, episode, rng):
+        trade = decide(agent, episode, rng)
+        truths.append(episode.scene.expected_profit(trade) if trade else 0)
+        return trade
+
+    with (
+        patch.object(ScriptedAgent, "decide", noting),
+        patch.object(recorder.rows, "step_row", lambda *it: step_row(*it) | {"truth": truths[-1]}),
+    ):
+        recorder.generate(logs, recording)
 
 
 async def agreement(folder: Path, recording: recorder.Recording, weights: dict) -> dict:
-    with patch.object(recorder, "step_record", with_truth):
-        recorder.generate(folder / "logs", recording)
+    generate_with_truths(folder / "logs", recording)
     lines = (
         f"{name}.weights.{part} = {n}\n"
         for name in load_archetypes(None)

@@ -18,6 +18,7 @@ from tests.console.week import note_calls
 AGENTS = 1000
 _STEPS = {"full": 4.1, "compact": 1.78}
 """A little over the mean steps of a trajectory, so that a world has enough of them."""
+_WRITTEN_AT = ("startTime", "createdAt", "timestamp", "openedAt", "updatedAt")
 _PERSONA = "a trader on Feed"
 """Every system prompt has these words."""
 
@@ -33,7 +34,9 @@ class Hours:
 def play_world(seed: int, prompts: str, hours: float, size: int, end: datetime, **more) -> Play:
     """Play some hours, and keep at most `size` trajectories of each."""
     decisions = round(hours * size * _STEPS[prompts]) + 100
-    options = LiveOptions(seed, hours, end, AGENTS, decisions, prompts, **more)
+    options = LiveOptions.headlines(
+        seed=seed, hours=hours, end=end, agents=AGENTS, decisions=decisions, prompts=prompts, **more
+    )
     played, taken, kept = play(options), Counter(), []
     for row in played.tables["trajectories"]:
         taken[row["windowId"]] += 1
@@ -51,7 +54,7 @@ def play_hours(size: int, timed: Window) -> Hours:
     for name, rows in played.tables.items():
         before[name], after[name] = [], []
         for row in rows:
-            written = row.get("startTime") or row.get("createdAt") or row["timestamp"]
+            written = next(row[column] for column in _WRITTEN_AT if column in row)
             is_changed = written >= cut or (
                 name in ("Market", "Position") and row["updatedAt"] >= cut
             )

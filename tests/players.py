@@ -1,13 +1,13 @@
 """Replies for tests in which a rule plays for a model."""
 
 import json
-import re
 
 from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import read_reply
 from babylon_rl.sim.live import oracle
-from babylon_rl.sim.world import HEADLINES
+from babylon_rl.sim.live.words import BAD_NEWS
 
 
 def trade_reply(market, side, amount, thought="", **more):
@@ -21,10 +21,10 @@ def trade_reply(market, side, amount, thought="", **more):
 
 def on_the_news(prompt, follows=True, thought=""):
     """Trades $50 on the market of a compact prompt, with its headline or against it."""
-    is_bad = any(words in prompt.user for words in HEADLINES[-1])
-    bet, perp = re.match(r"- (?:\[(\d+)\]|(\w+):)", prompt.user).groups()
-    sides = ("buy_no", "buy_yes") if bet else ("open_short", "open_long")
-    return trade_reply(bet or perp, sides[follows != is_bad], 50, thought)
+    is_bad = any(words in prompt.user for words in BAD_NEWS)
+    (quote,) = read_board(prompt.user).quotes
+    sides = ("buy_no", "buy_yes") if quote.is_prediction else ("open_short", "open_long")
+    return trade_reply(quote.market, sides[follows != is_bad], 50, thought)
 
 
 def trade_in(reply):

@@ -37,6 +37,10 @@ INGEST_FLAGS: Flags = {
     "ingest.scored_only": (bool, Option("--scored-only", help="Admit only judged trajectories.")),
     "ingest.archetype": (str, Option(help="Admit only this archetype.")),
     "ingest.lookback_hours": (float, Option(help="Admit only what began this recently.")),
+    "ingest.mix_simulated": (
+        bool,
+        Option("--mix-simulated", help="Let real and simulated logs share a home."),
+    ),
 }
 WINDOW_FLAGS: Flags = {"windows.hours": (int, Option("--window-hours", help="A window's length."))}
 ARCHETYPE_FLAG: Flags = {"training.archetype": (str, Option(help="That archetype's own adapter."))}

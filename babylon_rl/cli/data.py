@@ -220,6 +220,7 @@ def _summarise(report: "IngestReport", out: Output) -> None:
         out.say(
             f"  {count:,} {code}"
             + (f": change {flag} ({setting}) to admit them" if setting else "")
+            + (", or give them a --home of their own" if setting == "ingest.mix_simulated" else "")
         )
     if report.rescored:
         out.say(f"{report.rescored:,} duplicates brought other scores. The latest are kept.")

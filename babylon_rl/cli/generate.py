@@ -9,7 +9,8 @@ from babylon_rl.cli.app import Invocation, command
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.chat import PromptForm
 from babylon_rl.sim import recorder
-from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.options import IDLE_SHARE_WITH_NEWS, LiveOptions
+from babylon_rl.sim.live.words import News
 from babylon_rl.sim.recorder import Recording
 
 _LIVE = "With --shape live"
@@ -36,6 +37,19 @@ async def generate(
         float | None, Option(min=0, max=1, help="One skill for all. 0 is random.")
     ] = None,
     outcomes: Annotated[bool, Option(help="Write what the markets did beside the logs.")] = True,
+    world: Annotated[
+        Literal["game", "headlines"] | None,
+        Option(
+            help="The game's economy (the default), or fair prices and telling headlines.",
+            rich_help_panel=_LIVE,
+        ),
+    ] = None,
+    news: Annotated[
+        Path | None,
+        Option(
+            help="A JSONL file of real headlines, which tell of results.", rich_help_panel=_LIVE
+        ),
+    ] = None,
     decisions: Annotated[
         int | None,
         Option(help=f"Steps to log. Default: {LiveOptions.decisions}.", rich_help_panel=_LIVE),
@@ -47,7 +61,8 @@ async def generate(
     idle_share: Annotated[
         float | None,
         Option(
-            help=f"The share of headlines that say nothing. Default: {LiveOptions.idle_share}.",
+            help=f"The share of headlines that say nothing. Default: 1, or "
+            f"{IDLE_SHARE_WITH_NEWS} with --news or --world headlines.",
             rich_help_panel=_LIVE,
         ),
     ] = None,
@@ -67,18 +82,27 @@ async def generate(
                 "--shape live plays one world and writes all its tables. "
                 "Leave out --workers and --no-outcomes."
             )
-        chosen = live_only | _given(prompts=prompts, skill=skill)
-        options = LiveOptions(seed=seed, hours=hours, agents=agents, **chosen)
+        chosen = _news_from(news, call) | live_only | _given(prompts=prompts, skill=skill)
+        preset = LiveOptions.headlines if world == "headlines" else LiveOptions
+        options = preset(seed=seed, hours=hours, agents=agents, **chosen)
         count, place = await _write_live(options, out)
     else:
-        if live_only or _is_url(out):
-            what = "--" + next(iter(live_only)).replace("_", "-") if live_only else "A URL"
+        if (flags := live_only | _given(world=world, news=news)) or _is_url(out):
+            what = "--" + next(iter(flags)).replace("_", "-") if flags else "A URL"
             raise SettingsError(f"{what} works only with --shape live. Add that, or leave it out.")
         recording = Recording(hours, agents, workers, seed, shape, prompts, skill, outcomes)
         count, place = recorder.generate(Path(out), recording), Path(out)
     call.out.say(f"Wrote {count:,} scripted trajectories to {place}.")
     output = place.resolve() if isinstance(place, Path) else place
     call.out.result({"trajectories": count, "output": output})
+
+
+def _news_from(path: Path | None, call: Invocation) -> dict[str, Any]:
+    if path is None:
+        return {}
+    news = News.read(path)
+    call.out.say(f"Left out {news.left_out:,} headlines that are not about exactly one company.")
+    return {"news": news, "idle_share": IDLE_SHARE_WITH_NEWS}
 
 
 async def _write_live(options: LiveOptions, out: str) -> tuple[int, Path | str]:

@@ -34,6 +34,7 @@ _DEMO_SETTINGS = {
     "hardware.cpu_ranks": 2,
     "benchmark.oracle": "babylon_rl.sim.live.oracle:reply",
     "benchmark.max_reply_tokens": 64,
+    "serve.scope": "trades",  # The gate then asks only where the scripted agents traded.
     "gate.stop_early": False,
 }
 
@@ -52,7 +53,7 @@ async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> Non
     load_settings(overrides, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(overrides | {"home": home}, ambient=False)
-    played = play(LiveOptions(seed=seed, **_DEMO_WORLD))
+    played = play(LiveOptions.headlines(seed=seed, **_DEMO_WORLD))
     write_folder(played, home / DEMO_LOGS)
     call.out.say(f"Scripted agents made {len(played.truths):,} decisions in a simulated game.")
     show_run(await _run_flow(settings, [str(home / "logs")]), call.out)

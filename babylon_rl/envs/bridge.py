@@ -15,14 +15,11 @@ from babylon_rl.envs.bridge_protocol import BridgeScenario
 from babylon_rl.envs.env import Policy, listed_actions, read_decision
 from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.game.actions import Trade
-from babylon_rl.game.board import read_board
-from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.chat import Reply
 from babylon_rl.game.decision import Decision, Settlement, TradeState
-from babylon_rl.game.layout import trading_prompt
 from babylon_rl.game.orders import Refusal
 from babylon_rl.settings import DEFAULT_ARCHETYPE, GameRules, OnlineSettings, bearer
-from babylon_rl.sim.prompts import render_prompt
-from babylon_rl.sim.settlement import simulator_rules
+from babylon_rl.sim.episodes import show
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -137,20 +134,16 @@ class BridgeEnv:
         self.bridge = bridge
         self.state = state
         self.forks = forks
-        self.board = state.board()
-        if forks:  # It is our simulator, with that one's rules and prompts.
-            self.rules = simulator_rules(bridge.rules)
-            self.prompt = Prompt(
-                *render_prompt(state.view(), bridge.online.prompts, bridge.archetype)
-            )
-            self.board = replace(self.board, quotes=read_board(self.prompt.user).quotes)
-        else:
-            self.rules = bridge.rules
-            self.prompt = trading_prompt(self.board, state.headlines, bridge.archetype)
+        # One that forks is our simulator, which says what market its news is about.
+        form = bridge.online.prompts if forks else "full"
+        subject = next((story.market_id or "" for story in state.stories), "")
+        self.board, self.prompt = show(
+            state.board(), subject, state.headlines, form, bridge.archetype
+        )
 
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
         """List the trades that the prompt allows at these stakes."""
-        return listed_actions(self.board, self.rules, stakes)
+        return listed_actions(self.board, self.bridge.rules, stakes)
 
     def pay(self, reply: Reply) -> Decision:
         """Return what a reply earns, from a fork if the bridge has them, or else by trading."""
@@ -162,9 +155,9 @@ class BridgeEnv:
         if decision.trade is None:
             return decision
         fork = {"npcId": self.state.npc_id, "actions": [self.state.action_for(decision.trade)]}
-        profit = self.bridge.call(
-            "POST", "/fork", lambda answer: float(answer["results"][0]["pnl"]), _PAUSES, fork
-        )
+        profit = self.bridge.call("POST", "/fork", _forked_profit, _PAUSES, fork)
+        if profit is None:
+            return replace(decision, refusal=Refusal.REFUSED_BY_GAME, trade=None)
         return replace(decision, settlement=Settlement(TradeState.SETTLED, profit))
 
     def execute(self, reply: Reply) -> Decision:
@@ -194,7 +187,12 @@ class BridgeEnv:
 
     def _read(self, reply: Reply) -> Decision:
         bankroll = max(self.state.balance, 0) or self.state.equity
-        return read_decision(self.prompt, reply, self.board, self.rules, bankroll)
+        return read_decision(self.prompt, reply, self.board, self.bridge.rules, bankroll)
+
+
+def _forked_profit(answer: Any) -> float | None:
+    (result,) = answer["results"]
+    return None if result.get("error") else float(result["pnl"])
 
 
 def _profit(before: BridgeScenario, after: BridgeScenario) -> float:

@@ -1,16 +1,15 @@
 """The game's bridge protocol, as both of its servers speak it, to and from our own types."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Board, Holding
-from babylon_rl.game.markets import side_price
-from babylon_rl.sim.settlement import EpisodePosition
-from babylon_rl.sim.simulation import Observation
-from babylon_rl.sim.world import News, Regime, Tick, WorldQuote, WorldRules
+from babylon_rl.game.board import Board, Holding, Quote
+from babylon_rl.game.markets import perp_move, side_price
+from babylon_rl.sim.live.scene import Scene
 
 _HELD = {"yes": Side.BUY_YES, "no": Side.BUY_NO, "long": Side.OPEN_LONG, "short": Side.OPEN_SHORT}
 
@@ -52,7 +51,6 @@ class MarketState(BridgeMessage):
 
     perp_markets: list[PerpMarket] = []
     prediction_markets: list[PredictionMarket] = []
-    regime: str | None = None
 
 
 class BridgePosition(BridgeMessage):
@@ -77,7 +75,7 @@ class Story(BridgeMessage):
 
 
 class BridgeScenario(BridgeMessage):
-    """What one NPC sees. `name`, `regime` and a story's `marketId` are our own additions."""
+    """What one NPC sees. `name` and a story's `marketId` are our own additions."""
 
     npc_id: str
     archetype: str = "trader"
@@ -121,29 +119,14 @@ class BridgeScenario(BridgeMessage):
                 holdings.append(Holding(market, side, held.size, entry))
         return Board(listed.quotes, tuple(holdings), self.balance)
 
-    def view(self) -> Observation:
-        """Return the scenario as our simulator's observation, from which the prompt is written."""
-        about = (self.stories and self.stories[0].market_id) or ""
-        news = News(about, "\n".join(self.headlines), 0)
-        return Observation(
-            WorldRules(),
-            Regime.__members__.get((self.market_state.regime or "").upper()),
-            Tick({quote.market: quote for quote in self._quotes()}, news, {}),
-            self.balance,
-            sum(held.unrealized_pnl for held in self.positions),
-            tuple(
-                EpisodePosition(market, side, held.size, 1) for held, market, side in self._held()
-            ),
-        )
-
-    def _quotes(self) -> list[WorldQuote]:
+    def _quotes(self) -> list[Quote]:
         state = self.market_state
         perps = [
-            WorldQuote(market.ticker, market.name or market.ticker, market.current_price, False)
+            Quote(market.ticker, market.name or market.ticker, market.current_price, False)
             for market in state.perp_markets
         ]
         return perps + [
-            WorldQuote(market.id, market.title, market.yes_price / 100, True)
+            Quote(market.id, market.title, market.yes_price / 100, True)
             for market in state.prediction_markets
         ]
 
@@ -173,40 +156,43 @@ class BridgeScenario(BridgeMessage):
         return {name: value for name, value in action.items() if value is not None}
 
 
-def describe(npc: str, archetype: str, view: Observation) -> BridgeScenario:
+def describe(npc: str, archetype: str, scene: Scene) -> BridgeScenario:
     """Put what a simulated NPC sees in the protocol's terms."""
-    quotes, news = view.tick.quotes, view.tick.news
-    sides = {side: word for word, side in _HELD.items()}
-    state = MarketState(regime=view.regime.name.lower() if view.regime else None)
-    for quote in quotes.values():
+    state, positions = MarketState(), []
+    for quote in scene.board.quotes:
+        name, price = quote.market, quote.price
         if quote.is_prediction:
-            yes = 100 * quote.price
             state.prediction_markets.append(
                 PredictionMarket(
-                    id=quote.market, title=quote.title, yes_price=yes, no_price=100 - yes
+                    id=name, title=quote.title, yes_price=100 * price, no_price=100 - 100 * price
                 )
             )
         else:
             state.perp_markets.append(
-                PerpMarket(ticker=quote.market, current_price=quote.price, name=quote.title)
+                PerpMarket(ticker=name, current_price=price, name=quote.title)
             )
-    positions = [
-        BridgePosition(
-            id=f"{held.market}@{held.entry_price:g}",
-            market_type="prediction" if held.side.is_prediction else "perp",
-            ticker=None if held.side.is_prediction else held.market,
-            market_id=held.market if held.side.is_prediction else None,
-            side=sides[held.side],
-            size=held.stake,
-            unrealized_pnl=held.value(quotes[held.market].price) - held.stake,
+        positions += (
+            _position(held, price) for held in scene.board.held(name, quote.is_prediction)
         )
-        for held in view.positions
-    ]
+    story = Story(content=scene.headlines[0], source="simulator", market_id=scene.subject.market)
     return BridgeScenario(
         npc_id=npc,
         archetype=archetype,
-        balance=view.balance,
+        balance=scene.account.balance,
         market_state=state,
         positions=positions,
-        recent_news=[Story(content=news.headline, source="simulator", market_id=news.market)],
+        recent_news=[story],
     )
+
+
+def _position(held: Holding, price: float) -> BridgePosition:
+    word, entry = held.side.rpartition("_")[2], held.entry_price or price
+    position = partial(BridgePosition, id=f"{held.market}@{word}", side=word)
+    if held.side.is_prediction:
+        cost = held.size * entry
+        gain = held.size * side_price(price, held.side) - cost
+        return position(
+            market_type="prediction", market_id=held.market, size=cost, unrealized_pnl=gain
+        )
+    gain = perp_move(held.side, held.size, entry, price)
+    return position(market_type="perp", ticker=held.market, size=held.size, unrealized_pnl=gain)

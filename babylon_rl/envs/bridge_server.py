@@ -2,7 +2,6 @@
 
 import hmac
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from itertools import cycle
 from typing import Annotated, Any
 
@@ -14,16 +13,11 @@ from starlette.exceptions import HTTPException
 
 from babylon_rl.envs.bridge_protocol import BridgeMessage, BridgeScenario, describe
 from babylon_rl.game.actions import Trade
-from babylon_rl.game.board import Board
-from babylon_rl.game.orders import Refusal, carry_out
+from babylon_rl.game.orders import Refusal
 from babylon_rl.game.replies import read_older
-from babylon_rl.settings import GameRules
-from babylon_rl.sim.simulation import Simulation
-from babylon_rl.sim.world import make_world
+from babylon_rl.sim.episodes import Episode, episode_world
 
 Json = dict[str, Any]
-_AS_ASKED = GameRules(max_leverage=1e30, min_stake=0)
-"""An action is read without limits, so that the simulator can say which one it breaks."""
 
 
 class InitRequest(BridgeMessage):
@@ -51,7 +45,7 @@ class ForkRequest(BridgeMessage):
 class BridgeGame:
     """The simulation that a bridge serves.
 
-    Every NPC faces one world. When that ends the next begins, and balances carry over.
+    Every NPC has a copy of one world. When that ends the next begins, and balances carry over.
     """
 
     def __init__(self, init: InitRequest) -> None:
@@ -60,28 +54,30 @@ class BridgeGame:
         self.seed, self.ticks = init.seed, 0
         self._new_world(dict.fromkeys(self.archetypes))
 
-    def account(self, npc: str) -> Simulation:
-        """Return an NPC's account, or refuse the request with a 404."""
-        if npc not in self.accounts:
+    def episode(self, npc: str) -> Episode:
+        """Return an NPC's episode, or refuse the request with a 404."""
+        if npc not in self.episodes:
             raise HTTPException(404, f"There is no NPC {npc!r}. GET /npcs lists them.")
-        return self.accounts[npc]
+        return self.episodes[npc]
 
     def scenario(self, npc: str) -> BridgeScenario:
         """Describe what an NPC sees, in the protocol's terms."""
-        view = self.account(npc).view()
-        return describe(npc, self.archetypes[npc], view)
+        scene = self.episode(npc).scene
+        return describe(npc, self.archetypes[npc], scene)
 
     def tick(self) -> None:
-        """Move every account on one tick, and start a new world if this one has ended."""
+        """Move every NPC on one tick, and start a new world if this one has ended."""
         self.ticks += 1
-        for account in self.accounts.values():
-            account.advance()
-        if account.done:
-            self._new_world({npc: account.balance for npc, account in self.accounts.items()})
+        for episode in self.episodes.values():
+            episode.step(None)
+        if episode.done:
+            self._new_world(
+                {npc: episode.bankroll + episode.pnl for npc, episode in self.episodes.items()}
+            )
 
     def _new_world(self, balances: dict[str, float | None]) -> None:
-        world = make_world(f"bridge/{self.seed}/{self.ticks}")
-        self.accounts = {npc: Simulation(world, balance) for npc, balance in balances.items()}
+        world = episode_world(f"bridge/{self.seed}/{self.ticks}")
+        self.episodes = {npc: Episode.of(world, balance) for npc, balance in balances.items()}
 
 
 def bridge_app(token: str | None = None) -> FastAPI:
@@ -99,7 +95,7 @@ def bridge_app(token: str | None = None) -> FastAPI:
     async def health() -> Json:
         counts = {
             "tickCount": games[0].ticks if games else 0,
-            "npcCount": len(games[0].accounts) if games else 0,
+            "npcCount": len(games[0].episodes) if games else 0,
         }
         return {"status": "healthy", "initialized": bool(games), "canFork": True} | counts
 
@@ -120,26 +116,34 @@ def bridge_app(token: str | None = None) -> FastAPI:
 
     @app.get("/scenarios")
     async def scenarios() -> Json:
-        every = [game().scenario(npc) for npc in game().accounts]
+        every = [game().scenario(npc) for npc in game().episodes]
         return {"scenarios": every, "count": len(every)}
 
     @app.post("/execute")
     async def execute(body: ExecuteRequest) -> Json:
-        before = (account := game().account(body.npc_id)).pnl
-        fill = account.execute(_trade(body.action))
+        before = (episode := game().episode(body.npc_id)).pnl
+        trade, error = _trade(body.action, episode)
+        if trade:
+            episode.exchange.execute(episode.account, trade)
+            episode.scene = episode.draw()
         return {
-            "success": fill.error is None,
-            "pnl": account.pnl - before,
-            "newBalance": account.balance,
+            "success": not error,
+            "pnl": episode.pnl - before,
+            "newBalance": episode.account.balance,
             "newPositions": game().scenario(body.npc_id).positions,
             "socialImpact": {},
             "events": [],
-        } | ({"error": fill.error} if fill.error else {})
+        } | error
 
     @app.post("/fork")
     async def fork(body: ForkRequest) -> Json:
-        account = game().account(body.npc_id)
-        return {"results": [{"pnl": account.gain_from(_trade(action))} for action in body.actions]}
+        episode = game().episode(body.npc_id)
+        trades = (_trade(action, episode) for action in body.actions)
+        return {
+            "results": [
+                {"pnl": episode.gain_from(trade) if trade else 0} | error for trade, error in trades
+            ]
+        }
 
     @app.post("/tick")
     async def tick() -> Json:
@@ -154,16 +158,17 @@ def bridge_app(token: str | None = None) -> FastAPI:
     return app
 
 
-def _trade(action: Json) -> Trade | None:
+def _trade(action: Json, episode: Episode) -> tuple[Trade | None, Json]:
+    """Return the trade that the game would make of an action, or the `error` that it gives."""
     named = action | {"positionId": str(action.get("positionId") or "").partition("@")[0]}
-    intent = read_older(str(action.get("type")), named, _AS_ASKED)
-    if intent and intent.order is None:
-        return None
-    if intent and intent.order:
-        order = replace(intent.order, amount=intent.order.amount or 0)
-        if not isinstance(trade := carry_out(order, Board(), _AS_ASKED), Refusal):
-            return trade
-    raise HTTPException(400, "The action needs a known type, a market and an amount.")
+    if (intent := read_older(str(action.get("type")), named, episode.rules)) is None:
+        raise HTTPException(400, "The action needs a known type, a market and an amount.")
+    if intent.order is None:
+        return None, {}
+    trade = episode.exchange.accept(episode.account, intent.order, episode.scene.board)
+    if isinstance(trade, Refusal):
+        return None, {"error": f"The game refuses it: {trade}."}
+    return trade, {}
 
 
 def _guard(app: FastAPI, token: str | None) -> None:

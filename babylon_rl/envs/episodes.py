@@ -1,21 +1,19 @@
 """Whole episodes for benchmarks, in a simulated scenario or in one of the game's snapshots."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from babylon_rl.envs.simulator import SimulatorEnv
-from babylon_rl.envs.snapshots import load_snapshots
+from babylon_rl.envs.snapshots import SnapshotEpisode, load_snapshots
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.actions import Side
 from babylon_rl.game.chat import Prompt, PromptForm, Reply
 from babylon_rl.game.decision import Decision
+from babylon_rl.game.replies import write_reply
 from babylon_rl.settings import BenchmarkSettings, GameRules, archetype_name
-from babylon_rl.sim.agents import CAST, both_sides, oracle
-from babylon_rl.sim.prompts import render_prompt, render_reply
-from babylon_rl.sim.scenarios import SCENARIOS
-from babylon_rl.sim.simulation import Simulation
-from babylon_rl.sim.world import World
+from babylon_rl.sim.episodes import CAST, SCENARIOS, Episode, episode_world
 
 _LATE_TICKS = 2
 
@@ -41,7 +39,7 @@ class EpisodeSpec:
     """The archetype that its results are filed under."""
     persona: str
     """The archetype that its prompts address."""
-    world: World
+    begin: Callable[[], Episode]
     form: PromptForm
     optimal_actions: Sequence[OptimalAction] | None = None
     """By default, what the oracle does at each tick."""
@@ -63,45 +61,47 @@ class SimulatedEpisode:
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self.spec = spec
-        self.simulation = Simulation(spec.world)
+        self.episode = spec.begin()
         self._rng = random.Random(spec.name)
         self._scripted_agent = self._rng.choice(CAST)
-        self.bankroll = spec.world.rules.bankroll
+        self.bankroll = self.episode.bankroll
         self._taken: set[OptimalAction] = set()
 
     @property
     def done(self) -> bool:
         """Whether the last tick has been played."""
-        return self.simulation.done
+        return self.episode.done
 
     def prompt(self) -> Prompt:
         """Return the prompt of the current tick."""
-        return Prompt(*render_prompt(self.simulation.view(), self.spec.form, self.spec.persona))
+        return self.episode.shown(self.spec.form, self.spec.persona)[1]
 
     def baseline(self, name: str) -> Reply:
         """Return the reply of a baseline: `nothing`, `random`, `scripted` or `oracle`."""
-        view = self.simulation.view()
+        episode = self.episode
         match name:
             case "nothing":
                 trade = None
             case "random":
-                trade = self._rng.choice(both_sides(view))
+                trade = episode.guess(self._rng)
             case "scripted":
-                trade = self._scripted_agent.decide(view, self._rng)
+                trade = self._scripted_agent.decide(episode, self._rng)
             case "oracle":
-                trade = oracle(view)
+                trade = episode.oracle()
             case _:
                 raise KeyError(name)
-        return Reply(render_reply(trade, self.spec.form, view.tick.news.headline))
+        return Reply(
+            write_reply(trade, episode.scene.headlines[0] if self.spec.form == "full" else None)
+        )
 
     def play(self, reply: Reply) -> TickResult:
         """Carry out a reply, and move on to the next tick."""
-        simulation = self.simulation
-        decision = SimulatorEnv(simulation, self.spec.form, self.spec.persona).pay(reply)
-        tick = simulation.number
-        pnl_before = simulation.pnl
+        episode = self.episode
+        decision = SimulatorEnv(episode, self.spec.form, self.spec.persona).pay(reply)
+        tick, pnl_before, trade = episode.number, episode.pnl, decision.trade
         optimal = self._optimal_actions()
-        opened = simulation.step(decision.trade).opened
+        episode.step(trade)
+        opened = trade if trade and trade.side.opens else None
         matched = {
             action
             for action in optimal
@@ -114,7 +114,7 @@ class SimulatedEpisode:
         self._taken |= matched
         return TickResult(
             decision,
-            pnl=simulation.pnl - pnl_before,
+            pnl=episode.pnl - pnl_before,
             optimal_listed=sum(action.tick == tick for action in optimal),
             optimal_taken=len(newly_taken),
         )
@@ -122,10 +122,10 @@ class SimulatedEpisode:
     def _optimal_actions(self) -> Sequence[OptimalAction]:
         if self.spec.optimal_actions is not None:
             return self.spec.optimal_actions
-        trade = oracle(self.simulation.view())
+        trade = self.episode.oracle()
         if trade is None:
             return []
-        return [OptimalAction(self.simulation.number, trade.market, trade.side, within=0)]
+        return [OptimalAction(self.episode.number, trade.market, trade.side, within=0)]
 
 
 def scenario_episodes(
@@ -154,7 +154,9 @@ def scenario_episodes(
             scenario=scenario.name,
             archetype=scenario.archetype,
             persona=persona or scenario.archetype,
-            world=scenario.world(name, settings.ticks, rules),
+            begin=partial(
+                Episode.of, episode_world(name, rules, settings.ticks, **scenario.changes)
+            ),
             form=form,
         )
         specs.append(spec)
@@ -171,9 +173,9 @@ def snapshot_episodes(
             scenario=snapshot.path.stem,
             archetype=persona or "trader",
             persona=persona or "trader",
-            world=snapshot.world,
+            begin=partial(SnapshotEpisode, snapshot, rules),
             form="full",
             optimal_actions=[OptimalAction(*action) for action in snapshot.optimal_actions],
         )
-        for snapshot in load_snapshots(settings, rules)
+        for snapshot in load_snapshots(settings)
     ]

@@ -13,7 +13,6 @@ from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_
 from babylon_rl.ingestion.schema import Action, LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import decision_calls
 from babylon_rl.settings import GameRules
-from babylon_rl.sim.settlement import simulator_rules
 
 _RESULT_SIDES = {
     "yes": "buy_yes",
@@ -78,8 +77,6 @@ class RecordedCall:
 
 def recorded_calls(trajectory: Trajectory, rules: GameRules, min_chars: int) -> list[RecordedCall]:
     """List a trajectory's decisions. Of a step's calls, the game acted only on the last."""
-    if trajectory.is_from_our_simulator:
-        rules = simulator_rules(rules)
     deciding = set(map(id, decision_calls(trajectory, min_chars)))
     found = []
     for number, step in enumerate(trajectory.steps):
@@ -128,7 +125,7 @@ def _read_call(
         carried_out=carried_out,
         trade=trade,
         result=result,
-        is_live_format=is_from_live_service and not trajectory.is_from_our_simulator,
+        is_live_format=is_from_live_service,
     )
 
 

@@ -1,4 +1,4 @@
-"""The game's benchmark files, as worlds that `SimulatorEnv` plays by the game's own rules.
+"""The game's benchmark files, as episodes of the simulator.
 
 In a real one, every tick's `state` shows the final prices. So a tick's state is never shown:
 perpetuals follow `priceHistory`, and a prediction market keeps its opening price.
@@ -6,7 +6,7 @@ perpetuals follow `priceHistory`, and a prediction market keeps its opening pric
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,68 @@ from pydantic_core import from_json
 
 from babylon_rl.errors import SourceError
 from babylon_rl.game.actions import Side, positive
+from babylon_rl.game.board import Quote
+from babylon_rl.game.markets import Reserves
 from babylon_rl.settings import BenchmarkSettings, GameRules
-from babylon_rl.sim.world import News, Tick, World, WorldQuote, WorldRules
+from babylon_rl.sim.episodes import Episode, episode_world
+from babylon_rl.sim.live.books import Account, Market, Position
+from babylon_rl.sim.live.exchange import Exchange
+from babylon_rl.sim.live.perps import Perp
+from babylon_rl.sim.live.scene import Scene, scene_without_news
 
 _POSTS_SHOWN = 10
+_BANKROLL = 10_000
+_DEPTH = 1e12
+"""A file has no pools or curves, so trades are paid at their quotes, as in a pool this deep."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One of the game's benchmark files, as a world."""
+    """One of the game's benchmark files, at the ticks that are played."""
 
     path: Path
-    world: World
+    bets: dict[Quote, bool]
+    """Each prediction market at its opening price, and whether YES won."""
+    walks: dict[str, list[float]]
+    """Each perpetual's price at every tick from the first that has one, and then at the end."""
+    feeds: list[list[str]]
     optimal_actions: list[tuple[int, str, Side | None]]
     """Each one's tick, market and side. With no side, any trade that opens will do."""
 
 
-def load_snapshots(settings: BenchmarkSettings, rules: GameRules) -> list[Snapshot]:
+class SnapshotEpisode(Episode):
+    """An episode whose markets and news are a snapshot's."""
+
+    def __init__(self, snapshot: Snapshot, rules: GameRules) -> None:
+        self.snapshot = snapshot
+        rules = rules.model_copy(update={"payout": "pool", "perp_fill": "quote"})
+        exchange = Exchange(episode_world("", rules, len(snapshot.feeds), bankroll=_BANKROLL))
+        start, crowd = exchange.start, Account("crowd", "crowd", 0)
+        for quote, outcome in snapshot.bets.items():
+            name, price = quote.market, quote.price
+            reserves = Reserves(_DEPTH, _DEPTH).at_chance(price)
+            market = Market(
+                name, name, quote.title, price, price, outcome, reserves, start, exchange.end, rules
+            )
+            for yes in (True, False):
+                market.positions[crowd.id, yes] = Position(crowd, yes, start, start, _DEPTH, 1)
+            exchange.open[name] = market
+        super().__init__(exchange)
+
+    def draw(self) -> Scene:
+        """Return every market that has a price by now, and the newest posts."""
+        exchange = self.exchange
+        for ticker, walk in self.snapshot.walks.items():
+            if len(walk) == self.ticks - self.number + 1:
+                exchange.perps[ticker] = Perp(
+                    ticker, ticker, walk, range(0), exchange.now, self.rules
+                )
+        scene = scene_without_news(exchange, self.account, list(exchange.open.values()))
+        in_turn = scene.board.quotes[self.number % len(scene.board.quotes)]
+        return replace(scene, subject=in_turn, headlines=self.snapshot.feeds[self.number])
+
+
+def load_snapshots(settings: BenchmarkSettings) -> list[Snapshot]:
     """Read the file that `benchmark.snapshots` names, or every JSON file under that folder."""
     where = settings.snapshots
     paths = []
@@ -42,7 +87,7 @@ def load_snapshots(settings: BenchmarkSettings, rules: GameRules) -> list[Snapsh
     for path in paths:
         try:
             snapshot = from_json(path.read_text(encoding="utf-8-sig"))
-            snapshots.append(_read(path, snapshot, settings.snapshot_ticks, rules))
+            snapshots.append(_read(path, snapshot, settings.snapshot_ticks))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise SourceError(
                 f"Cannot use the snapshot {path}: {error!r}. It must be one of the game's "
@@ -51,7 +96,7 @@ def load_snapshots(settings: BenchmarkSettings, rules: GameRules) -> list[Snapsh
     return snapshots
 
 
-def _read(path: Path, snapshot: dict[str, Any], most_ticks: int, rules: GameRules) -> Snapshot:
+def _read(path: Path, snapshot: dict[str, Any], most_ticks: int) -> Snapshot:
     truth, ticks = snapshot["groundTruth"], snapshot["ticks"]
     outcomes = {str(key).upper(): bool(yes) for key, yes in truth.get("marketOutcomes", {}).items()}
     histories = {
@@ -68,28 +113,26 @@ def _read(path: Path, snapshot: dict[str, Any], most_ticks: int, rules: GameRule
         for event in tick.get("events", [])
         if event["type"] == "post:created"
     ]
-    played: list[Tick] = []
-    for number in numbers:
-        quotes = dict(bets)
-        for ticker, history in histories.items():
-            if past := [price for tick, price in history if tick <= number]:
-                quotes[ticker] = WorldQuote(ticker, ticker, past[-1], is_prediction=False)
-        feed = [text for tick, text in posts if tick <= number][-_POSTS_SHOWN:]
-        in_turn = list(quotes)[len(played) % len(quotes)] if quotes else _nothing_to_trade()
-        played.append(Tick(quotes, News(in_turn, "\n".join(feed) or "No news.", 0), {}))
-    final = {ticker: history[-1][1] for ticker, history in histories.items()}
-    final |= {market: float(yes) for market, yes in outcomes.items()}
+    feeds = [
+        [text for tick, text in posts if tick <= number][-_POSTS_SHOWN:] or ["No news."]
+        for number in numbers
+    ]
+    walks = {}
+    for ticker, history in histories.items():
+        so_far = ([price for tick, price in history if tick <= n] for n in (*numbers, math.inf))
+        walks[ticker] = [prices[-1] for prices in so_far if prices]
+    if not (bets or any(len(walk) > len(numbers) for walk in walks.values())):
+        raise ValueError("no market in it has a price and an outcome")
     best = []
     for action in truth.get("optimalActions", []):
-        if (market := str(action["target"]).upper()) in final:
+        if (market := str(action["target"]).upper()) in outcomes.keys() | walks.keys():
             side = {True: Side.BUY_YES, False: Side.BUY_NO, None: None}[outcomes.get(market)]
             best.append((min(bisect_left(numbers, action["tick"]), len(numbers) - 1), market, side))
-    world = World(WorldRules(len(played), bankroll=10_000, game=rules), None, tuple(played), final)
-    return Snapshot(path, world, best)
+    return Snapshot(path, bets, walks, feeds, best)
 
 
-def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[str, WorldQuote]:
-    """Return each prediction market at its opening price.
+def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[Quote, bool]:
+    """Return each prediction market at its opening price, with its outcome.
 
     An opening price that equals the last may itself have been overwritten, so it becomes 50%.
     """
@@ -102,9 +145,9 @@ def _opening_bets(snapshot: dict[str, Any], outcomes: dict[str, bool]) -> dict[s
         if (market := str(listed["id"]).upper()) in outcomes:
             price = listed["yesPrice"]
             is_sound = 0 < price < 1 and price != last.get(listed["id"])
-            quotes[market] = WorldQuote(
-                market, listed["question"], price if is_sound else 0.5, True
-            )
+            quotes[Quote(market, listed["question"], price if is_sound else 0.5, True)] = outcomes[
+                market
+            ]
     return quotes
 
 
@@ -112,7 +155,3 @@ def _price(value: Any) -> float:
     if (price := positive(value)) is None:
         raise ValueError(f"{value!r} is not a price")
     return price
-
-
-def _nothing_to_trade() -> str:
-    raise ValueError("no market in it has a price and an outcome")

@@ -12,6 +12,7 @@ Notes = Mapping[str, str]
 """By market, what the game adds at the end of its line: its last day, its trend or its age."""
 
 _SYSTEM = "You are a {archetype} in Feed, a social game of markets. Reply with one JSON object."
+_BRIEF_SYSTEM = "Trade or post, in JSON."
 _QUESTION_CHARS, _HELD_QUESTION_CHARS = 60, 35
 _PURPOSES = {
     "TRADE": "Buy or sell on a prediction market, or open or close a perp",
@@ -40,6 +41,20 @@ def trading_prompt(board: Board, news: Sequence[str], archetype: str) -> Prompt:
         output_format_section([TRADE, WAIT]),
     ]
     return Prompt(_SYSTEM.format(archetype=archetype), "\n\n".join(sections))
+
+
+def brief_prompt(board: Board, news: Sequence[str], posts: Sequence[str] = ()) -> Prompt:
+    """Write a prompt short enough for a CPU to train on. It has no section with nothing in it."""
+    kinds = {quote.is_prediction for quote in board.quotes}
+    sections = [
+        state_section(board, brief=True),
+        positions_section(board) if board.holdings else "",
+        predictions_section(board, brief=True) if True in kinds else "",
+        perps_section(board) if False in kinds else "",
+        events_section(news),
+        section("Recent Posts", posts) if posts else "",
+    ]
+    return Prompt(_BRIEF_SYSTEM, "\n".join(filter(None, sections)))
 
 
 def section(heading: str, lines: Sequence[str], if_empty: str = "") -> str:

@@ -40,7 +40,7 @@ def gather_facts(trajectory: Trajectory, min_call_chars: int) -> TrajectoryFacts
         llm_calls=sum(call_fault(call, min_call_chars) is None for call in calls),
         actions=len(actions),
         is_evaluation=bool(trajectory.is_evaluation),
-        simulated=trajectory.metadata.get("scripted") is True,
+        simulated=trajectory.is_simulated,
         trainable=is_for_training and not (trajectory.is_evaluation or trajectory.is_benchmark_run),
     )
     return TrajectoryFacts(

@@ -56,7 +56,10 @@ async def merge(
         raise SettingsError(f"{folder} is part of the source. Choose another --output.")
     validate = validate or settings.ingest != IngestSettings()
     with TemporaryDirectory() as scratch:
-        settings = settings.model_copy(update={"home": Path(scratch), "store_url": None})
+        # A folder is no home: its logs keep their marks, and are told apart when they enter one.
+        both_kinds = settings.ingest.model_copy(update={"mix_simulated": True})
+        changes = {"home": Path(scratch), "store_url": None, "ingest": both_kinds}
+        settings = settings.model_copy(update=changes)
         async with open_store(settings) as store:
             ingested = await ingest(store, settings, [source], validate=validate, skip=[folder])
             if not dry_run:

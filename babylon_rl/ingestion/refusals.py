@@ -32,6 +32,8 @@ class Code(StrEnum):
     LOW_JUDGE_SCORE = "low_judge_score"
     OTHER_ARCHETYPE = "other_archetype"
     TOO_OLD = "too_old"
+    SIMULATED_AMONG_REAL = "simulated_among_real"
+    REAL_AMONG_SIMULATED = "real_among_simulated"
     FORGOTTEN = "forgotten"
     """It is only counted, and nothing of it is stored."""
 
@@ -39,6 +41,8 @@ class Code(StrEnum):
 _CHECKS: dict[str, str] = {
     Code.CALLS_TOO_SHORT: "ingest.min_call_chars",
     Code.TOO_FEW_LLM_STEPS: "ingest.min_llm_steps",
+    Code.SIMULATED_AMONG_REAL: "ingest.mix_simulated",
+    Code.REAL_AMONG_SIMULATED: "ingest.mix_simulated",
 }
 FILTERS: dict[str, str] = {
     Code.TOO_FEW_ACTIONS: "ingest.min_actions",

@@ -29,6 +29,9 @@ from babylon_rl.ingestion.fields import (
 )
 from babylon_rl.ingestion.values import to_time
 
+SIMULATOR_MARK = {"simulator": "babylon-rl"}
+"""What the metadata of each of our simulator's trajectories holds."""
+
 
 @lru_cache(maxsize=1024)
 def _hour_of(when: str | datetime | None) -> datetime | None:
@@ -166,9 +169,10 @@ class Trajectory(Record):
         return (self.window_id or "").lower().startswith("benchmark-")
 
     @property
-    def is_from_our_simulator(self) -> bool:
-        """Whether it was played by the simulator's rules, and not by the game's."""
-        return self.metadata.get("scripted") is True and self.trajectory_id.startswith("sim-")
+    def is_simulated(self) -> bool:
+        """Whether our simulator wrote it. Its first releases marked their files in another way."""
+        is_older = self.metadata.get("scripted") is True and self.trajectory_id.startswith("sim-")
+        return is_older or SIMULATOR_MARK.items() <= self.metadata.items()
 
     @property
     def actions(self) -> list[Action]:

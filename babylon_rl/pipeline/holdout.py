@@ -6,7 +6,7 @@ from datetime import datetime
 
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
-from babylon_rl.store.training_pool import has_real_logs, settled_hours
+from babylon_rl.store.training_pool import has_logs_to_replay, settled_hours
 from babylon_rl.store.versions import ModelVersion
 
 
@@ -23,7 +23,7 @@ async def choose_evidence(
 ) -> EvidenceChoice:
     """Return the evidence that `benchmark.evidence` names or, for `auto`, that suits the models.
 
-    The simulator speaks only for models that have learnt from nothing else. `tried` are the
+    The scenarios speak only for models that have learnt from nothing but episodes. `tried` are the
     versions to be measured; without any, the choice is for the one that these settings would train.
     """
     benchmark = settings.benchmark
@@ -37,11 +37,9 @@ async def choose_evidence(
         if trained_under["training"]["mode"] != "offline" and trained_under["online"]["bridge_url"]:
             return EvidenceChoice("replay", "The model learns from the game's bridge.")
     async with store.read() as db:
-        if await has_real_logs(db):
-            return EvidenceChoice(
-                "replay", "The store holds logs that the simulator did not write."
-            )
-    return EvidenceChoice("scenarios", "The store holds no logs but the simulator's.")
+        if await has_logs_to_replay(db):
+            return EvidenceChoice("replay", "The store holds real logs, or a game's market tables.")
+    return EvidenceChoice("scenarios", "The store holds only the simulator's episodes.")
 
 
 async def held_out_from(store: Store, settings: Settings) -> datetime | None:

@@ -1,1 +1,1 @@
-"""The simulator: worlds drawn from a seed, scripted agents, and their logs."""
+"""The simulator. `live` is the game, and `episodes` and `recorder` are presets of it."""

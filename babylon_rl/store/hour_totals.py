@@ -48,15 +48,12 @@ def _facts(joined: FromClause) -> Subquery:
         .join_from(batch_members, versions, versions.c.batch_id == batch_members.c.batch_id)
         .where(batch_members.c.key == trajectories.c.key)
     )
-    # The game's own logs may say `scripted` too, so the id must also be the simulator's.
-    is_ours = trajectories.c.simulated & trajectories.c.trajectory_id.startswith("sim-")
     facts = select(
         trajectories,
         *(column for column in scores.c if column is not scores.c.key),
         scores.c.reward.is_not(None).label("has_reward"),
         scores.c.advantage.is_not(None).label("has_advantage"),
         trained_on.scalar_subquery().label("batches"),
-        (~is_ours).label("is_real"),
     )
     return facts.select_from(joined).subquery()
 
@@ -81,7 +78,7 @@ _COUNTING = select(
     *_KIND,
     func.count().label("trajectories"),
     func.count().filter(_EVERY.is_evaluation).label("for_evaluation"),
-    func.count().filter(_EVERY.is_real).label("real_logs"),
+    func.count().filter(~_EVERY.simulated).label("real_logs"),
     func.count().filter(_EVERY.single_tick).label("single_ticks"),
     func.count(_EVERY.unjudged).label("unjudged"),
     func.count(_EVERY.judge_score).label("judge_scores"),

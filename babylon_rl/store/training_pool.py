@@ -161,15 +161,12 @@ async def newest_start(db: Connection) -> datetime | None:
     return newest
 
 
-async def has_real_logs(db: Connection) -> bool:
-    """Tell whether any trajectory came from elsewhere than this package's simulator."""
-    real_logs = (await current_totals(db)).c.real_logs
-    return bool(await db.scalar(select(real_logs).where(real_logs > 0).limit(1)))
-
-
 async def has_logs_to_replay(db: Connection) -> bool:
     """Tell whether the store holds more than the simulator's episodes, which come with no pools."""
-    return await has_real_logs(db) or await db.scalar(select(exists().select_from(markets))) is True
+    real_logs = (await current_totals(db)).c.real_logs
+    return bool(
+        await db.scalar(select(exists().where(real_logs > 0) | exists().select_from(markets)))
+    )
 
 
 def _in_windows(kind: Columns, pool: TrainingPool) -> list[ColumnElement[bool]]:

@@ -101,6 +101,12 @@ def in_span(span: Span | None) -> ColumnElement[bool]:
     return (_column.hour >= span[0]) & (_column.hour < span[1])
 
 
+async def holds_any(db: Connection, *, simulated: bool) -> bool:
+    """Tell whether any trajectory is stored that our simulator wrote, or any that it did not."""
+    first = select(_column.key).where(_column.simulated == simulated).limit(1)
+    return await db.scalar(first) is not None
+
+
 async def add_summaries(db: Connection, summaries: Sequence[TrajectorySummary]) -> None:
     """Store the summaries of new trajectories, and queue their hours for grouping."""
     if summaries:

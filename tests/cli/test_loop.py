@@ -97,7 +97,7 @@ def test_the_server_does_not_outlive_a_killed_run(logs):
 
 
 def test_a_terminated_run_reports_its_state_before_its_server_ends(cli, tiny_model, logs):
-    cli("generate", logs, "--shape", "live", "--decisions", 200)
+    cli("generate", logs, "--shape", "live", "--world", "headlines", "--decisions", 200)
     settings = [f"training.base_model={tiny_model}", "benchmark.holdout_hours=0"]
     words = ["run", logs, "--home", "h", "--force", *(f"--set={one}" for one in settings)]
     with subprocess.Popen([*PROGRAM, *words], stderr=subprocess.PIPE, text=True) as process:
@@ -130,14 +130,15 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 @pytest.mark.learning
 def test_with_only_the_games_database_the_real_model_is_promoted_by_replay(postgres):
     """To keep it short, a prompt has one market, the older hours are thinned, and steps are few."""
-    played = play(LiveOptions(seed=21, hours=240, decisions=2900, markets=1))
+    played = play(LiveOptions.headlines(seed=21, hours=240, decisions=2900, markets=1))
     rows = sorted(played.tables["trajectories"], key=lambda row: row["startTime"])
     older = len(rows) * 4 // 5
     played.tables["trajectories"] = rows[:older:5] + rows[older:]
     url = asyncio.run(postgres.new_database())
     asyncio.run(write_database(played, Postgres(url, "DATABASE_URL")))
 
-    result = command("run", "--profile", "cpu", "--steps", "140", DATABASE_URL=url)
+    flags = ["--profile", "cpu", "--steps", "140", "--set", "serve.scope=trades"]
+    result = command("run", *flags, DATABASE_URL=url)
 
     print(result["reason"], result["pnl"])
     assert (result["outcome"], result["evidence"]) == ("promoted", "replay")

@@ -102,7 +102,9 @@ async def test_a_run_is_running_only_while_the_lease_is_held(store, settings):
 async def test_stats_follow_late_results_and_pages_list_each_decision_once(
     store, settings, logs, monkeypatch
 ):
-    played = play(LiveOptions(end=END, hours=3, decisions=30, open_markets=4, retry_share=0))
+    played = play(
+        LiveOptions.headlines(end=END, hours=3, decisions=30, open_markets=4, retry_share=0)
+    )
     facts = {"agent": "a", "archetype": "default", "fate": "answered", "tokens": None}
     digests = [call_digest(t.prompt.system, t.prompt.user, t.reply) for t in played.truths]
     served = [ServedCall(digest=d, version="base", created_at=END, **facts) for d in digests]

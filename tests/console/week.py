@@ -130,7 +130,7 @@ async def write_logs(store, folder, now, decisions_an_hour, marked):
         hours, end = first - last, this_hour - timedelta(hours=last)
         size = {"hours": hours, "decisions": round(hours * decisions_an_hour)}
         size |= {"open_markets": 3, "market_minutes": (60, 240)}
-        played = play(LiveOptions(seed=seed, end=end, skill=skill, **size))
+        played = play(LiveOptions.headlines(seed=seed, end=end, skill=skill, **size))
         if marked and not seed:
             mark(played.tables["trajectories"][0])
         write_folder(played, folder / f"era-{seed}")

@@ -11,38 +11,37 @@ from babylon_rl.evaluation.runner import baseline, play
 from babylon_rl.evaluation.statistics import estimate
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.settings import BenchmarkSettings, GameRules
-from babylon_rl.sim.scenarios import SCENARIOS
-from babylon_rl.sim.simulation import Simulation
+from babylon_rl.sim.episodes import SCENARIOS, Episode, episode_world
 from tests.players import trade_reply
 from tests.records import put
 
 
 def traits(scenario):
-    worlds = [scenario.world(str(seed), 8) for seed in range(60)]
-    ticks = [tick for world in worlds for tick in world.ticks]
+    worlds = [episode_world(str(seed), ticks=8, **scenario.changes) for seed in range(30)]
+    episodes = list(map(Episode.of, worlds))
+    scenes = [episode.scene for episode in episodes]
     series = [
-        [b.quotes[name].price / a.quotes[name].price - 1 for a, b in pairwise(world.ticks)]
-        for world in worlds
-        for name, quote in world.ticks[0].quotes.items()
-        if not quote.is_prediction
+        [b / a - 1 for a, b in pairwise(map(perp.walk_in, range(9)))]
+        for episode in episodes
+        for perp in episode.exchange.perps.values()
     ]
     moves = sorted((move for own in series for move in own), key=abs)
-    ticker = next(iter(worlds[0].ticks[0].quotes))
 
-    def buy(stake, leverage):
-        return Simulation(worlds[0]).execute(Trade(ticker, Side.OPEN_LONG, stake, leverage)).opened
+    def winnings(stake):
+        bet = Trade(scenes[0].listed[0].id, Side.BUY_YES, min(stake, worlds[0].bankroll))
+        return scenes[0].bet_profit(bet, yes_won=True)
 
     return {
         "drift": fmean(moves),
         "largest": abs(moves[-1]),
         "contrast": abs(moves[-1] / moves[0]),
         "repeats": fmean(a * b > 0 for own in series for a, b in pairwise(own)),
-        "leverage": bool(buy(10, 40)),
-        "markets": fmean(len(tick.quotes) for tick in ticks),
-        "tone": fmean(abs(tick.news.tone) for tick in ticks),
-        "size": bool(big := buy(5000, 1)) and big.entry_price == buy(1, 1).entry_price,
-        "slippage": buy(500, 1).entry_price / buy(1, 1).entry_price,
-        "posts": fmean("posts:" in tick.news.headline for tick in ticks),
+        "perpetuals": fmean(not scene.subject.is_prediction for scene in scenes),
+        "markets": len(scenes[0].listed),
+        "tone": fmean(abs(chance - 0.5) for it in scenes for chance in it.chances.values()),
+        "size": winnings(20_000) / winnings(10),
+        "dilution": worlds[0].bankroll * (winnings(10) / 10 - winnings(1000) / 1000) / winnings(10),
+        "posts": fmean("posts:" in scene.headlines[0] for scene in scenes),
     }
 
 

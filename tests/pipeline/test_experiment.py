@@ -28,7 +28,7 @@ async def test_variants_share_a_batch_and_are_paid_on_unseen_markets(
     store, settings, logs, cli, tiny_model, in_process, monkeypatch
 ):
     end = datetime(2026, 1, 2, tzinfo=UTC)
-    write_folder(play(LiveOptions(hours=16, agents=2, decisions=80, end=end)), logs)
+    write_folder(play(LiveOptions.headlines(hours=16, agents=2, decisions=80, end=end)), logs)
     await ingest(store, settings, [logs])
     await score(store, settings)
     jobs, paid = [], []

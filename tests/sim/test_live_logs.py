@@ -42,7 +42,7 @@ def steps(played):
 
 
 def headings(prompt):
-    return [section.heading for section in split_sections(prompt)]
+    return [section.text.partition("\n")[0][2:] for section in split_sections(prompt)]
 
 
 def assert_shows(prompt, board):
@@ -126,7 +126,7 @@ def test_some_steps_are_retried_and_some_are_made_up_by_the_game(either):
 
 def test_social_replies_have_what_the_game_needs(either):
     intents = filter(None, (read_reply(truth.reply) for truth in either.truths if not truth.trade))
-    assert {intent.lacks_parameters for intent in intents} == {False}
+    assert not any(intent.missing for intent in intents)
 
 
 def test_a_compact_prompt_is_short(compact):

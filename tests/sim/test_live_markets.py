@@ -9,14 +9,14 @@ import pytest
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.markets import Reserves, side_price
-from babylon_rl.sim.live import words
+from babylon_rl.sim.live import oracle, words
 from babylon_rl.sim.live.books import Account, Market
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.play import play
 from babylon_rl.sim.live.truth import share_of_oracle
 from tests.sim.conftest import END
 
-SMALL = LiveOptions(end=END, hours=24, decisions=300)
+SMALL = LiveOptions.headlines(end=END, hours=24, decisions=300)
 
 
 def bets(truth):
@@ -32,7 +32,11 @@ def table():
     """A market that YES wins, in which Ann and Bob each put 999 on YES, and Cy 999 on NO."""
     market = Market("1", "Acme", "?", 0.5, 0.5, True, Reserves(9000, 9000), END, END)
     accounts = [Account(name, name, 1000) for name in ("ann", "bob", "cy")]
-    receipts = [market.buy(it, it.name != "cy", 1000, END) for it in accounts]
+    sides = (Side.BUY_YES, Side.BUY_YES, Side.BUY_NO)
+    receipts = [
+        market.trade(it, Trade("1", side, 1000), END)
+        for it, side in zip(accounts, sides, strict=True)
+    ]
     return market, accounts, receipts
 
 
@@ -52,7 +56,7 @@ def test_a_cancelled_market_refunds_all_but_the_fee(table):
 @pytest.mark.parametrize("cancel", [False, True])
 def test_an_accounts_trades_add_up_to_its_change_in_cash(table, cancel):
     market, (ann, *_), (buy, *_) = table
-    sale = market.sell(ann, True, 100, END)
+    sale = market.trade(ann, Trade("1", Side.SELL_YES, 100), END)
     market.resolve(cancel=cancel)
     assert buy.profit + sale.profit == pytest.approx(ann.balance - 1000)
     assert ann.pnl == pytest.approx(ann.balance - 1000)
@@ -116,6 +120,11 @@ def test_the_pool_pays_a_winning_bet_near_its_quoted_odds(compact):
 def test_the_agents_are_mediocre(compact):
     logged = [truth.trade for truth in compact.truths]
     assert share_of_oracle(compact.truths, logged) == pytest.approx(0.13, abs=0.06)
+
+
+def test_from_the_prompt_alone_the_oracle_earns_what_knowing_the_chances_does(compact):
+    trades = [truth.trade_in(oracle.reply(truth.prompt.user)) for truth in compact.truths]
+    assert share_of_oracle(compact.truths, trades) > 0.97
 
 
 def test_staking_more_is_not_counted_as_skill(compact):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.game_database import connect, execute
 
-SMALL = ("--shape", "live", "--prompts", "full", "--hours", 3, "--decisions", 20)
+SMALL = ("--shape", "live", "--prompts", "full", "--hours", 3, "--decisions", 60)
 FILLED = {
     "trajectories",
     "Market",
@@ -17,6 +17,8 @@ FILLED = {
     "StockPrice",
     "PerpMarketSnapshot",
     "Organization",
+    "OrganizationState",
+    "PerpPosition",
     "Question",
 }
 

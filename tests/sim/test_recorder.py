@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from babylon_rl.ingestion.schema import SIMULATOR_MARK
+
 
 def contents(folder):
     return {path.relative_to(folder): path.read_text() for path in folder.rglob("*.json")}
@@ -13,13 +15,13 @@ def test_one_seed_gives_the_same_files(cli, tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b") != contents(tmp_path / "c")
 
 
-def test_logs_are_the_recorders_and_are_marked_as_scripted(cli, tmp_path):
+def test_logs_are_the_recorders_and_are_marked_as_simulated(cli, tmp_path):
     written = cli("generate", "out", "--hours", 2, "--agents", 6, "--workers", 2)
     files = list(tmp_path.glob("out/batch_[12]/trajectories/*.json"))
     assert written["trajectories"] == len(files) == cli("ingest", "out")["accepted"] == 24
     record = json.loads(files[0].read_text())
-    assert json.loads(record["trajectory"]["metadataJson"])["scripted"] is True
-    assert {call["model"] for call in record["llmCalls"]} == {"scripted"}
+    assert json.loads(record["trajectory"]["metadataJson"]) == SIMULATOR_MARK
+    assert {call["model"] for call in record["llmCalls"]} == {"simulated-agent"}
     assert len({row["archetype"] for row in cli("trajectories")}) == 2
 
 
@@ -42,13 +44,12 @@ def test_game_shaped_logs_are_single_ticks_that_only_hindsight_can_credit(cli, t
     assert cli("status")["trades"]["settled"] > 0.9
 
 
-def test_hindsight_gives_the_simulators_own_profit_with_several_seeds_in_one_folder(cli):
+def test_outcomes_alone_pay_nearly_what_the_books_did_with_several_seeds_in_one_folder(cli):
     for seed in range(3):
         cli("generate", "out", "--hours", 4, "--agents", 2, "--seed", seed)
     cli("ingest", "out")
     for row in cli("trajectories"):
         (sheet,) = cli("score", "--explain", row["trajectory_id"])
-        # Outcomes, like the game's, give prices to the cent.
-        assert sum(one["profit"] for one in sheet["decisions"]) == pytest.approx(
-            row["pnl"], abs=0.2
-        )
+        profits = [one["profit"] for one in sheet["decisions"]]
+        # `market_outcomes` has no pools and no curves, so it misses dilution and slippage.
+        assert sum(profits) == pytest.approx(row["pnl"], abs=1 + 0.08 * sum(map(abs, profits)))

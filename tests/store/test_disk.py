@@ -28,7 +28,7 @@ from tests.records import START, WINDOW, lines, put, row
 
 @pytest.fixture(scope="module")
 def live_records():
-    played = play(LiveOptions(prompts="full", hours=4, decisions=200))
+    played = play(LiveOptions.headlines(prompts="full", hours=4, decisions=200))
     return [json.dumps(record, default=str).encode() for record in played.tables["trajectories"]]
 
 

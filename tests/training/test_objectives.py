@@ -48,7 +48,7 @@ def chat(number, reply=WAITS, **fields):
 
 
 async def test_live_logs_have_every_action_paid(training_data, logs):
-    write_folder(play(LiveOptions(hours=12, decisions=30, agents=1)), logs)
+    write_folder(play(LiveOptions.headlines(hours=12, decisions=30, agents=1)), logs)
     data = await training_data()
     assert data.objective is Objective.EXACT
     bets = [action.bet for action in data.action_lists[0].actions if action.bet]
@@ -57,14 +57,16 @@ async def test_live_logs_have_every_action_paid(training_data, logs):
 
 
 async def test_sampling_gets_the_prompts_with_what_pays_them(training_data, logs):
-    write_folder(play(LiveOptions(hours=12, decisions=30, agents=1)), logs)
+    write_folder(play(LiveOptions.headlines(hours=12, decisions=30, agents=1)), logs)
     replays = (await training_data("sampled")).replays
     prompts = unbundle(replays, replay_options(RewardSettings()))
     assert len({prompt.env.logged.profit for prompt in prompts}) > 10
 
 
 async def test_sampling_is_measured_on_markets_that_pay_nothing_in_training(training_data, logs):
-    write_folder(play(LiveOptions(hours=24, decisions=260, agents=2, open_markets=3)), logs)
+    write_folder(
+        play(LiveOptions.headlines(hours=24, decisions=260, agents=2, open_markets=3)), logs
+    )
     data = await training_data("sampled")
 
     def markets_that_pay(replays):
@@ -84,7 +86,7 @@ def wild_reward(trajectory):
 
 
 async def test_a_wild_reward_of_the_users_is_bounded_for_sampling(training_data, logs):
-    write_folder(play(LiveOptions(hours=4, decisions=30, agents=4)), logs)
+    write_folder(play(LiveOptions.headlines(hours=4, decisions=30, agents=4)), logs)
     data = await training_data("sampled", {"rewards.function": f"{__name__}:wild_reward"})
     bonuses = [abs(call.bonus) for saved in data.replays for call in saved.calls]
     assert max(bonuses) == pytest.approx(5)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from babylon_rl.ingestion.calls import link_accepted, link_outstanding
 from babylon_rl.ingestion.facts import gather_facts
 from babylon_rl.ingestion.formats import restore
-from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.rejecting import as_reject, digest_of_rules
 from babylon_rl.ingestion.reports import ValidationReport
 from babylon_rl.ingestion.stages.dedupe import merge_copies
@@ -19,7 +19,7 @@ from babylon_rl.store.originals import decompress
 from babylon_rl.store.records import NewRecord, add_records, newest_record_id
 from babylon_rl.store.rejects import add_rejects, copy_rejects_to_records, has_rejects
 from babylon_rl.store.staging import Role, StagedRecord, TrajectoryFacts
-from babylon_rl.store.trajectories import add_summaries, reused_ids, stored_keys
+from babylon_rl.store.trajectories import add_summaries, holds_any, reused_ids, stored_keys
 
 _RECORDS_AT_ONCE = 2000
 
@@ -28,6 +28,35 @@ class _Verdict(NamedTuple):
     record: StagedRecord
     facts: TrajectoryFacts
     refusal: RecordError | None
+
+
+class _Admission:
+    """Judges a page of records. A home keeps to its first kind of log: real, or simulated."""
+
+    def __init__(self, db: Connection, settings: IngestSettings, accept_all: bool) -> None:
+        self._db, self._settings, self._accept_all = db, settings, accept_all
+        self._takes: dict[bool, bool] = {}
+
+    async def refusal(self, facts: TrajectoryFacts) -> RecordError | None:
+        try:
+            if not self._accept_all:
+                admit(facts, self._settings)
+        except RecordError as refusal:
+            return refusal
+        simulated = facts.summary.simulated
+        if simulated not in self._takes:
+            self._takes[simulated] = (
+                self._settings.mix_simulated
+                or await holds_any(self._db, simulated=simulated)
+                or not (self._takes or await holds_any(self._db, simulated=not simulated))
+            )
+        if self._takes[simulated]:
+            return None
+        return RecordError(
+            Code.SIMULATED_AMONG_REAL if simulated else Code.REAL_AMONG_SIMULATED,
+            "Real and simulated logs would share this home, and one model would learn from both. "
+            "Give each kind a --home of its own, or set ingest.mix_simulated.",
+        )
 
 
 async def validate_records(
@@ -68,11 +97,12 @@ async def accept_unstaged(
     accepted: list[NewRecord] = []
     accepted_facts: list[TrajectoryFacts] = []
     others: list[NewRecord] = []
+    admission = _Admission(db, settings, accept_all)
     for record in new:
         is_first = seen.isdisjoint(record.parsed.keys)
         seen.add(record.parsed.key)
         facts = TrajectoryFacts.model_validate_json(record.parsed.facts_json) if is_first else None
-        if facts and (accept_all or _refusal_of(facts, settings) is None):
+        if facts and await admission.refusal(facts) is None:
             _count_calls(facts, settings.min_call_chars, report)
             accepted.append(record)
             accepted_facts.append(facts)
@@ -96,13 +126,14 @@ async def _validate_page(
     accepted: list[_Verdict] = []
     refused: list[_Verdict] = []
     copies: list[StagedRecord] = []
+    admission = _Admission(db, settings, accept_all)
     for record in page:
         if record.key in stored:
             copies.append(record)
             continue
         facts = await _facts_of(db, record, settings.min_call_chars)
         _count_calls(facts, settings.min_call_chars, report)
-        refusal = None if accept_all else _refusal_of(facts, settings)
+        refusal = await admission.refusal(facts)
         if refusal is None:
             stored.add(record.key)
             accepted.append(_Verdict(record, facts, None))
@@ -138,14 +169,6 @@ def _count_calls(facts: TrajectoryFacts, min_call_chars: int, report: Validation
             usable += 1
     facts.summary.llm_calls = usable
     report.usable_calls += usable
-
-
-def _refusal_of(facts: TrajectoryFacts, settings: IngestSettings) -> RecordError | None:
-    try:
-        admit(facts, settings)
-    except RecordError as refusal:
-        return refusal
-    return None
 
 
 async def _reject(db: Connection, refused: Sequence[_Verdict], settings: IngestSettings) -> None:

@@ -1,4 +1,4 @@
-"""A simulator of the live game: its tables, its pools, its ticks and its prompts.
+"""The simulated game: its markets, its ticks, its prompts and its tables.
 
-Start at `play.play`, which takes `options.LiveOptions` and returns the rows and the truth.
+Start at `play.Game`, which plays the world that an `options.LiveOptions` describes.
 """

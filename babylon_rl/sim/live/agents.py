@@ -1,18 +1,16 @@
-"""Mediocre agents: they sometimes follow the headline, often guess, and like to talk."""
+"""Mediocre agents: they sometimes follow a telling headline, often guess, and like to talk."""
 
 import json
-from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from babylon_rl.game.actions import GAME_ACTIONS, TRADE, Side, Trade
+from babylon_rl.game.actions import GAME_ACTIONS, Side, Trade
 from babylon_rl.game.board import Holding
-from babylon_rl.game.replies import as_action, write_reply
+from babylon_rl.game.replies import as_action, compact_action, write_compact
 from babylon_rl.sim.live import words
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.scene import Scene
 
-_STAKES = (25, 50, 75)
 _FULL_TRADE_SHARE = 0.2
 _COMPACT_SOCIAL_SHARE = 2 / 3
 """Of the compact prompts that show a post."""
@@ -29,30 +27,27 @@ _COMPACT_MIX = {"LIKE": 3, "COMMENT": 1, "POST": 1}
 _NEEDS = {action.name: action.needs for action in GAME_ACTIONS}
 
 
-@dataclass(frozen=True)
-class Choice:
-    """An action that an agent asks for."""
-
-    action: str
-    parameters: dict[str, Any]
-    trade: Trade | None = None
-
-
-def choose(scene: Scene, options: LiveOptions, rng: Random) -> Choice:
-    """Choose an agent's next action: a social one, or a trade."""
+def scripted_reply(scene: Scene, options: LiveOptions, rng: Random) -> str:
+    """Choose an agent's next action, and write the reply. A compact one has no thought."""
     if options.is_full:
         is_social = rng.random() >= _FULL_TRADE_SHARE
     else:
         is_social = bool(scene.posts) and rng.random() < _COMPACT_SOCIAL_SHARE
     if is_social:
-        mix = _FULL_MIX if options.is_full else _COMPACT_MIX
-        action = rng.choices(list(mix), list(mix.values()))[0]
-        return _social_choice(action, scene, options, rng)
-    trade = _choose_trade(scene, options.skill, rng)
-    return Choice(TRADE.name, as_action(trade)[1], trade)
+        action, parameters = _social_action(scene, options, rng)
+    else:
+        write = as_action if options.is_full else compact_action
+        action, parameters = write(_choose_trade(scene, options, rng))
+    if not options.is_full:
+        return write_compact(action, parameters)
+    thought = f"I see that {rng.choice(scene.headlines)}. {words.small_talk(rng)}"
+    reply = {"thought": thought, "action": action, "parameters": parameters, "isFinish": False}
+    return json.dumps(reply, indent=2)
 
 
-def _social_choice(action: str, scene: Scene, options: LiveOptions, rng: Random) -> Choice:
+def _social_action(scene: Scene, options: LiveOptions, rng: Random) -> tuple[str, dict[str, Any]]:
+    mix = _FULL_MIX if options.is_full else _COMPACT_MIX
+    action = rng.choices(list(mix), list(mix.values()))[0]
     post = rng.choice(scene.posts)
     known = {
         "postId": post.id,
@@ -64,31 +59,20 @@ def _social_choice(action: str, scene: Scene, options: LiveOptions, rng: Random)
         "name": f"{rng.choice(words.COMPANIES)} watchers",
         "content": words.small_talk(rng) if options.is_full else rng.choice(words.SHORT_POSTS),
     }
-    return Choice(action, {name: known[name] for name in _NEEDS[action]})
+    return action, {name: known[name] for name in _NEEDS[action]}
 
 
-def reply_for(choice: Choice, scene: Scene, options: LiveOptions, rng: Random) -> str:
-    """Write the reply that asks for a choice. A compact one has no thought."""
-    reply = {"action": choice.action, "parameters": choice.parameters}
-    if options.is_full:
-        thought = f"I see that {rng.choice(scene.headlines)}. {words.small_talk(rng)}"
-        return json.dumps({"thought": thought} | reply | {"isFinish": False}, indent=2)
-    return write_reply(choice.trade) if choice.trade else json.dumps(reply, separators=(",", ":"))
-
-
-def _choose_trade(scene: Scene, skill: float, rng: Random) -> Trade:
-    stake = rng.choice(_STAKES)
-    holdings = scene.board.holdings or ()
+def _choose_trade(scene: Scene, options: LiveOptions, rng: Random) -> Trade:
+    stake, board = rng.choice(options.stakes), scene.board
+    holdings = board.holdings or ()
     if len(holdings) >= _MOST_POSITIONS:
         return _exit(rng.choice(holdings), rng)
-    if scene.tip and rng.random() < skill:
-        market, says_yes = scene.tip
-        return Trade(market.id, Side.BUY_YES if says_yes else Side.BUY_NO, stake)
+    if scene.says_up is not None and rng.random() < options.skill:
+        return scene.trade_on_subject(scene.says_up, stake)
     if holdings and rng.random() < _EXIT_SHARE:
         return _exit(rng.choice(holdings), rng)
-    perps = [quote.market for quote in scene.board.quotes if not quote.is_prediction]
-    if perps and rng.random() < _PERP_SHARE:
-        ticker = rng.choice([perp for perp in perps if perp not in scene.account.perps])
+    if scene.perps and rng.random() < _PERP_SHARE:
+        ticker = rng.choice([perp for perp in scene.perps if not board.held(perp, False)])
         return Trade(ticker, rng.choice((Side.OPEN_LONG, Side.OPEN_SHORT)), stake)
     return Trade(rng.choice(scene.listed).id, rng.choice((Side.BUY_YES, Side.BUY_NO)), stake)
 

@@ -6,28 +6,25 @@ The money is counted here as it moves, with none of replay's code, so that each 
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import Holding
 from babylon_rl.game.history import Resolution
-from babylon_rl.game.markets import Reserves, deposit_of
+from babylon_rl.game.markets import Reserves, deposit_of, side_price
 from babylon_rl.settings import GameRules
-
-RULES = GameRules()
 
 
 @dataclass(eq=False)
 class Account:
-    """One player's money and open perpetuals."""
+    """One player's money."""
 
     id: str
     name: str
     balance: float
     pnl: float = 0.0
     """What the positions that have ended made, and every fee, over the account's life."""
-    perps: dict[str, tuple[Holding, datetime]] = field(default_factory=dict)
-    """By ticker, each open perpetual and when it was opened."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Receipt:
     """One trade as it was filled."""
 
@@ -68,7 +65,7 @@ class Market:
     company: str
     question: str
     price: float
-    """The chance of YES that the crowd believes in, and trades the market back to."""
+    """The chance of YES at which it opened, and to which any crowd trades it back."""
     chance: float
     """The true chance of YES, to someone who has seen no headline."""
     outcome: bool
@@ -76,37 +73,55 @@ class Market:
     reserves: Reserves
     opened_at: datetime
     ends_at: datetime
+    rules: GameRules = field(default_factory=GameRules)
     resolution: Resolution = Resolution.OPEN
     positions: dict[tuple[str, bool], Position] = field(default_factory=dict)
     trades: list[tuple[datetime, Reserves]] = field(default_factory=list)
 
-    def buy(self, account: Account, yes: bool, stake: float, time: datetime) -> Receipt:
-        """Buy one side for an account, and merge the shares into its position."""
-        deposit = deposit_of(stake, RULES)
-        shares, self.reserves = self.reserves.buy(yes, deposit)
-        held = self.positions.setdefault((account.id, yes), Position(account, yes, time, time))
-        held.average_price = (held.deposit + deposit) / (held.shares + shares)
-        held.shares += shares
-        held.buys.append(Receipt(shares, -stake, deposit))
-        account.balance -= stake
-        account.pnl -= stake - deposit
-        self._record(held, time)
-        return held.buys[-1]
+    def held_by(self, account: Account, yes: bool) -> Holding | None:
+        """Return the shares of one side that an account holds, if it has any."""
+        held = self.positions.get((account.id, yes))
+        side = Side.BUY_YES if yes else Side.BUY_NO
+        return (
+            Holding(self.id, side, held.shares, held.average_price)
+            if held and held.shares
+            else None
+        )
 
-    def sell(self, account: Account, yes: bool, amount: float | None, time: datetime) -> Receipt:
-        """Sell the amount's worth of shares at the quote, or all of them."""
-        held = self.positions[account.id, yes]
-        quote = self.reserves.chance if yes else 1 - self.reserves.chance
-        shares = min(amount / quote, held.shares) if amount else held.shares
-        proceeds, self.reserves = self.reserves.sell(yes, shares)
-        sale = Receipt(shares, proceeds * (1 - RULES.prediction_fee), shares * held.average_price)
-        held.shares -= shares
-        held.sales.append(sale)
-        held.pnl = (held.pnl or 0) + sale.cash - sale.cost
-        account.balance += sale.cash
-        account.pnl += sale.cash - sale.cost
-        self._record(held, time)
-        return sale
+    def fill(
+        self, trade: Trade, reserves: Reserves, held: Holding | None
+    ) -> tuple[Receipt, Reserves]:
+        """Price a trade at these reserves. A sale is of the amount's worth at the quote, or all."""
+        yes, amount = trade.side.is_yes, trade.stake or 0
+        if trade.side.opens:
+            deposit = deposit_of(amount, self.rules)
+            shares, after = reserves.buy(yes, deposit)
+            return Receipt(shares, -amount, deposit), after
+        assert held
+        shares = min(amount / side_price(reserves.chance, trade.side) or held.size, held.size)
+        proceeds, after = reserves.sell(yes, shares)
+        cash = proceeds * (1 - self.rules.prediction_fee)
+        return Receipt(shares, cash, shares * (held.entry_price or 0)), after
+
+    def trade(self, account: Account, trade: Trade, time: datetime) -> Receipt:
+        """Buy or sell for an account. Its buys of one side are merged."""
+        yes = trade.side.is_yes
+        receipt, self.reserves = self.fill(trade, self.reserves, self.held_by(account, yes))
+        held = self.positions.setdefault((account.id, yes), Position(account, yes, time, time))
+        if trade.side.opens:
+            held.average_price = (held.deposit + receipt.cost) / (held.shares + receipt.shares)
+            held.shares += receipt.shares
+            held.buys.append(receipt)
+            account.pnl += receipt.cash + receipt.cost
+        else:
+            held.shares -= receipt.shares
+            held.sales.append(receipt)
+            held.pnl = (held.pnl or 0) + receipt.cash - receipt.cost
+            account.pnl += receipt.cash - receipt.cost
+        account.balance += receipt.cash
+        held.updated_at = time
+        self.trades.append((time, self.reserves))
+        return receipt
 
     def resolve(self, *, cancel: bool) -> None:
         """Give the winners their cost and the losers' deposits, or refund everyone."""
@@ -114,14 +129,13 @@ class Market:
         if cancel:
             self.resolution = Resolution.CANCELLED
         positions = self.positions.values()
-        lost = sum(held.deposit for held in positions if held.yes != self.outcome)
-        winning_shares = sum(held.shares for held in positions if held.yes == self.outcome)
-        prize = lost / winning_shares if winning_shares else 0.0
+        lost, winning_shares = self._pool(self.outcome)
 
         def payout(held: Position, shares: float, cost: float) -> float:
             if cancel:
                 return cost
-            return cost + shares * prize if held.yes == self.outcome else 0.0
+            won = held.yes == self.outcome
+            return self._winnings(shares, cost, lost, winning_shares) if won else 0.0
 
         for held in positions:
             paid = payout(held, held.shares, held.deposit)
@@ -134,6 +148,34 @@ class Market:
             for sale in held.sales:
                 sale.profit = sale.cash - payout(held, sale.shares, sale.cost)
 
-    def _record(self, held: Position, time: datetime) -> None:
-        held.updated_at = time
-        self.trades.append((time, self.reserves))
+    def profit_if(self, yes_won: bool, trade: Trade, fill: Receipt, made: Receipt | None) -> float:
+        """Return what a fill would add if the market ended so, with its pool as it now stands.
+
+        `made` is a buy that it takes the place of.
+        """
+        if trade.side.is_yes != yes_won:
+            return fill.cash
+        lost, winning_shares = self._pool(yes_won, made)
+        if not trade.side.opens:
+            return fill.cash - self._winnings(fill.shares, fill.cost, lost, winning_shares)
+        return fill.cash + self._winnings(
+            fill.shares, fill.cost, lost, winning_shares + fill.shares
+        )
+
+    def _pool(self, yes_won: bool, without: Receipt | None = None) -> tuple[float, float]:
+        """Return the losers' deposits and the winners' shares, perhaps without one buy."""
+        lost = winning_shares = 0.0
+        for held in self.positions.values():
+            shares = held.shares
+            if without and without in held.buys:
+                shares = max(shares - without.shares, 0)
+            if held.yes == yes_won:
+                winning_shares += shares
+            else:
+                lost += shares * held.average_price
+        return lost, winning_shares
+
+    def _winnings(self, shares: float, cost: float, lost: float, winning_shares: float) -> float:
+        if self.rules.payout == "redeem":
+            return shares
+        return cost + shares * (lost / max(winning_shares, shares)) if shares else 0.0

@@ -1,17 +1,19 @@
-"""What to simulate."""
+"""What to simulate: by default the game's own economy, and any preset as changes to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.chat import PromptForm
-from babylon_rl.sim.live.words import COMPANIES
+from babylon_rl.settings import GameRules
+from babylon_rl.sim.live.words import COMPANIES, News
 
 _SHARES = (
     "skill",
     "headline_accuracy",
     "idle_share",
+    "perp_share",
     "popular_share",
     "cancelled_share",
     "retry_share",
@@ -19,14 +21,37 @@ _SHARES = (
 )
 _LOWEST_PRICE = 0.05
 """Nearer to 0 or 1, the crowd's trades would pass the game's price limit."""
+IDLE_SHARE_WITH_NEWS = 0.15
+_HEADLINE_WORLD: dict[str, Any] = {
+    "prices": (0.1, 0.9),
+    "market_minutes": (15, 135),
+    "crowd_rounds": 4,
+    "crowd_restores": True,
+    "idle_share": IDLE_SHARE_WITH_NEWS,
+    "stakes": (25, 50, 75),
+}
+
+
+@dataclass(frozen=True)
+class Regime:
+    """How the perpetuals' hidden walks move, each quarter of an hour. By default, 4% an hour."""
+
+    rising: float = 0.5
+    """The chance that a move is up."""
+    jump: float = 0.02
+    """The move of the one perpetual whose turn it is to be in the news, as a share of its price."""
+    noise: float = 0.02
+    """The move of each of the others."""
+    persistence: float | None = None
+    """The chance that such a move goes the way of the one before, where that plays a part."""
 
 
 @dataclass(frozen=True)
 class LiveOptions:
     """One world. The same options, with an `end`, always give the same rows."""
 
-    seed: int = 0
-    hours: int = 144
+    seed: int | str = 0
+    hours: float = 144
     end: datetime | None = None
     """When play stops, in UTC unless it has a zone. By default, the start of the present hour."""
     agents: int = 12
@@ -37,39 +62,50 @@ class LiveOptions:
     """The prediction markets in each prompt. By default 3 if it is compact, and 8 if full."""
     open_markets: int = 12
     """How many stand at once. When one ends, another opens."""
-    market_minutes: tuple[float, float] = (15, 135)
+    market_minutes: tuple[float, float] = (15, 1440)
     """The shortest and the longest life of a market."""
     liquidity: tuple[float, float] = (12_000, 24_000)
-    prices: tuple[float, float] = (0.1, 0.9)
-    """The lowest and the highest quoted chance of YES."""
+    prices: tuple[float, float] = (0.5, 0.5)
+    """The lowest and the highest chance of YES at which a market opens."""
     long_shot_bias: float = 0.0
-    """Above 0, long shots lose: the true log-odds are the quoted ones times one plus this."""
+    """Above 0, long shots lose: the true log-odds are the opening ones times one plus this."""
+    crowd_rounds: int = 0
+    """How often in a market's life a crowd pushes its price away and back, which fills the pool."""
+    crowd_restores: bool = False
+    """Whether the crowd also takes the price back after each agent's trade."""
+    regime: Regime = Regime()
+    news: News = field(default_factory=News.made_up)
+    idle_share: float = 1.0
+    """The share of prompts whose headline says nothing. In the game, none says anything."""
     headline_accuracy: float = 0.9
     """How often a telling headline is right about its market."""
-    idle_share: float = 0.15
-    """The share of prompts whose headline says nothing. At 1, no price can be bettered."""
+    perp_share: float = 0.0
+    """The share of headlines that are about a perpetual."""
     second_headline: bool = False
     """Whether an idle headline, about another market, stands beside the first."""
     popular_share: float = 0.0
     """The share of prompts that show one market, which lasts from the first hour to the last."""
     skill: float = 0.19
     """The share of an agent's trades that follow a telling headline. The rest are guesses."""
+    stakes: tuple[float, ...] = (50, 100, 200)
     bankroll: float = 1000
     cancelled_share: float = 0.02
     retry_share: float = 0.02
     """The share of steps whose first reply is unreadable, and whose second is used."""
     fallback_share: float = 0.01
     """The share of steps with no readable reply, for which the game makes an action up."""
+    rules: GameRules = field(default_factory=GameRules)
 
     @classmethod
     def headlines(cls, **changes: Any) -> "LiveOptions":
         """Return the world of fair prices and telling headlines, with these changes."""
-        return cls(**changes)
+        return cls(**_HEADLINE_WORLD | changes)
 
     def __post_init__(self) -> None:
         for name in _SHARES:
             _require(0 <= getattr(self, name) <= 1, f"`{name}` must be from 0 to 1")
-        for name in ("hours", "agents", "decisions", "bankroll"):
+        _require(self.hours > 0, "`hours` must be above 0")
+        for name in ("agents", "decisions", "bankroll"):
             _require(getattr(self, name) >= 1, f"`{name}` must be at least 1")
         for name in ("market_minutes", "liquidity"):
             low, high = getattr(self, name)
@@ -94,6 +130,11 @@ class LiveOptions:
     def is_full(self) -> bool:
         """Whether prompts are at the live game's size."""
         return self.prompts == "full"
+
+    @property
+    def has_perps(self) -> bool:
+        """Whether there are perpetuals, and prompts that show them and the agent's positions."""
+        return self.is_full or self.perp_share > 0
 
     @property
     def markets_shown(self) -> int:

@@ -16,19 +16,19 @@ _PLAYERS = "User"
 """A table that every real game has, even before it has any rows, and that we never make."""
 
 
-def write_folder(played: Play, folder: Path) -> None:
-    """Write each table as `<name>.jsonl`. No file that is already there is replaced."""
+def write_folder(played: Play, folder: Path, *, replace: bool = False) -> None:
+    """Write each table as `<name>.jsonl`. Unless it may `replace` them, none may be there yet."""
     paths = {name: folder / f"{name}.jsonl" for name in played.tables}
     try:
-        if taken := [path.name for path in paths.values() if path.exists()]:
+        if not replace and (taken := [path.name for path in paths.values() if path.exists()]):
             raise SettingsError(
                 f"{folder} already holds {taken[0]}, which may be a real game's. "
                 "Choose a new folder, or empty this one."
             )
         folder.mkdir(parents=True, exist_ok=True)
         for name, rows in played.tables.items():
-            with paths[name].open("x", encoding="utf-8") as file:
-                file.writelines(json.dumps(row, default=_as_iso) + "\n" for row in rows)
+            with paths[name].open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(row, default=as_iso) + "\n" for row in rows)
     except OSError as error:
         raise SettingsError(
             f"Cannot write logs to {folder}: {error.strerror}. Choose a folder that can be written."
@@ -66,7 +66,8 @@ async def _sign_of_a_game(db: asyncpg.Connection, names: list[str]) -> str | Non
     return None
 
 
-def _as_iso(time: datetime) -> str:
+def as_iso(time: datetime) -> str:
+    """Write a time as the game does in JSON."""
     return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 

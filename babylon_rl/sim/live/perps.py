@@ -1,71 +1,212 @@
-"""Perpetuals: prices that wander with no drift, traded at a leverage of 1."""
+"""Perpetuals: each has a hidden walk, and a curve to which any trade resets its price.
 
-from dataclasses import dataclass
+The price then closes its gap to the walk minute by minute, as on a server that keeps running.
+"""
+
+from collections import deque
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from math import exp
+from math import ceil, copysign
 from random import Random
 
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import Holding
-from babylon_rl.sim.live.books import RULES, Account, Receipt
+from babylon_rl.game.markets import Curve, signed_size, size_limit
+from babylon_rl.game.orders import Refusal
+from babylon_rl.settings import GameRules
+from babylon_rl.sim.live import words
+from babylon_rl.sim.live.books import Account, Receipt
+from babylon_rl.sim.live.options import LiveOptions
 
-PRICE_INTERVAL = timedelta(minutes=15)
-_VOLATILITY = 0.01
-"""The standard deviation of one interval's move."""
-_HOUR = timedelta(hours=1)
+WALK_STEP = timedelta(minutes=15)
+STEPS_AN_HOUR = 4
+_MINUTE, _HOUR = timedelta(minutes=1), timedelta(hours=1)
+_GAP_LEFT = 0.72
+"""The share of the gap between the price and the walk that is left after a minute."""
+_LEAST_GAP = 1e-5
 
 
 @dataclass(frozen=True)
+class PerpQuote:
+    """A perpetual at one moment: all that is needed to fill a trade in it."""
+
+    price: float
+    curve: Curve
+    rules: GameRules
+
+    def fill(self, trade: Trade, held: Holding | None) -> "PerpFill":
+        """Price a trade at a leverage of 1. Against a position, it first reduces that position."""
+        size, entry = (signed_size(held.side, held.size), held.entry_price or 1) if held else (0, 1)
+        order = signed_size(trade.side, trade.stake or 0) if trade.side.opens else -size
+        closed = copysign(min(abs(size), abs(order)), size) if size * order < 0 else 0
+        opened, kept = order + closed, size - closed
+        curve, entry_fill, exit_fill, price = (
+            self.curve.after(order),
+            self.price,
+            self.price,
+            self.price,
+        )
+        if self.rules.perp_fill != "quote":
+            exit_fill = self.curve.close_fill(closed, self.price)
+            entry_fill = self.curve.after(-closed).open_fill(opened, self.price)
+            price = curve.reset(self.price)
+        realised = max(closed * (exit_fill / entry - 1), -abs(closed))
+        after = None
+        if total := kept + opened:
+            side = Side.OPEN_LONG if total > 0 else Side.OPEN_SHORT
+            after = Holding(
+                trade.market, side, abs(total), (kept * entry + opened * entry_fill) / total
+            )
+        fee = abs(order) * self.rules.perp_fee
+        cash = abs(closed) + realised - abs(opened) - fee
+        return PerpFill(held, after, cash, realised, fee, replace(self, price=price, curve=curve))
+
+    def worth(self, held: Holding | None, price: float) -> float:
+        """Return what closing a position at a price would bring. At worst, its stake is lost."""
+        if held is None:
+            return 0.0
+        move = signed_size(held.side, held.size) * (price / (held.entry_price or price) - 1)
+        return max(held.size + move - held.size * self.rules.perp_fee, 0)
+
+
+@dataclass(frozen=True)
+class PerpFill:
+    """What a trade does to its account's position and cash, and to the quote."""
+
+    before: Holding | None
+    after: Holding | None
+    cash: float
+    realised: float
+    fee: float
+    quote: PerpQuote
+
+    def profit_at(self, price: float) -> float:
+        """Return what it has made beside doing nothing, once that is the price."""
+        return (
+            self.cash + self.quote.worth(self.after, price) - self.quote.worth(self.before, price)
+        )
+
+
+@dataclass
+class PerpPosition:
+    """One account's position in a perpetual. Once it is closed, it is as it last stood."""
+
+    account: Account
+    holding: Holding
+    opened_at: datetime
+    updated_at: datetime
+    closed_at: datetime | None = None
+    realised: float | None = None
+    """Before fees."""
+
+
 class Perp:
-    """A perpetual, with every price that it will have."""
+    """A perpetual, with its walk drawn in advance, and its prices and positions so far."""
 
-    ticker: str
-    name: str
-    start: datetime
-    prices: list[float]
-    """One for each interval from the start of play to its end."""
+    def __init__(
+        self,
+        ticker: str,
+        name: str,
+        walk: list[float],
+        turns: range,
+        start: datetime,
+        rules: GameRules,
+    ) -> None:
+        self.ticker, self.name, self.start = ticker, name, start
+        self.quote = PerpQuote(walk[0], Curve(walk[0]), rules)
+        self.prices = [(start, walk[0])]
+        self.positions: list[PerpPosition] = []
+        self.open: dict[Account, PerpPosition] = {}
+        self._walk, self._turns = walk, turns
+        self._gap = 0.0
+        self._unsettled = deque[tuple[datetime, PerpFill, Receipt]]()
 
-    @classmethod
-    def draw(cls, ticker: str, name: str, start: datetime, end: datetime, rng: Random) -> "Perp":
-        """Draw a perpetual's prices from the start of play to its end."""
-        prices = [round(rng.uniform(80, 400), 2)]
-        for _ in range((end - start) // PRICE_INTERVAL):
-            move = exp(rng.gauss(-(_VOLATILITY**2) / 2, _VOLATILITY))
-            prices.append(round(prices[-1] * move, 2))
-        return cls(ticker, name, start, prices)
+    @property
+    def is_in_the_news(self) -> bool:
+        """Whether its next move is a jump, which a headline may tell of."""
+        return self._step in self._turns
 
-    def price_at(self, time: datetime) -> float:
-        """Return the last price at or before this time."""
-        return self.prices[self._index(time)]
+    @property
+    def open_interest(self) -> float:
+        """The size of all its open positions."""
+        return sum(held.holding.size for held in self.open.values())
 
-    def last_day(self, time: datetime) -> list[float]:
-        """Return the prices of the 24 hours up to this time."""
-        return self.prices[max(self._index(time - 24 * _HOUR), 0) : self._index(time) + 1]
+    def walk_in(self, steps: int) -> float:
+        """Return where the walk will be so many steps from now. It stops where play does."""
+        return self._walk[min(self._step + steps, len(self._walk) - 1)]
+
+    def last_day(self) -> list[float]:
+        """Return the walk of the last 24 hours, and then the price."""
+        return [*self._walk[max(self._step - 24 * STEPS_AN_HOUR, 0) : self._step], self.quote.price]
+
+    def held_by(self, account: Account) -> Holding | None:
+        """Return an account's position, if it has one."""
+        return self.open[account].holding if account in self.open else None
+
+    def advance(self, time: datetime) -> None:
+        """Move the price on to this time, and value each trade at the price an hour after it."""
+        while True:
+            interval = _MINUTE if self._gap else WALK_STEP
+            due = self.start + interval * ((self.prices[-1][0] - self.start) // interval + 1)
+            while self._unsettled and self._unsettled[0][0] < min(due, time):
+                _, fill, receipt = self._unsettled.popleft()
+                receipt.profit = fill.profit_at(self.quote.price)
+            if due > time:
+                return
+            self._gap = self._gap * _GAP_LEFT if abs(self._gap) > _LEAST_GAP else 0
+            walk = self._walk[(due - self.start) // WALK_STEP]
+            self.quote = PerpQuote(walk * (1 + self._gap), self.quote.curve, self.quote.rules)
+            self.prices.append((due, self.quote.price))
+
+    def refusal(self, account: Account, trade: Trade) -> Refusal | None:
+        """Return why the market would refuse a trade, if it would."""
+        held = self.held_by(account)
+        if not trade.side.opens:
+            return None if held else Refusal.NOT_HELD
+        after, limit = (
+            self.quote.fill(trade, held).after,
+            size_limit(self.open_interest, self.quote.rules),
+        )
+        return Refusal.ABOVE_LIMIT if after and after.size > limit else None
 
     def trade(self, account: Account, trade: Trade, time: datetime) -> Receipt:
-        """Open or close a position. Its profit is set against closing it an hour later."""
-        price = self.price_at(time)
-        if trade.side.opens:
-            held = Holding(self.ticker, trade.side, trade.stake or 0, price)
-            account.perps[self.ticker] = (held, time)
-            cash = -held.size * (1 + RULES.perp_fee)
-            account.pnl += cash + held.size
-        else:
-            held, _ = account.perps.pop(self.ticker)
-            cash = _proceeds(held, price)
-            account.pnl += cash - held.size
-        account.balance += cash
-        receipt = Receipt(held.size / price, cash)
-        if self._index(time + _HOUR) < len(self.prices) - 1:
-            later = _proceeds(held, self.price_at(time + _HOUR))
-            receipt.profit = cash + later if trade.side.opens else cash - later
-        return receipt
+        """Fill a trade, which resets the price."""
+        fill = self.quote.fill(trade, self.held_by(account))
+        account.balance += fill.cash
+        account.pnl += fill.realised - fill.fee
+        if held := self.open.get(account):
+            held.updated_at = time
+            if trade.side is not held.holding.side:
+                held.realised = (held.realised or 0) + fill.realised
+            if fill.after and fill.after.side is held.holding.side:
+                held.holding = fill.after
+            else:
+                self.open.pop(account).closed_at = time
+        if fill.after and account not in self.open:
+            self.open[account] = PerpPosition(account, fill.after, time, time)
+            self.positions.append(self.open[account])
+        self.quote, self._gap = fill.quote, fill.quote.price / self.walk_in(0) - 1
+        self.prices.append((time, self.quote.price))
+        self._unsettled.append((time + _HOUR, fill, Receipt(0, fill.cash)))
+        return self._unsettled[-1][2]
 
-    def _index(self, time: datetime) -> int:
-        return (time - self.start) // PRICE_INTERVAL
+    @property
+    def _step(self) -> int:
+        return (self.prices[-1][0] - self.start) // WALK_STEP
 
 
-def _proceeds(held: Holding, price: float) -> float:
-    ratio = price / (held.entry_price or price)
-    worth = ratio if held.side is Side.OPEN_LONG else 2 - ratio
-    return held.size * (worth - RULES.perp_fee)
+def draw_perps(options: LiveOptions, start: datetime, rng: Random) -> dict[str, Perp]:
+    """Draw each perpetual's walk, which sets out from its base price. They jump in turn."""
+    regime, steps, perps = options.regime, ceil(options.hours * STEPS_AN_HOUR), {}
+    places = rng.sample(range(len(words.LISTED)), len(words.LISTED))
+    for place, (ticker, name) in zip(places, words.LISTED.items(), strict=True):
+        turns = range(place, steps + 1, len(places))
+        walk, rose = [round(rng.uniform(80, 400), 2)], None
+        for step in range(steps):
+            rising, move = regime.rising, regime.jump if step in turns else regime.noise
+            if regime.persistence is not None and rose is not None and step not in turns:
+                rising = regime.persistence if rose else 1 - regime.persistence
+            rose = rng.random() < rising
+            walk.append(walk[-1] * (1 + move if rose else 1 - move))
+        perps[ticker] = Perp(ticker, name, walk, turns, start, options.rules)
+    return perps

@@ -1,15 +1,20 @@
 """Playing a world: agents take ticks in turn, and each step is logged as the game logs it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from itertools import cycle
 from random import Random
 
 from babylon_rl.game.actions import Trade
+from babylon_rl.game.board import Board
 from babylon_rl.game.chat import Prompt
-from babylon_rl.sim.live import agents, rows, words
-from babylon_rl.sim.live.books import Account
+from babylon_rl.game.orders import Refusal
+from babylon_rl.game.replies import Intent, read_reply
+from babylon_rl.sim.live import rows, words
+from babylon_rl.sim.live.agents import scripted_reply
+from babylon_rl.sim.live.books import Account, Receipt
 from babylon_rl.sim.live.exchange import Exchange
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.prompts import MOST_STEPS, compact_prompt, full_prompt
@@ -25,6 +30,22 @@ _LOW_BALANCE = 200
 
 
 @dataclass(frozen=True)
+class Turn:
+    """What a policy is told when an agent is to act."""
+
+    agent: str
+    time: datetime
+    prompt: Prompt
+    board: Board
+    scripted: str
+    """What the scripted agent would reply."""
+
+
+AgentPolicy = Callable[[Turn], str]
+"""Replies for an agent. What it trades moves the prompts that follow."""
+
+
+@dataclass(frozen=True)
 class Play:
     """A world that has been played: the game's tables, and the truth behind each step."""
 
@@ -34,103 +55,122 @@ class Play:
     """One for each logged step, oldest first."""
 
 
-def play(options: LiveOptions) -> Play:
-    """Play a world to its end.
+def play(options: LiveOptions, policy: AgentPolicy | None = None) -> Play:
+    """Play a world to its end, by default with the scripted agents.
 
     >>> played = play(LiveOptions(hours=2, decisions=10))
     >>> len(played.truths), len(played.truths[0].chances)
     (10, 3)
     """
-    end = options.end or datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
-    end = end.astimezone(UTC) if end.tzinfo else end.replace(tzinfo=UTC)
-    start = end - timedelta(hours=options.hours)
-    game = _Game(options, Exchange(options, start, end))
-    spacing = timedelta(milliseconds=3_600_000 * options.hours // (options.decisions + 1))
-    trajectories, accounts = [], cycle(game.accounts)
-    while (logged := len(game.truths)) < options.decisions:
-        first = start + spacing * (logged + 1)
-        steps = min(game.tick_length(), options.decisions - logged)
-        times = [first + step * min(spacing, _STEP_TIME) for step in range(steps)]
-        trajectories.append(game.tick(next(accounts), times))
-    game.exchange.advance(end)
-    tables = {"trajectories": trajectories} | rows.market_tables(game.exchange, end)
-    return Play(tables, game.truths)
+    return Game(options).play(options.hours, policy)
 
 
-class _Game:
-    def __init__(self, options: LiveOptions, exchange: Exchange) -> None:
-        self.options, self.exchange = options, exchange
-        self.rng = rng = Random(f"{options.seed}/agents")
+class Game:
+    """A world that is played a stretch of hours at a time."""
+
+    def __init__(self, options: LiveOptions) -> None:
+        self.options, self.exchange = options, Exchange.opened(options)
+        self._rng = rng = Random(f"{options.seed}/agents")
         self.accounts = [
-            Account(words.long_id(rng), words.handle(rng), options.bankroll)
-            for _ in range(options.agents)
+            Account(words.long_id(rng), f"{words.handle(rng)}_{number}", options.bankroll)
+            for number in range(options.agents)
         ]
-        self.truths: list[Truth] = []
+        self._in_turn = cycle(self.accounts)
+        self._played_until, self._steps_given = self.exchange.start, 0
+        self._trajectories: list[TableRow] = []
+        self._truths: list[Truth] = []
         self._past_trades: dict[Account, list[str]] = defaultdict(list)
 
-    def tick_length(self) -> int:
-        """Draw how many steps an agent's tick has."""
+    def play(self, hours: float, policy: AgentPolicy | None = None) -> Play:
+        """Play the ticks that begin in the next hours, and return all that has been played."""
+        options, exchange = self.options, self.exchange
+        self._played_until = until = min(self._played_until + timedelta(hours=hours), exchange.end)
+        spacing = timedelta(milliseconds=3_600_000 * options.hours // (options.decisions + 1))
+        while (left := options.decisions - self._steps_given) and (
+            first := exchange.start + spacing * (self._steps_given + 1)
+        ) < until:
+            steps = min(self._tick_length(), left)
+            self._steps_given += steps
+            self._tick([first + step * min(spacing, _STEP_TIME) for step in range(steps)], policy)
+        exchange.advance(until)
+        tables = {"trajectories": list(self._trajectories)} | rows.market_tables(exchange)
+        return Play(tables, list(self._truths))
+
+    def _tick_length(self) -> int:
         steps = 1
-        while steps < MOST_STEPS and self.rng.random() < _GOES_ON[self.options.prompts]:
+        while steps < MOST_STEPS and self._rng.random() < _GOES_ON[self.options.prompts]:
             steps += 1
         return steps
 
-    def tick(self, account: Account, times: list[datetime]) -> TableRow:
-        """Play one agent's tick, a step at each of these times, and return its trajectory."""
-        trajectory_id = words.long_id(self.rng)
+    def _tick(self, times: list[datetime], policy: AgentPolicy | None) -> None:
+        """Play the next agent's tick, a step at each of these times, or until it ends the tick."""
+        account, name = next(self._in_turn), words.long_id(self._rng)
         steps: list[TableRow] = []
         for time in times:
             self.exchange.advance(time)
             if account.balance < _LOW_BALANCE:
                 account.balance += max(self.options.bankroll, _LOW_BALANCE)
-            scene = draw_scene(self.exchange, account, time, self.rng)
-            steps.append(self._step(scene, trajectory_id, steps))
-        return rows.trajectory_row(trajectory_id, account, times, steps)
+            if (step := self._step(account, name, steps, policy)) is None:
+                break
+            steps.append(step)
+        if steps:
+            row = rows.trajectory_row(
+                name, account.id, times[: len(steps)], steps, account.balance, account.pnl
+            )
+            self._trajectories.append(row)
 
-    def _step(self, scene: Scene, trajectory_id: str, earlier: list[TableRow]) -> TableRow:
-        account, prompt = scene.account, self._prompt(scene, earlier)
-        state = rows.environment_state(account, self.exchange)
-        choice, replies = self._ask(scene)
-        receipt = None
-        if trade := choice.trade:
-            receipt = self.exchange.execute(account, trade, scene.time)
-            self._past_trades[account].append(_history_line(trade, scene.time))
-        self.truths.append(
+    def _step(
+        self, account: Account, name: str, earlier: list[TableRow], policy: AgentPolicy | None
+    ) -> TableRow | None:
+        options, exchange = self.options, self.exchange
+        scene = draw_scene(exchange, account, self._rng)
+        prompt = self._prompt(scene, earlier)
+        state = rows.environment_state(
+            account.balance, account.pnl, len(exchange.holdings(account))
+        )
+        reply = scripted_reply(scene, options, self._rng)
+        turn = Turn(account.id, scene.time, prompt, scene.board, reply)
+        replies = [policy(turn)] if policy else self._with_slips(reply)
+        intent = read_reply(replies[-1], options.rules)
+        if intent and intent.action.ends_tick:
+            return None
+        action, trade, receipt = self._carry_out(intent, scene)
+        self._truths.append(
             Truth(
-                trajectory_id=trajectory_id,
-                step=len(earlier),
-                time=scene.time,
-                prompt=prompt,
-                reply=replies[-1],
-                trade=trade,
-                receipt=receipt,
-                board=scene.board,
-                chances=scene.chances,
-                markets={market: self.exchange.markets[market] for market in scene.chances},
-                cancelled_share=self.options.cancelled_share,
+                name, len(earlier), scene.time, prompt, replies[-1], trade, receipt, scene, options
             )
         )
-        return rows.step_row(self.truths[-1], state, choice, replies)
+        return rows.step_row(len(earlier), scene.time, state, prompt, replies, action)
 
     def _prompt(self, scene: Scene, earlier: list[TableRow]) -> Prompt:
         if not self.options.is_full:
             return compact_prompt(scene)
         done = [step["action"]["actionType"] for step in earlier]
-        return full_prompt(scene, self.exchange, done, self._past_trades[scene.account], self.rng)
+        return full_prompt(scene, self.exchange, done, self._past_trades[scene.account], self._rng)
 
-    def _ask(self, scene: Scene) -> tuple[agents.Choice, list[str]]:
-        """Return the action that the game carries out, and the replies that it was given."""
-        options, rng = self.options, self.rng
-        choice = agents.choose(scene, options, rng)
-        reply = agents.reply_for(choice, scene, options, rng)
+    def _with_slips(self, reply: str) -> list[str]:
+        """Return a scripted agent's replies at a step. Now and then the first is cut off."""
         cut_off = reply[: -len(reply) // 4]
-        if rng.random() < options.fallback_share:
-            return agents.Choice("LIKE", {"postId": _any_post(scene, rng)}), [cut_off]
-        return choice, [cut_off, reply] if rng.random() < options.retry_share else [reply]
+        if self._rng.random() < self.options.fallback_share:
+            return [cut_off]
+        return [cut_off, reply] if self._rng.random() < self.options.retry_share else [reply]
 
-
-def _any_post(scene: Scene, rng: Random) -> str:
-    return rng.choice(scene.posts).id if scene.posts else words.long_id(rng)
+    def _carry_out(
+        self, intent: Intent | None, scene: Scene
+    ) -> tuple[TableRow, Trade | None, Receipt | None]:
+        """Do as the game does with a reply. For one that it cannot read, it makes up a like."""
+        if intent is None:
+            post = self._rng.choice(scene.posts).id if scene.posts else words.long_id(self._rng)
+            return rows.action_row("LIKE", {"postId": post}), None, None
+        if intent.order is None:
+            refusal = Refusal.MISSING_PARAMETER if intent.missing else None
+            return rows.action_row(intent.action.name, intent.parameters, refusal), None, None
+        trade = self.exchange.accept(scene.account, intent.order, scene.board)
+        if isinstance(trade, Refusal):
+            return rows.action_row(intent.action.name, intent.parameters, trade), None, None
+        receipt = self.exchange.execute(scene.account, trade)
+        self._past_trades[scene.account].append(_history_line(trade, scene.time))
+        return rows.trade_row(trade, receipt, scene), trade, receipt
 
 
 def _history_line(trade: Trade, time: datetime) -> str:

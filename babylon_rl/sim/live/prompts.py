@@ -18,7 +18,6 @@ from babylon_rl.sim.live.scene import Post, Scene
 
 MOST_STEPS = 12
 
-_COMPACT_SYSTEM = "Trade or post, in JSON."
 _PERSONA = """\
 You are {name}, a trader on Feed, where people bet on what companies will do and argue about it in \
 public. You came for the markets and stayed for the arguments. You read the news before the \
@@ -35,15 +34,8 @@ a position that you do not hold. Answer every turn with one JSON object."""
 
 def compact_prompt(scene: Scene) -> Prompt:
     """Write the shortest prompt that is still in the game's layout."""
-    sections = [
-        layout.state_section(scene.board, brief=True),
-        layout.predictions_section(scene.board, brief=True),
-        layout.events_section(scene.headlines),
-    ]
-    if scene.posts:
-        lines = [f"- (id: {post.id}) {post.text}" for post in scene.posts]
-        sections.append(section("Recent Posts", lines))
-    return Prompt(_COMPACT_SYSTEM, "\n".join(sections))
+    posts = [f"- (id: {post.id}) {post.text}" for post in scene.posts]
+    return layout.brief_prompt(scene.board, scene.headlines, posts)
 
 
 def full_prompt(
@@ -66,7 +58,7 @@ def full_prompt(
         section("Your Recent Posts", _chatter(5, rng)),
         *_market_sections(scene, exchange, rng),
         section("Your Social Network", [_friend_line(rng) for _ in range(12)]),
-        layout.events_section(_events(scene, rng)),
+        layout.events_section(_events(scene, exchange.options.news, rng)),
         *_social_sections(scene, rng),
         section("Actions Completed This Tick", actions, "No actions taken yet this tick."),
         _rules(),
@@ -90,7 +82,7 @@ def _ages(scene: Scene, exchange: Exchange) -> layout.Notes:
             positions = exchange.open[held.market].positions
             opened[held.market] = positions[scene.account.id, held.side.is_yes].opened_at
         else:
-            opened[held.market] = scene.account.perps[held.market][1]
+            opened[held.market] = exchange.perps[held.market].open[scene.account].opened_at
     minutes = {market: (scene.time - time).total_seconds() // 60 for market, time in opened.items()}
     return {
         market: f"held: {age:.0f}m" if age < 60 else f"held: {age // 60:.0f}h"
@@ -102,31 +94,31 @@ def _market_sections(scene: Scene, exchange: Exchange, rng: Random) -> list[str]
     ends = {market.id: f"Ends: {market.ends_at:%Y-%m-%d}" for market in scene.listed}
     on_offer = tuple(quote for quote in scene.board.quotes if quote.market in ends)
     perps = exchange.perps.values()
-    trends = {perp.ticker: _trend(perp, scene.time) for perp in perps}
+    trends = {perp.ticker: _trend(perp) for perp in perps}
     return [
         layout.predictions_section(replace(scene.board, quotes=on_offer), ends),
         layout.perps_section(scene.board, trends),
         section("Your Recent Activity", _chatter(10, rng)),
-        section("Market Trends (24h)", [_trend_line(perp, scene.time, rng) for perp in perps]),
+        section("Market Trends (24h)", [_trend_line(perp, rng) for perp in perps]),
     ]
 
 
-def _trend(perp: Perp, time: datetime) -> str:
-    prices = perp.last_day(time)
+def _trend(perp: Perp) -> str:
+    prices = perp.last_day()
     return layout.trend(prices[-1] / prices[0] - 1)
 
 
-def _trend_line(perp: Perp, time: datetime, rng: Random) -> str:
-    prices = perp.last_day(time)
+def _trend_line(perp: Perp, rng: Random) -> str:
+    prices = perp.last_day()
     return (
-        f"- {perp.ticker} ${prices[-1]:.2f} {_trend(perp, time)} | vol: ${rng.randrange(90_000)} | "
-        f"OI: ${rng.randrange(40_000)} | range: ${min(prices):.2f}-${max(prices):.2f}"
+        f"- {perp.ticker} ${prices[-1]:.2f} {_trend(perp)} | vol: ${rng.randrange(90_000)} | "
+        f"OI: ${perp.open_interest:.0f} | range: ${min(prices):.2f}-${max(prices):.2f}"
     )
 
 
-def _events(scene: Scene, rng: Random) -> list[str]:
+def _events(scene: Scene, news: words.News, rng: Random) -> list[str]:
     """Put the headlines among stories about companies that no prediction market asks about."""
-    others = [f"{name} {rng.choice(words.IDLE_NEWS)}" for name in words.LISTED.values()]
+    others = [news.headline(name, None, rng) for name in words.LISTED.values()]
     stories = [*scene.headlines, *others]
     rng.shuffle(stories)
     return [f"[announcement] {story}, according to people close to it." for story in stories]

@@ -1,18 +1,21 @@
 """Play as the rows of the game's tables, under the game's own column names."""
 
 import json
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Board
+from babylon_rl.game.chat import Prompt
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.markets import Reserves
-from babylon_rl.sim.live.agents import Choice
-from babylon_rl.sim.live.books import Account, Market, Position
+from babylon_rl.game.orders import Refusal
+from babylon_rl.game.replies import as_action
+from babylon_rl.ingestion.schema import SIMULATOR_MARK
+from babylon_rl.sim.live.books import Market, Position, Receipt
 from babylon_rl.sim.live.exchange import Exchange
-from babylon_rl.sim.live.perps import PRICE_INTERVAL, Perp
-from babylon_rl.sim.live.truth import Truth
+from babylon_rl.sim.live.perps import Perp, PerpPosition
+from babylon_rl.sim.live.scene import Scene
 
 TableRow = dict[str, Any]
 
@@ -22,72 +25,90 @@ _LAST_STEP_TIME = timedelta(milliseconds=10)
 _ANSWERS = {Resolution.YES: True, Resolution.NO: False}
 
 
-def environment_state(account: Account, exchange: Exchange) -> TableRow:
-    """Return the account's state as the game logs it with a step."""
-    bets = (
-        held
-        for market in exchange.open.values()
-        for held in market.positions.values()
-        if held.account is account and held.shares
-    )
+def environment_state(balance: float, pnl: float, positions: int) -> TableRow:
+    """Return an account's state as the game logs it with a step."""
     return {
-        "agentBalance": round(account.balance, 2),
-        "agentPnL": round(account.pnl, 2),
-        "openPositions": sum(1 for _ in bets) + len(account.perps),
+        "agentBalance": round(balance, 2),
+        "agentPnL": round(pnl, 2),
+        "openPositions": positions,
     }
 
 
-def step_row(truth: Truth, state: TableRow, choice: Choice, replies: list[str]) -> TableRow:
+def action_row(
+    name: str, parameters: Mapping[str, Any], refusal: Refusal | None = None
+) -> TableRow:
+    """Return an action as the game logs it."""
+    row = {"actionType": name, "parameters": parameters, "success": refusal is None}
+    return row | {"error": refusal.value} if refusal else row
+
+
+def trade_row(trade: Trade, receipt: Receipt, scene: Scene) -> TableRow:
+    """Return a trade that was filled as the game logs it."""
+    word = trade.side.rpartition("_")[2]
+    if trade.side.is_prediction:
+        side = word.upper() if trade.side.opens else f"sold_{word.upper()}"
+        result = {"marketId": trade.market, "side": side, "shares": receipt.shares}
+    else:
+        if trade.side is Side.CLOSE_POSITION:
+            word = scene.board.held(trade.market, False)[0].side.replace("open", "closed")
+        result = {"ticker": trade.market, "side": word}
+    return action_row(*as_action(trade)) | {"result": result}
+
+
+def step_row(
+    number: int,
+    time: datetime,
+    state: TableRow,
+    prompt: Prompt,
+    replies: Sequence[str],
+    action: TableRow,
+) -> TableRow:
     """Return one step as the game logs it, with an LLM call for each reply."""
-    action = {"actionType": choice.action, "parameters": choice.parameters, "success": True}
-    if truth.trade and truth.receipt:
-        action["result"] = _result(truth.trade, truth.receipt.shares, truth.board)
     call = {
         "model": "simulated-agent",
-        "systemPrompt": truth.prompt.system,
-        "userPrompt": truth.prompt.user,
+        "systemPrompt": prompt.system,
+        "userPrompt": prompt.user,
         "temperature": 0.7,
         "maxTokens": 1000,
         "purpose": "reasoning",
     }
     return {
-        "stepNumber": truth.step,
-        "timestamp": round(truth.time.timestamp() * 1000),
+        "stepNumber": number,
+        "timestamp": round(time.timestamp() * 1000),
         "environmentState": state,
         "providerAccesses": [],
         "llmCalls": [call | {"response": reply} for reply in replies],
         "action": action,
-        "reward": _STEP_REWARD,
+        "reward": _STEP_REWARD if action["success"] else -_STEP_REWARD,
     }
 
 
 def trajectory_row(
-    name: str, account: Account, times: list[datetime], steps: list[TableRow]
+    name: str, agent: str, times: list[datetime], steps: list[TableRow], balance: float, pnl: float
 ) -> TableRow:
-    """Return the row of `trajectories` for one agent's tick."""
+    """Return the row of `trajectories` for an agent's steps, and its account after them."""
     start, end = times[0], times[-1] + _LAST_STEP_TIME
-    window = f"{start:%Y-%m-%dT%H}:00"
     actions = [step["action"]["actionType"] for step in steps]
     return {
         "id": name,
         "trajectoryId": name,
-        "agentId": account.id,
+        "agentId": agent,
         "archetype": "trader",
         "startTime": start,
         "endTime": end,
         "durationMs": (end - start) // timedelta(milliseconds=1),
-        "windowId": window,
+        "windowId": window_id(start),
         "windowHours": 1,
-        "scenarioId": window,
+        "scenarioId": window_id(start),
         "stepsJson": json.dumps(steps, ensure_ascii=False),
         "rewardComponentsJson": "{}",
         "metricsJson": "{}",
-        "metadataJson": "{}",
-        "totalReward": round(_STEP_REWARD * len(steps), 6),
+        "metadataJson": json.dumps(SIMULATOR_MARK),
+        "totalReward": round(sum(step["reward"] for step in steps), 6),
         "episodeLength": len(steps),
         "finalStatus": "completed",
-        "finalBalance": round(account.balance, 2),
-        "finalPnL": round(account.pnl, 2),
+        "finalBalance": round(balance, 2),
+        "finalPnL": round(pnl, 2),
         "tradesExecuted": actions.count("TRADE"),
         "postsCreated": actions.count("POST"),
         "isTrainingData": True,
@@ -98,9 +119,15 @@ def trajectory_row(
     }
 
 
-def market_tables(exchange: Exchange, end: datetime) -> dict[str, list[TableRow]]:
+def window_id(time: datetime) -> str:
+    """Return the game's name for the hour that holds this time."""
+    return f"{time:%Y-%m-%dT%H}:00"
+
+
+def market_tables(exchange: Exchange) -> dict[str, list[TableRow]]:
     """Return every table but the trajectories. `market_outcomes` is empty, as the game's is."""
     markets, perps = exchange.markets.values(), exchange.perps.values()
+    now = exchange.now
     return {
         "Market": [_market(market) for market in markets],
         "Question": [_question(market, number) for number, market in enumerate(markets, 1)],
@@ -108,26 +135,31 @@ def market_tables(exchange: Exchange, end: datetime) -> dict[str, list[TableRow]
             _position(market, held) for market in markets for held in market.positions.values()
         ],
         "PredictionPriceHistory": [row for market in markets for row in _price_history(market)],
-        "Organization": [_organization(perp, end) for perp in perps],
-        "PerpMarketSnapshot": [_snapshot(perp, end) for perp in perps],
+        "Organization": [
+            _listing(perp, now) | {"id": _organization_id(perp), "type": "company"}
+            for perp in perps
+        ],
+        "OrganizationState": [
+            {"id": _organization_id(perp), "basePrice": perp.quote.curve.base, "updatedAt": now}
+            for perp in perps
+        ],
+        "PerpMarketSnapshot": [
+            _listing(perp, now) | {"organizationId": _organization_id(perp)} for perp in perps
+        ],
+        "PerpPosition": [
+            _perp_position(perp, held, number)
+            for perp in perps
+            for number, held in enumerate(perp.positions)
+        ],
         "StockPrice": [row for perp in perps for row in _stock_prices(perp)],
         "market_outcomes": [],
     }
 
 
-def _result(trade: Trade, shares: float, board: Board) -> TableRow:
-    word = trade.side.rpartition("_")[2]
-    if trade.side.is_prediction:
-        side = word.upper() if trade.side.opens else f"sold_{word.upper()}"
-        return {"marketId": trade.market, "side": side, "shares": shares}
-    if trade.side is Side.CLOSE_POSITION:
-        closed = board.held(trade.market, is_prediction=False)[0]
-        word = closed.side.replace("open", "closed")
-    return {"ticker": trade.market, "side": word}
-
-
 def _last_change(market: Market) -> datetime:
-    return market.trades[-1][0] if market.resolution is Resolution.OPEN else market.ends_at
+    if market.resolution is not Resolution.OPEN:
+        return market.ends_at
+    return market.trades[-1][0] if market.trades else market.opened_at
 
 
 def _reserves(reserves: Reserves) -> TableRow:
@@ -210,40 +242,39 @@ def _organization_id(perp: Perp) -> str:
     return perp.name.lower().replace(" ", "-")
 
 
-def _organization(perp: Perp, end: datetime) -> TableRow:
+def _listing(perp: Perp, now: datetime) -> TableRow:
     return {
-        "id": _organization_id(perp),
-        "name": perp.name,
         "ticker": perp.ticker,
-        "description": "A simulated company.",
-        "type": "company",
-        "currentPrice": perp.prices[-1],
+        "name": perp.name,
+        "currentPrice": perp.quote.price,
         "createdAt": perp.start,
-        "updatedAt": end,
+        "updatedAt": now,
     }
 
 
-def _snapshot(perp: Perp, end: datetime) -> TableRow:
+def _perp_position(perp: Perp, held: PerpPosition, number: int) -> TableRow:
     return {
+        "id": f"{perp.ticker}-{number}",
+        "userId": held.account.id,
         "ticker": perp.ticker,
-        "organizationId": _organization_id(perp),
-        "name": perp.name,
-        "currentPrice": perp.prices[-1],
-        "createdAt": perp.start,
-        "updatedAt": end,
+        "side": "long" if held.holding.side is Side.OPEN_LONG else "short",
+        "size": held.holding.size,
+        "entryPrice": held.holding.entry_price,
+        "openedAt": held.opened_at,
+        "closedAt": held.closed_at,
+        "realizedPnL": held.realised,
+        "lastUpdated": held.updated_at,
     }
 
 
 def _stock_prices(perp: Perp) -> list[TableRow]:
-    previous = [perp.prices[0], *perp.prices]
+    company = _organization_id(perp)
     return [
         {
             "id": f"{perp.ticker}-{number}",
-            "organizationId": _organization_id(perp),
+            "organizationId": company,
             "price": price,
-            "change": round(price - previous[number], 2),
-            "changePercent": round(100 * (price / previous[number] - 1), 4),
-            "timestamp": perp.start + number * PRICE_INTERVAL,
+            "timestamp": time,
         }
-        for number, price in enumerate(perp.prices)
+        for number, (time, price) in enumerate(perp.prices)
     ]

@@ -1,14 +1,18 @@
 """What one agent is shown at one step. Each step draws its own headline."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
+from math import floor
 from random import Random
 
-from babylon_rl.game.actions import Side
-from babylon_rl.game.board import Board, Holding, Quote
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board, Quote
+from babylon_rl.game.markets import Reserves
 from babylon_rl.sim.live import words
-from babylon_rl.sim.live.books import Account, Market
+from babylon_rl.sim.live.books import Account, Market, Receipt
 from babylon_rl.sim.live.exchange import Exchange
+from babylon_rl.sim.live.perps import PerpQuote
 
 _FULL_POSTS = 20
 _COMPACT_POST_SHARE = 0.3
@@ -34,47 +38,98 @@ class Scene:
     """The prediction markets on offer."""
     board: Board
     """Those, the perpetuals, and any other market in which it shows a position."""
-    headlines: list[str]
-    tip: tuple[Market, bool] | None
-    """The market that a headline tells of, and whether it points to YES."""
+    bets: dict[str, tuple[Market, Reserves]]
+    """Each prediction market on the board, and its reserves at this step."""
     chances: dict[str, float]
-    """The true chance of YES in each market on the board, given its quote and the headlines."""
-    posts: list[Post]
-    group_id: str
-    chat_id: str
-    comment_id: str
+    """The true chance of YES in each of those, to someone who has seen only these headlines."""
+    perps: dict[str, PerpQuote]
+    expected_prices: dict[str, float]
+    """What such a person should expect each perpetual's walk to come to."""
+    subject: Quote
+    """The market that the headline is about."""
+    headlines: Sequence[str] = ()
+    says_up: bool | None = None
+    """Whether the headline points to YES, or to a rise. None if it is idle."""
+    posts: Sequence[Post] = ()
+    group_id: str = ""
+    chat_id: str = ""
+    comment_id: str = ""
+
+    def trade_on_subject(self, up: bool, stake: float) -> Trade:
+        """Return the trade that backs one direction of the market in the news."""
+        bets, perps = (Side.BUY_NO, Side.BUY_YES), (Side.OPEN_SHORT, Side.OPEN_LONG)
+        return Trade(
+            self.subject.market, (bets if self.subject.is_prediction else perps)[up], stake
+        )
+
+    def expected_profit(self, trade: Trade, made: Receipt | None = None) -> float:
+        """Return a trade's mean profit beside doing nothing, in place of any that was `made`."""
+        if not trade.side.is_prediction:
+            return self.perp_profit(trade, self.expected_prices[trade.market])
+        chance = self.chances[trade.market]
+        if_yes, if_no = (self.bet_profit(trade, yes_won, made) for yes_won in (True, False))
+        return chance * if_yes + (1 - chance) * if_no
+
+    def bet_profit(self, trade: Trade, yes_won: bool, made: Receipt | None = None) -> float:
+        """Return what a buy or a sale would add, if its market ended so."""
+        market, reserves = self.bets[trade.market]
+        holdings = self.board.held(trade.market, is_prediction=True)
+        held = next((held for held in holdings if held.side.is_yes == trade.side.is_yes), None)
+        if not (held or trade.side.opens):
+            return 0.0
+        return market.profit_if(yes_won, trade, market.fill(trade, reserves, held)[0], made)
+
+    def perp_profit(self, trade: Trade, later_price: float) -> float:
+        """Return what a trade in a perpetual would add, if that were its price later."""
+        held = next(iter(self.board.held(trade.market, is_prediction=False)), None)
+        return self.perps[trade.market].fill(trade, held).profit_at(later_price)
 
 
-def draw_scene(exchange: Exchange, account: Account, time: datetime, rng: Random) -> Scene:
-    """Draw the markets, headlines and posts that an agent is shown at this time."""
-    options = exchange.options
-    listed = _listed_markets(exchange, rng)
-    subject, *others = rng.sample(listed, len(listed))
-    tip, news = None, words.IDLE_NEWS
-    if rng.random() >= options.idle_share:
-        says_yes = subject.outcome == (rng.random() < options.headline_accuracy)
-        tip, news = (subject, says_yes), words.GOOD_NEWS if says_yes else words.BAD_NEWS
-    headlines = [f"{subject.company} {rng.choice(news)}"]
-    if options.second_headline:
-        headlines.append(f"{others[0].company} {rng.choice(words.IDLE_NEWS)}")
-        rng.shuffle(headlines)
-
-    board = _board(exchange, account, listed, time)
-    chances = {
-        quote.market: exchange.open[quote.market].chance
-        for quote in board.quotes
-        if quote.is_prediction
-    }
-    if tip:
-        chances[subject.id] = _after_headline(subject.chance, tip[1], options.headline_accuracy)
+def scene_without_news(exchange: Exchange, account: Account, listed: list[Market]) -> Scene:
+    """Return what an agent is shown now of these markets, its positions and any perpetuals."""
+    board = _board(exchange, account, listed)
+    markets = [exchange.open[quote.market] for quote in board.quotes if quote.is_prediction]
     return Scene(
-        time=time,
+        time=exchange.now,
         account=account,
         listed=listed,
         board=board,
+        bets={market.id: (market, market.reserves) for market in markets},
+        chances={market.id: market.chance for market in markets},
+        perps={ticker: perp.quote for ticker, perp in exchange.perps.items()},
+        expected_prices={ticker: perp.walk_in(0) for ticker, perp in exchange.perps.items()},
+        subject=board.quotes[0],
+    )
+
+
+def draw_scene(exchange: Exchange, account: Account, rng: Random) -> Scene:
+    """Draw the markets, headlines and posts that an agent is shown now."""
+    options, listed = exchange.options, _listed_markets(exchange, rng)
+    scene = scene_without_news(exchange, account, listed)
+    market, *others = rng.sample(listed, len(listed))
+    if options.perp_share and rng.random() < options.perp_share:
+        perp = next(perp for perp in exchange.perps.values() if perp.is_in_the_news)
+        name, company, goes_up = perp.ticker, perp.name, perp.walk_in(1) > perp.walk_in(0)
+        prior = options.regime.rising
+    else:
+        name, company, goes_up, prior = market.id, market.company, market.outcome, market.chance
+    says_up, chance = None, prior
+    if rng.random() >= options.idle_share:
+        says_up = goes_up == (rng.random() < options.headline_accuracy)
+        chance = _after_headline(prior, says_up, options.headline_accuracy)
+    if name in scene.chances:
+        scene.chances[name] = chance
+    else:
+        scene.expected_prices[name] *= 1 + options.regime.jump * (2 * chance - 1)
+    headlines = [options.news.headline(company, says_up, rng)]
+    if options.second_headline:
+        headlines.append(options.news.headline(others[0].company, None, rng))
+        rng.shuffle(headlines)
+    return replace(
+        scene,
+        subject=next(quote for quote in scene.board.quotes if quote.market == name),
         headlines=headlines,
-        tip=tip,
-        chances=chances,
+        says_up=says_up,
         posts=_full_feed(rng) if options.is_full else _compact_feed(rng),
         group_id=words.long_id(rng),
         chat_id=words.long_id(rng),
@@ -92,22 +147,17 @@ def _listed_markets(exchange: Exchange, rng: Random) -> list[Market]:
     return listed
 
 
-def _board(exchange: Exchange, account: Account, listed: list[Market], time: datetime) -> Board:
-    if not exchange.options.is_full:
+def _board(exchange: Exchange, account: Account, listed: list[Market]) -> Board:
+    if not exchange.options.has_perps:
         return Board(tuple(map(_quote, listed)), None, int(account.balance))
-    holdings = []
-    for market in exchange.open.values():
-        for side in (Side.BUY_YES, Side.BUY_NO):
-            held = market.positions.get((account.id, side.is_yes))
-            if held and held.shares:
-                holdings.append(Holding(market.id, side, held.shares, held.average_price))
-    shown = dict.fromkeys([*listed, *(exchange.open[held.market] for held in holdings)])
-    perps = [
-        Quote(perp.ticker, perp.name, perp.price_at(time), False)
+    holdings = exchange.holdings(account)
+    held_in = (exchange.open[held.market] for held in holdings if held.side.is_prediction)
+    bets = map(_quote, dict.fromkeys([*listed, *held_in]))
+    perps = (
+        Quote(perp.ticker, perp.name, round(perp.quote.price, 2), False)
         for perp in exchange.perps.values()
-    ]
-    holdings += [held for held, _ in account.perps.values()]
-    return Board((*map(_quote, shown), *perps), tuple(holdings), round(account.balance, 2))
+    )
+    return Board((*bets, *perps), holdings, floor(100 * account.balance) / 100)
 
 
 def _quote(market: Market) -> Quote:

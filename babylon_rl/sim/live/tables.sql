@@ -37,16 +37,24 @@ CREATE TABLE IF NOT EXISTS "PredictionPriceHistory" (
 CREATE INDEX IF NOT EXISTS "PredictionPriceHistory_marketId_createdAt_idx"
     ON "PredictionPriceHistory" ("marketId", "createdAt");
 CREATE TABLE IF NOT EXISTS "Organization" (
-    id text PRIMARY KEY, name text NOT NULL, ticker text, description text NOT NULL, type text NOT NULL,
+    id text PRIMARY KEY, name text NOT NULL, ticker text, type text NOT NULL,
     "currentPrice" float8, "createdAt" timestamp NOT NULL, "updatedAt" timestamp NOT NULL
 );
 CREATE TABLE IF NOT EXISTS "PerpMarketSnapshot" (
     ticker text PRIMARY KEY, "organizationId" text NOT NULL, name text, "currentPrice" float8 NOT NULL,
     "createdAt" timestamp NOT NULL, "updatedAt" timestamp NOT NULL
 );
+CREATE TABLE IF NOT EXISTS "OrganizationState" (
+    id text PRIMARY KEY, "basePrice" float8 NOT NULL, "updatedAt" timestamp NOT NULL
+);
+CREATE TABLE IF NOT EXISTS "PerpPosition" (
+    id text PRIMARY KEY, "userId" text NOT NULL, ticker text NOT NULL, side text NOT NULL,
+    size float8 NOT NULL, "entryPrice" float8 NOT NULL, "realizedPnL" float8,
+    "openedAt" timestamp NOT NULL, "closedAt" timestamp, "lastUpdated" timestamp NOT NULL
+);
 CREATE TABLE IF NOT EXISTS "StockPrice" (
     id text PRIMARY KEY, "organizationId" text NOT NULL, price float8 NOT NULL,
-    change float8 NOT NULL, "changePercent" float8 NOT NULL, timestamp timestamp NOT NULL
+    timestamp timestamp NOT NULL
 );
 CREATE TABLE IF NOT EXISTS market_outcomes (
     id text PRIMARY KEY, "windowId" varchar(50) NOT NULL, "stockTicker" varchar(20),

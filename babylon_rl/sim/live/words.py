@@ -1,6 +1,12 @@
 """The simulated world's names, questions, headlines and small talk."""
 
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
 from random import Random
+
+from babylon_rl.errors import SourceError
 
 # fmt: off
 COMPANIES = (
@@ -48,6 +54,53 @@ _ENDINGS = (
     "which usually means that nothing will happen.", "and the replies are better than the news.",
 )
 # fmt: on
+_COMPANY = "{0}"
+
+
+@dataclass(frozen=True, repr=False)
+class News:
+    """Headlines by their tone, each with `{0}` where the company's name goes."""
+
+    good: tuple[str, ...]
+    bad: tuple[str, ...]
+    idle: tuple[str, ...]
+    left_out: int = 0
+    """How many of a file's headlines were about several companies, or none."""
+
+    @classmethod
+    def made_up(cls, source: str = "") -> "News":
+        """Return the simulator's own headlines, each beginning with `source`."""
+        tones = (GOOD_NEWS, BAD_NEWS, IDLE_NEWS)
+        good, bad, idle = (tuple(f"{source}{_COMPANY} {text}" for text in own) for own in tones)
+        return cls(good, bad, idle)
+
+    @classmethod
+    def read(cls, path: Path, split: str | None = None) -> "News":
+        """Read JSON Lines of `template` and `labels`, perhaps only those with this `split`."""
+        by_labels, where = defaultdict[tuple[object, ...], list[str]](list), "it"
+        try:
+            for number, line in enumerate(path.read_bytes().splitlines(), 1):
+                where = f"line {number}"
+                if line.strip() and split in (None, (row := json.loads(line)).get("split")):
+                    labels = tuple(row["labels"]) if _COMPANY in row["template"] else ()
+                    by_labels[labels].append(row["template"].encode(errors="replace").decode())
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise SourceError(
+                f"Cannot use the headlines in {path}: {where} gave {error!r}. Each line must be "
+                'like {"template": "{0} beats forecasts", "labels": [1]}.'
+            ) from error
+        good, bad, idle = (tuple(by_labels.pop((label,), ())) for label in (1, -1, 0))
+        if not (good and bad and idle):
+            raise SourceError(
+                f"{path} lacks good, bad or idle headlines about one company. "
+                "Add some, with the labels [1], [-1] and [0]."
+            )
+        return cls(good, bad, idle, sum(map(len, by_labels.values())))
+
+    def headline(self, company: str, says_up: bool | None, rng: Random) -> str:
+        """Draw a good or a bad headline about a company or, for None, an idle one."""
+        templates = {True: self.good, False: self.bad, None: self.idle}[says_up]
+        return rng.choice(templates).replace(_COMPANY, company)
 
 
 def small_talk(rng: Random) -> str:
