@@ -158,7 +158,7 @@ class BridgeScenario(BridgeMessage):
 
 def describe(npc: str, archetype: str, scene: Scene) -> BridgeScenario:
     """Put what a simulated NPC sees in the protocol's terms."""
-    state, positions = MarketState(), []
+    state, positions = MarketState(), list[BridgePosition]()
     for quote in scene.board.quotes:
         name, price = quote.market, quote.price
         if quote.is_prediction:

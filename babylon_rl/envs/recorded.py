@@ -8,7 +8,7 @@ from typing import Any
 from babylon_rl.game.actions import Side, Trade, positive
 from babylon_rl.game.board import Board, Holding, read_board
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.orders import Refusal, carry_out
+from babylon_rl.game.orders import as_made, carry_out
 from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_older_replies
 from babylon_rl.ingestion.schema import Action, LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import decision_calls
@@ -100,7 +100,9 @@ def _read_call(
         rules = with_older_replies(rules)
     board = read_board(call.user_prompt)
     if board.balance is None and step.environment_state:
-        board = replace(board, balance=positive(step.environment_state.agent_balance))
+        balance = step.environment_state.agent_balance
+        is_broke = balance is not None and balance <= 0
+        board = replace(board, balance=0.0 if is_broke else positive(balance))
     action = action or Action()
     result = action.result if isinstance(action.result, dict) else {}
     intent = read_reply(call.response, rules)
@@ -111,7 +113,8 @@ def _read_call(
     trade = None
     if intent and intent.order and carried_out is not False:
         order = _corrected(intent.order, done, result)
-        trade = _as_the_game_made_it(order, board, rules, is_certain=bool(carried_out))
+        made = (as_made if carried_out else carry_out)(order, board, rules)
+        trade = made if isinstance(made, Trade) else None
     return RecordedCall(
         place=place,
         agent=trajectory.agent_id,
@@ -159,14 +162,3 @@ def _corrected(asked: Order, done: Intent | None, result: Mapping[str, Any]) -> 
         side=_RESULT_SIDES.get(str(result.get("side")).lower(), order.side),
         amount=asked.amount if order.amount is None else order.amount,
     )
-
-
-def _as_the_game_made_it(
-    order: Order, board: Board, rules: GameRules, *, is_certain: bool
-) -> Trade | None:
-    """Where the game certainly made the trade, what the prompt seems to forbid is set aside."""
-    trade = carry_out(order, board, rules)
-    if isinstance(trade, Refusal) and is_certain:
-        lenient = rules.model_copy(update={"above_balance": "cut", "min_stake": 0})
-        trade = carry_out(order, Board(balance=board.balance or None), lenient)
-    return trade if isinstance(trade, Trade) else None

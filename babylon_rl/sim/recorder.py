@@ -161,7 +161,7 @@ class _Player:
 
 def _outcome_rows(unplayed: Episode, times: list[datetime]) -> list[TableRow]:
     """Take a world through a window's ticks, and return its rows of `market_outcomes`."""
-    markets, opening = {}, unplayed.scene.perps
+    markets, opening = dict(unplayed.exchange.open), unplayed.scene.perps
     for _ in times:
         markets |= unplayed.exchange.open
         unplayed.step(None)

@@ -48,6 +48,7 @@ class Position:
     shares: float = 0.0
     average_price: float = 0.0
     pnl: float | None = None
+    """What the shares that were left made when the market resolved."""
     buys: list[Receipt] = field(default_factory=list)
     sales: list[Receipt] = field(default_factory=list)
 
@@ -116,7 +117,6 @@ class Market:
         else:
             held.shares -= receipt.shares
             held.sales.append(receipt)
-            held.pnl = (held.pnl or 0) + receipt.cash - receipt.cost
             account.pnl += receipt.cash - receipt.cost
         account.balance += receipt.cash
         held.updated_at = time
@@ -141,7 +141,7 @@ class Market:
             paid = payout(held, held.shares, held.deposit)
             held.account.balance += paid
             held.account.pnl += paid - held.deposit
-            held.pnl = (held.pnl or 0) + paid - held.deposit
+            held.pnl = paid - held.deposit
             # A buy is credited as if it was kept, and a sale with the difference that it made.
             for buy in held.buys:
                 buy.profit = buy.cash + payout(held, buy.shares, buy.cost)
