@@ -1,4 +1,4 @@
-"""Commands that serve the live models, and watch over them."""
+"""The command that serves the live models."""
 
 import sys
 from typing import Annotated

@@ -138,7 +138,7 @@ class Gateway:
                 raise RefusedError(503, str(error)) from error
             raise
         finally:
-            fate = self._record(call, answer, created_at) if call else "passed"
+            fate = self._record(call, answer, created_at) if call else answer.fate or "passed"
             self.metrics.calls.labels(answer.by, fate).inc()
             self.metrics.seconds.observe(time.perf_counter() - started)
 
