@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from itertools import chain
 
 from babylon_rl.game.actions import Side, Trade
@@ -93,11 +94,7 @@ class Board:
 
     def quote(self, market: str, is_prediction: bool) -> Quote | None:
         """Return a market's quote, whatever the letter case, or None if it is not shown."""
-        wanted = (market.upper(), is_prediction)
-        for quote in self.quotes:
-            if (quote.market.upper(), quote.is_prediction) == wanted:
-                return quote
-        return None
+        return self._by_market.get((market.upper(), is_prediction))
 
     def held(self, market: str, is_prediction: bool) -> list[Holding]:
         """Return the agent's positions in a market."""
@@ -114,6 +111,10 @@ class Board:
             return None
         held = self.held(trade.market, is_prediction=False)
         return next((holding for holding in held if holding.side != trade.side), None)
+
+    @cached_property
+    def _by_market(self) -> dict[tuple[str, bool], Quote]:
+        return {(quote.market.upper(), quote.is_prediction): quote for quote in self.quotes[::-1]}
 
 
 def read_board(prompt: str) -> Board:
@@ -196,8 +197,3 @@ def _number(text: str) -> float:
 
 def _title(text: str) -> str:
     return text.strip().strip('"').removesuffix("...")
-
-
-def has_unread_markets(prompt: str) -> bool:
-    """Tell whether the prompt's board is not all there."""
-    return read_board(prompt).unpriced is not None

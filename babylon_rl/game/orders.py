@@ -72,7 +72,7 @@ def carry_out(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
             return Refusal.BAD_STAKE
         if stake + size * rules.perp_fee > balance and not board.opposed_by(trade):
             return Refusal.ABOVE_BALANCE  # A perpetual's fee comes on top of its stake.
-    return replace(trade, stake=stake)
+    return Trade(trade.market, trade.side, stake, trade.leverage)
 
 
 def as_made(order: Order, board: Board, rules: GameRules) -> Trade | None:
@@ -88,30 +88,11 @@ def as_made(order: Order, board: Board, rules: GameRules) -> Trade | None:
 
 
 def _as_meant(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
-    """Find the market, the side and the amount that the game takes an order's words for.
-
-    Where the board lacks markets that the game had, a market is taken as it is named.
-    """
-    named = order.market.upper()
-    prediction, perp = _find_prediction(named, board), _find_perp(named, board)
-    typed = _IS_PREDICTION.get(order.market_type.lower().removesuffix("s"))
-    word = re.sub(r"[\s-]+", "_", order.side.strip().lower())
-    side = _read_side(word, typed, is_perp=typed is False or bool(perp))
-    if side is None:
-        return Refusal.UNKNOWN_SIDE
-    is_prediction = side.is_prediction if typed is None else typed
-    if not (prediction or perp) and (board.unpriced or not board.quotes):
-        prediction, perp = (order.market, None) if is_prediction else (None, order.market)
-    if prediction and (is_prediction or (side.is_prediction and not perp)):
-        market, fits = prediction, side.is_prediction
-    elif perp:
-        if is_prediction and side.is_prediction:
-            side = _PERPS.get(side, Side.CLOSE_POSITION)
-        market, fits = perp, not side.is_prediction
-    else:
-        return Refusal.UNKNOWN_MARKET
-    if not fits:
-        return Refusal.UNKNOWN_SIDE
+    """Return the trade that the game takes an order's words for, before it applies its limits."""
+    found = _market_and_side(order, board)
+    if isinstance(found, Refusal):
+        return found
+    market, side = found
     if (order.amount or 0) < 0:
         return Refusal.BAD_STAKE
     if side.opens:
@@ -121,11 +102,33 @@ def _as_meant(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
         return Trade(market, side)
     if held := board.held(market, is_prediction=True):  # The first, whatever the reply says.
         side = Side.SELL_YES if held[0].side.is_yes else Side.SELL_NO
-    elif word in EXITS and board.holdings is None:
+    elif board.holdings is None and order.side.lower() in EXITS:
         return Refusal.UNKNOWN_SIDE
-    return Trade(
-        market, side, (rules.default_stake if order.amount is None else order.amount) or None
-    )
+    amount = rules.default_stake if order.amount is None else order.amount
+    return Trade(market, side, amount or None)
+
+
+def _market_and_side(order: Order, board: Board) -> tuple[str, Side] | Refusal:
+    """Find both. Where the board lacks markets that the game had, one is taken as it is named."""
+    side, named = _EXACT_WORDS.get(order.side), order.market.upper()
+    typed = _IS_PREDICTION.get(order.market_type.lower().removesuffix("s"))
+    exact = side and typed in (None, side.is_prediction) and board.quote(named, side.is_prediction)
+    if side and exact:
+        return exact.market, side
+    prediction, perp = _find_prediction(named, board), _find_perp(named, board)
+    word = re.sub(r"[\s-]+", "_", order.side.strip().lower())
+    if (side := _read_side(word, typed, is_perp=typed is False or bool(perp))) is None:
+        return Refusal.UNKNOWN_SIDE
+    is_prediction = side.is_prediction if typed is None else typed
+    if not (prediction or perp) and (board.unpriced or not board.quotes):
+        prediction, perp = (order.market, None) if is_prediction else (None, order.market)
+    if prediction and (is_prediction or (side.is_prediction and not perp)):
+        return (prediction, side) if side.is_prediction else Refusal.UNKNOWN_SIDE
+    if not perp:
+        return Refusal.UNKNOWN_MARKET
+    if not side.is_prediction:
+        return perp, side
+    return (perp, _PERPS.get(side, Side.CLOSE_POSITION)) if is_prediction else Refusal.UNKNOWN_SIDE
 
 
 def _read_side(word: str, typed: bool | None, *, is_perp: bool) -> Side | None:

@@ -59,7 +59,7 @@ _RULES = (
 _KNOWN = {*_TEXT, *_RULES, TICK, STATE, "actionability summary", "your open positions"}
 _SOUNDS_LIKE_TEXT = re.compile(r"\b(posts|chats?|messages|comments|news|events)\b")
 
-_FIRST_LINE = re.compile(r"You are .*, an autonomous agent on ")
+_FIRST_LINE = re.compile(r"You are .{1,200}, an autonomous agent on ", re.DOTALL)
 _HEADING = re.compile(r"\n# (?=\S)")
 _QUOTATION = re.compile(
     r"""\n(?=(

@@ -4,6 +4,7 @@ Only WAIT and FINISH end a tick: the game ignores `isFinish`.
 """
 
 import re
+from functools import lru_cache
 
 from babylon_rl.game.actions import GAME_ACTIONS, ActionType
 from babylon_rl.game.chat import Prompt
@@ -34,11 +35,8 @@ def is_switched_off(action: ActionType, prompt: Prompt) -> bool:
 
     An owner chooses its agent's features, and the game turns some off at random in each tick.
     """
-    sections = {section.name: section.text for section in split_sections(prompt.user)}
-    for name, pattern in _LISTS_OF_ACTIONS.items():
-        if offered := pattern.findall(sections.get(name, "")):
-            return action.name in _CAN_BE_OFF and action.name not in offered
-    return False
+    offered = _offered(prompt.user)
+    return bool(offered) and action.name in _CAN_BE_OFF and action.name not in offered
 
 
 def count_targets(action: ActionType, prompt: Prompt) -> int | None:
@@ -46,3 +44,10 @@ def count_targets(action: ActionType, prompt: Prompt) -> int | None:
     label = action.aimed_at
     count = label and re.search(rf"\n- {label}: (\d{{1,9}})", text_of(prompt.user, Kind.BOARD))
     return int(count[1]) if count else None
+
+
+@lru_cache(maxsize=32)  # Every listed trade at a prompt asks.
+def _offered(prompt: str) -> frozenset[str]:
+    sections = {section.name: section.text for section in split_sections(prompt)}
+    lists = (pattern.findall(sections.get(name, "")) for name, pattern in _LISTS_OF_ACTIONS.items())
+    return frozenset(next(filter(None, lists), ()))

@@ -39,9 +39,10 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
         for number, prompt in enumerate(readable)
     ]
     await _record_markets(store, batch_id, members, lists)
-    data = TrainingData(
-        objective=objective, skipped=+Counter(unreadable_prompt=len(prompts) - len(readable))
+    causes = (
+        prompt.env.call.board.unpriced for prompt in prompts if not _shows_its_markets(prompt)
     )
+    data = TrainingData(objective=objective, skipped=Counter(map(str, causes)))
     share = settings.training.validation_share if settings.training.engine == "native" else 0
     trained, held_out = split_by_market(lists, share)
     trained = limit_repeats(trained, settings.training.seed)

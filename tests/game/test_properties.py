@@ -31,7 +31,10 @@ SETTINGS = load_settings()
 TRADER = load_archetype("trader", None)
 HISTORY = {
     "markets": {"31": market(), "55": market()},
-    "prices": {ticker: [(minutes(-5), 100), (minutes(30), 90)] for ticker in ("ACME", "BOLT")},
+    "prices": {
+        ticker: [(minutes(-5), price), (minutes(30), 0.9 * price)]
+        for ticker, price in (("ACME", 100), ("BOLT", 40))
+    },
     "priced_until": minutes(600),
 }
 
