@@ -30,8 +30,6 @@ Markets = Set[tuple[str, bool]]
 
 _MARKETS_AT_ONCE = 4
 """A busy market has thousands of rows, which take far more room than its record does."""
-_TELLING_MARKETS = 20
-"""How many recent markets give the rule for one whose own books do not tell."""
 
 
 @dataclass
@@ -140,9 +138,7 @@ class HistoryReader:
         """Add the rule that a market's own books show, or else the one that its source's do."""
         own = check_market(market, record.positions or (), self.rules)
         if own.finding is None and world not in self._recent:
-            self._recent[world] = await check_recent_markets(
-                db, world, self.rules, _TELLING_MARKETS
-            )
+            self._recent[world] = await check_recent_markets(db, world, self.rules)
         found = own.finding or self._recent[world].verdict(own)
         payout = None if isinstance(found, Mismatch) else found
         return replace(record, payout=payout, is_proven=bool(own.finding and payout))

@@ -4,10 +4,12 @@ from datetime import timedelta
 
 import pytest
 
+from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle, unbundle
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
-from babylon_rl.game.history import Resolution
+from babylon_rl.game.history import PerpRecord, Resolution
 from babylon_rl.game.markets import PoolPosition, Reserves
+from babylon_rl.game.payouts import Payout
 from babylon_rl.game.replies import write_reply
 from babylon_rl.settings import GameRules
 from tests.players import trade_reply
@@ -85,7 +87,41 @@ def test_the_games_own_reserves_refine_a_rounded_quote_but_never_contradict_it()
         return profit(replay({"markets": {"31": record}}), "31", "buy_yes", 100)
 
     assert paid(Reserves(8080, 16e6 / 8080)) > paid(RESERVES)
-    assert paid(Reserves(4000, 4000)) == pytest.approx(paid(RESERVES))
+    assert paid(RESERVES.at_chance(0.23)) == pytest.approx(paid(RESERVES))
+
+
+@pytest.mark.parametrize(("age", "unknown"), [(1, None), (30, "stale_quote")])
+def test_a_quote_that_the_market_had_long_left_pays_nothing(age, unknown):
+    record = market(trades=[(minutes(-60), RESERVES), (minutes(-age), Reserves(4000, 4000))])
+    env, bet = replay({"markets": {"31": record}}), trade_reply("31", "buy_yes", 100)
+    assert env.pay(bet).settlement.unknown == env.cut_down().pay(bet).settlement.unknown == unknown
+
+
+def test_where_shares_redeem_a_favourite_that_wins_can_lose_money():
+    record = market(Resolution.NO, payout=Payout.REDEEM)
+    assert profit(replay({"markets": {"31": record}}), "31", "buy_no", 100) == pytest.approx(
+        2000 * 100 / 8100 - 100
+    )
+
+
+@pytest.mark.parametrize("side", ["buy_yes", "buy_no"])
+@pytest.mark.parametrize(
+    ("record", "unknown"),
+    [(market(payout=None), "books_differ"), (market(last_reserves=None), "no_reserves")],
+)
+def test_a_pool_that_cannot_be_paid_from_pays_neither_winner_nor_loser(record, unknown, side):
+    settlement = replay({"markets": {"31": record}}).pay(trade_reply("31", side, 100)).settlement
+    assert (settlement.state, settlement.unknown) == ("unsettled", unknown)
+
+
+def test_a_recorded_bet_with_no_position_was_sold_if_the_books_add_up_without_it():
+    logged = trade_reply("31", "buy_yes", 100)
+
+    def paid(**more):
+        return replay({"markets": {"31": market(**more)}}, logged, done(logged)).logged.profit
+
+    assert paid(is_proven=True) == replay({"markets": {"31": market()}}).pay(logged).profit
+    assert paid() is None
 
 
 @pytest.mark.parametrize("first_trade", [-2, 1])
@@ -109,6 +145,7 @@ def test_cut_down_to_the_rows_that_it_needs_it_pays_every_action_alike(first_tra
     [
         (market(), 2000, "moves_price_too_far"),
         (market(ends_at=minutes(-1)), 10, "market_ended"),
+        (market(ends_at=minutes(60), resolved_at=minutes(-1)), 10, "market_resolved"),
     ],
 )
 def test_a_buy_that_the_market_would_refuse_earns_nothing(record, amount, refusal):
@@ -175,6 +212,85 @@ def test_leverage_counts_where_the_rules_allow_it():
 
 def test_a_close_takes_the_whole_position_whatever_the_amount():
     assert profit(replay(PRICES), "BOLT", "close_position", 1) == pytest.approx(-200 / 50 * 10)
+
+
+@pytest.mark.parametrize(("amount", "closed", "opened"), [(50, 50, 0), (300, 200, 100)])
+def test_an_open_against_a_position_closes_it_first(amount, closed, opened):
+    expected = -closed / 50 * 10 + opened * (30 / 40 - 1)
+    assert profit(replay(PRICES), "BOLT", "open_long", amount) == pytest.approx(expected)
+
+
+def on_a_curve(later, ticker="ACME", quote=100, **record):
+    """A perpetual that is quoted a quarter above its base price."""
+    return {
+        "prices": {ticker: [(minutes(-1), quote), (minutes(60), later)]},
+        "priced_until": minutes(60),
+        "perpetuals": {ticker: PerpRecord(0.8 * quote, **record)},
+    }
+
+
+def test_a_perpetual_is_opened_on_its_curve_whether_or_not_the_trade_was_logged():
+    history = on_a_curve(100, prices_return=True, trades=[(minutes(-9), 4000, 4000)])
+    logged = trade_reply("ACME", "open_long", 1000)
+    fill, exit_price = 80 * 1.01 * 1.0125, 100 / (1 + 1000 / (400_000 * 1.25**0.5))
+    expected = pytest.approx(1000 * (exit_price / fill - 1))
+    assert replay(history, logged, done(logged)).logged.profit == expected
+    assert replay(history).pay(logged).profit == expected
+
+
+@pytest.mark.parametrize("side", ["open_long", "open_short"])
+@pytest.mark.parametrize("was_logged", [False, True])
+def test_where_a_reset_lasts_an_open_gains_nothing_from_it(side, was_logged):
+    trade = trade_reply("ACME", side, 1000)
+    if was_logged:
+        reset = 80 * (1 + (1 if side == "open_long" else -1) / 400) ** 2
+        env = replay(on_a_curve(reset, trades=[(minutes(0.1), 0, 0)]), trade, done(trade))
+    else:
+        env = replay(on_a_curve(100))
+    assert env.pay(trade).profit == pytest.approx(0, abs=0.05)
+
+
+@pytest.mark.parametrize(("other_trades", "expected"), [(0, 0), (1, -200 / 50 * 8)])
+def test_a_close_is_measured_against_the_price_that_it_did_not_reset(other_trades, expected):
+    close = trade_reply("BOLT", "close_position", 0)
+    history = on_a_curve(32, "BOLT", 40, trades=[(minutes(1), 0, 0)] * (1 + other_trades))
+    assert replay(history, close, done(close)).logged.profit == pytest.approx(expected, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("trade", "interest", "refusal"),
+    [
+        (("ACME", "open_long", 1500), 0, "above_limit"),
+        (("ACME", "open_long", 1500), 20_000, None),
+        (("BOLT", "open_short", 900), 0, "above_limit"),
+    ],
+)
+def test_open_interest_raises_the_limit_on_a_position(trade, interest, refusal):
+    history = on_a_curve(100, trades=[(minutes(-9), 0, interest)])
+    env = replay(history, rules=GameRules(max_perp_size=1000))
+    assert env.pay(trade_reply(*trade)).refusal == refusal
+
+
+def test_a_quote_that_matches_by_chance_pays_nothing_when_the_others_are_off():
+    prompt = "".join(f"- {ticker}: Some Corp @ $100.00\n" for ticker in ("ACME", "BOLT", "CORE"))
+
+    def unknown(*known):
+        prices = [[(minutes(-1), price), (minutes(60), 110)] for price in known]
+        history = {"prices": dict(zip(("ACME", "BOLT", "CORE"), prices, strict=True))}
+        env = replay(history | {"priced_until": minutes(60)}, prompt=prompt)
+        return env.pay(trade_reply("ACME", "open_long", 100)).settlement.unknown
+
+    assert unknown(100, 100, 102) is None
+    assert unknown(102, 100, 100) == unknown(100, 102, 102) == "stale_quote"
+
+
+def test_a_training_job_pays_by_the_same_books():
+    markets = {"31": market(payout=Payout.REDEEM), "55": market(payout=None)}
+    env = replay(on_a_curve(90, trades=[(minutes(-9), 500, 500)]) | {"markets": markets})
+    saved = ReplayBundle.model_validate_json(bundle([RecordedPrompt(env)])[0].model_dump_json())
+    (again,) = unbundle([saved], env.options)
+    replies = [Reply(write_reply(trade)) for trade in env.actions([100])]
+    assert list(map(again.pay, replies)) == list(map(env.pay, replies))
 
 
 def test_a_post_cannot_invent_a_holding():

@@ -33,8 +33,8 @@ from babylon_rl.store.market_rows import StoredMarket, StoredPerpPosition, Store
 UNREAD_TABLES = "unread tables"
 """After a database's scope, it names the cursor that says which tables were not read whole."""
 
-_REPORTED_MARKETS = 100
-_REPORTED_HOURS = 6
+_RECENT_MARKETS = 50
+_RECENT_HOURS = 6
 _MARKETS_AT_ONCE = 10
 _FEW = 0.1
 """The share of a source's markets that may be off without casting doubt on the others."""
@@ -108,10 +108,11 @@ def check_market(
 
 
 async def check_recent_markets(
-    db: Connection, world: MarketScopes, rules: GameRules, count: int
+    db: Connection, world: MarketScopes, rules: GameRules
 ) -> PayoutCheck:
     """Check the books of the markets whose results arrived last."""
-    recent = await lookup.market_rows(db, world, await last_resolved(db, world.scopes, count))
+    ids = await last_resolved(db, world.scopes, _RECENT_MARKETS)
+    recent = await lookup.market_rows(db, world, ids)
     resolved = [market for market in recent if market.resolution in (Resolution.YES, Resolution.NO)]
     checks = []
     for page in pages(resolved, _MARKETS_AT_ONCE):
@@ -205,7 +206,7 @@ async def read_books(db: Connection, rules: GameRules) -> Books:
 
 async def _add_bets(books: Books, db: Connection, world: MarketScopes, rules: GameRules) -> None:
     has_pools = await market_data.has_rows(db, StoredPosition, world.scopes)
-    check = await check_recent_markets(db, world, rules, _REPORTED_MARKETS if has_pools else 0)
+    check = await check_recent_markets(db, world, rules)
     books.payout = (check.rule or Payout.POOL) if rules.payout == "auto" else Payout(rules.payout)
     if books.payout is Payout.POOL and not has_pools:
         books.payout = Payout.SHARE
@@ -239,7 +240,7 @@ async def _add_perpetuals(
 ) -> None:
     if (newest := await lookup.last_price(db, world)) is None:
         return
-    span = (newest.time - timedelta(hours=_REPORTED_HOURS), newest.time)
+    span = (newest.time - timedelta(hours=_RECENT_HOURS), newest.time)
     traded = await market_data.busiest_tickers(db, world.scopes, span)
     rows = await lookup.perp_rows(db, world, set(traded), span)
     perpetuals = perp_books(rows).values()

@@ -1,6 +1,7 @@
 """From sources to what each trade made."""
 
 from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.ingestion.markets.books import read_books
 from babylon_rl.rewards.lookup import explain
 from babylon_rl.rewards.scoring import score
 
@@ -20,6 +21,10 @@ class Settler:
 
     async def bet(self, *sources):
         return (await self(*sources))[0]
+
+    async def books(self):
+        async with self.store.read() as db:
+            return await read_books(db, self.settings.rules)
 
     async def profit(self, name):
         (sheet,) = await explain(self.store, self.settings, name)

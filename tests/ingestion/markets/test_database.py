@@ -5,17 +5,22 @@ from importlib.resources import files
 from uuid import uuid4
 
 import pytest
+from sqlalchemy import select, update
 
 from babylon_rl.ingestion.game_database import cursor
 from babylon_rl.ingestion.game_database import markets as database
+from babylon_rl.store.tables import cursors, positions
 from tests import game_database
 from tests.ingestion.markets.world import (
     AN_HOURS_MOVE,
     AT_THE_QUOTE,
     BET,
+    BY_REDEEMING,
+    BY_THE_POOL,
     FROM_THE_POOL,
     LOST,
     PERPETUAL,
+    REDEEMED,
     TABLES,
     dump,
     outcome,
@@ -91,14 +96,72 @@ async def test_a_large_tables_backdated_row_waits_for_the_daily_sweep(settle, ga
     assert await settle(game) == (FROM_THE_POOL, 20)
 
 
-async def test_a_role_needs_no_right_to_question_and_is_told_what_it_lacks(settle, game, caplog):
+async def reader_of(game, tables="ALL TABLES IN SCHEMA public"):
     role = f"reader_{uuid4().hex}"
-    await game_database.execute(
-        game,
-        f"""CREATE ROLE {role} LOGIN PASSWORD 'word';
-        GRANT SELECT ON trajectories, "Market", "StockPrice", "PerpMarketSnapshot" TO {role}""",
-    )
-    as_reader = f"postgres://{role}:word@" + game.rpartition("@")[2]
+    grant = f"CREATE ROLE {role} LOGIN PASSWORD 'word'; GRANT SELECT ON {tables} TO {role}"
+    await game_database.execute(game, grant)
+    return f"postgres://{role}:word@" + game.rpartition("@")[2]
+
+
+async def replace_positions(game, rows):
+    await game_database.execute(game, 'DELETE FROM "Position"')
+    await insert(game, Position=rows)
+
+
+async def test_rows_behind_row_security_are_named_and_read_once_revealed(settle, game, caplog):
+    await replace_positions(game, BY_THE_POOL)
+    await game_database.execute(game, 'ALTER TABLE "Position" ENABLE ROW LEVEL SECURITY')
+    as_reader = await reader_of(game)
+    for policy, profit, is_hiding in [
+        ("CREATE POLICY reading ON {} USING (side)", None, True),
+        ("ALTER POLICY reading ON {} USING (shares > 0)", FROM_THE_POOL, True),
+        ("ALTER POLICY reading ON {} USING (true)", FROM_THE_POOL, False),
+    ]:
+        caplog.clear()
+        await game_database.execute(game, policy.format('"Position"'))
+        assert await settle.bet(as_reader) == profit
+        assert ("Row-level security hides" in caplog.text) == is_hiding
+        assert (await settle.books()).is_read_whole != is_hiding
+
+
+async def test_a_position_that_the_game_deleted_leaves_the_pool(settle, game):
+    await settle(game)
+    await game_database.execute(game, """DELETE FROM "Position" WHERE "userId" = 'another'""")
+    assert await settle.bet(game) == 2 * FROM_THE_POOL
+
+
+@pytest.mark.parametrize(
+    ("rows", "purge"),
+    [
+        (BY_THE_POOL, 'DELETE FROM "Position"'),
+        (TABLES["Position"], 'TRUNCATE "Position", "Market"'),
+    ],
+)
+async def test_what_the_game_purges_after_paying_stays_in_the_pool(settle, game, rows, purge):
+    await replace_positions(game, rows)
+    await settle(game)
+    await game_database.execute(game, purge)
+    await game_database.execute(game, 'UPDATE "PredictionPriceHistory" SET "yesShares" = 3000.001')
+    assert await settle.bet(game) == FROM_THE_POOL
+    assert settle.report.market_rows == {"prediction_prices": 1}  # So it was scored again.
+
+
+async def test_a_home_whose_cursor_has_passed_the_books_reads_them(settle, game, store):
+    await replace_positions(game, BY_REDEEMING)
+    await settle(game)
+    async with store.write() as db:  # As an earlier release left it.
+        await db.execute(update(positions).values(pnl=None))
+        for name, position in (await db.execute(select(cursors))).all():
+            position.pop("seen", None)
+            await db.execute(
+                update(cursors).where(cursors.c.name == name).values(position=position)
+            )
+    assert await settle.bet(game) == REDEEMED
+    assert settle.report.market_rows == {"positions": 3}
+
+
+async def test_a_role_needs_no_right_to_question_and_is_told_what_it_lacks(settle, game, caplog):
+    as_reader = await reader_of(game, 'trajectories, "Market", "StockPrice", "PerpMarketSnapshot"')
     assert await settle(as_reader) == (AT_THE_QUOTE, AN_HOURS_MOVE)
     assert "public.Position is left out" in caplog.text
     assert "public.market_outcomes is left out" in caplog.text

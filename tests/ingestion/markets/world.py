@@ -86,6 +86,15 @@ TABLES = {
 }
 
 
+def paid(*pnl):
+    """The bet, the other winner and the loser, each with what the game says that it made."""
+    return [row | {"pnl": made} for row, made in zip(TABLES["Position"], pnl, strict=False)]
+
+
+BY_THE_POOL, BY_REDEEMING = paid(200, 200, -400), paid(172.73, 182.73, -400)
+REDEEMED = 172.73
+
+
 def as_csv(*rows):
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
