@@ -30,7 +30,9 @@ CASES = ["replay", "compact", "full"]
 def prompts_of(case: str, count: int) -> list[Prompt]:
     """Return recorded prompts, or the distinct ones that the oracle meets in the scenarios."""
     if case == "replay":
-        return [truth.prompt for truth in play(LiveOptions(seed=777, decisions=count)).truths]
+        return [
+            truth.prompt for truth in play(LiveOptions.headlines(seed=777, decisions=count)).truths
+        ]
     settings = load_settings({"benchmark.runs": count}, ambient=False)
     prompts: dict[Prompt, None] = {}
     for spec in scenario_episodes(settings.benchmark, settings.rules, "generation", case):

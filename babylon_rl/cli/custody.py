@@ -1,5 +1,9 @@
 """Commands for looking after the data: backing it up, restoring it, and erasing an agent."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,9 +12,8 @@ from typer import Argument
 from babylon_rl.cli.app import Invocation, command
 from babylon_rl.cli.output import Output
 from babylon_rl.cli.storage import Target
-from babylon_rl.errors import SettingsError
-from babylon_rl.settings import Settings
-from babylon_rl.store.database import has_store, open_store
+from babylon_rl.store.database import open_store, store_in_use
+from babylon_rl.store.deployments import current_routes
 
 if TYPE_CHECKING:
     from babylon_rl.operations.backup import BackupReport
@@ -21,9 +24,9 @@ async def backup(call: Invocation, folder: Target) -> None:
     """Copy the store, the adapters and the reports to a folder. Runs may go on meanwhile."""
     from babylon_rl.operations.backup import back_up
 
-    settings = _of_a_home_with_a_store(call)
-    async with open_store(settings) as store:
-        report = await back_up(store, settings, folder.absolute())
+    async with store_in_use(settings := call.settings()) as store:
+        with _tidying_up_if_terminated():
+            report = await back_up(store, settings, folder.absolute())
     _show_backup(report, f"Backed up to {report.path}", call.out)
     if settings.storage.url:
         call.out.say(f"What is in {settings.storage.url} was not copied.")
@@ -37,8 +40,13 @@ async def restore(
     from babylon_rl.operations import backup as backups
 
     async with open_store(settings := call.settings()) as store:
-        report = await backups.restore(store, settings, folder.absolute())
+        with _tidying_up_if_terminated():
+            report = await backups.restore(store, settings, folder.absolute())
+        routes = (await current_routes(store)).values()
     _show_backup(report, f"Restored to {settings.home}", call.out)
+    serving = sorted(version for route in routes for version in route.serving)
+    call.out.say(f"Versions that serve agents: {', '.join(serving) or 'none'}.")
+    call.out.say("If the backup was moved or offline, repeat any later `rollback` and `forget`.")
 
 
 @command()
@@ -49,8 +57,9 @@ async def forget(
     """Erase an agent for good, keep it out of later ingests, and list the versions it trained."""
     from babylon_rl.operations import forget as forgetting
 
-    async with open_store(settings := _of_a_home_with_a_store(call)) as store:
-        report = await forgetting.forget(store, settings, agent)
+    async with store_in_use(settings := call.settings()) as store:
+        with _tidying_up_if_terminated():
+            report = await forgetting.forget(store, settings, agent)
     counts = ", ".join(f"{kind} {count:,}" for kind, count in report.erased if count)
     call.out.say(f"Erased: {counts}." if counts else f"Nothing of {agent} was found.")
     call.out.say("Ingest and the gateway keep it out from now on.")
@@ -62,12 +71,19 @@ async def forget(
     call.out.result(report)
 
 
-def _of_a_home_with_a_store(call: Invocation) -> Settings:
-    """Return the settings. A mistyped home must not pass for one that is backed up or erased."""
-    settings = call.settings()
-    if not has_store(settings):
-        raise SettingsError(f"There is no store in {settings.home}. Check --home.")
-    return settings
+@contextmanager
+def _tidying_up_if_terminated() -> Iterator[None]:
+    """Turn a signal to stop into an exit, on the way to which scratch copies are deleted."""
+    stops = [
+        one for one in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) is signal.SIG_DFL
+    ]
+    for stop in stops:
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)
 
 
 def _show_backup(report: "BackupReport", done: str, out: Output) -> None:

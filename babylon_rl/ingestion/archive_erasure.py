@@ -1,4 +1,4 @@
-"""Taking one agent out of the archives in storage, in the compact form and in the older one.
+"""Taking the forgotten agents out of the archives, in the compact form and in the older one.
 
 Each archive is rewritten from itself, since the store may have pruned its window.
 """
@@ -7,37 +7,42 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import zstandard
 
+from babylon_rl.errors import StoreError
 from babylon_rl.ingestion.archive_files import GROUP_INDEX, SCORES, TRAJECTORIES, open_compressed
 from babylon_rl.ingestion.formats import parse_trajectory
 from babylon_rl.ingestion.identity import earlier_fingerprint, fingerprint
 from babylon_rl.ingestion.raw_records import split_json
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.store.artifacts import ArtifactStore
-from babylon_rl.store.forgotten import Agent, anonymous_position
+from babylon_rl.store.forgotten import Forgotten, anonymous_position
 
 
-def erase_from_archives(storage: ArtifactStore, agent: Agent) -> int:
-    """Rewrite each archive that holds anything of an agent, and return how many did.
+def erase_from_archives(storage: ArtifactStore, forgotten: Forgotten) -> tuple[int, list[str]]:
+    """Rewrite each archive that holds a forgotten agent. Return how many did, and what failed.
 
     An archive with nothing else in it is deleted, and so is one whose upload never ended.
     """
     storage.delete_unfinished()
-    return sum(_erase_from_archive(storage, name, agent) for name in storage.names())
+    count, failures = 0, []
+    for name in storage.names():
+        try:
+            count += _erase_from_archive(storage, name, forgotten)
+        except StoreError as error:
+            failures.append(str(error))
+    return count, failures
 
 
-def _erase_from_archive(storage: ArtifactStore, name: str, agent: Agent) -> bool:
-    with TemporaryDirectory() as scratch:
-        storage.download(name, root := Path(scratch, "archive"))
+def _erase_from_archive(storage: ArtifactStore, name: str, forgotten: Forgotten) -> bool:
+    with storage.downloaded(name) as root:
         erased: set[str | None] = set()
         for records in list(root.rglob(f"{TRAJECTORIES}*")):
-            erased |= _erase_records(records, agent)
-        positions = sum(_anonymise(path, agent) for path in list(root.rglob("Position.jsonl*")))
-        if not erased and not positions:
+            erased |= _erase_records(records, forgotten)
+        positions = sum(_anonymise(path, forgotten) for path in list(root.rglob("Position.jsonl*")))
+        if not erased and not positions and not storage.leftovers(name):
             return False
         if not any(any(_lines(path)) for path in root.rglob(f"{TRAJECTORIES}*")):
             storage.delete(name)
@@ -48,30 +53,30 @@ def _erase_from_archive(storage: ArtifactStore, name: str, agent: Agent) -> bool
     return True
 
 
-def _erase_records(records: Path, agent: Agent) -> set[str | None]:
-    """Drop the agent's lines, with its places in the groups and scores. Return its keys."""
+def _erase_records(records: Path, forgotten: Forgotten) -> set[str | None]:
+    """Drop their lines, with their places in the groups and scores. Return their keys."""
     keys: set[str | None] = set()
-    its_ids: set[str] = set()
+    their_ids: set[str] = set()
     new_numbers: dict[int, int] = {}
 
     def others_lines() -> Iterator[bytes]:
         for number, line in enumerate(_lines(records)):
             trajectory = _parse(line)
-            if trajectory.agent_id == agent.id:
+            if trajectory.agent_id in forgotten:
                 keys.update((fingerprint(trajectory), earlier_fingerprint(trajectory)))
-                its_ids.add(trajectory.trajectory_id)
+                their_ids.add(trajectory.trajectory_id)
             else:
                 new_numbers[number] = len(new_numbers)
                 yield line
 
     _rewrite(records, others_lines())
     if keys:
-        _erase_from_groups(records.parent, agent, new_numbers)
-        _erase_scores(records.with_name(SCORES), its_ids)
+        _erase_from_groups(records.parent, forgotten, new_numbers)
+        _erase_scores(records.with_name(SCORES), their_ids)
     return keys
 
 
-def _erase_from_groups(folder: Path, agent: Agent, new_numbers: dict[int, int]) -> None:
+def _erase_from_groups(folder: Path, forgotten: Forgotten, new_numbers: dict[int, int]) -> None:
     if (index := folder / GROUP_INDEX).exists():
         groups = json.loads(index.read_bytes())
         for group in groups:
@@ -83,7 +88,7 @@ def _erase_from_groups(folder: Path, agent: Agent, new_numbers: dict[int, int]) 
             group["trajectories"] = [
                 record
                 for record in group["trajectories"]
-                if parse_trajectory(record).agent_id != agent.id
+                if parse_trajectory(record).agent_id not in forgotten
             ]
         _rewrite(whole, (_as_line(group) for group in groups if group["trajectories"]))
 
@@ -93,14 +98,14 @@ def _erase_scores(path: Path, trajectory_ids: Set[str]) -> None:
     path.write_text(json.dumps([row for row in rows if row["trajectoryId"] not in trajectory_ids]))
 
 
-def _anonymise(path: Path, agent: Agent) -> int:
-    """Put the agent's positions under its pseudonym, and count them."""
+def _anonymise(path: Path, forgotten: Forgotten) -> int:
+    """Put their positions under their pseudonyms, and count them."""
     rows = list(map(json.loads, _lines(path)))
-    its_rows = [row for row in rows if row["userId"] == agent.id]
-    for row in its_rows:
-        row["id"], row["userId"] = anonymous_position(row["id"], agent.id)
+    their_rows = [row for row in rows if row["userId"] in forgotten]
+    for row in their_rows:
+        row["id"], row["userId"] = anonymous_position(row["id"], row["userId"])
     _rewrite(path, map(_as_line, rows))
-    return len(its_rows)
+    return len(their_rows)
 
 
 def _parse(line: bytes) -> Trajectory:

@@ -1,20 +1,21 @@
 """Backing a home up while runs write to it, and restoring it.
 
 A backup is a folder in the layout of a home, with the store as a SQLite file whatever it was, and
-a manifest of SHA-256 sums. It appears under its name only once it is whole.
+a manifest of SHA-256 sums. It appears under its name only once it is whole. Files are copied in
+no other thread, which would go on writing them after a signal to stop.
 """
 
-import asyncio
 import shutil
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Sequence, Set
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel
 
 from babylon_rl.errors import SettingsError, StoreError
-from babylon_rl.settings import Settings
+from babylon_rl.operations.forget import erase
+from babylon_rl.release.deployments import rollback
+from babylon_rl.settings import Settings, load_settings
 from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.artifacts import (
@@ -22,12 +23,17 @@ from babylon_rl.store.artifacts import (
     ArtifactStore,
     appearing,
     check_manifest,
+    scratch_folder,
     write_manifest,
 )
-from babylon_rl.store.blobs import FolderBlobs
+from babylon_rl.store.blobs import FolderBlobs, open_blobs
 from babylon_rl.store.copying import copy_store, require_empty
-from babylon_rl.store.database import Store, connected
+from babylon_rl.store.database import Store, open_store
+from babylon_rl.store.deployments import current_routes
+from babylon_rl.store.forgotten import PSEUDONYM_PREFIX, read_forgotten
 from babylon_rl.store.permissions import share_adapter
+from babylon_rl.store.retractions import read_retractions, record_retractions, remember_backup
+from babylon_rl.store.states import DISTRUSTED, SERVING, VersionState, move, read_standings
 from babylon_rl.store.versions import VersionSummary, served_name, version_summaries
 from babylon_rl.training.job import job_folders
 
@@ -47,46 +53,96 @@ async def back_up(store: Store, settings: Settings, target: Path) -> BackupRepor
     """Copy the store as it stands at one moment, with its adapters, reports and local storage."""
     with appearing(target) as folder:
         folder.chmod(0o700)
+        await remember_backup(store, target)
         # Storage comes first, so that it holds nothing that the copy of the store lacks.
-        warnings = await asyncio.to_thread(_copy_storage, settings, folder / "storage")
-        async with _sqlite_store(folder, settings) as copy:
+        warnings = _copy_storage(settings, folder / "storage")
+        async with open_store(_apart(settings, folder)) as copy:
             rows = await copy_store(store, copy)
             versions = await version_summaries(copy)
         # An adapter is in place before its version is committed, and never changes.
-        missing = await asyncio.to_thread(_copy_files, store.home, folder, versions)
-        await asyncio.to_thread(write_manifest, folder)
+        missing = _copy_files(store.home, folder, versions)
+        write_manifest(folder)
+    await record_retractions(store, settings)  # Something may have been taken back meanwhile.
     return BackupReport(
         path=target, rows=rows, versions=len(versions), without_adapter=missing, warnings=warnings
     )
 
 
 async def restore(store: Store, settings: Settings, backup: Path) -> BackupReport:
-    """Fill an empty store from a backup, and add to the home the files that it lacks."""
+    """Fill an empty store from a backup, and add to the home the files that it lacks.
+
+    What has been rolled back or forgotten since is first taken out of a copy of the backup, so the
+    store never holds it.
+    """
     if not (backup / MANIFEST).is_file() or not (backup / "store.db").is_file():
         raise SettingsError(f"{backup} is not a backup. Name a folder that `backup` wrote.")
     async with store.read() as db:
         await require_empty(db)
-    await asyncio.to_thread(check_manifest, backup)
+    check_manifest(backup)
+    retracted = read_retractions([FolderBlobs(backup), open_blobs(settings)])
     try:
-        # Opening a store migrates it, so that is done to a copy.
-        with TemporaryDirectory(dir=store.home, prefix=".") as scratch:
-            await asyncio.to_thread(shutil.copyfile, backup / "store.db", Path(scratch, "store.db"))
-            async with _sqlite_store(Path(scratch), settings) as saved:
+        with scratch_folder(store.home) as copy:
+            _copy_writable(backup, copy)
+            async with open_store(apart := _apart(settings, copy)) as saved:
                 versions = await version_summaries(saved)
-                missing = await asyncio.to_thread(_restore_files, backup, settings, versions)
+                warnings = await _forget_again(saved, apart, retracted)
+                with_storage = apart.model_copy(update={"storage": settings.storage})
+                warnings += await _roll_back_again(saved, with_storage, versions, retracted)
+                await remember_backup(saved, backup)
+                missing = _restore_files(copy, settings, versions)
                 rows = await copy_store(saved, store)
     except OSError as error:
         raise StoreError(
             f"Cannot restore {backup}: {error}. Check the disk's space and rights, and try again."
         ) from error
-    warnings = await asyncio.to_thread(_later_versions, settings, versions)
+    warnings += _later_versions(settings, versions)
     return BackupReport(
         path=backup, rows=rows, versions=len(versions), without_adapter=missing, warnings=warnings
     )
 
 
-def _sqlite_store(home: Path, settings: Settings) -> AbstractAsyncContextManager[Store]:
-    return connected(Store(home, None, settings.lease_seconds))
+def _apart(settings: Settings, folder: Path) -> Settings:
+    """Return settings for a folder as a home of its own, with no other store or service."""
+    return load_settings({"home": folder}, ambient=False).model_copy(
+        update={"windows": settings.windows}
+    )
+
+
+def _copy_writable(source: Path, target: Path) -> None:
+    """Copy a folder's files without their modes, since a backup may have been made read-only."""
+    for path in filter(Path.is_file, source.rglob("*")):
+        (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+async def _forget_again(saved: Store, settings: Settings, retracted: Set[str]) -> list[str]:
+    async with saved.read() as db:
+        later = retracted - (await read_forgotten(db)).pseudonyms
+    if not (pseudonyms := [name for name in later if name.startswith(PSEUDONYM_PREFIX)]):
+        return []
+    erased = await erase(saved, settings, pseudonyms)
+    return [
+        "Agents have been forgotten since this backup, and stay so. "
+        f"{erased.trajectories:,} trajectories were left out."
+    ]
+
+
+async def _roll_back_again(
+    saved: Store, settings: Settings, versions: Sequence[VersionSummary], retracted: Set[str]
+) -> list[str]:
+    """Distrust the versions that have been rolled back since, and take down those that serve."""
+    named = {model.version for model in versions if served_name(model.folder) in retracted}
+    reason = "It, or an ancestor, was rolled back after the backup was made."
+    async with saved.write() as db:
+        standings = await read_standings(db)
+        later = [one for one in standings if one.version in named and one.state not in DISTRUSTED]
+        for standing in later:
+            if standing.state not in SERVING:
+                await move(db, standing.version, VersionState.TAINTED, reason)
+    for archetype in await current_routes(saved):
+        while (await current_routes(saved))[archetype].serving & named:
+            await rollback(saved, settings, reason, archetype)
+    return [f"{one.version} has been rolled back since this backup, and stays so." for one in later]
 
 
 def _copy_storage(settings: Settings, target: Path) -> list[str]:

@@ -1,22 +1,22 @@
 """Erasing an agent from the store, the home and storage, and keeping it out from then on.
 
-Every step finds for itself what is left to do, so after any failure it is simply run again.
+Only its pseudonym is noted at first. Everything else is found by that, so a word that is no agent
+changes nothing, and whatever an interruption leaves is finished by the next `forget`.
 """
 
-import asyncio
 import html
 import json
 import re
 import shutil
 from bisect import bisect_right
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel
 
-from babylon_rl.errors import SettingsError
+from babylon_rl.errors import SettingsError, StoreError
 from babylon_rl.ingestion.archive_erasure import erase_from_archives
+from babylon_rl.ingestion.calls import caller_names
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.forgetting import owners_of
 from babylon_rl.ingestion.stages.group import group_windows
@@ -25,14 +25,21 @@ from babylon_rl.settings import Settings
 from babylon_rl.store import erasure
 from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.archives import archive_storage
-from babylon_rl.store.artifacts import ArtifactStore
+from babylon_rl.store.artifacts import sweep_scratch
 from babylon_rl.store.compaction import replace_dictionaries
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.disk import pruned_before
-from babylon_rl.store.forgotten import Agent, add_forgotten
+from babylon_rl.store.forgotten import (
+    Agent,
+    add_forgotten,
+    pseudonym_of,
+    pseudonym_of_name,
+    read_forgotten,
+)
 from babylon_rl.store.leases import TRAINING, lease
 from babylon_rl.store.quoted_prompts import delete_quotes, quoted_prompts
 from babylon_rl.store.records import stream_records
+from babylon_rl.store.retractions import known_backups, record_retractions
 from babylon_rl.store.states import VersionState
 from babylon_rl.store.trajectories import TrajectoryFilter
 from babylon_rl.store.versions import list_versions
@@ -74,61 +81,98 @@ class ForgetReport(BaseModel):
 
 
 async def forget(store: Store, settings: Settings, agent_id: str) -> ForgetReport:
-    """Erase an agent, keep it out of later ingests, and list the versions that trained on it.
+    """Erase an agent, keep it out of later ingests, and list the versions that trained on it."""
+    if not (agent_id := storable(agent_id.strip())):
+        raise SettingsError("Name the agent. `babylon-rl trajectories` lists their ids.")
+    for folder in {store.home, *(backup.parent for backup in await known_backups(store))}:
+        sweep_scratch(folder)
+    erased = await erase(store, settings, [pseudonym_of(agent_id)])
+    async with store.read() as db:
+        agent = Agent(agent_id, await erasure.known_agents(db, owners_of))
+        batch_ids, mentions = await erasure.batches_that_held(db, agent), 0
+        async for record in stream_records(db, TrajectoryFilter()):
+            mentions += agent.is_named_in(record.original.decode(errors="replace"))
+    versions = await _affected_versions(store, batch_ids)
+    return ForgetReport(erased=erased, versions=versions, mentions=mentions)
+
+
+async def erase(store: Store, settings: Settings, pseudonyms: Iterable[str]) -> Erased:
+    """Keep these agents out from now on, and erase whatever is left of any forgotten agent.
 
     It waits for a run to end, since a training holds its batch's prompts in files of its own.
     """
-    if not agent_id.strip():
-        raise SettingsError("Name the agent. `babylon-rl trajectories` lists their ids.")
-    agent_id, erased = storable(agent_id.strip()), Erased()
-    async with store.read() as db:
-        agent = Agent(agent_id, await erasure.ids_containing(db, agent_id))
-    async with store.write() as db:
-        await add_forgotten(db, agent)
-        erased.trajectories = await erasure.erase_staged(db, agent)
+    agents, erased = await _keep_out(store, pseudonyms), Erased()
+    await record_retractions(store, settings)
     async with lease(store, TRAINING):
         async with store.read() as db:
-            keys = await erasure.keys_of(db, agent)
-        # Reports come first, since only the trajectories can say which quotes are the agent's.
-        erased.reports = await _erase_quotes(store, keys)
-        batch_ids = await _erase_rows(store, agent, keys, erased)
+            forgotten, known = await read_forgotten(db), await erasure.known_agents(db, owners_of)
+        erased.archives, failures = erase_from_archives(archive_storage(settings), forgotten)
+        names = sorted(filter(forgotten.has_caller, known))
+        if names or erased.archives:  # An archive may be all that pruning has left of an agent.
+            # The rows go last, since an interrupted run would not find the agents without them.
+            erased.reports = await _erase_quotes(store, agents)
+            for name in names:
+                await _redact(store, settings, Agent(name, known))
+            for agent in agents:
+                await _erase_agent(store, settings, agent, erased)
+            async with store.write() as db:
+                erased.calls += await erasure.erase_callers(db, names)
+                erased.replies += await erasure.erase_replies(db)
         await group_windows(store, settings.windows)
         await count_outstanding(store)  # Grouping has dropped the counts that the console shows.
         await replace_dictionaries(store)
-        await asyncio.to_thread(_erase_files, settings, agent, batch_ids)
-        await asyncio.to_thread(_redact_adapters, adapter_storage(settings), agent)
-        erased.archives = await asyncio.to_thread(
-            erase_from_archives, archive_storage(settings), agent
-        )
     await erasure.rewrite_files(store)
-    versions = await _affected_versions(store, batch_ids)
-    return ForgetReport(erased=erased, versions=versions, mentions=await _mentions(store, agent))
+    if failures:
+        raise StoreError(
+            f"All else is erased, but not these archives. {' '.join(failures)} To replace one, "
+            "run `babylon-rl archive delete` and then `babylon-rl archive save`."
+        )
+    return erased
 
 
-async def _erase_rows(store: Store, agent: Agent, keys: Sequence[str], erased: Erased) -> set[int]:
-    """Delete the agent's rows, count them in `erased`, and return the batches that held it."""
+async def _keep_out(store: Store, pseudonyms: Iterable[str]) -> list[Agent]:
+    """Note the agents and their names as forgotten. Return those that the store still holds."""
     async with store.write() as db:
-        erased.calls = await erasure.erase_calls(db, agent)
-        erased.positions = await erasure.anonymise_positions(db, agent)
+        await add_forgotten(db, pseudonyms)
+    async with store.read() as db:
+        forgotten, known = await read_forgotten(db), await erasure.known_agents(db, owners_of)
+        agents = [Agent(name, known) for name in sorted(known) if name in forgotten]
+        names = {name for agent in agents for name in await caller_names(db, agent.id)}
+    async with store.write() as db:
+        await add_forgotten(db, map(pseudonym_of_name, names))
+    return agents
+
+
+async def _erase_agent(store: Store, settings: Settings, agent: Agent, erased: Erased) -> None:
+    """Delete an agent's rows and the training jobs that held it, and add to the counts."""
+    async with store.write() as db:
+        erased.trajectories += await erasure.erase_staged(db, agent)
+        keys = await erasure.keys_of(db, agent)
+        jobs = tuple(f"batch-{number}-" for number in await erasure.batches_that_held(db, agent))
+    for folder in job_folders(settings.for_job()):
+        if folder.name.startswith(jobs):
+            shutil.rmtree(folder)
+    erased.rejects += await erasure.erase_rejects(store, agent, owners_of)
+    async with store.write() as db:
+        erased.calls += await erasure.erase_linked_calls(db, agent)
+        erased.replies += await erasure.erase_replies(db, agent.id)
+        erased.positions += await erasure.anonymise_positions(db, agent)
         await erasure.leave_batches(db, agent)
+        await erasure.erase_sources(db, agent)
         if keys:
             await erasure.erase_explanations(db)
     await erasure.erase_trajectories(store, keys)
     erased.trajectories += len(keys)
-    erased.rejects = await erasure.erase_rejects(store, lambda data: agent.id in owners_of(data))
-    async with store.write() as db:
-        erased.replies = await erasure.erase_stray_replies(db)
-        await erasure.erase_names(db, agent)
-        return await erasure.batches_that_held(db, agent)
 
 
-async def _erase_quotes(store: Store, keys: Sequence[str]) -> int:
-    """Delete the examples that quote the agent's prompts, and count the reports that go too."""
-    in_reports = await asyncio.to_thread(_quoted_in_reports, store.home / "reports")
+async def _erase_quotes(store: Store, agents: Sequence[Agent]) -> int:
+    """Delete the examples that quote the agents' prompts, and count the reports that go too."""
+    in_reports = _quoted_in_reports(store.home / "reports")
     async with store.read() as db:
         quoted = sorted(await quoted_prompts(db) | in_reports)
         # Nothing says whose a quote is once its trajectory has been pruned.
         unwanted = set(quoted) if await pruned_before(db) else set()
+        keys = [key for agent in agents for key in await erasure.keys_of(db, agent)]
         for page in pages(keys if quoted else [], 200):
             for trajectory in (await load_trajectories(db, page)).values():
                 for call in (call for step in trajectory.steps for call in step.llm_calls):
@@ -136,7 +180,7 @@ async def _erase_quotes(store: Store, keys: Sequence[str]) -> int:
                     nearest = quoted[bisect_right(quoted, call.user_prompt) - 1]
                     if call.user_prompt.startswith(nearest):
                         unwanted.add(nearest)
-    deleted = await asyncio.to_thread(_delete_reports, store.home / "reports", unwanted - {""})
+    deleted = _delete_reports(store.home / "reports", unwanted - {""})
     async with store.write() as db:
         await delete_quotes(db, unwanted)
     return deleted
@@ -168,26 +212,21 @@ def _delete_reports(folder: Path, prompts: Set[str]) -> int:
     return deleted
 
 
-def _erase_files(settings: Settings, agent: Agent, batch_ids: Set[int]) -> None:
-    """Delete the training jobs that held the agent, and take its id out of reports and logs."""
-    prefixes = tuple(f"batch-{batch_id}-" for batch_id in batch_ids)
-    for folder in job_folders(settings.for_job()):
-        if folder.name.startswith(prefixes):
-            shutil.rmtree(folder)
+async def _redact(store: Store, settings: Settings, agent: Agent) -> None:
+    """Put the pseudonym in place of an id or a name in the histories, the reports and the logs."""
+    async with store.write() as db:
+        await erasure.redact_histories(db, agent)
     for pattern in ("reports/*.*", "*.log", "prefect/*.log*"):
         for path in settings.home.glob(pattern):
             text = path.read_bytes().decode(errors="surrogateescape")
             if agent.is_named_in(text):
                 path.write_bytes(agent.redact(text).encode(errors="surrogateescape"))
-
-
-def _redact_adapters(storage: ArtifactStore, agent: Agent) -> None:
-    """A stored adapter comes with its settings, which name the agents of a test deploy."""
+    # A stored adapter comes with its settings, which name the agents of a test deploy.
+    storage = adapter_storage(settings)
     for name in storage.names():
         metadata = storage.metadata(name)
-        if agent.redact(metadata) != metadata:
-            with TemporaryDirectory() as scratch:
-                storage.download(name, folder := Path(scratch, "adapter"))
+        if agent.redact(metadata) != metadata or storage.leftovers(name):
+            with storage.downloaded(name) as folder:
                 storage.upload(name, folder, agent.redact(metadata))
 
 
@@ -200,11 +239,3 @@ async def _affected_versions(store: Store, batch_ids: Set[int]) -> list[Affected
                 version=model.version, state=model.state, inherited=not is_direct
             )
     return list(affected.values())
-
-
-async def _mentions(store: Store, agent: Agent) -> int:
-    count = 0
-    async with store.read() as db:
-        async for record in stream_records(db, TrajectoryFilter()):
-            count += agent.is_named_in(record.original.decode(errors="replace"))
-    return count

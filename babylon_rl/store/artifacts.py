@@ -1,14 +1,16 @@
 """Folders in blob storage that are whole or absent: a manifest of SHA-256 sums is written last."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 from babylon_rl.errors import SettingsError, StoreError
@@ -16,6 +18,7 @@ from babylon_rl.store.blobs import Blobs, checked
 
 MANIFEST = "manifest.sha256"
 METADATA = "metadata.json"
+_SCRATCH = "babylon-rl-unfinished-"
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,11 @@ class ArtifactStore:
     prefix: str
 
     def upload(self, name: str, folder: Path, metadata: dict[str, Any]) -> None:
-        """Store a folder's files and its metadata under a name, in place of any before."""
+        """Store a folder's files and its metadata under a name, in place of any before.
+
+        Wherever it is interrupted, either the old folder or the new one can be read whole. For
+        that, the files of a replacement are first stored under their digests, beside the old ones.
+        """
         with TemporaryDirectory() as scratch:
             (note := Path(scratch, METADATA)).write_text(
                 json.dumps(metadata, indent=2, default=str)
@@ -34,31 +41,39 @@ class ArtifactStore:
             files = {checked(part): path for part, path in _files_in(folder).items()}
             files[METADATA] = note
             (manifest := Path(scratch, MANIFEST)).write_text(_sums(files))
+            blobs = [*files.items(), (MANIFEST, manifest)]
+            spare = [*((_digest(path), path) for path in files.values()), (MANIFEST, manifest)]
             root = self._root(name)
-            # The old manifest stays until the new one replaces it. Whatever fails meanwhile, files
-            # that are the same as before still check, and any others are refused.
-            for part, path in files.items():
+            for part, path in spare + blobs if self.holds(name) else blobs:
                 self.blobs.put(f"{root}/{part}", path)
-            self.blobs.put(f"{root}/{MANIFEST}", manifest)
-            for stale in set(self.blobs.names(root)) - {f"{root}/{n}" for n in (*files, MANIFEST)}:
-                self.blobs.delete(stale)
+        for stale in self.leftovers(name):
+            self.blobs.delete(stale)
 
     def download(self, name: str, target: Path) -> None:
         """Copy a stored folder to a target, which appears once every file has been checked."""
-        root = self._root(name)
-        stored = self.blobs.names(root)
-        if f"{root}/{MANIFEST}" not in stored:
-            state = "was not uploaded to its end" if stored else "is not in storage"
-            raise StoreError(f"{root} {state}. Upload it, or check the name and storage.url.")
+        sums, root = self._manifest(name), self._root(name)
         with appearing(target) as folder:
-            self.blobs.get(f"{root}/{MANIFEST}", folder / MANIFEST)
-            for line in (folder / MANIFEST).read_text(errors="replace").splitlines() or [""]:
-                digest, _, part = line.partition("  ")
-                if intact := f"{root}/{part}" in stored:
+            stored = self.blobs.names(root)
+            for part, digest in sums.items():
+                if blob := _blob_of(root, part, digest, stored):
                     (path := folder / checked(part)).parent.mkdir(parents=True, exist_ok=True)
-                    self.blobs.get(f"{root}/{part}", path)
-                if not intact or _digest(path) != digest:
+                    self.blobs.get(blob, path)
+                if not blob or _digest(path) != digest:
                     raise StoreError(f"{root}/{part} is missing or was altered. Upload it again.")
+            self.blobs.get(f"{root}/{MANIFEST}", folder / MANIFEST)
+
+    @contextmanager
+    def downloaded(self, name: str) -> Iterator[Path]:
+        """Yield a copy of a stored folder, which is deleted when the block ends."""
+        with scratch_folder(Path(gettempdir())) as scratch:
+            self.download(name, scratch)
+            yield scratch
+
+    def leftovers(self, name: str) -> set[str]:
+        """Return the blobs in a whole folder that are no part of it, as after an interruption."""
+        root = self._root(name)
+        parts = {f"{root}/{part}" for part in (*self._manifest(name), MANIFEST)}
+        return set(self.blobs.names(root)) - parts
 
     def names(self) -> list[str]:
         """Return the names of the folders that are whole."""
@@ -71,12 +86,12 @@ class ArtifactStore:
 
     def metadata(self, name: str) -> dict[str, Any]:
         """Return the metadata that a folder was stored with."""
-        with TemporaryDirectory() as scratch:
-            self.blobs.get(f"{self._root(name)}/{METADATA}", path := Path(scratch, METADATA))
-            try:
-                return dict(json.loads(path.read_bytes()))
-            except (ValueError, TypeError) as error:
-                raise StoreError(f"{name}'s {METADATA} was altered. Upload it again.") from error
+        root, digest = self._root(name), self._manifest(name).get(METADATA, "")
+        blob = _blob_of(root, METADATA, digest, self.blobs.names(root))
+        try:
+            return dict(json.loads(self._read(blob) if blob else ""))
+        except (ValueError, TypeError) as error:
+            raise StoreError(f"{name}'s {METADATA} was altered. Upload it again.") from error
 
     def delete(self, name: str) -> None:
         """Delete a stored folder, beginning with its manifest."""
@@ -92,6 +107,18 @@ class ArtifactStore:
             if blob.split("/")[1] not in whole:
                 self.blobs.delete(blob)
 
+    def _manifest(self, name: str) -> dict[str, str]:
+        stored = self.blobs.names(root := self._root(name))
+        if f"{root}/{MANIFEST}" not in stored:
+            state = "was not uploaded to its end" if stored else "is not in storage"
+            raise StoreError(f"{root} {state}. Upload it, or check the name and storage.url.")
+        return _read_sums(self._read(f"{root}/{MANIFEST}"))
+
+    def _read(self, blob: str) -> bytes:
+        with TemporaryDirectory() as scratch:
+            self.blobs.get(blob, path := Path(scratch, "blob"))
+            return path.read_bytes()
+
     def _root(self, name: str) -> str:
         return f"{self.prefix}/{checked(name.replace('/', ' '))}"
 
@@ -103,8 +130,7 @@ def write_manifest(folder: Path) -> None:
 
 def check_manifest(folder: Path) -> None:
     """Raise unless every file in a folder's manifest is there, and is as it was."""
-    for line in (folder / MANIFEST).read_text(errors="replace").splitlines() or [""]:
-        digest, _, part = line.partition("  ")
+    for part, digest in _read_sums((folder / MANIFEST).read_bytes()).items():
         if not (folder / part).is_file() or _digest(folder / part) != digest:
             raise StoreError(f"{folder / part} is missing or was altered. Use another copy.")
 
@@ -116,14 +142,48 @@ def appearing(target: Path) -> Iterator[Path]:
         if target.exists() and any(target.iterdir()):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
         target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-            (folder := Path(scratch, "download")).mkdir()
+        with scratch_folder(target.parent) as folder:
             yield folder
             folder.rename(target)
     except OSError as error:
         raise SettingsError(
             f"Cannot write {target}: {error.strerror or error}. Choose a new or empty folder."
         ) from error
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a private folder for copies of users' data, which is deleted when the block ends.
+
+    If its process is killed, its name says what it is, and the next one in `parent` deletes it.
+    """
+    sweep_scratch(parent)
+    with (
+        TemporaryDirectory(dir=parent, prefix=_SCRATCH) as scratch,
+        Path(scratch, "new").open("w") as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        Path(lock.name).rename(Path(scratch, "lock"))  # Only now may a sweep find it.
+        (folder := Path(scratch, "files")).mkdir()
+        yield folder
+
+
+def sweep_scratch(parent: Path) -> None:
+    """Delete the scratch folders in `parent` whose processes have died."""
+    for path in parent.glob(f"{_SCRATCH}*/lock"):
+        with suppress(OSError), path.open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path.parent)
+
+
+def _blob_of(root: str, part: str, digest: str, stored: list[str]) -> str | None:
+    """Return where a file is: under its digest in mid-replacement, or else under its name."""
+    return next((blob for blob in (f"{root}/{digest}", f"{root}/{part}") if blob in stored), None)
+
+
+def _read_sums(manifest: bytes) -> dict[str, str]:
+    lines = manifest.decode(errors="replace").splitlines() or [""]
+    return {part: digest for digest, _, part in (line.partition("  ") for line in lines)}
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

@@ -69,7 +69,7 @@ class FolderBlobs:
         with self._explained():
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             target.parent.mkdir(parents=True, exist_ok=True)
-            (scratch := target.with_name(f".{uuid4().hex}")).touch(mode=0o600)
+            (scratch := target.with_name(f"{uuid4().hex}.partial")).touch(mode=0o600)
             shutil.copyfile(source, scratch)
             scratch.replace(target)
 

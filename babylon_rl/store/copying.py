@@ -6,12 +6,10 @@ from sqlalchemy import JSON, Select, Table, func, insert, select, type_coerce
 
 from babylon_rl.errors import StoreError
 from babylon_rl.store.call_tokens import PackedTokens
-from babylon_rl.store.database import Connection, Store
-from babylon_rl.store.tables import leases, metadata, versions
+from babylon_rl.store.database import DATA_TABLES, Connection, Store, first_filled_table
+from babylon_rl.store.tables import versions
 
 _ROWS_AT_ONCE = 500
-_COPIED = [table for table in metadata.sorted_tables if table is not leases]
-"""Parents come before their children. A lease belongs to a process, and means nothing elsewhere."""
 
 
 async def copy_store(source: Store, target: Store) -> int:
@@ -22,7 +20,7 @@ async def copy_store(source: Store, target: Store) -> int:
     copied = 0
     async with source.snapshot() as reading, target.write() as writing:
         await require_empty(writing)
-        for table in _COPIED:
+        for table in DATA_TABLES:
             rows = await reading.stream(_in_order(table).execution_options(yield_per=_ROWS_AT_ONCE))
             async for page in rows.mappings().partitions():
                 await writing.execute(insert(table), list(map(dict, page)))
@@ -34,12 +32,11 @@ async def copy_store(source: Store, target: Store) -> int:
 
 async def require_empty(db: Connection) -> None:
     """Raise unless the store has no rows, so that nothing is ever overwritten."""
-    for table in _COPIED:
-        if await db.scalar(select(select(table).exists())):
-            raise StoreError(
-                f"The store already holds {table.name}, so it was left alone. Restore into a new "
-                "--home or, on PostgreSQL, a new database or ?schema=."
-            )
+    if table := await first_filled_table(db):
+        raise StoreError(
+            f"The store already holds {table}, so it was left alone. Restore into a new "
+            "--home or, on PostgreSQL, a new database or ?schema=."
+        )
 
 
 def _in_order(table: Table) -> Select[*tuple[Any, ...]]:

@@ -1,7 +1,8 @@
 """The store: SQLite in the home folder, or PostgreSQL. Opening it brings its schema up to date."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,16 +27,17 @@ from sqlalchemy import (
     literal,
     select,
     table,
+    text,
 )
 from sqlalchemy import Connection as SyncConnection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 from sqlalchemy.schema import CreateSchema
 
-from babylon_rl.errors import StoreError, UnavailableError
+from babylon_rl.errors import SettingsError, StoreError, UnavailableError
 from babylon_rl.settings import Settings
 from babylon_rl.store.permissions import keep_home_private
-from babylon_rl.store.tables import REVISION, metadata
+from babylon_rl.store.tables import REVISION, leases, metadata
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Store")
@@ -44,6 +46,16 @@ VERSION_TABLE = "babylon_rl_revision"
 SCHEMA = "babylon_rl"
 """On PostgreSQL our tables keep to a schema, so they can share a database with the game's."""
 _WRITE_LOCK = 0xBAB7_1011
+FROZEN_SECONDS = 20.0
+"""A writer that leaves PostgreSQL waiting this long in a transaction is taken to be frozen."""
+_END_FROZEN_WRITER = text(f"""
+    SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND classid = 0 AND objid = {_WRITE_LOCK} AND granted
+        AND datname = current_database() AND wait_event_type = 'Client'
+        AND state_change < clock_timestamp() - make_interval(secs => :seconds)
+""")
+DATA_TABLES = [table for table in metadata.sorted_tables if table is not leases]
+"""Parents come before their children. A lease belongs to a process, and means nothing elsewhere."""
 
 Connection = AsyncConnection
 """An open transaction. Code outside the store only hands it from one query to the next."""
@@ -104,7 +116,11 @@ class Store:
         """Open a transaction for writing, once every other writer has finished."""
         async with self.read() as connection:
             if self._server:
-                await connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
+                impatience = asyncio.create_task(self._end_frozen_writers())
+                try:
+                    await connection.execute(select(func.pg_advisory_xact_lock(_WRITE_LOCK)))
+                finally:
+                    impatience.cancel()
             else:
                 await connection.exec_driver_sql("BEGIN IMMEDIATE")
             for guard in _guards.get():
@@ -114,6 +130,16 @@ class Store:
     async def close(self) -> None:
         """Close the connections."""
         await self._engine.dispose()
+
+    async def _end_frozen_writers(self) -> None:
+        """Disconnect whoever holds the write lock and has fallen silent. Its write is undone."""
+        while True:
+            await asyncio.sleep(FROZEN_SECONDS / 4)
+            with suppress(
+                StoreError, UnavailableError
+            ):  # The waiting write will say what is wrong.
+                async with self.read() as connection:
+                    await connection.execute(_END_FROZEN_WRITER, {"seconds": FROZEN_SECONDS})
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -134,6 +160,29 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
     """Open the store that the settings name, and bring its schema up to date."""
     async with connected(Store(settings.home, settings.store_url, settings.lease_seconds)) as store:
         yield store
+
+
+@asynccontextmanager
+async def store_in_use(settings: Settings) -> AsyncIterator[Store]:
+    """Open a store that holds something, so that a mistyped name cannot pass for the real one."""
+    if not (has_store(settings) and settings.home.is_dir()):
+        raise SettingsError(f"There is no store in {settings.home}. Check --home.")
+    store = Store(settings.home, settings.store_url, settings.lease_seconds)
+    place = f"the schema {store.schema} of BABYLON_RL_STORE_URL" if store.schema else store.home
+    unused = SettingsError(f"There is no store in {place}, or it is empty. Check its name.")
+    async with connected(store, if_absent=unused):
+        async with store.read() as db:
+            if not await first_filled_table(db):
+                raise unused
+        yield store
+
+
+async def first_filled_table(db: Connection) -> str | None:
+    """Return the name of a table that has a row, or None if the store is empty."""
+    for data in DATA_TABLES:
+        if await db.scalar(select(select(data).exists())):
+            return data.name
+    return None
 
 
 @asynccontextmanager
@@ -169,7 +218,9 @@ def _unusable(home: Path, error: OSError) -> StoreError:
 
 
 @asynccontextmanager
-async def connected(store: S, *, only_looks: bool = False) -> AsyncIterator[S]:
+async def connected(
+    store: S, *, only_looks: bool = False, if_absent: Exception | None = None
+) -> AsyncIterator[S]:
     """Make the store's home and migrate its schema, and close the store when the block ends."""
     try:
         store.home.mkdir(parents=True, exist_ok=True)
@@ -180,6 +231,8 @@ async def connected(store: S, *, only_looks: bool = False) -> AsyncIterator[S]:
     try:
         async with store.read() as connection:
             revision = await connection.run_sync(_revision, store.schema)
+        if revision is None and if_absent:
+            raise if_absent
         if revision != REVISION:
             async with store.write() as connection:
                 await connection.run_sync(_bring_up_to_date, store.schema)
@@ -203,15 +256,15 @@ def pages(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def among(db: Connection, text: ColumnElement[str], values: Sequence[str]) -> ColumnElement[bool]:
+def among(db: Connection, texts: ColumnElement[str], values: Sequence[str]) -> ColumnElement[bool]:
     """Return the condition that a text is one of any number of values.
 
     They go as one parameter, which costs a fraction of what one for each does.
     """
     if db.dialect.name == "postgresql":
-        return text == any_(literal(list(values), ARRAY(Text)))
+        return texts == any_(literal(list(values), ARRAY(Text)))
     listed = func.json_each(literal(list(values), JSON)).table_valued("value")
-    return text.in_(select(listed.c.value))
+    return texts.in_(select(listed.c.value))
 
 
 def _sqlite(path: Path) -> AsyncEngine:

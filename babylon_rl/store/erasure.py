@@ -1,17 +1,17 @@
-"""Deleting one agent's rows from the store. Each function may be run again after a crash."""
+"""Deleting a forgotten agent's rows from the store. Each function may be run again."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence, Set
 from itertools import groupby
 
 from sqlalchemy import bindparam, delete, exists, insert, or_, select, text, update
 
 from babylon_rl.errors import UnavailableError
 from babylon_rl.store import tables
-from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.database import Connection, Store, among, pages
 from babylon_rl.store.disk import delete_trajectories
 from babylon_rl.store.folders import Content
-from babylon_rl.store.forgotten import Agent, anonymous_position
+from babylon_rl.store.forgotten import Agent, anonymous_position, pseudonym_of
 from babylon_rl.store.hour_totals import mark_hours_of
 from babylon_rl.store.inputs import outdate_total
 from babylon_rl.store.originals import decompress
@@ -26,6 +26,7 @@ from babylon_rl.store.tables import (
     forgotten_members,
     inputs,
     judgments,
+    pairs,
     positions,
     records,
     rejects,
@@ -46,13 +47,17 @@ _MAY_NAME_AN_AGENT = (
 )
 
 
-async def ids_containing(db: Connection, agent_id: str) -> set[str]:
-    """Return the ids that contain this one, of agents that have logs, calls or a test deploy."""
-    ids = {name for names in await db.scalars(select(deployments.c.agents)) for name in names}
-    for column in (trajectories.c.agent_id, calls.c.agent):
-        query = select(column).where(column.contains(agent_id, autoescape=True))
-        ids.update(await db.scalars(query.distinct()))
-    return {name for name in ids if agent_id in name}
+OwnersOf = Callable[[bytes], Set[str]]
+"""Tells from a record's original which agents it may belong to."""
+
+
+async def known_agents(db: Connection, owners_of: OwnersOf) -> set[str]:
+    """Return every word that the store holds as an agent's id, or as a caller's name."""
+    known = {name for names in await db.scalars(select(deployments.c.agents)) for name in names}
+    for column in (trajectories.c.agent_id, calls.c.agent, pairs.c.agent, positions.c.user):
+        known.update(await db.scalars(select(column).distinct()))
+    known.update(map(_staged_agent, await db.scalars(select(staged_records.c.facts_json))))
+    return known | {name async for _, original in _rejects(db) for name in owners_of(original)}
 
 
 async def keys_of(db: Connection, agent: Agent) -> Sequence[str]:
@@ -63,47 +68,46 @@ async def keys_of(db: Connection, agent: Agent) -> Sequence[str]:
 
 async def erase_staged(db: Connection, agent: Agent) -> int:
     """Delete the agent's records that are waiting for dedupe or validation, and count them."""
-    found = [
-        row
-        for row in await db.execute(select(*staged_records.c["id", "source", "facts_json"]))
-        if TrajectoryFacts.model_validate_json(row.facts_json).summary.agent_id == agent.id
-    ]
+    staged = await db.execute(select(*staged_records.c["id", "source", "facts_json"]))
+    found = [row for row in staged if _staged_agent(row.facts_json) == agent.id]
     await unstage(db, [row.id for row in found])
     await _uncount(db, [row.source for row in found])
     return len(found)
 
 
-async def erase_rejects(store: Store, is_its: Callable[[bytes], bool]) -> int:
-    """Delete the rejects whose originals pass a test, and count them."""
-    query = select(*rejects.c["source", "position", "payload"]).where(
-        rejects.c.payload.is_not(None)
-    )
+async def erase_rejects(store: Store, agent: Agent, owners_of: OwnersOf) -> int:
+    """Delete the agent's rejects, and count them."""
     async with store.read() as db:
-        rows = await db.stream(query.execution_options(yield_per=100))
-        places = [
-            Place(source=row.source, position=row.position)
-            async for row in rows
-            if is_its(decompress(row.payload))
-        ]
+        places = [place async for place, data in _rejects(db) if agent.id in owners_of(data)]
     async with store.write() as db:
         await delete_rejects(db, places)
         await _uncount(db, [place.source for place in places])
     return len(places)
 
 
-async def erase_calls(db: Connection, agent: Agent) -> int:
-    """Delete the gateway's records of the agent's calls, and count them.
+async def erase_callers(db: Connection, callers: Sequence[str]) -> int:
+    """Delete the calls and pairs under these names, and count them. Deploys get pseudonyms."""
+    for row_id, names in await db.execute(select(*deployments.c["id", "agents"])):
+        audience = [pseudonym_of(name) if name in callers else name for name in names]
+        if audience != names:
+            changed = update(deployments).where(deployments.c.id == row_id)
+            await db.execute(changed.values(agents=audience))
+    deletions = (delete(table).where(among(db, table.c.agent, callers)) for table in (calls, pairs))
+    return sum([(await db.execute(deletion)).rowcount for deletion in deletions])
 
-    A caller that gives no id is named after its system prompt. Such a name is the agent's if its
-    calls have turned up in the agent's trajectories and in nobody else's.
+
+async def erase_linked_calls(db: Connection, agent: Agent) -> int:
+    """Delete the calls that have turned up in the agent's trajectories, and count them.
+
+    A caller with neither id nor name is named after its system prompt. All the calls under such a
+    name are the agent's if none has turned up in another's trajectories.
     """
     linked = select(calls.c.agent).join_from(calls, trajectories, calls.c.key == trajectories.c.key)
     is_its = trajectories.c.agent_id == agent.id
     names = {*await db.scalars(linked.where(is_its).distinct())}
     names -= {*await db.scalars(linked.where(~is_its).distinct())}
-    its_keys = select(trajectories.c.key).where(is_its)
-    its_calls = calls.c.agent.in_([agent.id, *names]) | calls.c.key.in_(its_keys)
-    return (await db.execute(delete(calls).where(its_calls))).rowcount
+    its_calls = delete(calls).where(calls.c.key.in_(select(trajectories.c.key).where(is_its)))
+    return await erase_callers(db, sorted(names)) + (await db.execute(its_calls)).rowcount
 
 
 async def leave_batches(db: Connection, agent: Agent) -> None:
@@ -133,9 +137,11 @@ async def leave_batches(db: Connection, agent: Agent) -> None:
 
 
 async def batches_that_held(db: Connection, agent: Agent) -> set[int]:
-    """Return the ids of the batches that the agent has been taken out of."""
-    held = forgotten_members.c
-    return set(await db.scalars(select(held.batch_id).where(held.pseudonym == agent.pseudonym)))
+    """Return the ids of the batches that hold the agent, or that it has been taken out of."""
+    left = forgotten_members.c
+    held = select(left.batch_id).where(left.pseudonym == agent.pseudonym)
+    holding = select(batch_members.c.batch_id).join(trajectories)
+    return set(await db.scalars(held.union(holding.where(trajectories.c.agent_id == agent.id))))
 
 
 async def erase_trajectories(store: Store, keys: Sequence[str]) -> None:
@@ -150,9 +156,10 @@ async def erase_trajectories(store: Store, keys: Sequence[str]) -> None:
             await delete_trajectories(db, page)
 
 
-async def erase_stray_replies(db: Connection) -> int:
-    """Delete the stored replies whose trajectory and call are both gone, and count them."""
-    has_trajectory = exists().where(trajectories.c.key == replies.c.key)
+async def erase_replies(db: Connection, *agent_ids: str) -> int:
+    """Delete the stored replies that no call or other agent's trajectory holds, and count them."""
+    is_anothers = trajectories.c.agent_id.not_in(agent_ids)
+    has_trajectory = exists().where(trajectories.c.key == replies.c.key, is_anothers)
     has_call = exists().where(calls.c.digest == replies.c.call)
     return (await db.execute(delete(replies).where(~has_trajectory, ~has_call))).rowcount
 
@@ -182,14 +189,8 @@ async def anonymise_positions(db: Connection, agent: Agent) -> int:
     return len(rows)
 
 
-async def erase_names(db: Connection, agent: Agent) -> None:
-    """Take the agent's id out of the histories, and forget the files that are named after it."""
-    for row_id, names in await db.execute(select(*deployments.c["id", "agents"])):
-        if agent.id in names:
-            audience = [agent.pseudonym if name == agent.id else name for name in names]
-            await db.execute(
-                update(deployments).where(deployments.c.id == row_id).values(agents=audience)
-            )
+async def redact_histories(db: Connection, agent: Agent) -> None:
+    """Put the pseudonym in place of the agent's id in reasons, settings and examples."""
     for column in _MAY_NAME_AN_AGENT:
         (identity,) = column.table.primary_key
         query = select(identity, column)
@@ -197,12 +198,20 @@ async def erase_names(db: Connection, agent: Agent) -> None:
             if (redacted := agent.redact(value)) != value:
                 changed = update(column.table).where(identity == row_id)
                 await db.execute(changed.values({column: redacted}))
+
+
+async def erase_sources(db: Connection, agent: Agent) -> None:
+    """Forget the files and folders that are named after the agent."""
     for column in (inputs.c.name, rejects.c.source, folders.c.name):
         query = select(column).where(column.contains(agent.id, autoescape=True)).distinct()
         for name in filter(agent.is_named_in, await db.scalars(query)):
             unwanted = delete(column.table).where(column == name)
             if column is folders.c.name:  # Others' logs, or market rows, may still depend on it.
-                has_logs = exists().where(records.c.source.startswith(name, autoescape=True))
+                has_logs = exists().where(
+                    records.c.source.startswith(name, autoescape=True),
+                    records.c.key == trajectories.c.key,
+                    trajectories.c.agent_id != agent.id,
+                )
                 unwanted = unwanted.where(~or_(folders.c.holds == Content.MARKETS, has_logs))
             await db.execute(unwanted)
     await outdate_total(db)
@@ -224,6 +233,17 @@ async def rewrite_files(store: Store) -> None:
             "The rows are deleted, but a long read kept them in store.db-wal. Wait for the other "
             "command to end, and run this one again."
         )
+
+
+def _staged_agent(facts_json: str) -> str:
+    return TrajectoryFacts.model_validate_json(facts_json).summary.agent_id
+
+
+async def _rejects(db: Connection) -> AsyncIterator[tuple[Place, bytes]]:
+    """Yield each reject's place, and its original."""
+    query = select(*rejects.c["source", "position", "payload"]).execution_options(yield_per=100)
+    async for row in await db.stream(query.where(rejects.c.payload.is_not(None))):
+        yield Place(source=row.source, position=row.position), decompress(row.payload)
 
 
 async def _uncount(db: Connection, sources: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -14,23 +15,32 @@ from babylon_rl.store.upsert import upsert
 
 SHORTEST_SEARCHED_ID = 6
 """A shorter id, such as 7, could stand in any text by chance."""
+PSEUDONYM_PREFIX = "forgotten"
+_FIELDS_WITH_IDS = {"agents", "sources", "prompt", "reply", "replies"}
+"""In stored JSON, the same word in any other field is the name of something else."""
 
 
 def pseudonym_of(agent_id: str) -> str:
     """Return the name that takes the place of a forgotten agent's id. It is a digest of the id."""
-    return "forgotten" + sha256(agent_id.encode(errors="replace")).hexdigest()[:24]
+    return PSEUDONYM_PREFIX + sha256(agent_id.encode(errors="replace")).hexdigest()[:24]
+
+
+def pseudonym_of_name(name: str) -> str:
+    """Return the digest of a name in prompts. It never keeps out an agent whose id is that name."""
+    return pseudonym_of(f"name:{name}")
 
 
 class Agent:
     """An agent that is being forgotten. It finds the agent's id in text, and replaces it.
 
-    `longer_ids` are other agents' ids that contain this one, as `trader-2` contains `trader`.
-    They are neither found nor changed.
+    Those of `other_ids` that contain this one, as `trader-2` contains `trader`, are neither found
+    nor changed.
     """
 
-    def __init__(self, agent_id: str, longer_ids: Iterable[str] = ()) -> None:
+    def __init__(self, agent_id: str, other_ids: Iterable[str] = ()) -> None:
         self.id = agent_id
         self.pseudonym = pseudonym_of(agent_id)
+        longer_ids = (other for other in other_ids if agent_id in other)
         self._ids = sorted({agent_id, *longer_ids}, key=len, reverse=True)
 
     @cached_property
@@ -45,13 +55,17 @@ class Agent:
             return False
         return self.id in self._word.findall(text)
 
-    def redact(self, value: Any) -> Any:
+    def redact(self, value: Any, field: str | None = None) -> Any:
         """Return a text, or any JSON value, with the pseudonym in place of the id."""
         if isinstance(value, dict):
-            return {name: self.redact(inner) for name, inner in value.items()}
+            return {name: self.redact(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
-            return [self.redact(inner) for inner in value]
-        if isinstance(value, str) and self.is_named_in(value):
+            return [self.redact(inner, field) for inner in value]
+        if (
+            isinstance(value, str)
+            and field in (None, *_FIELDS_WITH_IDS)
+            and self.is_named_in(value)
+        ):
             return self._word.sub(self._replacement, value)
         return value
 
@@ -68,22 +82,26 @@ def anonymous_position(position_id: str, agent_id: str) -> tuple[str, str]:
     return position_id.replace(agent_id, pseudonym), pseudonym
 
 
-async def add_forgotten(db: Connection, agent: Agent) -> None:
-    """Note that an agent is to be kept out from now on."""
-    await upsert(db, forgotten_agents, [{"pseudonym": agent.pseudonym}])
+async def add_forgotten(db: Connection, pseudonyms: Iterable[str]) -> None:
+    """Note that agents are to be kept out from now on."""
+    await upsert(db, forgotten_agents, [{"pseudonym": pseudonym} for pseudonym in pseudonyms])
 
 
+@dataclass(frozen=True)
 class Forgotten:
     """The forgotten agents. `agent_id in forgotten` tells whether one is among them."""
 
-    def __init__(self, pseudonyms: set[str]) -> None:
-        self._pseudonyms = pseudonyms
+    pseudonyms: set[str]
 
     def __bool__(self) -> bool:
-        return bool(self._pseudonyms)
+        return bool(self.pseudonyms)
 
     def __contains__(self, agent_id: str) -> bool:
-        return bool(self) and pseudonym_of(agent_id) in self._pseudonyms
+        return bool(self) and pseudonym_of(agent_id) in self.pseudonyms
+
+    def has_caller(self, caller: str) -> bool:
+        """Tell whether a caller of the gateway is one of them, by its id or by its name."""
+        return caller in self or pseudonym_of_name(caller) in self.pseudonyms
 
 
 async def read_forgotten(db: Connection) -> Forgotten:

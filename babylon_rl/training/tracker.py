@@ -42,15 +42,20 @@ class TrackedVerdict(BaseModel):
 
 
 def tracking_mode(wandb: WandbSettings) -> str:
-    """Return `online`, `offline` or `off`."""
+    """Return `online`, `offline` or `off`: the least that our setting and W&B's variables allow."""
+    theirs = os.getenv("WANDB_MODE", "").strip().lower()
+    is_disabled = os.getenv("WANDB_DISABLED", "").strip().lower() in ("true", "1", "yes")
+    if wandb.mode == "off" or theirs == "disabled" or is_disabled:
+        return "off"
+    if theirs in ("offline", "dryrun"):
+        return "offline"
     return wandb.mode or ("online" if os.getenv("WANDB_API_KEY") else "off")
 
 
 @contextmanager
 def tracked(folder: Path, settings: JobSettings) -> Iterator[str | None]:
     """Track the job, and yield its W&B run's id, or None. A resumed job keeps its id."""
-    wandb, mode = settings.wandb, _usable_mode(settings.wandb)
-    if mode == "off":
+    if not _is_usable(wandb := settings.wandb):
         yield None
         return
     id_file = folder / "wandb-id"
@@ -58,7 +63,6 @@ def tracked(folder: Path, settings: JobSettings) -> Iterator[str | None]:
         id_file.write_text(uuid4().hex[:12])
     run = {
         "id": id_file.read_text(),
-        "mode": mode,
         "project": wandb.project,
         "entity": wandb.entity,
         "name": wandb.run_name,
@@ -72,9 +76,9 @@ def tracked(folder: Path, settings: JobSettings) -> Iterator[str | None]:
 
 def track_verdict(verdict: TrackedVerdict, settings: JobSettings) -> None:
     """Send a verdict to W&B. If that fails or is slow, it is logged and given up."""
-    if (mode := _usable_mode(settings.wandb)) == "off":
+    if not _is_usable(settings.wandb):
         return
-    run = {"id": verdict.run_id, "mode": mode, "dir": str(settings.home)}
+    run = {"id": verdict.run_id, "dir": str(settings.home)}
     run_and_verdict = [run, verdict.model_dump(mode="json")]
     with TemporaryDirectory() as scratch:
         Path(scratch, "wandb.json").write_text(json.dumps(run_and_verdict))
@@ -82,12 +86,12 @@ def track_verdict(verdict: TrackedVerdict, settings: JobSettings) -> None:
             pass
 
 
-def _usable_mode(wandb: WandbSettings) -> str:
-    mode = tracking_mode(wandb)
-    if mode != "off" and not find_spec("wandb"):
+def _is_usable(wandb: WandbSettings) -> bool:
+    is_wanted = tracking_mode(wandb) != "off"
+    if is_wanted and not find_spec("wandb"):
         logger.warning("Weights & Biases is not installed. It comes with the `wandb` extra.")
-        return "off"
-    return mode
+        return False
+    return is_wanted
 
 
 @contextmanager
@@ -95,7 +99,10 @@ def _sending(what: str, folder: Path, wandb: WandbSettings) -> Iterator[None]:
     """Run the process that talks to W&B, and give it `finish_seconds` more when the block ends."""
     command = [sys.executable, "-P", "-m", __name__, what, str(folder)]
     log = folder / "wandb.log"
-    with supervised_process(command, log, {"WANDB_ERROR_REPORTING": "false"}, grace=0) as process:
+    # Online is never forced, since `wandb offline` may have been run in this folder.
+    offline = {"WANDB_MODE": "offline"} if tracking_mode(wandb) == "offline" else {}
+    variables = {"WANDB_ERROR_REPORTING": "false", **offline}
+    with supervised_process(command, log, variables, grace=0) as process:
         try:
             yield
         finally:

@@ -2,9 +2,14 @@
 
 import asyncio
 import os
+import shutil
+import signal
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from sqlalchemy import select
@@ -12,12 +17,15 @@ from sqlalchemy import select
 from babylon_rl import deploy, ingest, live_version, load_settings, open_store, rollback
 from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.operations.backup import back_up, restore
+from babylon_rl.operations.forget import forget
+from babylon_rl.release import deployments
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store import copying, tables
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.call_tokens import pack_tokens
 from babylon_rl.store.leases import TRAINING, lease, lease_holder
+from babylon_rl.store.retractions import remember_backup
 from babylon_rl.store.served_calls import ServedCall, add_calls
 from babylon_rl.store.versions import get_version, list_versions
 from tests.records import WINDOW, lines, put, row
@@ -46,6 +54,11 @@ async def fill(store, settings, logs, versions):
     tokens, now = pack_tokens([1], [2], [-0.5]), datetime.now(UTC)
     await add_calls(store, [ServedCall(**fields, fate="answered", tokens=tokens, created_at=now)])
     put(store.home / "reports/run.html", "A report.")
+    async with store.write() as db:
+        pair = {"agent": "a", "version": version, "prompt": b"\0", "reply": "a"}
+        await db.execute(tables.pairs.insert().values(**pair, created_at=now))
+        perp = {"scope": "a", "ticker": "A", "id": "1", "size": -5, "entry_price": 2}
+        await db.execute(tables.perp_positions.insert().values(**perp, opened_at=now))
 
 
 async def test_a_backup_in_mid_run_restores_to_a_working_home(
@@ -53,6 +66,7 @@ async def test_a_backup_in_mid_run_restores_to_a_working_home(
 ):
     versions = 2 if store_server else 11  # By name, v1.0.10 comes before its parent.
     await fill(store, settings, logs, versions)
+    await remember_backup(store, tmp_path / "backup")
     before = await contents(store)
 
     async def go_on_running():
@@ -120,6 +134,85 @@ async def test_restore_warns_of_a_later_version_in_storage(store, configure, tmp
     async with open_store(anew) as restored:
         (warning,) = (await restore(restored, anew, tmp_path / "backup")).warnings
     assert "models delete v1.0.1" in warning
+
+
+@pytest.mark.parametrize("told_by", ["the backup", "storage"])
+async def test_what_was_taken_back_since_the_backup_stays_so(
+    store, configure, store_server, logs, tmp_path, told_by
+):
+    storage = {"storage.url": str(tmp_path / "bucket")} if told_by == "storage" else {}
+    settings, backup = configure(storage), tmp_path / "backup"
+    await fill(store, settings, logs, 1)
+    good, bad = "v1.0.0", await judge(store, await add_placeholder(store, parent="v1.0.0"))
+    await deploy(store, bad)
+    waiting = await judge(store, await add_placeholder(store, parent=bad))
+    await back_up(store, settings, backup)
+    if told_by == "storage":
+        backup = backup.rename(tmp_path / "moved")
+    await forget(store, settings, "agent-1")
+    await deployments.rollback(store, settings)
+    shutil.rmtree(settings.home / "storage", ignore_errors=True)
+
+    url = store_server and await store_server.new_database()
+    anew = configure(storage | {"home": tmp_path / "new", "store_url": url})
+    async with open_store(anew) as restored:
+        report = await restore(restored, anew, backup)
+        assert {model.version: model.state for model in await list_versions(restored)} == {
+            good: "live",
+            bad: "rolled_back",
+            waiting: "tainted",
+        }
+        assert [good in said or bad in said for said in report.warnings] == [False, True, False]
+        assert "agent-1" not in str(await contents(restored))
+        assert archive_storage(anew).metadata(WINDOW)["trajectoryCount"] == 1
+        again = await ingest(restored, anew, [put(logs / "b.json", row(1, trajectoryId="b"))])
+        assert again.reasons == {"forgotten": 1}
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+async def test_a_version_that_was_deployed_again_is_restored_live(store, configure, logs, tmp_path):
+    await fill(store, settings := configure(), logs, 1)
+    await back_up(store, settings, tmp_path / "backup")
+    await rollback(store)
+    await deploy(store, "v1.0.0")
+    async with open_store(anew := configure({"home": tmp_path / "new"})) as restored:
+        assert (await restore(restored, anew, tmp_path / "backup")).warnings == []
+        assert await live_version(restored) == "v1.0.0"
+
+
+STOPPED_IN_THE_COPY = """
+import os, sys
+from babylon_rl.cli import main
+from babylon_rl.store import copying
+
+stop, in_order = int(sys.argv.pop(1)), copying._in_order
+
+def stopping(table):
+    if table.name == "records":
+        os.kill(os.getpid(), stop)
+    return in_order(table)
+
+copying._in_order = stopping
+main()
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
+def test_a_terminated_backup_or_restore_leaves_no_hidden_copy(cli, logs, stop):
+    def stores_in(folder):
+        return [path.parts[1].rpartition("-")[0] for path in Path(folder).glob("*/**/store.db")]
+
+    cli("ingest", put(logs / "a.json", row()))
+    for folder, words in {
+        "out": ["backup", "out/first"],
+        "new": ["restore", "out/first", "--home=new"],
+    }.items():
+        ended = subprocess.run([sys.executable, "-c", STOPPED_IN_THE_COPY, str(stop.value), *words])
+        left = ["babylon-rl-unfinished"] if stop is signal.SIGKILL else []
+        assert (ended.returncode in (143, -9), stores_in(folder)) == (True, left)
+        cli(*words)
+        assert list(Path(folder).glob("babylon-rl-*")) == []
+    assert cli("status", "--home=new")["trajectories"] == 1
 
 
 def others_may(path):

@@ -1,15 +1,22 @@
 """After `forget`, a search of the home, the store and the bucket finds nothing of the agent."""
 
+import asyncio
 import html
 import json
 import os
+import shutil
+import zlib
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
 
 import pytest
 import zstandard
-from sqlalchemy import select
+from sqlalchemy import insert, select
 
-from babylon_rl import deploy, ingest
+from babylon_rl import deploy, ingest, open_store
+from babylon_rl.errors import StoreError
 from babylon_rl.evaluation.metrics import summarise
 from babylon_rl.evaluation.report import write_comparison_report
 from babylon_rl.ingestion.archive import Archiver
@@ -19,15 +26,19 @@ from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.catalogue import read_originals
 from babylon_rl.ingestion.stages.read import read_sources
 from babylon_rl.operations.forget import forget
+from babylon_rl.release.stored_models import upload_model
 from babylon_rl.rewards.scoring import score
 from babylon_rl.store import originals, tables
+from babylon_rl.store.adapters import adapter_storage
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.batches import create_batch
+from babylon_rl.store.blobs import FolderBlobs
 from babylon_rl.store.compaction import compact_records
+from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import current_routes
 from babylon_rl.store.eval_results import Disagreement, EvalResult, Interval
 from babylon_rl.store.evaluations import evaluation_result, open_evaluation, save_result
-from babylon_rl.store.forgotten import Agent, pseudonym_of
+from babylon_rl.store.forgotten import Agent, Forgotten, pseudonym_of, read_forgotten
 from babylon_rl.store.judgments import JudgeScore, Judgment, save_judgment
 from babylon_rl.store.originals import read_original
 from babylon_rl.store.replies import StoredReply, load_replies, save_replies
@@ -36,18 +47,24 @@ from babylon_rl.store.training_pool import Signal
 from babylon_rl.store.trajectories import TrajectoryFilter, stream_summaries
 from babylon_rl.store.unseen import seen_in_training
 from babylon_rl.store.versions import get_version
+from babylon_rl.store.window_stats import count_outstanding
 from babylon_rl.training.job import job_folder
+from tests.interruptions import Interrupted, interrupting
+from tests.operations.test_backup import contents
 from tests.records import WINDOW, call, lines, put, row, steps
 from tests.versions import add_placeholder, judge
 
 GONE, STAYS = "agent-quokka", "agent-quokka2"
+NAME = "Quentin Q."
 SECRET = "My <secret> plan is to corner the marmalade market before anyone notices."
 TRACE = b"corner the marmalade"
 FILLER = " ".join(f"word{'abcdefghij'[n % 10] * (n % 7)}" for n in range(300))
 
 
 def prompt_of(agent, number):
-    return f"Tick {number}. {SECRET if agent == GONE else 'Nothing to hide.'} {FILLER}"
+    name, plan = (NAME, SECRET) if agent == GONE else ("Wombat", "Nothing to hide.")
+    opening = f"You are {name}, an autonomous agent on Feed prediction markets."
+    return f"{opening}\nTick {number}. {plan} {FILLER}"
 
 
 def record(agent, number, **changes):
@@ -87,29 +104,48 @@ async def keys_of(store, agent):
 
 
 def names_it(data):
-    return Agent(GONE).is_named_in(data.decode(errors="replace")) or TRACE in data
+    return (
+        Agent(GONE).is_named_in(data.decode(errors="replace"))
+        or TRACE in data
+        or NAME.encode() in data
+    )
 
 
-async def places_with_traces(store, bucket):
+def unpacked(data):
+    is_packed = data.startswith(zstandard.FRAME_HEADER)
+    return zstandard.ZstdDecompressor().decompressobj().decompress(data) if is_packed else data
+
+
+async def add_pair(store, agent):
+    pair = {"version": "v1.0.0", "reply": "x", "created_at": datetime.now(UTC)}
+    async with store.write() as db:
+        await db.execute(
+            insert(tables.pairs).values(agent=agent, prompt=zlib.compress(b"x"), **pair)
+        )
+
+
+async def archive(store, settings):
+    storage = archive_storage(settings)
+    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+
+
+async def places_with_traces(store, bucket=None):
     """Search every value in the store, every file and every object, unpacking what is packed."""
     found = set()
     async with store.read() as db:
         for table in tables.metadata.sorted_tables:
             for values in (await db.execute(select(table))).all():
                 for value in values:
-                    is_packed = isinstance(value, bytes)
+                    is_packed = isinstance(value, bytes) and table is not tables.pairs
                     if names_it(
                         await read_original(db, value) if is_packed else repr(value).encode()
                     ):
                         found.add(table.name)
-    for path in store.home.rglob("*"):
-        if path.is_file() and names_it(path.read_bytes()):
+    for path in filter(Path.is_file, store.home.rglob("*")):
+        if names_it(unpacked(path.read_bytes())):
             found.add(path.relative_to(store.home).parts[0].partition("-")[0])
-    for item in bucket.objects.all():
-        data = item.get()["Body"].read()
-        if item.key.endswith(".zst"):
-            data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
-        if names_it(data):
+    for item in bucket.objects.all() if bucket else []:
+        if names_it(unpacked(item.get()["Body"].read())):
             found.add(item.key.rpartition("/")[2])
     return found
 
@@ -128,19 +164,21 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     logged = call(0, userPrompt=prompt_of(GONE, 0))
     digest = call_digest(logged["systemPrompt"], logged["userPrompt"], logged["response"])
     calls = [served("prompt-1", digest), served("prompt-1", "a"), served(GONE, "b")]
-    await add_calls(store, [*calls, served(STAYS, "c")])
+    await add_calls(store, [*calls, served(NAME, "e"), served(STAYS, "c")])
+    for caller in (NAME, "Wombat"):
+        await add_pair(store, caller)
     await ingest(store, settings, [logs])
     await score(store, settings)
     await compact_records(store)
     storage = archive_storage(settings)
-    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    await archive(store, settings)
 
     its_keys, their_keys = await keys_of(store, GONE), await keys_of(store, STAYS)
     batch_id = await create_batch(store, None, its_keys, Signal.REPLY)
     trained = await judge(store, await add_placeholder(store, batch_id=batch_id))
     child = await add_placeholder(store, parent=trained)
     await add_placeholder(store, batch_id=await create_batch(store, None, their_keys, Signal.REPLY))
-    await deploy(store, trained, agents=[GONE, STAYS])
+    await deploy(store, trained, agents=[GONE, NAME, STAYS])
     interrupted = await create_batch(store, None, its_keys[:1], Signal.REPLY)
     put(job_folder(settings.for_job(), interrupted) / "data.json", SECRET)
     stored = [reply(SECRET, key=its_keys[0]), reply(f"{SECRET}!", call="b")]
@@ -157,7 +195,7 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     await read_sources(store, settings.ingest, [str(put(logs / "late.json", record(GONE, 92)))])
     assert await places_with_traces(store, s3) >= {
         *("records", "dictionaries", "rejects", "staged_originals", "inputs", "folders"),
-        *("positions", "calls", "replies", "evaluations", "judgments", "deployments"),
+        *("positions", "calls", "pairs", "replies", "evaluations", "judgments", "deployments"),
         *("reports", "checkpoints", "trajectories.jsonl.zst", "Position.jsonl.zst"),
     }
 
@@ -166,7 +204,7 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     monkeypatch.setattr(originals, "_loaded", {})
     assert await places_with_traces(store, s3) == set()
     assert dict(report.erased) == {
-        **{"trajectories": 21, "rejects": 2, "calls": 3, "replies": 2},
+        **{"trajectories": 21, "rejects": 2, "calls": 5, "replies": 2},
         **{"positions": 1, "reports": 2, "archives": 1},
     }
     assert [(model.version, model.inherited) for model in report.versions] == [
@@ -181,6 +219,9 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     async with store.read() as db:
         assert await seen_in_training(db, [trained]) == seen
         assert len((await db.execute(select(tables.positions))).all()) == 2
+        assert (await db.scalars(select(tables.pairs.c.agent))).all() == ["Wombat"]
+        forgotten = await read_forgotten(db)
+        assert (forgotten.has_caller(NAME), NAME in forgotten) == (True, False)
         (counted,) = await db.scalars(select(tables.windows.c.stats))
         assert counted["scored"] == len(theirs)
     fetch_archive(storage, WINDOW, tmp_path / "back")
@@ -193,7 +234,7 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     again = await ingest(store, settings, [logs])
     await add_calls(store, [served(GONE, "d")])
     await score(store, settings)
-    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    await archive(store, settings)
     assert (again.accepted, again.reasons["forgotten"]) == (0, 23)
     assert await places_with_traces(store, s3) == set()
 
@@ -245,12 +286,89 @@ async def test_an_archive_in_the_released_form_is_rewritten_or_deleted(settings,
         storage.upload(name, tmp_path / name, {})
     storage.blobs.put("training-data/half/trajectories.jsonl", tmp_path / "both/trajectories.jsonl")
 
-    assert erase_from_archives(storage, Agent(GONE)) == 2
+    assert erase_from_archives(storage, Forgotten({pseudonym_of(GONE)})) == (2, [])
     files = [path for path in settings.home.rglob("*") if path.is_file()]
     assert {path.parent.name for path in files} == {"both"}
     assert not any(names_it(path.read_bytes()) for path in files)
     storage.download("both", tmp_path / "back")
     assert json.loads((tmp_path / "back/groups.jsonl").read_text())["trajectories"] == both[1:]
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("word", ["v1.0.0", "default", "others"])
+async def test_a_word_that_is_no_agent_changes_nothing(store, settings, logs, word):
+    refused = record(STAYS, 2, finalStatus="active", endTime=None)
+    await ingest(store, settings, [put(logs / "others/a.jsonl", lines(record(STAYS, 1), refused))])
+    version = await judge(store, await add_placeholder(store))
+    await upload_model(store, settings, version)
+    await deploy(store, version, reason=f"It is for {word}.")
+    await save_replies(store, [reply("Its trajectory has been pruned.", key="gone")])
+    put(store.home / "reports/run.html", f"All about {word}.")
+
+    async def everything():
+        files = [*store.home.glob("reports/*"), *store.home.glob("storage/models/*/*")]
+        rows = await contents(store)
+        return rows | {"forgotten_agents": None}, {path: path.read_bytes() for path in files}
+
+    await count_outstanding(store)
+    before = await everything()
+    assert not any(dict((await forget(store, settings, word)).erased).values())
+    assert await everything() == before
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("agent", ["v1.0.0", "default"])
+async def test_an_agent_named_like_something_else_takes_nothing_with_it(
+    store, settings, logs, agent
+):
+    await ingest(store, settings, [put(logs / "a.json", record(agent, 1))])
+    model = await get_version(store, await judge(store, await add_placeholder(store)))
+    await upload_model(store, settings, model.version)
+    stored = adapter_storage(settings).metadata(model.version)
+    assert (await forget(store, settings, agent)).erased.trajectories == 1
+    assert adapter_storage(settings).metadata(model.version) == stored
+    assert (await get_version(store, model.version)).settings == model.settings
+    shutil.rmtree(model.adapter_path)
+    assert (await deploy(store, model.version)).version == model.version
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("what", [(Store, "write"), (FolderBlobs, "put", "delete")])
+async def test_wherever_it_is_interrupted_nothing_breaks_and_the_next_one_finishes(
+    configure, logs, tmp_path, what
+):
+    async with open_store(first := configure()) as store:
+        put(logs / GONE / "a.jsonl", lines(record(GONE, 1)))
+        await ingest(store, first, [logs / GONE, put(logs / "b.json", record(STAYS, 2))])
+        await add_calls(store, [served(NAME, "a")])
+        await save_replies(store, [reply(SECRET, key=(await keys_of(store, GONE))[0])])
+        put(store.home / "reports/run.html", f"It serves {GONE}.")
+        await archive(store, first)
+    for done in count():
+        settings = configure({"home": shutil.copytree(first.home, tmp_path / f"home-{done}")})
+        async with open_store(settings) as store:
+            with suppress(Interrupted), interrupting(done, *what):
+                await forget(store, settings, GONE)
+                break
+            with archive_storage(settings).downloaded(WINDOW) as copy:
+                assert STAYS.encode() in unpacked((copy / "trajectories.jsonl.zst").read_bytes())
+            async with store.write() as db:
+                await db.execute(tables.leases.delete())  # As if its leases had expired.
+            await forget(store, settings, GONE)
+            assert await places_with_traces(store) == set(), done
+    assert done > 8
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+async def test_a_damaged_archive_is_named_and_holds_up_nothing_else(store, settings, logs):
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(record(GONE, 1), record(STAYS, 2)))])
+    await archive(store, settings)
+    storage = archive_storage(settings)
+    storage.upload("0-damaged", put(logs / "damaged/trajectories.jsonl", "").parent, {})
+    storage.blobs.delete("training-data/0-damaged/trajectories.jsonl")
+    with pytest.raises(StoreError, match=r"0-damaged.*archive delete"):
+        await forget(store, settings, GONE)
+    assert await places_with_traces(store) == set()
 
 
 def test_the_command_counts_others_mentions_and_can_be_run_again(cli, logs):
@@ -263,5 +381,13 @@ def test_the_command_counts_others_mentions_and_can_be_run_again(cli, logs):
 
 
 @pytest.mark.parametrize("words", [("forget", GONE), ("backup", "out")])
-def test_a_mistyped_home_is_an_error(cli, words):
-    assert "no store" in cli(*words, "--home", "typo", code=2)["error"]
+def test_a_mistyped_home_or_schema_is_an_error(cli, logs, postgres, words):
+    url = asyncio.run(postgres.new_database())
+    right, mistyped = f"--set=store_url={url}", f"--set=store_url={url}?schema=typo"
+    cli("ingest", put(logs / "a.json", record(GONE, 1)), right)
+    for flags in (["--home=typo"], ["--home=typo", right], [mistyped]):
+        assert "no store in" in cli(*words, *flags, code=2)["error"]
+    cli("compact", mistyped)  # Another command has now made the schema, and it is empty.
+    assert "schema typo" in cli(*words, mistyped, code=2)["error"]
+    assert not any(map(os.path.exists, ("typo", "out")))
+    cli(*words, right)

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from babylon_rl.pipeline.tracking import send_verdict
+from babylon_rl.settings import WandbSettings
+from babylon_rl.training.tracker import tracking_mode
 from tests.versions import add_placeholder, judge
 
 
@@ -21,6 +23,24 @@ def records_in(path):
         end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
         yield Record.FromString(data[at + 7 : end])
         at = end
+
+
+@pytest.mark.parametrize("setting", [None, "online"])
+@pytest.mark.parametrize(
+    ("variable", "value", "mode"),
+    [
+        ("WANDB_MODE", "online", "online"),
+        ("WANDB_MODE", "offline", "offline"),
+        ("WANDB_MODE", "dryrun", "offline"),
+        ("WANDB_MODE", "disabled", "off"),
+        ("WANDB_DISABLED", "true", "off"),
+    ],
+)
+def test_its_own_variables_stop_uploads(monkeypatch, setting, variable, value, mode):
+    monkeypatch.setenv("WANDB_API_KEY", "key")
+    monkeypatch.setenv(variable, value)
+    assert tracking_mode(WandbSettings(mode=setting)) == mode
+    assert tracking_mode(WandbSettings(mode="off")) == "off"
 
 
 async def test_the_trainings_run_gets_the_verdict(store, configure, tmp_path, monkeypatch):

@@ -3,13 +3,17 @@
 import asyncio
 import json
 import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import httpx
 import pytest
 
 from babylon_rl import open_store
+from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.blobs import open_blobs
+from tests.interruptions import Interrupted, interrupting
 from tests.records import art, lines, put, row
 from tests.versions import add_version
 
@@ -70,6 +74,23 @@ def test_a_partial_or_altered_version_is_refused(cli, versions, settings):
     assert (Path("a").exists(), len(cli("models", "stored"))) == (False, 1)
     for name in ("..", "../models/v1.0.0", "/etc", "a\\b"):
         assert "cannot name" in cli("archive", "delete", name, code=2)["error"]
+
+
+def test_a_replacement_leaves_the_old_or_the_new_wherever_it_stops(settings):
+    storage, seen = archive_storage(settings), []
+    contents = {"old": {"a": "1", "b": "2"}, "new": {"a": "3", "c": "4"}}
+    for age, files in contents.items():
+        for name, text in files.items():
+            put(Path(age, name), text)
+    for steps in count():
+        storage.upload("it", Path("old"), {"age": "old"})
+        with suppress(Interrupted), interrupting(steps, type(storage.blobs), "put", "delete"):
+            storage.upload("it", Path("new"), {"age": "new"})
+            break
+        seen.append(storage.metadata("it")["age"])
+        with storage.downloaded("it") as copy:
+            assert {path.name: path.read_text() for path in copy.glob("?")} == contents[seen[-1]]
+    assert (set(seen), storage.leftovers("it")) == ({"old", "new"}, set())
 
 
 def test_undated_members_of_a_group_come_back_from_an_archive_once(cli, settings, logs):
