@@ -171,7 +171,8 @@ class Home:
 
     def ask(self, *agents, prompt=USER_PROMPT):
         """Start the gateway, and return its greedy reply to each agent."""
-        with web_app(gateway_app(self.settings)) as url:
+        uncut = self.overrides | {"benchmark.max_reply_tokens": None}  # It limits decisions too.
+        with web_app(gateway_app(babylon_rl.load_settings(uncut, ambient=False))) as url:
             return [_ask(url, agent, prompt) for agent in agents]
 
 
