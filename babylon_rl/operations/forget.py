@@ -37,7 +37,6 @@ from babylon_rl.store.forgotten import (
     read_forgotten,
 )
 from babylon_rl.store.leases import TRAINING, lease
-from babylon_rl.store.quoted_prompts import delete_quotes, quoted_prompts
 from babylon_rl.store.records import stream_records
 from babylon_rl.store.retractions import known_backups, record_retractions
 from babylon_rl.store.states import VersionState
@@ -167,9 +166,12 @@ async def _erase_agent(store: Store, settings: Settings, agent: Agent, erased: E
 
 async def _erase_quotes(store: Store, agents: Sequence[Agent]) -> int:
     """Delete the examples that quote the agents' prompts, and count the reports that go too."""
-    in_reports = _quoted_in_reports(store.home / "reports")
+    # A trial that goes on replaces its stored examples, so earlier ones are only in its reports.
+    texts = (_text_of(path) for path in store.home.glob("reports/*.html"))
+    replays = (text for text in texts if _REPLAY_HEADING in text)
+    in_reports = {html.unescape(quote) for text in replays for quote in _QUOTE.findall(text)}
     async with store.read() as db:
-        quoted = sorted(await quoted_prompts(db) | in_reports)
+        quoted = sorted(await erasure.quoted_prompts(db) | in_reports)
         # Nothing says whose a quote is once its trajectory has been pruned.
         unwanted = set(quoted) if await pruned_before(db) else set()
         keys = [key for agent in agents for key in await erasure.keys_of(db, agent)]
@@ -182,18 +184,13 @@ async def _erase_quotes(store: Store, agents: Sequence[Agent]) -> int:
                         unwanted.add(nearest)
     deleted = _delete_reports(store.home / "reports", unwanted - {""})
     async with store.write() as db:
-        await delete_quotes(db, unwanted)
+        await erasure.delete_quotes(db, unwanted)
     return deleted
 
 
-def _quoted_in_reports(folder: Path) -> set[str]:
-    """Return the recorded prompts that the reports quote.
-
-    A trial that goes on replaces its stored examples, so the earlier ones are only in its reports.
-    """
-    texts = (path.read_bytes().decode(errors="replace") for path in folder.glob("*.html"))
-    replays = (text for text in texts if _REPLAY_HEADING in text)
-    return {html.unescape(quote) for text in replays for quote in _QUOTE.findall(text)}
+def _text_of(path: Path) -> str:
+    """Read a file so that, whatever its bytes, it can be written back unchanged."""
+    return path.read_bytes().decode(errors="surrogateescape")
 
 
 def _delete_reports(folder: Path, prompts: Set[str]) -> int:
@@ -202,11 +199,9 @@ def _delete_reports(folder: Path, prompts: Set[str]) -> int:
     in_json = [json.dumps(prompt, ensure_ascii=False) for prompt in in_pages]
     deleted = 0
     for path in [*folder.glob("*.html"), *folder.glob("*.json")]:
-        text = path.read_bytes().decode(errors="replace")
-        text, wanted = (
-            (html.unescape(text), in_pages) if path.suffix == ".html" else (text, in_json)
-        )
-        if any(prompt in text for prompt in wanted):
+        is_page = path.suffix == ".html"
+        text = html.unescape(_text_of(path)) if is_page else _text_of(path)
+        if any(prompt in text for prompt in (in_pages if is_page else in_json)):
             path.unlink()
             deleted += 1
     return deleted
@@ -218,8 +213,7 @@ async def _redact(store: Store, settings: Settings, agent: Agent) -> None:
         await erasure.redact_histories(db, agent)
     for pattern in ("reports/*.*", "*.log", "prefect/*.log*"):
         for path in settings.home.glob(pattern):
-            text = path.read_bytes().decode(errors="surrogateescape")
-            if agent.is_named_in(text):
+            if agent.is_named_in(text := _text_of(path)):
                 path.write_bytes(agent.redact(text).encode(errors="surrogateescape"))
     # A stored adapter comes with its settings, which name the agents of a test deploy.
     storage = adapter_storage(settings)

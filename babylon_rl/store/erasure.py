@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence, Set
 from itertools import groupby
+from typing import Any
 
 from sqlalchemy import bindparam, delete, exists, insert, or_, select, text, update
 
@@ -22,6 +23,7 @@ from babylon_rl.store.tables import (
     batch_members,
     calls,
     deployments,
+    evaluations,
     folders,
     forgotten_members,
     inputs,
@@ -43,9 +45,9 @@ _MAY_NAME_AN_AGENT = (
     *tables.runs.c["settings", "reason"],
     tables.run_results.c.reason,
     tables.transitions.c.reason,
-    tables.evaluations.c.result,
+    evaluations.c.result,
 )
-
+_QUOTING = ("disagreements", "examples")
 
 OwnersOf = Callable[[bytes], Set[str]]
 """Tells from a record's original which agents it may belong to."""
@@ -64,6 +66,29 @@ async def keys_of(db: Connection, agent: Agent) -> Sequence[str]:
     """Return the keys of an agent's trajectories."""
     query = select(trajectories.c.key).where(trajectories.c.agent_id == agent.id)
     return (await db.scalars(query)).all()
+
+
+async def quoted_prompts(db: Connection) -> set[str]:
+    """Return the prompts that evaluations quote. Each is the start of a recorded one."""
+    return {
+        quote["prompt"]
+        for result in (await _replays(db)).values()
+        for field in _QUOTING
+        for quote in result.get(field, [])
+    }
+
+
+async def delete_quotes(db: Connection, prompts: Set[str]) -> None:
+    """Delete the examples that quote these prompts, with their replies. The figures stay."""
+    for evaluation_id, result in (await _replays(db)).items():
+        kept = {
+            field: [quote for quote in result[field] if quote["prompt"] not in prompts]
+            for field in _QUOTING
+            if field in result
+        }
+        if result | kept != result:
+            changed = update(evaluations).where(evaluations.c.id == evaluation_id)
+            await db.execute(changed.values(result=result | kept))
 
 
 async def erase_staged(db: Connection, agent: Agent) -> int:
@@ -233,6 +258,15 @@ async def rewrite_files(store: Store) -> None:
             "The rows are deleted, but a long read kept them in store.db-wal. Wait for the other "
             "command to end, and run this one again."
         )
+
+
+async def _replays(db: Connection) -> dict[int, dict[str, Any]]:
+    """Return the results of the replays, by the ids of their evaluations.
+
+    They are told apart here, because PostgreSQL cannot look into JSON in which a quote has a NUL.
+    """
+    rows = await db.execute(select(*evaluations.c["id", "result"]))
+    return {row.id: row.result for row in rows if (row.result or {}).get("evidence") == "replay"}
 
 
 def _staged_agent(facts_json: str) -> str:
