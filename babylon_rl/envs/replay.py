@@ -172,7 +172,8 @@ class ReplayEnv:
 
     @cached_property
     def _logged_trade(self) -> Trade | None:
-        return self._read(self.call.reply).trade
+        intent = self.call.intent
+        return self._read(self.call.reply).trade if intent and intent.order else None
 
     def _asks_as_logged(self, decision: Decision) -> bool:
         if decision.trade and decision.trade == self._logged_trade:

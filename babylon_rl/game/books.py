@@ -17,6 +17,7 @@ from babylon_rl.game.payouts import Payout
 
 _INSTANT = timedelta(microseconds=1)
 _RESET_DELAY = timedelta(seconds=10)
+_FEWEST_RESETS = 6
 _FILL_TOLERANCE = 0.005
 _LEAST_SHARE_OF_FILLS = 0.7
 """The game rewrites a position that is added to or reduced, so a few fills never reconcile."""
@@ -171,11 +172,12 @@ def _is_on_curve(held: PerpPosition, record: PerpRecord, prices: Prices) -> bool
     return abs(held.entry_price / fill - 1) <= _FILL_TOLERANCE + doubt
 
 
-def prices_return(perpetuals: Iterable[PerpBooks]) -> bool:
+def prices_return(perpetuals: Iterable[PerpBooks]) -> bool | None:
     """Tell whether the prices clearly go back towards the old quote once a trade has reset it.
 
     They do on a server that keeps running, and not on one that starts afresh for each tick. The
-    test is a regression of the price's next move on the gap that the reset left.
+    test is a regression of the price's next move on the gap that the reset left. It is None
+    where there are too few resets to tell.
     """
     pairs = []
     for record, _, prices in perpetuals:
@@ -187,8 +189,8 @@ def prices_return(perpetuals: Iterable[PerpBooks]) -> bool:
             if count_until(record.trades, next_time) == number + 1:  # No other trade came between.
                 pairs.append((log(before / after), log(following / after)))
     spread = sum(gap**2 for gap, _ in pairs)
-    if len(pairs) < 4 or not spread:
-        return False
+    if len(pairs) < _FEWEST_RESETS or not spread:
+        return None
     slope = sum(gap * move for gap, move in pairs) / spread
     noise = sum((move - slope * gap) ** 2 for gap, move in pairs) / (len(pairs) - 1)
     return slope > max(0.1, 3 * sqrt(noise / spread))

@@ -17,7 +17,7 @@ from babylon_rl.ingestion.markets.books import (
     pool_positions,
     prices_by_ticker,
 )
-from babylon_rl.ingestion.markets.lookup import PerpRows, trading_rows, window_rows
+from babylon_rl.ingestion.markets.lookup import PerpRows, perp_rows, trading_rows, window_rows
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import GameRules
@@ -30,6 +30,8 @@ Markets = Set[tuple[str, bool]]
 
 _MARKETS_AT_ONCE = 4
 """A busy market has thousands of rows, which take far more room than its record does."""
+_QUIET_REACH = timedelta(days=1)
+"""How far to look for what prices do after a trade, where a window has too few around it."""
 
 
 @dataclass
@@ -101,7 +103,9 @@ class HistoryReader:
             # Later prices were not fetched, so none that was may pass for the last.
             priced_until=min(newest.time, perpetuals.span[1]) if newest else None,
             window_outcomes=dict(outcomes),
-            perpetuals=self._perp_records(perpetuals) if perpetuals.has_books else {},
+            perpetuals=await self._perp_records(db, world, perpetuals)
+            if perpetuals.has_books
+            else {},
         )
 
     async def _market_records(
@@ -143,11 +147,16 @@ class HistoryReader:
         payout = None if isinstance(found, Mismatch) else found
         return replace(record, payout=payout, is_proven=bool(own.finding and payout))
 
-    def _perp_records(self, rows: PerpRows) -> dict[str, PerpRecord]:
+    async def _perp_records(
+        self, db: Connection, world: MarketScopes, rows: PerpRows
+    ) -> dict[str, PerpRecord]:
         """Take the rule from the busiest perpetuals, and hold each one's own fills to it."""
         books = perp_books(rows)
         busiest = [books[ticker] for ticker in rows.busiest if ticker in books]
         of_source, returns = check_fills(busiest, rows.span), prices_return(busiest)
+        if returns is None:
+            day = (rows.span[1] - _QUIET_REACH, rows.span[1])
+            returns = prices_return(perp_books(await perp_rows(db, world, set(), day)).values())
         chosen = self.rules.perp_fill
         rule = of_source.rule if chosen == "auto" else chosen
         records = {}
@@ -156,7 +165,7 @@ class HistoryReader:
             is_checked = chosen != "auto" or (own if own.fills else of_source).adds_up(rule)
             base = perpetual.record.base if rule == "curve" else None
             adds_up = is_checked and bool(base or rule == "quote")
-            records[ticker] = PerpRecord(base, perpetual.record.trades, adds_up, returns)
+            records[ticker] = PerpRecord(base, perpetual.record.trades, adds_up, bool(returns))
         return records
 
 

@@ -6,10 +6,12 @@ Each check returns what it found, or raises an error if too little of the sample
 from collections import Counter
 from math import ceil
 
+from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.errors import SourceError
 from babylon_rl.game.board import Unpriced
 from babylon_rl.game.causes import describe
 from babylon_rl.game.decision import MissingFact, TradeState
+from babylon_rl.game.sections import FORMAT, TICK, split_sections
 from babylon_rl.ingestion.refusals import Code
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.operations.log_sample import LogSample
@@ -46,14 +48,18 @@ def check_readable(sample: LogSample) -> str | None:
     refused = Counter[str](env.logged.refusal for env in decisions if env.logged.refusal)
     if refused.total():
         lines.append(f"Not carried out: {describe(refused)}.")
-    dropped = [env for env in decisions if env.unpriced is Unpriced.DROPPED]
-    if lost := sum(not env.logged.is_readable for env in dropped):
-        lines.append(f"{lost:,} of the unreadable ones answer a prompt that the game had cut.")
+    if lost := sum(_lacks_format(env) for env in decisions if not env.logged.is_readable):
+        lines.append(f"At {lost:,} of the unreadable ones, the game had dropped its output format.")
     unpriced = Counter[str](env.unpriced for env in decisions if env.unpriced)
     lines.append(f"Not replayed: {describe(unpriced)}." if unpriced else "Every prompt is read.")
     if unpriced[Unpriced.UNREADABLE]:
         lines.append("If the unread prompts show markets, set rewards.quote_parser.")
     return _unless_failed(lines, failed=2 * readable < replies)
+
+
+def _lacks_format(env: ReplayEnv) -> bool:
+    names = {section.name for section in split_sections(env.prompt.user)}
+    return TICK in names and FORMAT not in names
 
 
 def check_books(sample: LogSample) -> str:

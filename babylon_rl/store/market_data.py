@@ -7,8 +7,15 @@ from typing import TypeVar
 from sqlalchemy import ColumnElement, Table, delete, func, select
 
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.market_rows import MarketRow, StoredPrice
-from babylon_rl.store.tables import metadata, perp_positions, positions, records, stock_prices
+from babylon_rl.store.market_rows import MarketRow, StoredPrice, StoredReserves
+from babylon_rl.store.tables import (
+    metadata,
+    perp_positions,
+    positions,
+    prediction_prices,
+    records,
+    stock_prices,
+)
 from babylon_rl.store.upsert import upsert
 
 R = TypeVar("R", bound=MarketRow)
@@ -52,6 +59,19 @@ def _is_within(table: Table, span: Span) -> ColumnElement[bool]:
         return table.c.time.between(*span)
     opened, closed = table.c.opened_at, table.c.closed_at
     return (opened <= span[1]) & (closed.is_(None) | (closed >= span[0]))
+
+
+async def reserves_before(
+    db: Connection, scopes: Sequence[str], ids: Iterable[str], time: datetime
+) -> list[StoredReserves]:
+    """Return the last trade of each of these markets before a time, however long before."""
+    trade = prediction_prices.c
+    earlier = select(prediction_prices).where(trade.scope.in_(scopes), trade.time < time)
+    found: list[StoredReserves] = []
+    for market in ids:
+        last = earlier.where(trade.market == market).order_by(trade.time.desc()).limit(1)
+        found += (StoredReserves(**row) for row in (await db.execute(last)).mappings())
+    return found
 
 
 async def has_rows(db: Connection, kind: type[MarketRow], scopes: Sequence[str]) -> bool:

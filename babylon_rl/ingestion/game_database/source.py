@@ -46,7 +46,7 @@ async def check_database(url: str) -> str:
     server = Postgres(url, "DATABASE_URL")
     logs = [await find_log_table(server, name) for name in (TRAJECTORIES, OUTCOMES)]
     markets, _ = await usable_tables(server)
-    with_rows, without = [], []
+    with_rows, without = list[str](), list[str]()
     for found in filter(None, [*logs, *markets.values()]):
         async with server.transaction() as db:
             has_rows = await db.scalar(

@@ -88,7 +88,7 @@ def as_dumps(rows: WindowRows, traded: TradingRows) -> dict[str, Iterable[Any]]:
         "PredictionPriceHistory": (
             _renamed("PredictionPriceHistory", row) for row in traded.trades
         ),
-        "StockPrice": (_renamed("StockPrice", row) for row in perps.prices + newest),
+        "StockPrice": (_renamed("StockPrice", row) for row in [*perps.prices, *newest]),
         "PerpMarketSnapshot": (
             {"ticker": ticker, "organizationId": organization}
             for ticker, organization in perps.organizations.items()

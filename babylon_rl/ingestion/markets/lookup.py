@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from operator import attrgetter
 from typing import TypeVar
@@ -19,6 +19,7 @@ from babylon_rl.store.market_data import (
     find_market_rows,
     has_rows,
     newest_price,
+    reserves_before,
 )
 from babylon_rl.store.market_results import outcomes_between
 from babylon_rl.store.market_rows import (
@@ -47,15 +48,15 @@ class PerpRows:
     """What is known of some perpetuals over a span of time."""
 
     span: Span
-    organizations: dict[str, str]
+    organizations: dict[str, str] = field(default_factory=dict)
     """Each ticker's organization."""
-    prices: list[StoredPrice]
-    has_books: bool
+    prices: Sequence[StoredPrice] = ()
+    has_books: bool = False
     """Whether the world has positions in any perpetual at all."""
-    busiest: Sequence[str]
+    busiest: Sequence[str] = ()
     """The tickers that were opened most."""
-    positions: list[StoredPerpPosition]
-    base_prices: list[StoredBasePrice]
+    positions: Sequence[StoredPerpPosition] = ()
+    base_prices: Sequence[StoredBasePrice] = ()
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,12 @@ async def window_rows(
     """Fetch what is known of the `wanted` markets, each with whether it is a prediction market."""
     ids = {market for market, is_prediction in wanted if is_prediction}
     tickers = {market for market, is_prediction in wanted if not is_prediction}
+    span = _reach(window)
     first, last = window.previous().start, window.end + horizon
     return WindowRows(
         outcomes=_applying(await outcomes_between(db, world.scopes, first, last), world),
         markets=await market_rows(db, world, ids),
-        perpetuals=await perp_rows(db, world, tickers, reach(window)),
+        perpetuals=await perp_rows(db, world, tickers, span) if tickers else PerpRows(span),
         newest_price=await last_price(db, world),
     )
 
@@ -109,7 +111,7 @@ async def last_price(db: Connection, world: MarketScopes) -> StoredPrice | None:
 async def perp_rows(db: Connection, world: MarketScopes, wanted: Set[str], span: Span) -> PerpRows:
     """Fetch the rows of the `wanted` perpetuals, and of the busiest few."""
     scopes = world.scopes
-    has_books = bool(wanted) and await has_rows(db, StoredPerpPosition, scopes)
+    has_books = await has_rows(db, StoredPerpPosition, scopes)
     busiest = (await busiest_tickers(db, scopes, span))[:_TELLING_TICKERS] if has_books else ()
     tickers = {*wanted, *busiest}
     ticker_rows = await find_market_rows(db, StoredTicker, scopes, tickers)
@@ -143,11 +145,14 @@ async def trading_rows(
     db: Connection, world: MarketScopes, ids: Collection[str], window: Window
 ) -> TradingRows:
     """Fetch the positions in these prediction markets, and their trades around a window."""
-    trades = await find_market_rows(db, StoredReserves, world.scopes, ids, reach(window))
+    span = _reach(window)
+    trades = await find_market_rows(db, StoredReserves, world.scopes, ids, span)
+    quiet = set(ids) - {trade.market for trade in trades if trade.time <= window.start}
+    trades += await reserves_before(db, world.scopes, quiet, span[0])
     return TradingRows(await position_rows(db, world, ids), _last_of_each(trades, "market", "time"))
 
 
-def reach(window: Window) -> Span:
+def _reach(window: Window) -> Span:
     """Return the span of time whose prices and trades can bear on a window."""
     return window.start - PRICE_REACH, window.end + PRICE_REACH
 

@@ -82,6 +82,13 @@ async def test_a_position_that_left_between_two_dumps_is_not_in_the_pool(settle,
     assert await settle.bet(game(logs, Position=BY_THE_POOL)) == FROM_THE_POOL
 
 
+async def test_a_quiet_markets_reserves_are_those_of_its_last_trade_however_old(settle, logs):
+    old = {"yesShares": 3030, "noShares": 990, "createdAt": "2025-03-12T09:00:00"}
+    history = [TABLES["PredictionPriceHistory"][0] | old]
+    profit = await settle.bet(game(logs, Position=BY_REDEEMING, PredictionPriceHistory=history))
+    assert profit == round(3030 * 100 / 1090 - 100, 2)
+
+
 def other_markets(count, short=0):
     """Markets that opened at 50%, in which a winner bought and then a loser."""
     names = [str(100 + number) for number in range(count)]
