@@ -29,35 +29,31 @@ def store_server():
     return None
 
 
-def gain_on_the_underdog(seed, followers, stake=10):
-    """Return the mean expected profit of a bet on the side that is quoted lowest.
+def gain_on_the_underdog(seed, followers):
+    """Return the mean profit of $10 on the side that is quoted lowest, in the default world.
 
-    In the default world, so many of the agents make that bet beside the twelve that guess. A
-    result is a coin toss, so the mean over both results takes its luck out.
+    So many of its agents make that bet wherever a quote has left 50%, and guess elsewhere, as the
+    others always do. A result is a coin toss, so the mean over both results takes its luck out.
     """
-    options = LiveOptions(
-        seed=seed, end=END, agents=12 + followers, decisions=1000 * (12 + followers) // 12
-    )
-    game = Game(options)
+    game = Game(LiveOptions(seed=seed, end=END))
     theirs = {account.id for account in game.accounts[:followers]}
 
     def policy(turn):
-        if turn.agent not in theirs:
-            return turn.scripted
         quote = max(turn.board.quotes, key=lambda quote: abs(quote.price - 0.5))
+        if turn.agent not in theirs or quote.price == 0.5:
+            return turn.scripted
         side = Side.BUY_YES if quote.price < 0.5 else Side.BUY_NO
-        return write_reply(Trade(quote.market, side, stake) if quote.price != 0.5 else None)
+        return write_reply(Trade(quote.market, side, 10))
 
-    truths = game.play(options.hours, policy).truths
-    bets = [it for it in truths if it.scene.account.id in theirs and it.paid is not None]
-    return fmean(bet.expected_profit(bet.trade) for bet in bets)
+    settled = [it for it in game.play(game.options.hours, policy).truths if it.trade and it.paid]
+    return fmean(it.expected_profit(it.trade) for it in settled if it.trade.stake == 10)
 
 
-def test_a_small_bet_on_the_side_with_less_money_gains_and_less_when_many_make_it():
-    alone, together = ([gain_on_the_underdog(seed, n) for seed in range(4)] for n in (1, 36))
-    lead = estimate([one - many for one, many in zip(alone, together, strict=True)])
-    assert estimate(alone).mean > margin(estimate(alone), 0.025)
-    assert lead.mean > margin(lead, 0.025)
+def test_a_small_bet_on_the_side_with_less_money_gains_and_less_when_all_make_it():
+    alone, together = ([gain_on_the_underdog(seed, n) for seed in range(5)] for n in (1, 12))
+    lead = estimate([one - each for one, each in zip(alone, together, strict=True)])
+    assert estimate(alone).mean > margin(estimate(alone))
+    assert lead.mean > margin(lead)
 
 
 def test_markets_open_at_a_half_move_only_as_agents_trade_and_end_as_coin_tosses():

@@ -36,14 +36,14 @@ async def scored_profits(store):
 
 
 def in_the_books(truth):
-    """What the books paid, to the cent, but for two cases that replay counts otherwise."""
+    """What the books paid, to the cent, but for two cases that replay cannot know so well."""
     if truth.paid is None:
         return None
     market = truth.markets.get(truth.trade.market)
     if market and market.resolution is Resolution.CANCELLED:
         return pytest.approx(truth.paid, abs=0.5)  # Replay leaves out what the fees cost.
-    if market and any(held.sales for held in market.positions.values()):
-        return pytest.approx(truth.paid, rel=0.02)  # Had they been kept, sold shares would dilute.
+    if market and not truth.trade.side.opens:  # A prompt rounds the shares held, and their cost.
+        return pytest.approx(truth.paid, abs=0.005 * truth.receipt.shares + 0.2)
     return pytest.approx(truth.paid, abs=0.01)
 
 

@@ -128,25 +128,25 @@ class Market:
         self.resolution = Resolution.YES if self.outcome else Resolution.NO
         if cancel:
             self.resolution = Resolution.CANCELLED
-        positions = self.positions.values()
         lost, winning_shares = self._pool(self.outcome)
 
-        def payout(held: Position, shares: float, cost: float) -> float:
+        def payout(held: Position, shares: float, cost: float, sold: float = 0) -> float:
             if cancel:
                 return cost
             won = held.yes == self.outcome
-            return self._winnings(shares, cost, lost, winning_shares) if won else 0.0
+            return self._winnings(shares, cost, lost, winning_shares + sold) if won else 0.0
 
-        for held in positions:
+        for held in self.positions.values():
             paid = payout(held, held.shares, held.deposit)
-            held.account.balance += paid
-            held.account.pnl += paid - held.deposit
             held.pnl = paid - held.deposit
+            held.account.balance += paid
+            held.account.pnl += held.pnl
             # A buy is credited as if it was kept, and a sale with the difference that it made.
             for buy in held.buys:
-                buy.profit = buy.cash + payout(held, buy.shares, buy.cost)
+                sold = max(buy.shares - held.shares, 0)
+                buy.profit = buy.cash + payout(held, buy.shares, buy.cost, sold)
             for sale in held.sales:
-                sale.profit = sale.cash - payout(held, sale.shares, sale.cost)
+                sale.profit = sale.cash - payout(held, sale.shares, sale.cost, sale.shares)
 
     def profit_if(self, yes_won: bool, trade: Trade, fill: Receipt, made: Receipt | None) -> float:
         """Return what a fill would add if the market ended so, with its pool as it now stands.

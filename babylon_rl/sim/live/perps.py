@@ -4,7 +4,7 @@ The price then closes its gap to the walk minute by minute, as on a server that 
 """
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from math import ceil, copysign
 from random import Random
@@ -40,33 +40,31 @@ class PerpQuote:
         order = signed_size(trade.side, trade.stake or 0) if trade.side.opens else -size
         closed = copysign(min(abs(size), abs(order)), size) if size * order < 0 else 0
         opened, kept = order + closed, size - closed
-        curve, entry_fill, exit_fill, price = (
-            self.curve.after(order),
-            self.price,
-            self.price,
-            self.price,
-        )
+        curve, opened_at, price = self.curve.after(order), self.price, self.price
         if self.rules.perp_fill != "quote":
-            exit_fill = self.curve.close_fill(closed, self.price)
-            entry_fill = self.curve.after(-closed).open_fill(opened, self.price)
+            opened_at = self.curve.after(-closed).open_fill(opened, self.price)
             price = curve.reset(self.price)
-        realised = max(closed * (exit_fill / entry - 1), -abs(closed))
         after = None
         if total := kept + opened:
             side = Side.OPEN_LONG if total > 0 else Side.OPEN_SHORT
-            after = Holding(
-                trade.market, side, abs(total), (kept * entry + opened * entry_fill) / total
-            )
-        fee = abs(order) * self.rules.perp_fee
+            average = (kept * entry + opened * opened_at) / total
+            after = Holding(trade.market, side, abs(total), average)
+        realised, fee = self._gain(closed, entry, self.price), abs(order) * self.rules.perp_fee
         cash = abs(closed) + realised - abs(opened) - fee
-        return PerpFill(held, after, cash, realised, fee, replace(self, price=price, curve=curve))
+        return PerpFill(held, after, cash, realised, fee, PerpQuote(price, curve, self.rules))
 
     def worth(self, held: Holding | None, price: float) -> float:
-        """Return what closing a position at a price would bring. At worst, its stake is lost."""
+        """Return what closing a position would bring while that was the quote."""
         if held is None:
             return 0.0
-        move = signed_size(held.side, held.size) * (price / (held.entry_price or price) - 1)
-        return max(held.size + move - held.size * self.rules.perp_fee, 0)
+        gain = self._gain(signed_size(held.side, held.size), held.entry_price or price, price)
+        return held.size * (1 - self.rules.perp_fee) + gain
+
+    def _gain(self, size: float, entry: float, price: float) -> float:
+        """Return what closing this much makes before the fee. At worst its stake is lost."""
+        if self.rules.perp_fill != "quote":
+            price = self.curve.close_fill(size, price)
+        return max(size * (price / entry - 1), -abs(size))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from babylon_rl.sim.live.books import Account, Market, Receipt
 from babylon_rl.sim.live.exchange import Exchange
 from babylon_rl.sim.live.perps import PerpQuote
 
+_BET_SIDES = {True: Side.BUY_YES, False: Side.BUY_NO}
+_PERP_SIDES = {True: Side.OPEN_LONG, False: Side.OPEN_SHORT}
 _FULL_POSTS = 20
 _COMPACT_POST_SHARE = 0.3
 """The share of compact prompts that show a post."""
@@ -57,10 +59,8 @@ class Scene:
 
     def trade_on_subject(self, up: bool, stake: float) -> Trade:
         """Return the trade that backs one direction of the market in the news."""
-        bets, perps = (Side.BUY_NO, Side.BUY_YES), (Side.OPEN_SHORT, Side.OPEN_LONG)
-        return Trade(
-            self.subject.market, (bets if self.subject.is_prediction else perps)[up], stake
-        )
+        sides = _BET_SIDES if self.subject.is_prediction else _PERP_SIDES
+        return Trade(self.subject.market, sides[up], stake)
 
     def expected_profit(self, trade: Trade, made: Receipt | None = None) -> float:
         """Return a trade's mean profit beside doing nothing, in place of any that was `made`."""

@@ -84,7 +84,14 @@ class News:
                 if line.strip() and split in (None, (row := json.loads(line)).get("split")):
                     labels = tuple(row["labels"]) if _COMPANY in row["template"] else ()
                     by_labels[labels].append(row["template"].encode(errors="replace").decode())
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             raise SourceError(
                 f"Cannot use the headlines in {path}: {where} gave {error!r}. Each line must be "
                 'like {"template": "{0} beats forecasts", "labels": [1]}.'
