@@ -56,7 +56,7 @@ def test_a_cancelled_market_refunds_all_but_the_fee(table):
 @pytest.mark.parametrize("cancel", [False, True])
 def test_an_accounts_trades_add_up_to_its_change_in_cash(table, cancel):
     market, (ann, *_), (buy, *_) = table
-    sale = market.trade(ann, Trade("1", Side.SELL_YES, 100), END)
+    sale = market.trade(ann, Trade("1", Side.SELL_YES), END)
     market.resolve(cancel=cancel)
     assert buy.profit + sale.profit == pytest.approx(ann.balance - 1000)
     assert ann.pnl == pytest.approx(ann.balance - 1000)

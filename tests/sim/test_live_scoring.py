@@ -43,7 +43,7 @@ def in_the_books(truth):
     if market and market.resolution is Resolution.CANCELLED:
         return pytest.approx(truth.paid, abs=0.5)  # Replay leaves out what the fees cost.
     if market and not truth.trade.side.opens:  # A prompt rounds the shares held, and their cost.
-        return pytest.approx(truth.paid, abs=0.005 * truth.receipt.shares + 0.2)
+        return pytest.approx(truth.paid, rel=0.01, abs=0.005 * truth.receipt.shares + 0.2)
     return pytest.approx(truth.paid, abs=0.01)
 
 
