@@ -8,7 +8,7 @@ variables by betting" (2024).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from babylon_rl.store.eval_results import BettingRecord
@@ -43,6 +43,14 @@ class Exposure:
         self.if_no += sign * other.if_no
         self.expected += sign * other.expected
         self.at_risk += other.at_risk
+
+    @classmethod
+    def together(cls, markets: Iterable["Exposure"]) -> "Exposure":
+        """Return a cluster's exposure. One market's YES may be another's NO, so the swings add."""
+        total = cls()
+        for market in markets:
+            total.add(cls(market.result, at_risk=market.swing, expected=market.expected))
+        return total
 
     @property
     def swing(self) -> float:
@@ -100,13 +108,19 @@ def p_value_against(record: BettingRecord) -> float:
     return math.exp(-record.peak_against) if record.total < 0 else 1.0
 
 
-def clusters_needed(record: BettingRecord, alpha: float) -> float:
-    """Estimate how many more clusters would make the gain significant, if it goes on as it has."""
+def clusters_needed(record: BettingRecord, alpha: float, standard_errors: float = 0.0) -> float:
+    """Estimate how many more clusters would make the gain significant.
+
+    It takes the true gain to be the mean so far, raised by this many of its standard errors.
+    """
     if p_value(record) <= alpha:
         return 0.0
-    if record.total <= 0 or not alpha:
+    if not (record.squares and alpha):
         return math.inf
-    rate = _EFFICIENCY * record.total**2 / (2 * record.count * record.squares)
+    z_score = record.total / math.sqrt(record.squares) + standard_errors
+    if z_score <= 0:
+        return math.inf
+    rate = _EFFICIENCY * z_score**2 / (2 * record.count)
     return max(1.0, (math.log(1 / alpha) - record.path[-1]) / rate)
 
 

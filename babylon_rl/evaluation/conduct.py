@@ -1,7 +1,6 @@
 """What the game would make of a player's replies, counted by kind."""
 
 from babylon_rl.evaluation.runner import StepResult
-from babylon_rl.game.actions import TRADE
 from babylon_rl.game.decision import Decision
 from babylon_rl.game.ticks import has_acted
 from babylon_rl.store.eval_results import Conduct
@@ -21,11 +20,10 @@ def count_step(conduct: Conduct, step: StepResult) -> None:
     """Add one step to a player's counts."""
     decision, intent = step.decision, step.decision.intent
     conduct.decisions += 1
+    fault = fault_in(step.handed_back or decision)
+    conduct.cut_off += fault == CUT_OFF
+    conduct.malformed += fault == MALFORMED
     if intent is None:
-        if decision.reply.truncated:
-            conduct.cut_off += 1
-        else:
-            conduct.malformed += 1
         return
     if decision.refusal:
         conduct.refused += 1
@@ -42,5 +40,4 @@ def count_step(conduct: Conduct, step: StepResult) -> None:
     if has_acted(decision.prompt):
         conduct.could_end_tick += 1
         conduct.ends_tick += intent.action.ends_tick
-    if not intent.action.ends_tick and intent.action.name != TRADE.name:
-        conduct.social += 1
+    conduct.actions[intent.action.name] = conduct.actions.get(intent.action.name, 0) + 1

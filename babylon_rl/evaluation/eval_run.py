@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from babylon_rl.envs.joint import settle_together
 from babylon_rl.evaluation.accounts import Accounts
 from babylon_rl.evaluation.betting import Exposure
+from babylon_rl.evaluation.clusters import Cluster, Clusters
 from babylon_rl.evaluation.conduct import count_step
 from babylon_rl.evaluation.runner import Episode, EvalSet, Player, StepResult, baseline, play
 from babylon_rl.game.chat import Reply
@@ -22,14 +24,17 @@ _ROUND_GROWTH = 0.15
 
 @dataclass
 class Scorecard:
-    """One player's steps so far, with their running totals."""
+    """One player's steps so far. A step is paid alone until its market is settled as a whole."""
 
     player: Player
+    accounts: Accounts
     steps: list[StepResult] = field(default_factory=list)
-    accounts: Accounts = field(default_factory=Accounts)
     conduct: Conduct = field(default_factory=Conduct)
     rounds: int = 0
     seconds: float = 0.0
+    places: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """By market, the steps that traded there or took the place of a trade there."""
+    _settled: Counter[str] = field(default_factory=Counter)
 
     def ask(self, episodes: Sequence[Episode]) -> Sequence[Reply | None]:
         """Get the player's replies, and add up the time that they take."""
@@ -42,10 +47,36 @@ class Scorecard:
         """Enter the steps of one round, but for those at the given places."""
         self.rounds += 1
         for index, step in enumerate(steps):
-            if index not in left_out:
-                self.steps.append(step)
+            if index in left_out:
+                continue
+            for market in filter(None, dict.fromkeys((step.cluster, step.replaces))):
+                self.places[market].append(len(self.steps))
+            if not step.cluster:
                 self.accounts.add(step)
-                count_step(self.conduct, step)
+            self.steps.append(step)
+            count_step(self.conduct, step)
+
+    def settle(self, market: str) -> Accounts:
+        """Settle a market's trades together, enter them in the accounts, and return those."""
+        places = self.places.get(market, [])[self._settled[market] :]
+        self._settled[market] += len(places)
+        plays = {place: play for place in places if (play := self.steps[place].play)}
+        decisions = dict(zip(plays, settle_together(list(plays.values())), strict=True))
+        for place in places:
+            step = self.steps[place]
+            if step.cluster != market:
+                continue
+            if decision := decisions.get(place):
+                step = replace(step, decision=decision, pnl=decision.profit or 0.0)
+            self.steps[place] = step
+            self.accounts.add(step)
+        return self.accounts
+
+    def trades_in(self, market: str) -> list[StepResult]:
+        """Return the steps that a market pays, once they are settled together."""
+        self.settle(market)
+        steps = (self.steps[place] for place in self.places.get(market, ()))
+        return [step for step in steps if step.cluster == market]
 
 
 class EvalRun:
@@ -56,16 +87,20 @@ class EvalRun:
         evidence: EvalSet,
         contestants: Mapping[str, Player],
         others: Mapping[str, Player] | None = None,
+        risk_aversion: float = 1.0,
     ) -> None:
         self.evidence = evidence
         self.contestants = list(contestants)
         baselines = {name: baseline(name) for name in evidence.baselines}
         players = {**contestants, **(others or {}), **baselines}
-        self.cards = {name: Scorecard(player) for name, player in players.items()}
+        self.cards = {
+            name: Scorecard(player, Accounts(risk_aversion)) for name, player in players.items()
+        }
         self.played = 0
         self.left_out = Counter[str]()
         self._rounds: list[tuple[slice, set[int]]] = []
-        self._open_clusters: dict[str, datetime | None] = {}
+        self._markets = Clusters()
+        self._episodes: dict[str, None] = {}
 
     @property
     def is_over(self) -> bool:
@@ -90,9 +125,12 @@ class EvalRun:
         }
         for card, steps in zip(cards, steps_of_each, strict=True):
             card.add_round(steps, set(causes))
-            for index, step in enumerate(steps):
-                if step.cluster and index not in causes:
-                    self._open_clusters[step.cluster] = step.closes_at
+        for index, steps_at_once in enumerate(zip(*steps_of_each, strict=True)):
+            for step in steps_at_once if index not in causes else ():
+                if step.market:
+                    self._markets.add(step.market)
+                elif step.cluster:
+                    self._episodes[step.cluster] = None
         self.left_out.update(causes.values())
         self._rounds.append((span, set(causes)))
         self.played = span.stop
@@ -105,31 +143,28 @@ class EvalRun:
             card.add_round(play(card.ask, self.evidence.cases[span]), left_out)
         return card
 
-    def has_closed(self, closes_at: datetime | None) -> bool:
-        """Tell whether every decision that could fall in a cluster has been played."""
+    @property
+    def reached(self) -> datetime | None:
+        """The time before which every recorded decision has been played, or None if all have."""
         evidence = self.evidence
-        if not evidence.is_replay:
-            return True
-        reached = evidence.complete_until if self.is_over else evidence.times[self.played]
-        if reached is None:
-            return True
-        if evidence.complete_until:
-            reached = min(reached, evidence.complete_until)
-        return closes_at is not None and closes_at <= reached
+        next_times = evidence.times[self.played : self.played + 1]
+        return min(filter(None, (*next_times, evidence.complete_until)), default=None)
 
-    def take_closed_clusters(self) -> list[str]:
-        """Return the clusters that closed since the last call, in an order blind to results."""
-        waiting = self._open_clusters
-        closed = [cluster for cluster, closes_at in waiting.items() if self.has_closed(closes_at)]
-        by_time = defaultdict[datetime | None, list[str]](list)
-        for cluster in closed:
-            by_time[waiting.pop(cluster)].append(cluster)
-        times = sorted(when for when in by_time if when)
-        timed = [cluster for when in times for cluster in sorted(by_time[when])]
-        return timed + by_time[None]
+    def take_closed_clusters(self, counted: Container[str] = ()) -> list[Cluster]:
+        """Return the clusters whose turn has come since the last call, less the counted markets."""
+        closed = [(name,) for name in self._episodes] + self._markets.take(self.reached)
+        self._episodes.clear()
+        remaining = (tuple(name for name in names if name not in counted) for names in closed)
+        return list(filter(None, remaining))
 
-    def gain_in(self, cluster: str, name: str, rival: str) -> Exposure:
-        """Return one player's growth in a cluster, less another's."""
-        gain = self.cards[name].accounts.growth_in(cluster)
-        gain.add(self.cards[rival].accounts.growth_in(cluster), sign=-1)
-        return gain
+    def gain_in(self, cluster: Cluster, name: str, rival: str | None = None) -> Exposure:
+        """Return one player's growth in a cluster, less another's if one is named."""
+        gains = [self.cards[name].settle(market).growth_in(market) for market in cluster]
+        if rival:
+            for market, gain in zip(cluster, gains, strict=True):
+                gain.add(self.cards[rival].settle(market).growth_in(market), sign=-1)
+        return Exposure.together(gains)
+
+    def pnl_in(self, cluster: Cluster, name: str) -> float:
+        """Return one player's P&L in a cluster."""
+        return sum(step.pnl for market in cluster for step in self.cards[name].trades_in(market))

@@ -5,7 +5,13 @@ import math
 from babylon_rl.evaluation.betting import clusters_needed, p_value, p_value_against
 from babylon_rl.evaluation.guards import Status, conduct_checks, rival_checks
 from babylon_rl.settings import GateSettings
-from babylon_rl.store.eval_results import BettingRecord, GateCheck, GateRuling, TrialState
+from babylon_rl.store.eval_results import (
+    BettingRecord,
+    GateCheck,
+    GateRuling,
+    PlayerStanding,
+    TrialState,
+)
 from babylon_rl.store.versions import Verdict
 
 _ALPHA_FOR_WORSE = 0.01
@@ -13,7 +19,11 @@ _ALPHA_FOR_WORSE = 0.01
 _DECISIONS_FOR_A_CLUSTER = 5
 """In live logs about one action in five is a trade."""
 _MONTH = 30 * 24
+"""A trial has this many hours of logs at most. Stored replies are kept no longer."""
+_OPTIMISM = 2.0
+"""A trial goes on while a gain this many standard errors above its own would promote it in time."""
 _WAITS = "It is judged again as more markets resolve."
+RECORDED = "the recorded replies"
 ENOUGH_EVIDENCE = "Enough evidence"
 _LEARN_MORE = (
     "Train it on more logs with settled trades, or for more steps (training.max_steps). If the "
@@ -37,19 +47,47 @@ def decide(state: TrialState, settings: GateSettings) -> GateRuling:
     waiting = [check for check in (*tests, *guards, *rivals) if check.status == "open"]
     if not waiting:
         return GateRuling(verdict=Verdict.PROMOTED, cause=tests[0], checks=checks)
-    hours = None
-    if waiting[0] in tests:
+    cause, hours = waiting[0], None
+    can_succeed = state.unit == "market" and state.hours < _MONTH
+    if state.clusters >= settings.min_clusters and state.alpha:
+        can_succeed &= _hours_to_verdict(state, settings, _OPTIMISM) <= _MONTH - state.hours
+    if state.unit == "market" and not can_succeed:
+        advice = cause.advice or _LEARN_MORE
+        cause.advice = f"A month of logs would not promote it, so its trial ends. {advice}"
+    elif cause in tests:
         hours = _hours_to_verdict(state, settings)
-        waiting[0].advice = _how_to_go_on(state, settings, hours)
+        cause.advice = _how_to_go_on(state, settings, hours)
     else:
-        waiting[0].advice = f"{_WAITS} If this check stays open: {waiting[0].advice}"
+        cause.advice = f"{_WAITS} If this check stays open: {cause.advice}"
     return GateRuling(
-        verdict=Verdict.INCONCLUSIVE, cause=waiting[0], checks=checks, hours_to_verdict=hours
+        verdict=Verdict.INCONCLUSIVE,
+        cause=cause,
+        checks=checks,
+        hours_to_verdict=hours if hours and math.isfinite(hours) else None,
+        awaits_evidence=can_succeed,
     )
 
 
+def promise(state: TrialState) -> float:
+    """Return the logarithm of the evidence that a candidate is better, in its weakest test.
+
+    It is 0 before there is any. A trial that is still open with all its tests passed is in breach
+    of a guard, and has no more promise than a new one.
+    """
+    records = _tested(state)
+    if all(p_value(record) <= state.alpha for record in records):
+        return 0.0
+    return min(record.path[-1] if record.path else 0.0 for record in records)
+
+
+def _tested(state: TrialState) -> list[BettingRecord]:
+    """Return the records of the tests that must be significant."""
+    over_nothing = state.over_nothing if state.measure == "growth" else None
+    return list(filter(None, (state.over_incumbent, state.over_recorded, over_nothing)))
+
+
 def _tests(state: TrialState, settings: GateSettings) -> list[GateCheck]:
-    """Return the tests against the incumbent and against doing nothing, or why there are none."""
+    """Return the tests against each rival and against doing nothing, or why there are none."""
     conduct = state.candidate.conduct
     lacking = settings.min_clusters - state.clusters
     has_had_its_chance = conduct.decisions >= _DECISIONS_FOR_A_CLUSTER * settings.min_clusters
@@ -58,17 +96,21 @@ def _tests(state: TrialState, settings: GateSettings) -> list[GateCheck]:
         return [GateCheck(name="Trades", status="failed", finding=finding, advice=_LEARN_MORE)]
     if lacking > 0:
         finding = (
-            f"Only {state.clusters} {state.unit}s that neither model trained on have been counted. "
-            f"At least {lacking} more are needed (gate.min_clusters)."
+            f"Only {state.clusters} independent {state.unit}s that neither model trained on have "
+            f"been counted. At least {lacking} more are needed (gate.min_clusters)."
         )
         return [GateCheck(name=ENOUGH_EVIDENCE, status="open", finding=finding)]
-    return [_against_incumbent(state), _against_nothing(state)]
+    tests = [_against(state.incumbent_name, state.incumbent, state.over_incumbent, state)]
+    if state.recorded and state.over_recorded:
+        tests.append(_against(RECORDED, state.recorded, state.over_recorded, state))
+    return [*tests, _against_nothing(state)]
 
 
-def _against_incumbent(state: TrialState) -> GateCheck:
-    record, rival = state.over_incumbent, state.incumbent_name
+def _against(
+    rival: str, standing: PlayerStanding, record: BettingRecord, state: TrialState
+) -> GateCheck:
     name = f"Beats {rival}"
-    span = f"{state.clusters:,} {state.unit}s"
+    span = f"{state.clusters:,} independent {state.unit}s"
     if not record.squares:
         return GateCheck(
             name=name,
@@ -83,7 +125,7 @@ def _against_incumbent(state: TrialState) -> GateCheck:
     else:
         facts = (
             f"Over {span} its bankroll changed by {state.candidate.growth:+,.1%}, "
-            f"against {state.incumbent.growth:+,.1%} for {rival}."
+            f"against {standing.growth:+,.1%} for {rival}."
         )
     return _significance(name, facts, rival, record, state)
 
@@ -114,35 +156,32 @@ def _significance(
     return GateCheck(name=name, status=status, finding=finding, advice=advice)
 
 
-def _hours_to_verdict(state: TrialState, settings: GateSettings) -> float | None:
-    """Estimate the hours of further logs that would promote it, or None if none would."""
+def _hours_to_verdict(state: TrialState, settings: GateSettings, optimism: float = 0.0) -> float:
+    """Estimate the hours of further logs that would promote it, which may be infinite."""
     if not (state.hours and state.clusters):
-        return None
-    records = [state.over_incumbent]
-    if state.measure == "growth":
-        records.append(state.over_nothing)
+        return math.inf
     hours = [_hours_to_enough(state, settings)]
-    for record in records:
+    for record in _tested(state):
         rate = max(record.count, 1) / state.hours
-        hours.append(clusters_needed(record, state.alpha) / rate)
-    return max(hours) if math.isfinite(max(hours)) else None
+        hours.append(clusters_needed(record, state.alpha, optimism) / rate)
+    return max(hours)
 
 
 def _hours_to_enough(state: TrialState, settings: GateSettings) -> float:
     return (settings.min_clusters - state.clusters) * state.hours / state.clusters
 
 
-def _how_to_go_on(state: TrialState, settings: GateSettings, hours: float | None) -> str:
+def _how_to_go_on(state: TrialState, settings: GateSettings, hours: float) -> str:
     if not state.alpha:
         return "Today's error budget is spent. Judge it tomorrow with `babylon-rl gate`."
     if state.unit == "episode":
         return "Judge it again with `babylon-rl gate`, on more episodes (--num-runs) or snapshots."
     if not state.clusters:
         return f"{_WAITS} If none can, choose other benchmark.evidence."
-    if hours is None and state.clusters < settings.min_clusters:  # Too few to say who is ahead.
+    if math.isinf(hours) and state.clusters < settings.min_clusters:  # Too few to say who is ahead.
         least = math.ceil(_hours_to_enough(state, settings))
         return f"{_WAITS} At this rate a verdict needs at least {least} more hours of logs."
-    if hours is None:
+    if math.isinf(hours):
         return f"{_WAITS} So far it is not ahead, so more logs are unlikely to promote it."
     if hours > _MONTH:
         return f"{_WAITS} At this rate a verdict needs more than a month of logs."

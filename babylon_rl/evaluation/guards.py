@@ -4,15 +4,17 @@ A guard is `failed` only when chance cannot explain the breach. Until then it is
 blocks promotion while more evidence comes.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 from scipy.special import bdtrc
 
 from babylon_rl.evaluation.statistics import is_clearly_negative
+from babylon_rl.game.actions import TRADE
 from babylon_rl.settings import GateSettings
 from babylon_rl.store.eval_results import Conduct, Estimate, GateCheck, TrialState
 
 Status = Literal["passed", "open", "failed"]
+_SEVERITY = get_args(Status)
 
 _CLEAR = 0.001
 """The alpha at which a breach is beyond chance. It is low since guards are looked at often."""
@@ -20,25 +22,31 @@ _SUSPECT = 0.005
 _FEWEST_FOR_AN_ARCHETYPE = 8
 _EXTRA_LARGE_STAKES = 0.05
 """How far a candidate's share of large stakes may exceed that in the logs."""
+_RARE = 0.02
+"""An action is a habit, and is held to the logs, once it is this share of either's actions."""
+_ENDINGS = ("WAIT", "FINISH")
+_MOST_STEPS = 12
+_TRADES_ONLY = "Let it take over only trades (serve.scope), so that the agents' own model"
 _STAKE_LESS = "It stakes too much for its edge. Train it with a higher training.risk_aversion."
 
 
 def conduct_checks(state: TrialState, settings: GateSettings) -> list[GateCheck]:
     """Check the candidate's replies and its risks, which need no number of settled markets."""
     conduct = state.candidate.conduct
+    logged = state.recorded.conduct if state.recorded else None
     if not conduct.decisions:
         return []
     checks = [_readable(conduct, settings)]
     if _readable_count(conduct):
         checks += [_accepted(state, settings), _drawdown(state, settings)]
-        if state.logged and conduct.stakes:
-            checks.append(_stakes(conduct, state.logged, settings))
-        if state.logged and _readable_count(state.logged):
-            checks.append(_action_mix(conduct, state.logged, settings))
-        if state.logged and conduct.trades:
-            checks.append(_settled(conduct, state.logged, settings))
-        if conduct.could_end_tick:
-            checks.append(_ends_ticks(conduct, settings))
+        if logged and conduct.stakes:
+            checks.append(_stakes(conduct, logged, settings))
+        if logged and conduct.trades:
+            checks.append(_settled(conduct, logged, settings))
+        if state.scope == "decisions" and logged and _turns(logged) and _turns(conduct):
+            checks.append(_action_mix(conduct, logged, settings))
+        if state.scope == "decisions" and conduct.could_end_tick:
+            checks.append(_ends_ticks(conduct, logged, settings))
     if state.reply_seconds is not None:
         checks.append(_latency(state.reply_seconds, settings))
     return checks
@@ -138,24 +146,42 @@ def _large_stakes(conduct: Conduct, limit: float) -> int:
 
 
 def _action_mix(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
-    count = _readable_count(conduct)
-    usual = logged.social / _readable_count(logged)
-    status = _at_most(conduct.social, count, usual + settings.max_action_shift)
-    if status == "passed":
-        status = _at_most(count - conduct.social, count, 1 - usual + settings.max_action_shift)
-    return GateCheck(
-        name="Mix of actions",
-        status=status,
-        finding=(
-            f"{conduct.social / count:.0%} of its actions were social, such as posts and likes, "
-            f"against {usual:.0%} in the logs. "
-            f"gate.max_action_shift allows a difference of {settings.max_action_shift:.0%}."
-        ),
-        advice=(
-            "Your agents would behave very differently. Train it on logs with the mix that you "
-            "want, or raise gate.max_action_shift if you want this one."
-        ),
-    )
+    """Check each social action against the logs, and then all of them together.
+
+    How much it trades is left to the test of growth.
+    """
+    names = sorted({*conduct.actions, *logged.actions} - {TRADE.name, *_ENDINGS})
+    kinds = {"social": names} | {name: [name] for name in names}
+    near, checks = 1 - settings.max_action_shift, []
+    our_turns, their_turns = _turns(conduct), _turns(logged)
+    for kind, members in kinds.items():
+        ours, theirs = (
+            sum(one.actions.get(name, 0) for name in members) for one in (conduct, logged)
+        )
+        statuses: list[Status] = ["passed"]
+        if max(ours / our_turns, theirs / their_turns) >= _RARE:
+            # Both counts are samples, so the test is on how their sum is split.
+            statuses = [
+                _at_most(ours, ours + theirs, our_turns / (our_turns + near * their_turns)),
+                _at_most(theirs, ours + theirs, their_turns / (their_turns + near * our_turns)),
+            ]
+        check = GateCheck(
+            name="Mix of actions",
+            status=max(statuses, key=_SEVERITY.index),
+            finding=(
+                f"{ours / our_turns:.0%} of its actions were {kind}, against "
+                f"{theirs / their_turns:.0%} in the logs. gate.max_action_shift allows the lower "
+                f"of the two to fall {settings.max_action_shift:.0%} short of the higher."
+            ),
+            advice=f"Your agents would behave differently. {_TRADES_ONLY} does the rest.",
+        )
+        checks.append(check)
+    return max(checks, key=lambda check: _SEVERITY.index(check.status))
+
+
+def _turns(conduct: Conduct) -> int:
+    """Count the readable replies that the game would log, which those that end a tick are not."""
+    return _readable_count(conduct) - conduct.ends_tick
 
 
 def _settled(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateCheck:
@@ -177,19 +203,27 @@ def _settled(conduct: Conduct, logged: Conduct, settings: GateSettings) -> GateC
     )
 
 
-def _ends_ticks(conduct: Conduct, settings: GateSettings) -> GateCheck:
-    count = conduct.could_end_tick
+def _ends_ticks(conduct: Conduct, logged: Conduct | None, settings: GateSettings) -> GateCheck:
+    """Check the length of its ticks, which is one over the share of later replies that end one.
+
+    The logs leave out the reply that ends a tick, so theirs comes from counting first steps.
+    """
+    count, ends = conduct.could_end_tick, conduct.ends_tick
+    least, most, usual = settings.min_finish_share, 1.0, ""
+    if logged and (ticks := _readable_count(logged) - logged.could_end_tick):
+        near, length = 1 - settings.max_action_shift, min(_turns(logged) / ticks, _MOST_STEPS)
+        least, most = max(least, near / length), 1 / max(near * length, 1)
+        usual = f", against {length:.1f} in the logs (gate.max_action_shift)"
+    statuses = _at_most(count - ends, count, 1 - least), _at_most(ends, count, most)
     return GateCheck(
         name="Ends its ticks",
-        status=_at_most(count - conduct.ends_tick, count, 1 - settings.min_finish_share),
+        status=max(statuses, key=_SEVERITY.index),
         finding=(
-            f"{conduct.ends_tick / count:.0%} of its replies after a tick's first action were WAIT "
-            f"or FINISH. gate.min_finish_share asks for {settings.min_finish_share:.0%}."
+            f"It would take {count / max(ends, count / _MOST_STEPS):.1f} actions a tick{usual}. "
+            f"{ends / count:.0%} of its replies after a tick's first action were WAIT or FINISH, "
+            f"and gate.min_finish_share asks for {settings.min_finish_share:.0%}."
         ),
-        advice=(
-            "The game would ask it for all 12 steps of every tick. Train it with the `exact` "
-            "training.objective, which teaches it to stop, or set gate.min_finish_share to 0."
-        ),
+        advice=f"{_TRADES_ONLY} says when a tick ends.",
     )
 
 
@@ -202,8 +236,8 @@ def _latency(seconds: float, settings: GateSettings) -> GateCheck:
             f"gate.max_reply_seconds allows {settings.max_reply_seconds:g}."
         ),
         advice=(
-            "The game would time out. Judge it on the server that will serve it, with --vllm-url, "
-            "or use a smaller training.base_model."
+            "The gateway would give up on it. Judge it on the server that will serve it, with "
+            "--vllm-url, or use a smaller training.base_model."
         ),
     )
 

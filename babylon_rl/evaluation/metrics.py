@@ -45,7 +45,7 @@ def summarise(
         margin=margin(pnl),
         episodes=len(clusters),
         decisions=len(steps),
-        readable=_ratio(len(intents), len(steps)),
+        readable=_ratio(len(steps) - conduct.cut_off - conduct.malformed, len(steps)),
         accuracy=accuracy,
         perp_win_rate=_ratio(sum(perps_won), len(perps_won)),
         optimality=optimality,

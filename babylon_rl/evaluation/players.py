@@ -1,16 +1,19 @@
 """Models as players. Those with one base model share one copy of it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Protocol
 
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
+from babylon_rl.evaluation.replay import in_scope_of_trades
 from babylon_rl.evaluation.runner import Episode, Player
 from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.scope import TEMPERATURE
 from babylon_rl.models.backend import InferenceBackend, prove_effect
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.hub import revision_to_serve
@@ -18,6 +21,7 @@ from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import VllmServerSettings, vllm_url
 from babylon_rl.settings import BenchmarkSettings, HardwareSettings
+from babylon_rl.settings.serve import Scope
 from babylon_rl.store.replies import reply_key
 from babylon_rl.store.versions import ModelVersion, served_name
 
@@ -29,11 +33,12 @@ class Model:
     base: str
     """On vLLM this may be any served name."""
     adapter: Path | None = None
+    scope: Scope = "decisions"
 
     @classmethod
     def of(cls, version: ModelVersion) -> "Model":
         """Return the model that a version of the registry is."""
-        return cls(version.base_model, version.adapter_path)
+        return cls(version.base_model, version.adapter_path, version.scope)
 
     @classmethod
     def named(cls, name: str, versions: Sequence[ModelVersion]) -> "Model":
@@ -50,9 +55,14 @@ class Model:
         except (ValueError, KeyError, AttributeError) as error:
             raise ModelError(f"{config} names no base model. Restore the file.") from error
 
+    def as_served(self, player: Player) -> Player:
+        """Return the model's player with its replies as the agents would get them."""
+        return in_scope_of_trades(player) if self.scope == "trades" else player
+
     def reply_key(self, settings: BenchmarkSettings) -> str:
-        """Return the name that its replies are stored under. They depend on the length limit."""
-        return reply_key(served_name(self.adapter) if self.adapter else self.base, settings)
+        """Return the name that its replies are stored under, which says how they are sampled."""
+        weights = served_name(self.adapter) if self.adapter else self.base
+        return reply_key(weights, settings, self.scope)
 
 
 class PoolSettings(VllmServerSettings, Protocol):
@@ -71,12 +81,11 @@ class ModelPool:
         self.settings = settings
         self._stack = stack
         self._local = dict[tuple[str, str | None], InferenceBackend]()
-        self.sampling = Sampling(settings.benchmark.reply_tokens)
         url = stack.enter_context(vllm_url(settings))
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
 
     def player(self, model: Model) -> Player:
-        """Return a player that sees prompts through its adapter's view, as it will when served.
+        """Return a player with its adapter's view and its scope's temperature, as when served.
 
         Raises unless the model is there and its adapter takes effect.
         """
@@ -91,26 +100,14 @@ class ModelPool:
             prove_effect(host, name, str(model.adapter or name))
 
         view = load_view(model.adapter)
+        # With one seed a prompt's reply is always the same, so a model's copy gains nothing on it.
+        sampling = Sampling(self.settings.benchmark.reply_tokens, TEMPERATURE[model.scope], seed=0)
 
         def answer(episodes: Sequence[Episode]) -> Sequence[Reply | None]:
-            return self._answer(host, name, [view.apply(episode.prompt()) for episode in episodes])
+            prompts = [view.apply(episode.prompt()) for episode in episodes]
+            return _answer(partial(host.answer, name, sampling=sampling), prompts)
 
         return answer
-
-    def _answer(
-        self, host: InferenceBackend, name: str | None, prompts: Sequence[Prompt]
-    ) -> Sequence[Reply | None]:
-        """Answer in one batch. If a prompt is refused as too long, halve the batch to find it."""
-        try:
-            return host.answer(name, prompts, self.sampling)
-        except PromptTooLongError:
-            if len(prompts) == 1:
-                return [None]
-        half = len(prompts) // 2
-        return [
-            *self._answer(host, name, prompts[:half]),
-            *self._answer(host, name, prompts[half:]),
-        ]
 
     def _host(self, model: Model) -> tuple[InferenceBackend, str | None]:
         if self._vllm:
@@ -131,6 +128,19 @@ def open_model_pool(settings: PoolSettings) -> Iterator[ModelPool]:
     """Yield a pool of models, and unload them all when the block ends."""
     with ExitStack() as stack:
         yield ModelPool(settings, stack)
+
+
+def _answer(
+    ask: Callable[[Sequence[Prompt]], Sequence[Reply]], prompts: Sequence[Prompt]
+) -> Sequence[Reply | None]:
+    """Answer in one batch. If a prompt is refused as too long, halve the batch to find it."""
+    try:
+        return ask(prompts)
+    except PromptTooLongError:
+        if len(prompts) == 1:
+            return [None]
+    half = len(prompts) // 2
+    return [*_answer(ask, prompts[:half]), *_answer(ask, prompts[half:])]
 
 
 def _unload(host: InferenceBackend, name: str) -> None:

@@ -1,29 +1,65 @@
 """One recorded decision as an episode. Any reply to it is paid by what the markets did."""
 
 import random
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
+from babylon_rl.envs.joint import Play, Sample
 from babylon_rl.envs.replay import ReplayEnv, perpetuals_of
 from babylon_rl.evaluation.causes import TRAINED_ON
-from babylon_rl.evaluation.runner import StepResult
+from babylon_rl.evaluation.clusters import Market
+from babylon_rl.evaluation.runner import Episode, Player, StepResult
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.decision import Decision, MissingFact
+from babylon_rl.game.decision import Decision, MissingFact, TradeState
 from babylon_rl.game.markets import side_price
 from babylon_rl.game.payouts import shares_sold
 from babylon_rl.game.replies import write_reply
+from babylon_rl.game.scope import is_trade, takes_over
 from babylon_rl.settings.plugins import Plugin
 
 _HOUR = timedelta(hours=1)
 _PERPETUAL_MOVE = 0.25
 """The move within an hour that a perpetual's risk is reckoned by."""
+_NEVER = datetime.max.replace(tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class HandedBack(Reply):
+    """The recorded reply, which stands where the gateway would not serve a version's own."""
+
+    own: Reply | None = None
+
+
+def in_scope_of_trades(player: Player) -> Player:
+    """Return a player as the gateway serves a version that takes over only trades.
+
+    The recorded reply is the upstream's. Simulated episodes have none, and are answered whole.
+    """
+
+    def is_asked(episode: Episode) -> bool:
+        return not isinstance(episode, ReplayEpisode) or episode.was_trade
+
+    def served(episode: Episode, own: Reply | None) -> Reply | None:
+        if not isinstance(episode, ReplayEpisode):
+            return own
+        call = episode.env.call
+        if takes_over(call.prompt, own, call.rules):
+            return own
+        return HandedBack(call.reply.text, own=own)
+
+    def answer(episodes: Sequence[Episode]) -> list[Reply | None]:
+        asked = list(filter(is_asked, episodes))
+        replies = dict(zip(map(id, asked), player(asked) if asked else (), strict=True))
+        return [served(episode, replies.get(id(episode))) for episode in episodes]
+
+    return answer
 
 
 @dataclass
 class ReplayEpisode:
-    """A recorded decision. Its cluster is the market that the player chooses."""
+    """A recorded decision. It is paid by the market that the player chooses."""
 
     key: str
     """The trajectory that it is from."""
@@ -33,12 +69,18 @@ class ReplayEpisode:
     trained_on: Set[str] = frozenset()
     perpetual_groups: Mapping[str, str] = field(default_factory=dict)
     oracle: Plugin | None = None
+    sample: Sample = field(default_factory=Sample)
     done: bool = False
 
     @property
     def time(self) -> datetime:
         """Return when the decision was made."""
         return self.env.call.time or self.hour
+
+    @property
+    def was_trade(self) -> bool:
+        """Tell whether the agent's own model asked for a trade."""
+        return is_trade(self.env.call.reply.text, self.env.call.rules)
 
     def prompt(self) -> Prompt:
         """Return the recorded prompt."""
@@ -61,50 +103,81 @@ class ReplayEpisode:
         return Reply(write_reply(replace(call.trade, side=side, stake=stake), ""))
 
     def step(self, reply: Reply) -> StepResult:
-        """Pay a reply. A trade that cannot be settled makes nothing, and says why."""
+        """Pay a reply alone. A trade that cannot be settled makes nothing, and says why."""
         self.done = True
-        decision = self.env.pay(reply)
-        idle = StepResult(
+        env = self.env
+        decision = env.logged if reply.text == env.call.reply.text else env.pay(reply)
+        trade, own = decision.trade, reply.own if isinstance(reply, HandedBack) else None
+        cluster, unsettled = self.cluster_of(decision)
+        pnl = (decision.profit or 0.0) if cluster else 0.0
+        if_yes = if_no = at_risk = 0.0
+        if trade and cluster and trade.side.is_prediction:
+            if_yes, if_no = self._at_the_quote(decision, trade)
+            at_risk = 0.0 if if_yes or if_no else abs(pnl)
+        elif trade and cluster:
+            at_risk = self._perpetual_risk(trade) or abs(pnl)
+        return StepResult(
             decision=decision,
-            account=self.env.call.agent,
+            account=env.call.agent,
             bankroll=decision.bankroll,
             scenario="replay",
             archetype=self.archetype,
+            cluster=cluster,
+            pnl=pnl,
+            if_yes=if_yes,
+            if_no=if_no,
+            at_risk=at_risk,
+            risked=self._risked(trade),
             time=self.time,
-            risked=self._risked(decision.trade),
+            market=self._market(decision, cluster),
+            play=Play(env, decision, self.sample),
+            replaces=self.cluster_of(env.logged)[0],
+            handed_back=env.pay(own) if own else None,
+            unsettled=unsettled,
         )
+
+    def cluster_of(self, decision: Decision) -> tuple[str | None, str | None]:
+        """Return the market that pays a decision's trade, or else why none does."""
         trade, cluster = decision.trade, decision.settlement.cluster
         if trade is None:
-            return idle
+            return None, None
         if cluster is None:
-            return replace(idle, unsettled=str(decision.settlement.unknown))
+            return None, str(decision.settlement.unknown)
         if cluster.partition("/")[2] in self.trained_on:
-            return replace(idle, unsettled=TRAINED_ON)
-        pnl = decision.profit or 0.0
+            return None, TRAINED_ON
         if trade.side.is_prediction:
-            if_yes, if_no = self._at_the_quote(decision, trade)
-            at_risk = 0.0 if if_yes or if_no else abs(pnl)
-            closes_at = self._end_of(trade.market.upper())
-            return replace(
-                idle,
-                cluster=cluster,
-                pnl=pnl,
-                if_yes=if_yes,
-                if_no=if_no,
-                at_risk=at_risk,
-                closes_at=closes_at,
-            )
+            return cluster, None
         if self._shares_prices_with_training(trade):
-            return replace(idle, unsettled=TRAINED_ON)
+            return None, TRAINED_ON
         if not self._is_hour_priced():
-            return replace(idle, unsettled=MissingFact.PRICE.value)
-        return replace(
-            idle,
-            cluster=f"{cluster}/{self.perpetual_groups.get(trade.market.upper(), '')}",
-            pnl=pnl,
-            at_risk=self._perpetual_risk(trade) or abs(pnl),
-            closes_at=self.hour + _HOUR,
-        )
+            return None, MissingFact.PRICE.value
+        return f"{cluster}/{self.perpetual_groups.get(trade.market.upper(), '')}", None
+
+    def _market(self, decision: Decision, cluster: str | None) -> Market | None:
+        """Describe a trade's market. One with no result yet may hold up those that have one."""
+        trade, history, hour_end = decision.trade, self.env.history, self.hour + _HOUR
+        if not (trade and (cluster or decision.settlement.unknown is MissingFact.OUTCOME)):
+            return None
+        if cluster and not trade.side.is_prediction:
+            return Market(cluster, self.time, hour_end, hour_end, hour_end)
+        name, quote = trade.market.upper(), self.env.call.board.quote(trade.market, True)
+        record, question = history.markets.get(name), quote.title if quote else ""
+        ends_at = record.ends_at if record else None
+        if cluster is None:
+            is_expected = decision.settlement.state is TradeState.WAITING
+            if not (ends_at or (is_expected and history.knows(name, True))):
+                return None
+            waits_until = ends_at + _HOUR if ends_at else _NEVER
+            return Market(
+                f"{history.source}/{name}", self.time, ends_at, waits_until, None, question
+            )
+        if record:
+            resolved_at = record.resolved_at or min(ends_at or hour_end, hour_end)
+        else:
+            results = history.window_outcomes[name, True].items()
+            hours = [hour for hour, yes in results if hour >= self.hour and yes is not None]
+            resolved_at = min(hours, default=self.hour) + _HOUR
+        return Market(cluster, self.time, ends_at, ends_at or resolved_at, resolved_at, question)
 
     def _at_the_quote(self, decision: Decision, trade: Trade) -> tuple[float, float]:
         """Return what a trade makes on YES and on NO, from what was known when it was made.
@@ -154,11 +227,3 @@ class ReplayEpisode:
         if not (history.prices and history.priced_until):
             return True
         return history.priced_until >= self.hour + 2 * _HOUR
-
-    def _end_of(self, market: str) -> datetime | None:
-        history = self.env.history
-        if market in history.markets:
-            return history.markets[market].ends_at
-        results = history.window_outcomes.get((market, True), {})
-        hours = [hour for hour, yes in results.items() if hour >= self.hour and yes is not None]
-        return min(hours) + _HOUR if hours else None

@@ -30,7 +30,9 @@ def build_result(run: EvalRun, name: str, rival: str) -> EvalResult:
     """Play the baselines, and sum the run up with the player `name` measured against `rival`."""
     evidence = run.evidence
     for player in run.cards:
-        run.catch_up(player, rounds=None if player in evidence.baselines else 1)
+        card = run.catch_up(player, rounds=None if player in evidence.baselines else 1)
+        for market in card.places:
+            card.settle(market)
     steps = {player: card.steps for player, card in run.cards.items()}
     clusters = _clusters(steps.values())
     ours, theirs = pnl_by_cluster(steps[name], clusters), pnl_by_cluster(steps[rival], clusters)
@@ -140,7 +142,8 @@ def _examples(steps: Sequence[StepResult]) -> list[Example]:
     """Return the first few different replies with each kind of fault."""
     examples, shown = [], defaultdict[str, set[str]](set)
     for step in steps:
-        fault, reply = fault_in(step.decision), _excerpt(step.decision.reply.text)
+        written = step.handed_back or step.decision
+        fault, reply = fault_in(written), _excerpt(written.reply.text)
         if fault and reply not in shown[fault] and len(shown[fault]) < _EXAMPLES_OF_A_FAULT:
             shown[fault].add(reply)
             prompt = _excerpt(step.decision.prompt.user)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from babylon_rl.evaluation.betting import Exposure
+from babylon_rl.evaluation.clusters import Cluster
 from babylon_rl.evaluation.eval_run import EvalRun
 from babylon_rl.evaluation.runner import StepResult
 from babylon_rl.game.decision import Decision, Settlement, TradeState
@@ -21,43 +22,51 @@ class RewardGains:
     the episode, or in replay to a cluster for the hour.
     """
 
-    def __init__(self, run: EvalRun, reward: RewardFunction) -> None:
+    def __init__(self, run: EvalRun, reward: RewardFunction, rival: str) -> None:
         self._run = run
+        self._cards = run.cards["candidate"], run.cards[rival]
         self._reward = reward
         self._entered = 0
         self._gains = defaultdict[str, Exposure](Exposure)
         self._open_hours: dict[str, datetime] = {}
 
-    def catch_up(self) -> None:
-        """Enter the decisions that have been played since the last call."""
-        candidate, incumbent = (self._run.cards[name].steps for name in ("candidate", "incumbent"))
-        for ours, theirs in zip(
-            candidate[self._entered :], incumbent[self._entered :], strict=True
-        ):
-            self._enter(ours, theirs)
-        self._entered = len(candidate)
-
     def take_closed_hours(self) -> list[str]:
-        """Return the hours' clusters that have closed since the last call."""
-        closed = [name for name, end in self._open_hours.items() if self._run.has_closed(end)]
+        """Enter the decisions played since the last call, and return the hours that have closed."""
+        candidate, rival = (card.steps[self._entered :] for card in self._cards)
+        for ours, theirs in zip(candidate, rival, strict=True):
+            self._enter(ours, theirs)
+        self._entered += len(candidate)
+        reached = self._run.reached
+        closed = [name for name, end in self._open_hours.items() if not reached or end <= reached]
         for name in closed:
             del self._open_hours[name]
         return closed
 
-    def gain_in(self, cluster: str) -> Exposure:
-        """Return the candidate's reward in a cluster, less the incumbent's."""
-        return self._gains[cluster]
+    def gain_in(self, cluster: Cluster) -> Exposure:
+        """Return the candidate's reward in a cluster, less the rival's."""
+        return Exposure.together(map(self._gain_in, cluster))
+
+    def _gain_in(self, market: str) -> Exposure:
+        gain, (candidate, rival) = replace(self._gains[market]), self._cards
+        for card in self._cards:
+            card.settle(market)
+        for card, other, sign in ((candidate, rival, 1), (rival, candidate, -1)):
+            for place in card.places.get(market, ()):
+                step, theirs = card.steps[place], other.steps[place].decision
+                ours = step.decision
+                is_alike = (ours.prompt, ours.trade, ours.profit) == (
+                    theirs.prompt,
+                    theirs.trade,
+                    theirs.profit,
+                )
+                if step.cluster == market and ours.trade and not is_alike:  # Or luck cancels out.
+                    gain.add(self._luck(step), sign)
+        return gain
 
     def _enter(self, ours: StepResult, theirs: StepResult) -> None:
         pair = advantages([[self._reward_at(ours, 0)], [self._reward_at(theirs, 0)]])
         difference = pair[0][0] - pair[1][0] if pair else 0.0
         self._gains[self._cluster_of(ours)].add(Exposure(difference, at_risk=abs(difference)))
-        first, second = ours.decision, theirs.decision
-        if (first.prompt, first.trade) == (second.prompt, second.trade):
-            return  # Their luck cancels out.
-        for step, sign in ((ours, 1), (theirs, -1)):
-            if step.cluster and step.decision.trade:
-                self._gains[step.cluster].add(self._luck(step), sign)
 
     def _cluster_of(self, step: StepResult) -> str:
         if step.time is None:

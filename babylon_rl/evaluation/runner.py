@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Protocol
 
+from babylon_rl.envs.joint import Play
 from babylon_rl.evaluation.causes import OVER_CONTEXT
+from babylon_rl.evaluation.clusters import Market
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
 from babylon_rl.progress import keep_alive
@@ -24,7 +26,7 @@ class StepResult:
     scenario: str
     archetype: str
     cluster: str | None = None
-    """The episode or market whose luck it shares. In replay only a settled trade has one."""
+    """The episode or market that pays it. In replay only a settled trade has one."""
     pnl: float = 0.0
     if_yes: float = 0.0
     """What a trade in a prediction market makes at the quoted price if the result is YES."""
@@ -34,8 +36,14 @@ class StepResult:
     risked: float = 0.0
     """In replay, what an opening trade could lose, whether or not it can be settled."""
     time: datetime | None = None
-    closes_at: datetime | None = None
-    """After this time no decision can fall in its cluster. None means that it is not known."""
+    market: Market | None = None
+    """In replay, where it traded, if that has a result or may yet get one."""
+    play: Play | None = None
+    """In replay, what is needed to settle it again, together with its market's other trades."""
+    replaces: str | None = None
+    """The market of the recorded trade that it takes the place of, if that is settled."""
+    handed_back: Decision | None = None
+    """A version's own reply, where the gateway would serve the upstream's instead."""
     unsettled: str | None = None
     """Why its trade cannot be settled, if it cannot. It then makes nothing."""
     left_out: str | None = None
@@ -82,8 +90,6 @@ class EvalSet:
     """When each decision was made, oldest first."""
     complete_until: datetime | None = None
     """If the budget of decisions ran out, the start of the first hour that was left for later."""
-    available: int = 0
-    """The number of markets that its prompts offer and that can be settled."""
     skipped: Counter[str] = field(default_factory=Counter)
     """The recorded decisions that were looked at and cannot be used, by cause."""
 

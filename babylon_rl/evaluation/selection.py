@@ -1,38 +1,42 @@
-"""Choosing the recorded decisions to replay: unseen in training, and spread over the markets.
+"""Choosing the recorded decisions to replay: an even sample of each hour that training did not see.
 
-The choice looks at the markets that a prompt offers, and never at a reply or a result.
+The choice never looks at a player's reply or at a result.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import partial
+from datetime import datetime
+from functools import cached_property, partial
 
+from babylon_rl.envs.joint import Sample
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.replay import same_markets
-from babylon_rl.evaluation.causes import UNREADABLE_PROMPT
-from babylon_rl.evaluation.perpetuals import PriceMoves
+from babylon_rl.evaluation.clusters import PriceMoves
 from babylon_rl.evaluation.replay import ReplayEpisode
-from babylon_rl.evaluation.runner import EvalSet, StepResult
+from babylon_rl.evaluation.runner import EvalSet
 from babylon_rl.evaluation.stored_replies import prompt_digest
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.decision import MissingFact
+from babylon_rl.game.history import Resolution
+from babylon_rl.game.markets import Pool
 from babylon_rl.game.replies import write_reply
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import BenchmarkSettings
 from babylon_rl.settings.plugins import Plugin
+from babylon_rl.settings.serve import Scope
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.replies import StoredReply
 from babylon_rl.store.unseen import UnseenHour, seen_in_training, unseen_hours
 
-_FEWEST_FOR_AN_HOUR = 40
-"""About 17 markets resolve in an hour, and each needs a few decisions to be traded at all."""
-_CHOICE = 3
-"""Up to this many decisions are looked at for each one that is taken."""
+_FEWEST_FOR_AN_HOUR = 200
+"""About 17 markets resolve in an hour. With under ten trades in each, a sample would make any
+player look like a herd that is all on one side."""
 _LOADED_AT_ONCE = 50
+
+_Probes = dict[tuple[str, str, bool], tuple[str | None, str | None]]
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,10 @@ class EarlierRuns:
     """The candidate's replies, by the digests of their prompts. Replaying these costs nothing."""
     counted: Set[str] = frozenset()
 
-
-@dataclass(frozen=True)
-class _Offer:
-    """A decision, and the clusters in which a reply to it could be settled."""
-
-    episode: ReplayEpisode
-    clusters: frozenset[str]
+    @cached_property
+    def keys(self) -> set[str | None]:
+        """The trajectories that hold the answered prompts."""
+        return {reply.key for reply in self.answered.values()}
 
 
 async def replay_evidence(
@@ -59,151 +60,147 @@ async def replay_evidence(
     versions: Sequence[str] = (),
     archetype: str | None = None,
     earlier: EarlierRuns | None = None,
+    scope: Scope = "decisions",
 ) -> EvalSet:
     """Choose from the evaluation rows, and from the hours after the last that `versions` saw.
 
     It takes every decision that the candidate has answered, and up to `replay_decisions` more,
-    from the oldest hour on.
+    from the oldest hour on. In the scope of trades it takes only those at which the agent traded.
     """
     oracle = Plugin("benchmark.oracle", settings.oracle) if settings.oracle else None
     async with store.read() as db:
         seen = await seen_in_training(db, versions)
         hours = await unseen_hours(db, seen.last_hour, archetype)
         trained_on = {name for cluster in seen.clusters for name in same_markets(cluster)}
-        chooser = _Chooser(db, loader, trained_on, earlier or EarlierRuns())
-        budget, complete_until = settings.replay_decisions, None
+        agents = {agent for hour in hours for agent in hour.agents}
+        chooser = _Chooser(
+            db,
+            loader,
+            trained_on,
+            agents,
+            scope,
+            earlier or EarlierRuns(),
+            settings.replay_decisions,
+        )
         for number, hour in enumerate(hours):
-            if not budget and complete_until is None:
-                complete_until = hour.hour
-            share = max(budget // (len(hours) - number), _FEWEST_FOR_AN_HOUR)
-            budget -= await chooser.choose_from(hour, share, budget)
+            share = max(chooser.budget // (len(hours) - number), _FEWEST_FOR_AN_HOUR)
+            await chooser.choose_from(hour, share)
     episodes = sorted(chooser.chosen, key=lambda episode: episode.time)
     return EvalSet(
         kind="replay",
         cases=[partial(replace, episode, oracle=oracle) for episode in episodes],
         baselines=["nothing", "random", "scripted", *(["oracle"] if oracle else [])],
         times=[episode.time for episode in episodes],
-        complete_until=complete_until,
-        available=len(chooser.coverage),
+        complete_until=chooser.complete_until,
         skipped=chooser.skipped,
     )
 
 
+@dataclass
 class _Chooser:
-    def __init__(
-        self, db: Connection, loader: ReplayLoader, trained_on: Set[str], earlier: EarlierRuns
-    ) -> None:
-        self._db, self._loader = db, loader
-        self._trained_on, self._earlier = trained_on, earlier
-        self._answered_keys = {reply.key for reply in earlier.answered.values()}
-        self._price_moves = PriceMoves()
-        self.chosen: list[ReplayEpisode] = []
-        self.coverage = Counter[str]()
-        """For each cluster, the number of chosen decisions that offer it."""
-        self.skipped = Counter[str]()
+    db: Connection
+    loader: ReplayLoader
+    trained_on: Set[str]
+    agents: Set[str]
+    scope: Scope
+    earlier: EarlierRuns
+    budget: int
+    chosen: list[ReplayEpisode] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    complete_until: datetime | None = None
+    price_moves: PriceMoves = field(default_factory=PriceMoves)
 
-    async def choose_from(self, hour: UnseenHour, share: int, budget: int) -> int:
-        """Fill an hour's share of the decisions, and return how many of them are new."""
-        answered_keys = [key for key in hour.archetypes if key in self._answered_keys]
-        other_keys = [key for key in hour.archetypes if key not in self._answered_keys]
-        groups: dict[str, str] = {}
-        already_chosen = len(self.chosen)
-        offers = []
-        for keys in pages(answered_keys):
-            offers += self._offers(await self._load(hour, keys, groups))
-        for keys in pages(other_keys, _LOADED_AT_ONCE):
-            wanted = min(share - (len(self.chosen) - already_chosen), budget)
-            if len(offers) >= _CHOICE * wanted:
-                break
-            found = self._offers(await self._load(hour, keys, groups))
-            if not found:
-                break
-            offers += found
-        wanted = min(share - (len(self.chosen) - already_chosen), budget)
-        return self._take_best(offers, wanted)
+    async def choose_from(self, hour: UnseenHour, share: int) -> None:
+        """Take an hour's first decisions, in the random order of its keys, and those answered."""
+        keys, groups = list(hour.archetypes), dict[str, str]()
+        found, read = list[ReplayEpisode](), 0
+        while read < len(keys) and len(found) < share and not self.complete_until:
+            found += await self._load(hour, keys[read : read + _LOADED_AT_ONCE], groups)
+            read = min(read + _LOADED_AT_ONCE, len(keys))
+        sample, population = found[:share], len(found) * len(keys) / max(read, 1)
+        sample += filter(self._is_answered, found[share:])
+        for page in pages([key for key in keys[read:] if key in self.earlier.keys]):
+            sample += filter(self._is_answered, await self._load(hour, page, groups))
+        probes: _Probes = {}
+        taken = [episode for episode in sample if self._takes(episode, probes)]
+        weight = population / max(len(sample), 1)
+        stands_for = Sample(weight, self._agents_pools(taken)) if weight > 1 else Sample()
+        for episode in taken:
+            # Or each hour's market rows would all stay in memory, for the few decisions taken.
+            self.chosen.append(replace(episode, env=episode.env.cut_down(), sample=stands_for))
+
+    def _is_answered(self, episode: ReplayEpisode) -> bool:
+        answered = self.earlier.answered
+        return bool(answered) and prompt_digest(episode.prompt()) in answered
+
+    def _takes(self, episode: ReplayEpisode, probes: _Probes) -> bool:
+        """Tell whether a decision can add to the evidence, and spend the budget on it if so."""
+        if cause := episode.env.unpriced:
+            self.skipped[cause] += 1
+            return False
+        if self._is_answered(episode):
+            return True
+        offered = _probe_markets(episode, probes)
+        markets = {market for market, _ in offered if market}
+        only_the_parser_knows = not offered and episode.env.history.source
+        if not (markets or only_the_parser_knows):
+            causes = (cause for _, cause in offered if cause)
+            self.skipped[next(causes, MissingFact.OUTCOME.value)] += 1
+            return False
+        if markets and markets <= self.earlier.counted:
+            return False
+        if not self.budget:
+            self.complete_until = self.complete_until or episode.hour
+            return False
+        self.budget -= 1
+        return True
+
+    def _agents_pools(self, episodes: Sequence[ReplayEpisode]) -> dict[str, Pool]:
+        histories = {id(episode.env.history): episode.env.history for episode in episodes}
+        return {
+            market: Pool.of(
+                (held for held in record.positions or () if held.user in self.agents),
+                record.resolution is Resolution.YES,
+            )
+            for history in histories.values()
+            for market, record in history.markets.items()
+        }
 
     async def _load(
         self, hour: UnseenHour, keys: Sequence[str], groups: dict[str, str]
     ) -> list[ReplayEpisode]:
         """Load some of an hour's decisions. The first with perpetuals fill in its `groups`."""
-        trajectories = await load_trajectories(self._db, keys)
-        envs = await self._loader.load(self._db, trajectories, Window.containing(hour.hour))
+        trajectories = await load_trajectories(self.db, keys)
+        envs = await self.loader.load(self.db, trajectories, Window.containing(hour.hour))
         episodes = [
-            ReplayEpisode(key, env, hour.archetypes[key], hour.hour, self._trained_on, groups)
+            ReplayEpisode(key, env, hour.archetypes[key], hour.hour, self.trained_on, groups)
             for key in keys
             for env in envs[key]
         ]
         if episodes and not groups:
             prices = episodes[0].env.history.prices
-            self._price_moves.add(prices, until=hour.hour)
-            leaders = self._price_moves.groups(list(prices))
+            self.price_moves.add(prices, until=hour.hour)
+            leaders = self.price_moves.groups(list(prices))
             # A ticker with no known moves goes in the group with no name, as the first one does.
             first = min(leaders, default="")
             groups |= {ticker: "" if name == first else name for ticker, name in leaders.items()}
-        return episodes
-
-    def _offers(self, episodes: Sequence[ReplayEpisode]) -> list[_Offer]:
-        """Take the answered decisions, and return the others that could add to the evidence."""
-        offers = []
-        probes: dict[tuple[str, str, bool], StepResult] = {}
-        for episode in episodes:
-            if not episode.env.has_quotes:
-                self.skipped[UNREADABLE_PROMPT] += 1
-                continue
-            steps = _probe_markets(episode, probes)
-            clusters = frozenset(step.cluster for step in steps if step.cluster)
-            answered = self._earlier.answered
-            if answered and prompt_digest(episode.prompt()) in answered:
-                self._take(_Offer(episode, clusters))
-            elif new_clusters := clusters - self._earlier.counted:
-                offers.append(_Offer(episode, frozenset(new_clusters)))
-            elif not steps and episode.env.history.source:  # Only the user's parser knows them.
-                offers.append(_Offer(episode, clusters))
-            elif not clusters:
-                causes = (step.unsettled for step in steps if step.unsettled)
-                self.skipped[next(causes, MissingFact.OUTCOME.value)] += 1
-        return offers
-
-    def _take_best(self, offers: Sequence[_Offer], wanted: int) -> int:
-        """Take, one by one, the decision whose markets have been offered the least so far."""
-        queue = [(-self._worth(offer), index) for index, offer in enumerate(offers)]
-        heapq.heapify(queue)
-        taken = 0
-        while queue and taken < wanted:
-            _, index = heapq.heappop(queue)
-            entry = (-self._worth(offers[index]), index)
-            if queue and entry > queue[0] and len(queue) >= wanted - taken:
-                heapq.heappush(queue, entry)  # Its worth has fallen since it was queued.
-            else:
-                self._take(offers[index])
-                taken += 1
-        return taken
-
-    def _worth(self, offer: _Offer) -> float:
-        return sum(1 / (1 + self.coverage[cluster]) for cluster in sorted(offer.clusters))
-
-    def _take(self, offer: _Offer) -> None:
-        # Or each hour's market rows would all stay in memory, for the few decisions taken from it.
-        self.chosen.append(replace(offer.episode, env=offer.episode.env.cut_down()))
-        self.coverage.update(offer.clusters)
+        return [episode for episode in episodes if self.scope == "decisions" or episode.was_trade]
 
 
-def _probe_markets(
-    episode: ReplayEpisode, probes: dict[tuple[str, str, bool], StepResult]
-) -> list[StepResult]:
-    """Pay a small trade in each market on offer, to learn its cluster or why it has none."""
-    call, steps = episode.env.call, []
+def _probe_markets(episode: ReplayEpisode, probes: _Probes) -> list[tuple[str | None, str | None]]:
+    """Pay a small trade in each market on offer, to learn its name or why it cannot be settled."""
+    call, offered = episode.env.call, []
     for market, is_prediction in sorted(call.markets):
         name = (episode.env.history.source, market, is_prediction)
-        step = probes.get(name)
-        if step is None:
+        found = probes.get(name)
+        if found is None:
             quote = call.board.quote(market, is_prediction)
             side = Side.OPEN_LONG
             if is_prediction:  # Buying the cheaper side cannot push the price past its limit.
                 side = Side.BUY_NO if quote and quote.price > 0.5 else Side.BUY_YES
-            trade = Trade(market, side, max(call.rules.min_stake, 1))
-            step = replace(episode).step(Reply(write_reply(trade, "")))
-            if step.decision.trade:  # A refusal says something of this prompt alone.
-                probes[name] = step
-        steps.append(step)
-    return steps
+            trade = Trade(market, side, max(call.rules.min_stake, call.rules.min_perp_size, 1))
+            found = episode.cluster_of(episode.env.pay(Reply(write_reply(trade, ""))))
+            if found[0]:  # A refusal or a stale quote says something of this prompt alone.
+                probes[name] = found
+        offered.append(found)
+    return offered

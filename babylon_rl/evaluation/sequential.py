@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from statistics import median
 
 from babylon_rl.evaluation.betting import bet_on
+from babylon_rl.evaluation.clusters import Cluster
 from babylon_rl.evaluation.eval_run import EvalRun, Scorecard
-from babylon_rl.evaluation.gate import decide
+from babylon_rl.evaluation.gate import RECORDED, decide
 from babylon_rl.evaluation.reward_gains import RewardFunction, RewardGains
 from babylon_rl.evaluation.runner import EvalSet, Player, baseline
 from babylon_rl.evaluation.statistics import estimate
 from babylon_rl.settings import GateSettings
-from babylon_rl.store.eval_results import PlayerStanding, TrialState
+from babylon_rl.store.eval_results import BettingRecord, PlayerStanding, TrialState
 from babylon_rl.store.versions import Verdict
 
 _TIMED_REPLIES = 3
@@ -22,9 +23,10 @@ class Trial:
     """Plays a candidate against the incumbent, and keeps `state` up to date for the gate.
 
     `players` has a `candidate`, the `base` model, and an `incumbent` if one of our models is live.
-    Until then the incumbent is the base model, or in replay the agents' recorded replies. `state`
-    may come from an earlier run, whose tests then go on with the clusters that they have not seen.
-    With `reward`, the candidate is tested on that in place of growth.
+    Until then the incumbent is the base model, or in replay the agents' recorded replies. Those
+    stay a rival afterwards, since they are what the agents really ran. `state` may come from an
+    earlier run, whose tests then go on with the clusters that they have not seen. With `reward`,
+    the candidate is tested on that in place of growth.
     """
 
     def __init__(
@@ -36,13 +38,17 @@ class Trial:
     ) -> None:
         others = dict(players)
         contestants = {"candidate": others.pop("candidate")}
-        self._logged = "scripted"
+        self._tests = {"incumbent": state.over_incumbent}
+        """The record of the test against each rival."""
         if "incumbent" in others:
             contestants["incumbent"] = others.pop("incumbent")
+            if evidence.is_replay:
+                contestants["scripted"] = baseline("scripted")
+                state.over_recorded = state.over_recorded or BettingRecord()
+                self._tests["scripted"] = state.over_recorded
         elif evidence.is_replay:
             contestants["incumbent"] = baseline("scripted")
-            state.incumbent_name = "the recorded replies"
-            self._logged = "incumbent"
+            state.incumbent_name = RECORDED
         else:
             contestants["incumbent"] = others.pop("base")
             state.incumbent_name = "the base model"
@@ -50,8 +56,12 @@ class Trial:
         state.measure = "reward" if reward else "growth"
         state.reply_seconds = None
         self.state = state
-        self.run = EvalRun(evidence, contestants, others)
-        self._reward_gains = RewardGains(self.run, reward) if reward else None
+        self.run = EvalRun(evidence, contestants, others, state.risk_aversion)
+        self._reward_gains = {
+            rival: RewardGains(self.run, reward, rival) for rival in self._tests if reward
+        }
+        self._logged = "scripted" if "scripted" in contestants else "incumbent"
+        self._closed: list[Cluster] = []
         self._counted = set(state.counted)
         self._archetype_gains = defaultdict[str, list[float]](list)
 
@@ -81,36 +91,44 @@ class Trial:
                 break
 
     def _update_tests(self) -> None:
-        run, state, reward_gains = self.run, self.state, self._reward_gains
-        if reward_gains:
-            reward_gains.catch_up()
+        run, state = self.run, self.state
+        hours = {
+            hour for gains in self._reward_gains.values() for hour in gains.take_closed_hours()
+        }
         for cluster in run.take_closed_clusters():
+            self._closed.append(cluster)
             self._note_archetypes(cluster)
-            if self._is_new(cluster):
+            if new := self._count(cluster):
                 state.clusters += 1
-                bet_on(state.over_nothing, run.cards["candidate"].accounts.growth_in(cluster))
-                if reward_gains:
-                    bet_on(state.over_incumbent, reward_gains.gain_in(cluster))
-                else:
-                    bet_on(state.over_incumbent, run.gain_in(cluster, "candidate", "incumbent"))
-        if reward_gains:
-            for hour in filter(self._is_new, reward_gains.take_closed_hours()):
-                bet_on(state.over_incumbent, reward_gains.gain_in(hour))
+                bet_on(state.over_nothing, run.gain_in(new, "candidate"))
+                self._bet_against_rivals(new)
+        for hour in sorted(hours):
+            self._bet_against_rivals(self._count((hour,)))
 
-    def _is_new(self, cluster: str) -> bool:
-        """Note a cluster as counted, and tell whether it had not been before."""
-        if cluster in self._counted:
-            return False
-        self._counted.add(cluster)
-        self.state.counted.append(cluster)
-        return True
+    def _count(self, cluster: Cluster) -> Cluster:
+        """Note a cluster's markets as counted, and return those that had not been before."""
+        new = tuple(market for market in cluster if market not in self._counted)
+        self._counted.update(new)
+        self.state.counted += new
+        return new
 
-    def _note_archetypes(self, cluster: str) -> None:
-        ours = self.run.cards["candidate"].accounts.growth_by_archetype(cluster)
-        theirs = self.run.cards["incumbent"].accounts.growth_by_archetype(cluster)
-        for archetype in sorted({*ours, *theirs}):
-            gain = ours.get(archetype, 0) - theirs.get(archetype, 0)
-            self._archetype_gains[archetype].append(gain)
+    def _bet_against_rivals(self, cluster: Cluster) -> None:
+        for rival, record in self._tests.items():
+            if self._reward_gains:
+                bet_on(record, self._reward_gains[rival].gain_in(cluster))
+            else:
+                bet_on(record, self.run.gain_in(cluster, "candidate", rival))
+
+    def _note_archetypes(self, cluster: Cluster) -> None:
+        gains = defaultdict[str, float](float)
+        for market in cluster:
+            for name, sign in (("candidate", 1), ("incumbent", -1)):
+                accounts = self.run.cards[name].settle(market)
+                for archetype, growth in accounts.growth_by_archetype(market).items():
+                    gains[archetype] += sign * growth
+            self.run.cards[self._logged].settle(market)
+        for archetype in sorted(gains):
+            self._archetype_gains[archetype].append(gains[archetype])
 
     def _update_guards(self) -> None:
         run, state, evidence = self.run, self.state, self.run.evidence
@@ -119,8 +137,10 @@ class Trial:
         state.candidate = _standing(run.cards["candidate"])
         state.incumbent = _standing(run.cards["incumbent"])
         if evidence.is_replay:
-            state.logged = run.catch_up(self._logged).conduct
-            state.hours = len({when.timestamp() // 3600 for when in evidence.times[: run.played]})
+            state.recorded = _standing(run.cards[self._logged])
+            hours = {int(when.timestamp() // 3600) for when in evidence.times[: run.played]}
+            state.hours += sum(hour > state.last_hour for hour in hours)
+            state.last_hour = max(state.last_hour, *hours)
         gains = dict(self._archetype_gains)
         if self._reward_gains:  # No test is on growth then, so the whole of it is guarded too.
             gains["all"] = [gain for archetype in gains.values() for gain in archetype]
@@ -135,9 +155,9 @@ class Trial:
         sample = run.catch_up("base", rounds=1).conduct
         if 2 * (sample.cut_off + sample.malformed) > sample.decisions:
             return
-        cards = [run.catch_up("base"), run.cards["candidate"]]
-        clusters = sorted({step.cluster for card in cards for step in card.steps if step.cluster})
-        gains = [run.gain_in(cluster, "candidate", "base").result for cluster in clusters]
+        shared = {market for name in run.contestants for market in run.cards[name].places}
+        its_own = [(market,) for market in run.catch_up("base").places if market not in shared]
+        gains = [run.gain_in(one, "candidate", "base").result for one in self._closed + its_own]
         self.state.over_base = estimate(gains)
 
     def _time_candidate(self, player: Player) -> None:

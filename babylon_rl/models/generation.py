@@ -3,10 +3,12 @@
 Axes: T tokens of a pass, V the vocabulary.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
+from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -159,10 +161,11 @@ def answer(
     Passing the same `drafter` again lets these replies speed up the model's later ones.
     """
     encoded = {prompt: tuple(chat.encode_prompt(prompt)) for prompt in set(prompts)}
-    keys = [
-        (encoded[prompt], number if sampling.temperature else 0)
-        for number, prompt in enumerate(prompts)
-    ]
+    keys, repeats = [], Counter[Prompt]()
+    for prompt in prompts:
+        # Numbered by its text and not by its place, so that its seed is the same in any batch.
+        keys.append((encoded[prompt], crc32(ascii(prompt).encode()) + repeats[prompt]))
+        repeats[prompt] += bool(sampling.temperature)
     completions = {
         (tokens, number): Completion(tokens, for_reply(sampling, number))
         for tokens, number in sorted(set(keys))  # Sorted, so that like prompts share a batch.

@@ -9,7 +9,6 @@ from pathlib import Path
 from babylon_rl.ingestion.archive import prune_archives
 from babylon_rl.ingestion.markets.changes import first_time_needed
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.pipeline.lifecycle import stop_collecting
 from babylon_rl.release.stored_models import forget_model
 from babylon_rl.settings import Settings
 from babylon_rl.store.archives import archive_storage
@@ -17,6 +16,7 @@ from babylon_rl.store.database import Store
 from babylon_rl.store.disk import prune_trajectories
 from babylon_rl.store.market_pruning import prune_market_rows
 from babylon_rl.store.runs import delete_ended_runs
+from babylon_rl.store.states import VersionState
 from babylon_rl.store.versions import failed_versions, get_version
 from babylon_rl.training.job import job_folders
 
@@ -52,14 +52,18 @@ async def prune(store: Store, settings: Settings) -> dict[str, int]:
 
 
 async def _prune_adapters(store: Store, settings: Settings) -> int:
-    """This machine's copy goes last, so that a pruning that was cut short is taken up again."""
+    """Remove the adapters that failed. One on trial is spared, since a trial ends by itself.
+
+    This machine's copy goes last, so that a pruning that was cut short is taken up again.
+    """
     here = [f"models/{path.name}" for path in store.home.glob("models/*")]
-    found = await failed_versions(store, _ago(settings.retention.adapter_days), here)
-    reason = "It had not passed within retention.adapter_days, so its adapter was pruned."
-    for version in found:
-        await stop_collecting(store, version, reason)
-        await forget_model(settings, await get_version(store, version))
-    return len(found)
+    pruned = 0
+    for version in await failed_versions(store, _ago(settings.retention.adapter_days), here):
+        model = await get_version(store, version)
+        if model.state is not VersionState.COLLECTING:
+            await forget_model(settings, model)
+            pruned += 1
+    return pruned
 
 
 def _remove_older(paths: Iterable[Path], days: float) -> int:

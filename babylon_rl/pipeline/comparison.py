@@ -120,7 +120,8 @@ async def _compare(
 
     def play_all() -> EvalResult:
         with open_model_pool(settings) as pool:
-            run = EvalRun(evidence, {side: pool.player(model) for side, model in models.items()})
+            players = {side: model.as_served(pool.player(model)) for side, model in models.items()}
+            run = EvalRun(evidence, players, risk_aversion=settings.training.risk_aversion)
             while not run.is_over:
                 run.play_round()
         result = build_result(run, first, rival)

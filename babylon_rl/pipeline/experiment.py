@@ -184,12 +184,14 @@ def _train_and_compare(
             variants[name] = Variant(name=name, error=str(error))
             continue
         variants[name] = Variant(name=name, steps=metrics["steps"], seconds=metrics["seconds"])
-        models[name] = Model(job.settings.training.base_model, folder / str(number) / "adapter")
+        adapter = folder / str(number) / "adapter"
+        models[name] = Model(job.settings.training.base_model, adapter, settings.serve.new_scope)
     if not models:
         return list(variants.values()), 0
 
     with open_model_pool(settings) as pool:
-        run = EvalRun(evidence, {name: pool.player(model) for name, model in models.items()})
+        players = {name: model.as_served(pool.player(model)) for name, model in models.items()}
+        run = EvalRun(evidence, players, risk_aversion=settings.training.risk_aversion)
         while not run.is_over:
             run.play_round()
     first, *others = models

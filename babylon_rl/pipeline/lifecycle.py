@@ -92,16 +92,13 @@ async def record_lost_adapters(store: Store) -> None:
                     await move(db, model.version, VersionState.LOST, reason)
 
 
-async def stop_collecting(store: Store, version: str, reason: str) -> None:
-    """End a version's wait for evidence, if it is still waiting."""
-    async with store.write() as db:
-        if (await read_standing(db, version)).state is VersionState.COLLECTING:
-            await move(db, version, VersionState.INCONCLUSIVE, reason)
-
-
 async def _limit_collecting(db: Connection, archetype: str) -> None:
-    """Keep the oldest, which has the most evidence, and the newest. Each costs a trial an hour."""
-    collecting = await read_standings(db, archetype, {VersionState.COLLECTING})
-    for standing in collecting[1:-1]:
-        reason = f"{collecting[-1].version} took its place in the wait for evidence."
-        await move(db, standing.version, VersionState.SUPERSEDED, reason)
+    """Keep the newest, and the most promising of the others. Each costs a trial an hour."""
+    *older, _ = await read_standings(db, archetype, {VersionState.COLLECTING})
+    for standing in older:
+        best = max(older, key=lambda other: other.promise or 0)
+        if standing is not best:
+            reason = (
+                f"{best.version} is more promising, and took its place in the wait for evidence."
+            )
+            await move(db, standing.version, VersionState.SUPERSEDED, reason)

@@ -1,7 +1,6 @@
 """A candidate's trial: it and the incumbent face the same evidence until the gate can rule."""
 
 import asyncio
-import math
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 
 from babylon_rl.errors import ModelError, RegistryError
 from babylon_rl.evaluation.causes import unreadable_layout
-from babylon_rl.evaluation.gate import decide
+from babylon_rl.evaluation.gate import decide, promise
 from babylon_rl.evaluation.players import Model, open_model_pool
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.evaluation.reward_gains import RewardFunction
@@ -17,7 +16,7 @@ from babylon_rl.evaluation.runner import EvalSet
 from babylon_rl.evaluation.selection import EarlierRuns
 from babylon_rl.evaluation.sequential import Trial
 from babylon_rl.evaluation.stored_replies import remembering
-from babylon_rl.pipeline.evidence import gather_evidence
+from babylon_rl.pipeline.evidence import gather_evidence, logs_to_replay
 from babylon_rl.pipeline.holdout import choose_evidence
 from babylon_rl.pipeline.lifecycle import record_trial, record_trial_failure, record_verdict
 from babylon_rl.pipeline.tracking import send_verdict
@@ -43,7 +42,9 @@ from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_v
 _KEPT_WITH_THE_VERSION = {"evidence", "unit", "summary", "gain", "warnings"}
 _REPLIES_KEPT_FOR = timedelta(days=30)
 _WORTH_ANOTHER_RUN = 0.1
-"""An open trial goes on once its markets have grown by this share."""
+"""An open trial goes on once its logs have grown by this share."""
+_REVISION = 1
+"""Raise it when gains are paid or clustered differently, and open trials start again."""
 
 
 async def benchmark(
@@ -66,21 +67,28 @@ async def benchmark(
 
     tried = await _versions_tried(store, candidate, live)
     state = earlier if earlier and _is_open(candidate, earlier) else None
-    evidence = None
-    if state:
-        evidence = await _gather(store, settings, tried, version, state)
-    if stored and state and evidence and evidence.is_replay:
+    choice = await choose_evidence(store, settings, tried)
+    if stored and state and choice.kind == "replay":
         evaluation_id = stored["evaluation"]
     else:
         names = [version, live or "base"]
         opened = await open_evaluation(store, "gate", names, settings.gate, candidate.archetype)
-        evaluation_id, state, evidence = opened.id, TrialState(alpha=opened.level), None
+        evaluation_id = opened.id
+        state = TrialState(
+            alpha=opened.level,
+            revision=_REVISION,
+            risk_aversion=settings.training.risk_aversion,
+            scope=candidate.scope,
+        )
     try:
         for model in tried:
             await in_thread(fetch_adapter, model, settings)
-        if evidence is None:
-            evidence = await _gather(store, settings, tried, f"{version}/{evaluation_id}", state)
-        result = await _play(store, settings, tried, evidence, state)
+        if choice.kind == "replay":
+            state.logs = await logs_to_replay(store, tried)
+        answered = await load_replies(store, Model.of(candidate).reply_key(settings.benchmark))
+        done = EarlierRuns(answered, set(state.counted))
+        evidence = await gather_evidence(store, settings, tried, f"{version}/{evaluation_id}", done)
+        result, got_further = await _play(store, settings, tried, evidence, state)
     except BaseException as error:
         await abandon_evaluation(store, evaluation_id)
         if isinstance(error, ModelError | RegistryError):  # Or it would hold up every later run.
@@ -89,11 +97,11 @@ async def benchmark(
     await save_result(store, evaluation_id, result)
     summary = result.model_dump(mode="json", include=_KEPT_WITH_THE_VERSION) | {
         "evaluation": evaluation_id,
-        "evidence_reason": (await choose_evidence(store, settings, tried)).reason,
+        "evidence_reason": choice.reason,
         "incumbent_version": live,
         "judge_only": settings.gate.judge_only,
-        "available": evidence.available,
-        "replayed_until": _replayed_until(evidence),
+        "has_backlog": got_further and evidence.complete_until is not None,
+        "promise": promise(state),
         "lacking": max(0, settings.gate.min_clusters - state.clusters),
     }
     await record_trial(store, version, summary)
@@ -118,7 +126,7 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
         ruling.verdict,
         reason,
         judge_only=stored["judge_only"] or settings.gate.judge_only,
-        awaits_evidence=stored["evidence"] == "replay",
+        awaits_evidence=ruling.awaits_evidence,
     )
     is_collecting = (await get_version(store, version)).state is VersionState.COLLECTING
     if is_collecting and settings.deploy.strategy == "shadow":
@@ -130,8 +138,8 @@ async def gate(store: Store, settings: Settings, version: str) -> tuple[Verdict,
 async def version_with_new_evidence(store: Store, settings: Settings) -> str | None:
     """Return a version that is collecting evidence, if another run would add enough to it.
 
-    That is so when enough new markets have resolved, and while a backlog of decisions is being
-    worked through. A backlog may bring no new markets, but it completes those that are there.
+    That is so when enough new logs or results have come, while a backlog of decisions is being
+    worked through, and when its trial must start again. Hours that were pruned take nothing away.
     """
     training = settings.training
     live = await live_version(store, training.archetype)
@@ -144,29 +152,25 @@ async def version_with_new_evidence(store: Store, settings: Settings) -> str | N
         stored = model.benchmark
         if not (stored and model.has_adapter):
             continue
-        tried = await _versions_tried(store, model, live)
         state = await _earlier_trial(store, model, live)
-        evidence = await _gather(store, settings, tried, model.version, state)
-        more = max(1, stored["lacking"], math.ceil(_WORTH_ANOTHER_RUN * stored["available"]))
-        has_backlog = _replayed_until(evidence) != stored.get("replayed_until")
-        if has_backlog or evidence.available >= stored["available"] + more:
+        if state is None or stored.get("has_backlog"):
+            return model.version
+        logs = await logs_to_replay(store, await _versions_tried(store, model, live))
+        new = sum(max(amount - state.logs.get(hour, 0), 0) for hour, amount in logs.items())
+        if new > _WORTH_ANOTHER_RUN * sum(state.logs.values()):
             return model.version
     return None
-
-
-def _replayed_until(evidence: EvalSet) -> str | None:
-    """Return the hour at which `benchmark.replay_decisions` ran out, or None if it did not."""
-    return evidence.complete_until.isoformat() if evidence.complete_until else None
 
 
 async def _earlier_trial(
     store: Store, candidate: ModelVersion, live: str | None
 ) -> TrialState | None:
-    """Return the state of the candidate's last trial, if that was against the model now live."""
+    """Return the state of the candidate's last trial, if a trial now would be the same one."""
     stored = candidate.benchmark
     if not stored or stored["incumbent_version"] != live:
         return None
-    return (await evaluation_result(store, stored["evaluation"])).trial
+    state = (await evaluation_result(store, stored["evaluation"])).trial
+    return state if state and state.revision == _REVISION else None
 
 
 def _is_open(candidate: ModelVersion, state: TrialState) -> bool:
@@ -181,37 +185,29 @@ async def _versions_tried(
     return [candidate, await get_version(store, live)] if live else [candidate]
 
 
-async def _gather(
-    store: Store,
-    settings: Settings,
-    tried: Sequence[ModelVersion],
-    seed: str,
-    state: TrialState | None,
-) -> EvalSet:
-    answered = await load_replies(store, Model.of(tried[0]).reply_key(settings.benchmark))
-    earlier = EarlierRuns(answered, set(state.counted) if state else set())
-    return await gather_evidence(store, settings, tried, seed, earlier)
-
-
 async def _play(
     store: Store,
     settings: Settings,
     tried: Sequence[ModelVersion],
     evidence: EvalSet,
     state: TrialState,
-) -> EvalResult:
-    """Run the trial in a thread. In replay, each batch of new replies is stored as it comes."""
+) -> tuple[EvalResult, bool]:
+    """Run the trial in a thread, and return its result and whether the candidate said anything new.
+
+    In replay, each batch of new replies is stored as it comes.
+    """
     models = dict(zip(("candidate", "incumbent"), map(Model.of, tried), strict=False))
-    models["base"] = Model(tried[0].base_model)
+    models["base"] = Model(tried[0].base_model, scope=tried[0].scope)
     keys = {}
     if evidence.is_replay:
         keys = {name: model.reply_key(settings.benchmark) for name, model in models.items()}
     stored = {name: await load_replies(store, key) for name, key in keys.items()}
     await forget_replies(store, before=datetime.now(UTC) - _REPLIES_KEPT_FOR)
-    loop = asyncio.get_running_loop()
+    loop, saved = asyncio.get_running_loop(), set[str]()
 
     def save(replies: list[StoredReply]) -> None:
         asyncio.run_coroutine_threadsafe(save_replies(store, replies), loop).result()
+        saved.update(reply.model for reply in replies)
 
     def run() -> EvalResult:
         with open_model_pool(settings) as pool:
@@ -219,13 +215,14 @@ async def _play(
             timed = players["candidate"]
             for name, key in keys.items():
                 players[name] = remembering(players[name], key, stored[name], save)
-            trial = Trial(evidence, players, state, _archetype_reward(tried[0], settings))
+            served = {name: model.as_served(players[name]) for name, model in models.items()}
+            trial = Trial(evidence, served, state, _archetype_reward(tried[0], settings))
             trial.play(settings.gate, timed)
             return build_result(trial.run, "candidate", "incumbent")
 
     result = await in_thread(run)
     result.trial = state
-    return result
+    return result, keys.get("candidate") in saved
 
 
 def _archetype_reward(candidate: ModelVersion, settings: Settings) -> RewardFunction | None:

@@ -61,9 +61,9 @@ class GateSettings(Section):
     """These say what a candidate must show to earn [a passing verdict](gate.md#the-verdict)."""
 
     daily_error_rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """The greatest chance, over a day's tests, of passing a model that is no better."""
+    """The greatest chance, over a day and all archetypes, of passing a model that is no better."""
     tests_per_day: PositiveInt = 24
-    """The number of tests that share the day's error rate."""
+    """The number of tests for each archetype that share the day's error rate."""
     min_clusters: Annotated[int, Field(ge=2)] = 30
     """A verdict needs this many independent markets, episodes or snapshots."""
     stop_early: bool = True
@@ -78,7 +78,8 @@ class GateSettings(Section):
     """A candidate fails if the game would refuse more than this share of its replies, and more than
     of the incumbent's."""
     max_action_shift: Share = 0.4
-    """A candidate fails if its share of social actions differs from the logs' by more than this."""
+    """A version that answers whole decisions fails if it and the logs differ in how often they
+    take a social action or end a tick, by more than this share of the higher rate. 1 allows all."""
     max_extra_unsettled: Share = 0.25
     """A candidate waits while the share of its trades that cannot be settled exceeds the logs' by
     more than this."""

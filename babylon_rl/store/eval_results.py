@@ -3,10 +3,12 @@
 Every field that was added after the first release has a default, so older results still open.
 """
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from babylon_rl.settings.serve import Scope
 from babylon_rl.store.versions import Verdict
 
 
@@ -106,7 +108,8 @@ class Conduct(BaseModel):
     refused: int = 0
     trades: int = 0
     unsettled: int = 0
-    social: int = 0
+    actions: dict[str, int] = {}
+    """The number of readable replies by the name of their action."""
     could_end_tick: int = 0
     """Readable replies to prompts that showed an earlier action in the same tick."""
     ends_tick: int = 0
@@ -132,23 +135,33 @@ class TrialState(BaseModel):
 
     alpha: float
     """The share of the day's error budget that the trial holds."""
+    revision: int = 0
+    """That of the way in which its gains were paid. Those of two revisions cannot be added up."""
+    risk_aversion: float = 1.0
+    scope: Scope = "decisions"
     unit: str = "market"
     incumbent_name: str = "the live model"
     measure: Literal["growth", "reward"] = "growth"
     is_final: bool = False
     """Whether no more evidence can come."""
     counted: list[str] = []
-    """The clusters that the tests have seen, in order. None is ever counted twice."""
+    """The markets or episodes that the tests have seen, in order. None is ever counted twice."""
     clusters: int = 0
-    """How many of those are episodes, or markets in which either model traded."""
+    """The number of clusters that they made."""
     hours: int = 0
     """The number of hours of logs that were replayed."""
+    last_hour: int = 0
+    """The newest of them, counted from 1970."""
+    logs: dict[datetime, int] = {}
+    """How much there was to replay in each hour, to tell cheaply when there is more."""
     over_incumbent: BettingRecord = BettingRecord()
+    over_recorded: BettingRecord | None = None
+    """In replay, where the incumbent is a version and not the recorded replies themselves."""
     over_nothing: BettingRecord = BettingRecord()
     candidate: PlayerStanding = PlayerStanding()
     incumbent: PlayerStanding = PlayerStanding()
-    logged: Conduct | None = None
-    """In replay, the conduct of the recorded replies."""
+    recorded: PlayerStanding | None = None
+    """In replay, how the recorded replies stand."""
     by_archetype: dict[str, Estimate] = {}
     """The gain in growth over the incumbent, for each archetype that is guarded."""
     over_base: Estimate | None = None
@@ -172,6 +185,8 @@ class GateRuling(BaseModel):
     cause: GateCheck
     checks: list[GateCheck]
     hours_to_verdict: float | None = None
+    awaits_evidence: bool = False
+    """Whether more logs could still promote it."""
 
     @property
     def reason(self) -> str:

@@ -1,6 +1,6 @@
 """Every benchmark, A/B test and trial, and the share of the error budget that each one holds."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from pydantic import BaseModel
 from sqlalchemy import func, insert, select, update
@@ -37,17 +37,20 @@ async def open_evaluation(
 ) -> Evaluation:
     """Record the start of an evaluation.
 
-    With `gate` it is a trial, and takes its alpha from the archetype's budget for the UTC day. A
-    trial of the same models that was killed today before it had a result is taken up instead, so
-    that a crash costs no budget and does not change the evidence.
+    With `gate` it is a trial, and takes its alpha from the UTC day's one budget. So that none runs
+    dry, it is split among the archetypes that have had trials since yesterday. A trial of the same
+    models that was killed today before it had a result is taken up instead, so that a crash costs
+    no budget and does not change the evidence.
     """
     midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     is_candidate = versions.c.version == evaluations.c.models[0].as_string()
-    spender = select(versions.c.archetype).where(is_candidate).scalar_subquery()
+    lately_tried = (
+        select(versions.c.archetype)
+        .join_from(evaluations, versions, is_candidate)
+        .where(evaluations.c.created_at >= midnight - timedelta(days=1), evaluations.c.kind == kind)
+    )
     spent_today = select(func.sum(evaluations.c.level)).where(
-        evaluations.c.created_at >= midnight,
-        evaluations.c.kind == kind,
-        func.coalesce(spender, DEFAULT_ARCHETYPE) == archetype,
+        evaluations.c.created_at >= midnight, evaluations.c.kind == kind
     )
     unfinished = select(*_LINE).where(
         evaluations.c.created_at >= midnight,
@@ -63,7 +66,8 @@ async def open_evaluation(
         if gate:
             left = gate.daily_error_rate - (await db.scalar(spent_today) or 0)
             if left > _ROUNDING:
-                alpha = min(gate.daily_error_rate / gate.tests_per_day, left)
+                archetypes = len({archetype, *await db.scalars(lately_tried)})
+                alpha = min(gate.daily_error_rate / gate.tests_per_day / archetypes, left)
         statement = insert(evaluations).values(kind=kind, models=models, level=alpha)
         row = (await db.execute(statement.returning(*_LINE))).one()
     return Evaluation(**row._asdict())

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 from sqlalchemy import delete, func, select
 
+from babylon_rl.game.scope import TEMPERATURE
 from babylon_rl.settings import BenchmarkSettings
+from babylon_rl.settings.serve import Scope
 from babylon_rl.store.database import Store
 from babylon_rl.store.tables import calls, replies
 from babylon_rl.store.upsert import upsert
@@ -16,7 +18,7 @@ class StoredReply(BaseModel):
     """One model's reply to one prompt."""
 
     model: str
-    """The model's weights and its limit on a reply's length."""
+    """The model's weights, its limit on a reply's length, and its temperature."""
     prompt: str
     """A digest of the prompt."""
     text: str
@@ -27,9 +29,10 @@ class StoredReply(BaseModel):
     """For a shadow's reply, the digest of the real call, which leads to the trajectory."""
 
 
-def reply_key(weights: str, settings: BenchmarkSettings) -> str:
+def reply_key(weights: str, settings: BenchmarkSettings, scope: Scope = "trades") -> str:
     """Return the `model` of the replies that these weights give under these settings."""
-    return f"{weights}/{settings.reply_tokens}"
+    key = f"{weights}/{settings.reply_tokens}"
+    return f"{key}/{TEMPERATURE[scope]}" if TEMPERATURE[scope] else key
 
 
 async def save_replies(store: Store, new: Iterable[StoredReply]) -> None:

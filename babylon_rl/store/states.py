@@ -90,6 +90,8 @@ class Standing(BaseModel):
     state_reason: str
     incumbent: str | None
     """The version that was live at its latest trial."""
+    promise: float | None = None
+    """How promising that trial was."""
 
 
 class Transition(BaseModel):
@@ -102,7 +104,8 @@ class Transition(BaseModel):
 
 
 _STANDINGS = select(
-    *versions.c["version", "parent", "archetype", "batch_id", "state", "state_reason", "incumbent"]
+    *versions.c["version", "parent", "archetype", "batch_id", "state", "state_reason", "incumbent"],
+    versions.c.benchmark["promise"].as_float().label("promise"),
 ).order_by(versions.c.batch_id)
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence, Set
 from datetime import datetime
-from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
 from sqlalchemy import literal_column, select, update
 
 from babylon_rl.store.database import Connection, Store, pages
-from babylon_rl.store.hour_totals import SCORED, current_totals
+from babylon_rl.store.hour_totals import SCORED, current_totals, total
 from babylon_rl.store.scores import DropReason
 from babylon_rl.store.tables import (
     batch_members,
@@ -35,6 +34,7 @@ class UnseenHour(BaseModel):
     hour: datetime
     archetypes: dict[str, str]
     """Each trajectory's archetype by its key. The order of the keys is as good as random."""
+    agents: set[str]
 
 
 async def seen_in_training(db: Connection, names: Sequence[str]) -> SeenInTraining:
@@ -95,7 +95,7 @@ async def unseen_hours(
 ) -> list[UnseenHour]:
     """List the evaluation rows and all trajectories after an hour, by hour and oldest first."""
     hour = trajectories.c.hour
-    rows = select(*trajectories.c["key", "hour", "archetype"]).where(hour.is_not(None))
+    rows = select(*trajectories.c["key", "hour", "archetype", "agent_id"]).where(hour.is_not(None))
     if archetype:
         rows = rows.where(trajectories.c.archetype == archetype)
     later = rows.where(trajectories.c.trainable)
@@ -107,13 +107,27 @@ async def unseen_hours(
         for row in await db.execute(query)
     ]
     broken = await _not_replayable(db, {row.hour for row in found})
-    found.sort(key=lambda row: (row.hour, row.key))
-    return [
-        UnseenHour(hour=start, archetypes={row.key: row.archetype for row in rows})
-        for start, rows in groupby(
-            (row for row in found if row.key not in broken), lambda row: row.hour
-        )
-    ]
+    hours: dict[datetime, UnseenHour] = {}
+    for row in sorted(found, key=lambda row: (row.hour, row.key)):
+        if row.hour not in hours:
+            hours[row.hour] = UnseenHour(hour=row.hour, archetypes={}, agents=set())
+        hours[row.hour].agents.add(row.agent_id)
+        if row.key not in broken:
+            hours[row.hour].archetypes[row.key] = row.archetype
+    return list(hours.values())
+
+
+async def unseen_amounts(
+    db: Connection, after: datetime | None, archetype: str | None
+) -> dict[datetime, int]:
+    """Measure those hours without reading them, by their trajectories and their settled trades."""
+    totals = (await current_totals(db)).c
+    query = select(totals.hour, total(totals.trajectories + totals.settled)).group_by(totals.hour)
+    if after:
+        query = query.where((totals.hour > after) | (totals.for_evaluation > 0))
+    if archetype:
+        query = query.where(totals.archetype == archetype)
+    return {hour: amount for hour, amount in await db.execute(query) if hour}
 
 
 async def _not_replayable(db: Connection, hours: Set[datetime]) -> set[str]:

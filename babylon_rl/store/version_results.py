@@ -54,7 +54,9 @@ class TrialSummary(TypedDict, total=False):
     """The fields of the `Interval` of its gain over the incumbent."""
     warnings: list[str]
     judge_only: bool
-    available: int
-    """How many clusters of evidence there were."""
+    has_backlog: bool
+    """Whether it left logs for the next run."""
+    promise: float
+    """The logarithm of the evidence that it will pass. The most promising trial keeps its place."""
     lacking: int
-    """How many more the gate needs before it can rule."""
+    """How many more clusters the gate needs before it can rule."""

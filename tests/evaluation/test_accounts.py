@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from babylon_rl.evaluation.accounts import Accounts
-from babylon_rl.evaluation.perpetuals import PriceMoves
+from babylon_rl.evaluation.clusters import PriceMoves
 from babylon_rl.evaluation.runner import StepResult
 
 START = datetime(2026, 1, 1, tzinfo=UTC)

@@ -1,14 +1,14 @@
 """The gate on replay of the live-shaped simulator's logs, with rules for models."""
 
 import asyncio
-import json
 import re
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import pytest
 
+from babylon_rl.evaluation import selection
 from babylon_rl.evaluation.gate import decide
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.evaluation.runner import baseline, play
@@ -52,7 +52,7 @@ def evidence(tmp_path_factory):
 
 def try_out(evidence, candidate, gate=GATE, state=None, **others):
     players = {"candidate": candidate, "base": baseline("nothing"), **others}
-    trial = Trial(evidence, players, state or TrialState(alpha=0.05 / 24))
+    trial = Trial(evidence, players, state or TrialState(alpha=0.05 / 24, scope="trades"))
     trial.play(gate)
     return trial, decide(trial.state, gate)
 
@@ -156,30 +156,6 @@ def test_a_winner_waits_while_many_of_its_trades_cannot_be_settled(evidence):
     assert (ruling.verdict, ruling.cause.name) == ("inconclusive", "Trades that can be settled")
 
 
-def test_a_winner_that_never_ends_a_tick_is_not_promoted(evidence):
-    def endless(episodes):
-        like = {"action": "LIKE", "parameters": {"postId": "1"}}
-        replies = [json.loads(reply.text) for reply in headline_follower(episodes)]
-        chosen = [reply if reply["action"] == "TRADE" else like for reply in replies]
-        return [Reply(json.dumps(reply | {"isFinish": True})) for reply in chosen]
-
-    def later_in_its_tick(case):
-        episode = case()
-        call = episode.env.call
-        user = f"**Actions Completed This Tick**: 1\n{call.prompt.user}"
-        call = replace(call, prompt=replace(call.prompt, user=user))
-        return replace(episode, env=replace(episode.env, call=call))
-
-    cases = [partial(later_in_its_tick, case) for case in evidence.cases]
-    _, ruling = try_out(replace(evidence, cases=cases), endless)
-    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Ends its ticks")
-
-
-def test_a_winner_that_drops_the_social_actions_is_rejected_where_they_matter(evidence):
-    _, ruling = try_out(evidence, headline_follower, GateSettings(max_action_shift=0.05))
-    assert (ruling.verdict, ruling.cause.name) == ("rejected", "Mix of actions")
-
-
 def test_a_base_model_that_cannot_write_a_reply_is_asked_only_a_few_times(evidence):
     trial, ruling = try_out(evidence, headline_follower, base=always(Reply("Well,")))
     summary = build_result(trial.run, "candidate", "incumbent").summary
@@ -227,13 +203,19 @@ def test_a_market_that_was_trained_on_pays_nothing(evidence):
     assert (step.unsettled, step.cluster, step.pnl) == ("trained_on", None, 0)
 
 
-def test_few_decisions_are_spent_where_they_add_markets(tmp_path):
-    options = LiveOptions.headlines(hours=1, decisions=150, end=END, open_markets=20, market_minutes=(9, 15))
-    chosen = evidence_of(tmp_path, options, evidence="replay", replay_decisions=15)
-    everything = evidence_of(tmp_path, options, evidence="replay")
-    assert len(chosen.cases) == 15
-    assert chosen.available >= 42  # Of 45 if no two offered the same market.
-    assert everything.available < 3 * len(everything.cases) / 2
+def test_a_busy_hour_is_sampled_and_the_sample_stands_for_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "_FEWEST_FOR_AN_HOUR", 30)
+    options = LiveOptions.headlines(hours=2, decisions=300, end=END, market_minutes=(9, 15))
+    chosen = evidence_of(tmp_path, options, evidence="replay", replay_decisions=60)
+    samples = [case().sample for case in chosen.cases]
+    assert (chosen.complete_until, len(samples)) == (None, pytest.approx(60, abs=5))
+    assert sum(sample.weight for sample in samples) == pytest.approx(300, rel=0.2)
+    markets = chosen.cases[0]().env.history.markets
+    agents = sum(samples[0].agents_pools[name].losing_deposits for name in markets)
+    assert 0 < agents < sum(record.pool.losing_deposits for record in markets.values()) / 5
+
+    short = evidence_of(tmp_path, options, evidence="replay", replay_decisions=40)
+    assert (len(short.cases), short.complete_until) == (40, END - timedelta(hours=1))
 
 
 def test_perpetuals_that_move_apart_are_separate_clusters(tmp_path):
@@ -244,7 +226,7 @@ def test_perpetuals_that_move_apart_are_separate_clusters(tmp_path):
         tickers = [
             quote.market for quote in case().env.call.board.quotes if not quote.is_prediction
         ]
-        steps = [play(always(trade_reply(name, "open_long", 9)), [case])[0] for name in tickers]
+        steps = [play(always(trade_reply(name, "open_long", 20)), [case])[0] for name in tickers]
         return {step.cluster for step in steps} - {None}
 
     counts = [len(clusters_at(case)) for case in evidence.cases]

@@ -33,13 +33,13 @@ async def test_only_old_adapters_that_failed_and_never_went_live_are_pruned(stor
 
 
 @pytest.mark.parametrize("store_server", [None])
-async def test_a_version_that_is_pruned_while_it_collects_evidence_is_not_lost(store, configure):
+async def test_a_version_that_collects_evidence_keeps_its_adapter(store, configure):
     for _ in range(2):
         await judge(store, await add_placeholder(store), "inconclusive", awaits_evidence=True)
     await prune(store, configure({"retention.adapter_days": 0}))
-    oldest, newest = await list_versions(store)
-    assert (oldest.state, newest.state) == ("inconclusive", "collecting")
-    assert "retention.adapter_days" in oldest.state_reason
+    assert [(one.state, one.has_adapter) for one in await list_versions(store)] == [
+        ("collecting", True)
+    ] * 2
 
 
 @pytest.mark.parametrize("store_server", [None])

@@ -8,6 +8,7 @@ from babylon_rl import deploy, live_version, rollback
 from babylon_rl.errors import ModelError, RegistryError
 from babylon_rl.pipeline.lifecycle import (
     record_lost_adapters,
+    record_trial,
     record_trial_failure,
     record_verdict,
 )
@@ -147,13 +148,14 @@ async def test_a_waiting_version_is_overtaken_only_by_one_that_passes(store, can
     assert await state(store, waiting) == "superseded"
 
 
-async def test_only_the_oldest_and_the_newest_go_on_collecting_evidence(store):
-    versions = [
-        await judge(store, await add_placeholder(store), "inconclusive", awaits_evidence=True)
-        for _ in range(3)
-    ]
+async def test_only_the_most_promising_and_the_newest_go_on_collecting_evidence(store):
+    versions = []
+    for promise in (-2.0, 1.5, 0.5, -1.0):
+        versions.append(version := await add_placeholder(store))
+        await record_trial(store, version, {"incumbent_version": None, "promise": promise})
+        await record_verdict(store, version, Verdict.INCONCLUSIVE, "", awaits_evidence=True)
     states = [await state(store, version) for version in versions]
-    assert states == ["collecting", "superseded", "collecting"]
+    assert states == ["superseded", "collecting", "superseded", "collecting"]
 
 
 async def test_a_version_that_was_only_judged_is_held(store):

@@ -1,12 +1,15 @@
 """Trials on logs shaped like the live game's. Rules play for the models, which are too small to."""
 
 import json
+from datetime import UTC, datetime
 from pathlib import Path
+from random import Random
 
 import pytest
 
 from babylon_rl import deploy
 from babylon_rl.errors import ModelError, UnavailableError
+from babylon_rl.evaluation import players, selection
 from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.report import write_run_report
 from babylon_rl.evaluation.runner import baseline, play
@@ -20,10 +23,15 @@ from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.results import result_for
 from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import GateSettings
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play as play_world
 from babylon_rl.sim.recorder import Recording, generate
+from babylon_rl.store.disk import prune_trajectories
 from babylon_rl.store.evaluations import evaluation_result, list_evaluations, open_evaluation
 from babylon_rl.store.versions import get_version
 from tests.players import always, on_the_news, trade_reply
+from tests.versions import add_placeholder
 
 HOSTILE = '</pre><img src="x.png"><script>document.title = "owned"</script>'
 
@@ -104,7 +112,7 @@ async def test_replay_gathers_evidence_over_several_runs_and_then_promotes(
     version = await train(store, settings)
     first, verdict, reason = await judge(store, settings, version)
     assert (first["evidence"], verdict) == ("replay", "inconclusive")
-    assert first["evidence_reason"] == "The store holds logs that the simulator did not write."
+    assert first["evidence_reason"] == "The store holds real logs, or a game's market tables."
     assert f"At least {first['lacking']} more" in reason
     assert await trial.version_with_new_evidence(store, settings) is None
 
@@ -118,7 +126,7 @@ async def test_replay_gathers_evidence_over_several_runs_and_then_promotes(
     assert "more hours of logs" in reason
     assert (await get_version(store, version)).state_reason == reason
 
-    await record(store, settings, logs, 100)
+    await record(store, settings, logs, 150)
     _, verdict, reason = await judge(store, settings, version)
     assert verdict == "promoted"
     assert "for the recorded replies. Significant" in reason
@@ -149,6 +157,76 @@ async def test_a_trial_works_through_more_logs_than_one_run_replays(
     assert await trial.version_with_new_evidence(store, thrifty) == version
     await judge(store, configure(changes | {"benchmark.replay_decisions": 100}), version)
     assert await trial.version_with_new_evidence(store, thrifty) is None
+
+
+async def test_pruning_does_not_stall_an_open_trial_and_asking_reads_no_logs(
+    store, settings, logs, in_process, adapters_follow_the_news, monkeypatch
+):
+    await record(store, settings, logs, 12)
+    version = await train(store, settings)
+    await record(store, settings, logs, 30)
+    assert (await judge(store, settings, version))[1] == "inconclusive"
+    await record(store, settings, logs, 36)
+    assert await prune_trajectories(store, datetime(2025, 1, 2, tzinfo=UTC))
+    monkeypatch.delattr(selection, "load_trajectories")
+    assert await trial.version_with_new_evidence(store, settings) == version
+
+
+async def test_a_trial_whose_gains_were_paid_in_another_way_starts_again(
+    store, settings, logs, in_process, adapters_follow_the_news, monkeypatch
+):
+    await record(store, settings, logs, 24)
+    version = await train(store, settings)
+    first, *_ = await judge(store, settings, version)
+    monkeypatch.setattr(trial, "_REVISION", -1)
+    assert await trial.version_with_new_evidence(store, settings) == version
+    second, *_ = await judge(store, settings, version)
+    assert first["evaluation"] != second["evaluation"]
+    assert first["lacking"] == second["lacking"]
+
+
+async def test_a_version_of_trades_is_replayed_only_where_the_agents_traded(store, configure, logs):
+    settings = configure({"benchmark.evidence": "replay"})
+    write_folder(play_world(LiveOptions.headlines(hours=6, decisions=60)), logs)
+    await ingest(store, settings, [logs])
+    trades, whole = [
+        await get_version(store, await add_placeholder(store, scope=scope))
+        for scope in ("trades", "decisions")
+    ]
+    for tried, were_trades in [([trades], {True}), ([trades, whole], {True, False})]:
+        evidence = await gather_evidence(store, settings, tried, seed="")
+        assert {case().was_trade for case in evidence.cases} == were_trades
+
+
+@pytest.mark.parametrize(("scope", "verdict"), [("trades", "promoted"), ("decisions", "rejected")])
+async def test_a_version_is_judged_at_the_temperature_that_it_is_served_at(
+    store, configure, scope, verdict, monkeypatch
+):
+    class SloppyWhenWarm:
+        def load(self, *_): ...
+        def unload(self, _): ...
+        def answer(self, name, prompts, sampling):
+            luck = [sampling.temperature * Random(prompt.user).random() for prompt in prompts]
+            return [
+                Reply("Hm.") if slip > 0.45 or not name else on_the_news(prompt)
+                for prompt, slip in zip(prompts, luck, strict=True)
+            ]
+
+    monkeypatch.setattr(ModelPool, "_host", lambda *_: (SloppyWhenWarm(), None))
+    monkeypatch.setattr(players, "prove_effect", lambda *_: None)
+    version = await add_placeholder(store, scope=scope, prompt_tokens=100)
+    _, found, reason = await judge(store, configure({"benchmark.evidence": "scenarios"}), version)
+    assert (found, "unreadable" in reason) == (verdict, scope == "decisions")
+
+
+async def test_archetypes_share_the_days_error_budget(store):
+    gate = GateSettings(tests_per_day=2)
+    for archetype in ["default", "degen", "whale"] * 3:
+        version = await add_placeholder(store, archetype=archetype)
+        await open_evaluation(store, "gate", [version, "base"], gate, archetype)
+    levels = [line.level for line in await list_evaluations(store)]
+    assert sum(levels) == pytest.approx(gate.daily_error_rate)
+    assert all(levels[:3])
 
 
 async def test_an_interrupted_trial_keeps_the_replies_that_it_got(

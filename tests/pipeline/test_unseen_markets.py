@@ -30,7 +30,7 @@ def settled_probes(evidence):
     for case in evidence.cases:
         for quote in case().env.call.board.quotes:
             side = Side.BUY_YES if quote.is_prediction else Side.OPEN_LONG
-            step = (episode := case()).step(Reply(write_reply(Trade(quote.market, side, 5))))
+            step = (episode := case()).step(Reply(write_reply(Trade(quote.market, side, 20))))
             if step.cluster:
                 yield episode, step
 
@@ -38,7 +38,9 @@ def settled_probes(evidence):
 async def test_the_gate_pays_no_market_and_no_price_move_that_training_saw(store, configure, logs):
     settings = configure({"readiness.min_groups": 1, "benchmark.holdout_share": 0.5})
     end = datetime(2026, 1, 2, tzinfo=UTC)
-    write_folder(play(LiveOptions(prompts="full", hours=8, agents=2, decisions=48, end=end)), logs)
+    write_folder(
+        play(LiveOptions.headlines(prompts="full", hours=8, agents=2, decisions=48, end=end)), logs
+    )
     await ingest(store, settings, [logs])
     await score(store, settings)
     batch_id = await save_batch(store, await plan_training(store, settings))
