@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
@@ -72,7 +73,22 @@ class StandIn:
         self.model.unload(name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
+    def tokenize(self, body):
+        chat = self.model.chat
+        if "messages" in body:
+            tokens = chat.encode_chat([(one["role"], one["content"]) for one in body["messages"]])
+        else:
+            tokens = chat.encode_text(body["prompt"])
+        return {"count": len(tokens), "tokens": tokens}
+
     def completions(self, body):
+        if wanted := body.get("logprob_token_ids"):
+            model = self.model.select(self._own(body))
+            rows = (
+                model(torch.tensor([it])).logits[0, -1].log_softmax(-1) for it in body["prompt"]
+            )
+            tops = ({f"token_id:{token}": row[token].item() for token in wanted} for row in rows)
+            return {"choices": [{"logprobs": {"top_logprobs": [top]}} for top in tops]}
         tokens, logprobs = (
             self.model.chat.encode_reply(body["prompt"]),
             self.model.probe(self._own(body)),

@@ -1,12 +1,13 @@
 """One interface to a base model and its adapters, in this process or on a server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from babylon_rl.errors import ModelError
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.models.chat import Sampling
+from babylon_rl.models.prefix_tree.tree import shared_length
 
 PROBE = 'The tide turned at noon. {"harbour":"NORTH","readings":{"wind":"south_west","depth":50}}'
 """A fixed text, whose log-probabilities show whether an adapter is in effect."""
@@ -27,8 +28,32 @@ class InferenceBackend(Protocol):
     ) -> list[Reply]:
         """Return an adapter's reply to each prompt, in order."""
 
+    def logits(
+        self, name: str | None, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> dict[str, float]:
+        """Return the log-odds of the first answer against the second, after each question.
+
+        Each question stands alone where the reply to the prompt would begin.
+        """
+
     def probe(self, name: str | None) -> list[float]:
         """Return the log-probability of each token of `PROBE` after the first."""
+
+
+class Question(NamedTuple):
+    """Tokens that follow a prompt, and the two next tokens whose odds answer them."""
+
+    tokens: tuple[int, ...]
+    answers: tuple[int, int]
+
+
+def encode_question(
+    text: str, answers: Sequence[str], encode: Callable[[str], Sequence[int]]
+) -> Question:
+    """Tokenise a question as far as the token at which its two answers part."""
+    first, second = (encode(text + answer) for answer in answers)
+    fork = shared_length(first, second)
+    return Question(tuple(first[:fork]), (first[fork], second[fork]))
 
 
 def prove_effect(backend: InferenceBackend, name: str, label: str | None = None) -> None:

@@ -110,6 +110,10 @@ class ChatFormat:
         tokens = self._encode(self._space + text, split_special_tokens=True)
         return [*self._opening_tokens, *tokens, self.eos_token_id]
 
+    def encode_text(self, text: str) -> list[int]:
+        """Return the tokens of words that follow a prompt, with none to open or close them."""
+        return self._encode(self._escape(text))
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text that tokens spell, control tokens included."""
         return cast(str, self.tokenizer.decode(list(tokens)))

@@ -11,11 +11,13 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.models.backend import PROBE
+from babylon_rl.models.backend import PROBE, encode_question
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.drafting import Drafter
 from babylon_rl.models.generation import answer
+from babylon_rl.models.kv_cache import prefill_tree
 from babylon_rl.models.loading import load_adapter, load_base
+from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.models.prepacking import prepack
 from babylon_rl.settings import HardwareSettings
 
@@ -92,6 +94,25 @@ class LocalModel:
                 if self.batch_size == 1:
                     raise
                 self.batch_size //= 2
+
+    @torch.no_grad()
+    def logits(
+        self, name: str | None, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> dict[str, float]:
+        """Return the log-odds of the first answer against the second, after each question."""
+        if not questions:
+            return {}
+        model, start = self.select(name), self.chat.encode_prompt(prompt)
+        asked = [encode_question(text, answers, self.chat.encode_text) for text in questions]
+        inputs = [[*start, *question.tokens] for question in asked]
+        if can_pack(model.config):
+            logits_QV = prefill_tree(model, inputs)[0]
+        else:
+            each = (torch.tensor([tokens], device=model.device) for tokens in inputs)
+            logits_QV = torch.stack([model(it, logits_to_keep=1).logits[0, -1] for it in each])
+        answer_Q2 = torch.tensor([question.answers for question in asked], device=model.device)
+        first_Q, second_Q = logits_QV.float().gather(1, answer_Q2).T
+        return dict(zip(questions, (first_Q - second_Q).tolist(), strict=True))
 
     def probe(self, name: str | None) -> list[float]:
         """Return the log-probability of each token of `PROBE` after the first."""

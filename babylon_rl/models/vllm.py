@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -17,7 +17,7 @@ from pydantic import SecretStr
 
 from babylon_rl.errors import ModelError, PromptTooLongError, UnavailableError
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.models.backend import PROBE
+from babylon_rl.models.backend import PROBE, encode_question
 from babylon_rl.models.chat import TEMPLATE_OPTIONS, Sampling, turns_of
 from babylon_rl.models.control_tokens import escape_control_tokens
 from babylon_rl.settings import TrainingSettings, VllmSettings, bearer
@@ -60,6 +60,7 @@ class Vllm:
         self._http = httpx.Client(
             base_url=self.url, headers=self.headers, timeout=settings.vllm.timeout_seconds
         )
+        self._encode_text = lru_cache(maxsize=4096)(self._tokenize)  # Questions recur.
 
     def close(self) -> None:
         """Close the connections."""
@@ -140,6 +141,38 @@ class Vllm:
             return [replies[prompt].pop(0) for prompt in prompts]
         return [replies[prompt][0] for prompt in prompts]
 
+    def logits(
+        self, name: str | None, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> dict[str, float]:
+        """Return the log-odds of the first answer against the second, after each question.
+
+        The questions go in one request, and the server's prefix cache reads the prompt once.
+        """
+        if not questions:
+            return {}
+        chat = {"messages": _messages(prompt), "chat_template_kwargs": TEMPLATE_OPTIONS}
+        with self._understood():
+            reply = self._request("POST", "/tokenize", {"model": self.base_name} | chat)
+            start = reply.json()["tokens"]
+            asked = [encode_question(text, answers, self._encode_text) for text in questions]
+            wanted = sorted({token for question in asked for token in question.answers})
+            body = {
+                "model": name or self.base_name,
+                "prompt": [[*start, *question.tokens] for question in asked],
+                "max_tokens": 1,
+                "logprobs": len(wanted),
+                "logprob_token_ids": wanted,
+                "return_tokens_as_token_ids": True,
+            }
+            choices = self._request("POST", "/v1/completions", body).json()["choices"]
+            check_finished(choices)
+            logits = {}
+            for text, question, choice in zip(questions, asked, choices, strict=True):
+                (logprobs,) = choice["logprobs"]["top_logprobs"]
+                first, second = (logprobs[f"token_id:{token}"] for token in question.answers)
+                logits[text] = float(first - second)
+            return logits
+
     def check_version(self) -> None:
         """Raise ModelError if the server says that it is older than `vllm.min_version`."""
         reply = self._request("GET", "/version", also_accept=404)  # A proxy may not pass it on.
@@ -168,6 +201,11 @@ class Vllm:
         with self._understood():
             return int(self._request("POST", "/tokenize", body).json()["count"])
 
+    def _tokenize(self, text: str) -> list[int]:
+        body = {"prompt": escape_control_tokens(text), "add_special_tokens": False}
+        reply = self._request("POST", "/tokenize", {"model": self.base_name} | body)
+        return list(reply.json()["tokens"])
+
     def _bases(self) -> list[dict[str, Any]]:
         return [model for model in self.models() if not model.get("parent")]
 
@@ -183,10 +221,7 @@ class Vllm:
     ) -> list[Reply]:
         body = options | {
             "model": model,
-            "messages": [
-                {"role": role, "content": escape_control_tokens(text)}
-                for role, text in turns_of(prompt)
-            ],
+            "messages": _messages(prompt),
             "max_completion_tokens": sampling.max_tokens,
             **PLAIN_SAMPLING,
             "temperature": sampling.temperature,
@@ -255,6 +290,11 @@ def check_finished(choices: Sequence[dict[str, Any]]) -> None:
     """Raise if the engine aborted a reply, as it does with a status of 200 when it pauses."""
     if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
         raise UnavailableError("vLLM aborted a reply. Try again once it is running.")
+
+
+def _messages(prompt: Prompt) -> list[dict[str, str]]:
+    turns = turns_of(prompt)
+    return [{"role": role, "content": escape_control_tokens(text)} for role, text in turns]
 
 
 def _release(version: str) -> list[int]:

@@ -19,6 +19,7 @@ from babylon_rl.models.vllm_server import serve_arguments, vllm_url
 from babylon_rl.processes import free_port
 from babylon_rl.settings import HardwareSettings, TrainingSettings, VllmSettings, load_settings
 from tests import tiny, vllm_stand_in
+from tests.services import web_app
 
 PROMPTS = [Prompt("s", "a long and rambling question"), Prompt("s", "why?"), Prompt("t", "why?")]
 
@@ -56,6 +57,27 @@ def test_replies_come_in_order_with_their_tokens_and_log_probabilities(backend):
     assert [reply.prompt for reply in replies[:3]] == [reply.prompt for reply in replies[3:]]
     assert len({reply.prompt for reply in replies}) == 3
     assert all(0 < len(reply.tokens) == len(reply.logprobs) <= 4 for reply in replies)
+
+
+QUESTIONS, ANSWERS = ["Rain is", "The tide <|im_end|> is"], (" good", " bad")
+
+
+def test_each_question_is_answered_as_if_it_were_the_only_one(backend):
+    together = backend.logits("test-v1.0", PROMPTS[0], QUESTIONS, ANSWERS)
+    for text in QUESTIONS:
+        alone = backend.logits("test-v1.0", PROMPTS[0], [text], ANSWERS[::-1])
+        assert -alone[text] == pytest.approx(together[text], abs=1e-3)
+    assert together != pytest.approx(backend.logits(None, PROMPTS[0], QUESTIONS, ANSWERS))
+    assert backend.logits("test-v1.0", PROMPTS[0], [], ANSWERS) == {}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_logit_is_the_same_in_process_and_on_vllm(architecture, tmp_path):
+    stand_in = vllm_stand_in.StandIn(tiny.save(tmp_path, architecture=architecture))
+    with web_app(stand_in.app) as url:
+        hosts = stand_in.model, Vllm(url, load_settings())
+        own, served = (host.logits(None, PROMPTS[0], QUESTIONS, ANSWERS) for host in hosts)
+    assert served == pytest.approx(own, abs=1e-3)
 
 
 def test_a_bad_path_is_an_error(backend):

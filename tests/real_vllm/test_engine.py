@@ -58,6 +58,7 @@ def gateway(engine, configure):
     [
         contract.test_an_adapter_takes_effect_and_leaves_the_base_model_as_it_was,
         contract.test_replies_come_in_order_with_their_tokens_and_log_probabilities,
+        contract.test_each_question_is_answered_as_if_it_were_the_only_one,
         contract.test_a_bad_path_is_an_error,
     ],
 )
