@@ -123,7 +123,7 @@ class Shadows:
         async with self._store.read() as db:
             forgotten = await read_forgotten(db)
         reply = asking.result()
-        if call.agent not in forgotten:
+        if not forgotten.has_caller(call.agent):
             await save_replies(self._store, [reply])
 
     async def read_shadows(self) -> None:

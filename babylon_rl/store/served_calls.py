@@ -43,7 +43,7 @@ async def add_calls(store: Store, served: Sequence[ServedCall]) -> None:
     """Store calls, in one transaction, but for those of forgotten agents."""
     async with store.write() as db:
         forgotten = await read_forgotten(db)
-        if kept := [call for call in served if call.agent not in forgotten]:
+        if kept := [call for call in served if not forgotten.has_caller(call.agent)]:
             await db.execute(insert(calls), [call.model_dump() for call in kept])
             await add_pairs(db, [call.pair for call in kept if call.pair])
 

@@ -55,6 +55,7 @@ def test_a_sound_set_up_passes(
             | {"vllm.url": vllm.url, "training.base_model": tiny_model, "judge_api_key": "s3cret"}
             | {"online.bridge_url": bridge, "bridge_token": "s3cret"}
             | {"serve.fallback_url": f"{vllm.url}/v1", "serve.fallback_model": tiny_model}
+            | {"serve.upstream_url": f"{vllm.url}/v1", "serve.upstream_model": tiny_model}
         )
     not_ok = {name for name, (status, _) in found.items() if status != "ok"}
     assert not_ok == {"prefect", "gpus", "logs"}
@@ -73,7 +74,7 @@ def test_each_fault_is_told_with_its_remedy(
         | {"store_url": f"postgres://u:s3cret@{nowhere}/x", "storage.url": "s3://no-such-bucket"}
         | {"database_url": asyncio.run(postgres.new_database()), "judge_api_key": "not-s3cret"}
         | {"vllm.url": vllm.url, "online.bridge_url": f"http://{nowhere}"}
-        | {"serve.fallback_url": f"http://{nowhere}"}
+        | {"serve.fallback_url": f"http://{nowhere}", "serve.upstream_url": f"http://{nowhere}"}
         | {"profile": "l40-4gpu", "hardware.gpus": 64},
         code=1,
     )
@@ -83,6 +84,7 @@ def test_each_fault_is_told_with_its_remedy(
         "storage": "Check the bucket's name",
         "prefect": "Start it",
         "vllm": "Start vLLM with that model",
+        "upstream": "Check serve.upstream_url",
         "fallback": "Check serve.fallback_url",
         "judge": "answered 401",
         "bridge": "Start it",
