@@ -110,13 +110,13 @@ def test_an_archive_ingests_to_the_same_groups(cli, settings, logs):
         {"storm": [row(n, finalPnL=n, scenarioId=None) for n in (1, 2)]},
     )
     put(logs.parent / "more/kept.jsonl", lines(row(3, isEvaluation=True)))
-    cli("ingest", logs, "more")
+    cli("ingest", logs, "more", "--mix-simulated")
     groups, windows = cli("score"), [one["window_id"] for one in cli("windows")]
     assert len(windows) == 3
     for number, window in enumerate(windows):
         cli("archive", "save", window)
         cli("archive", "fetch", window, f"back/{number}")
-    assert cli("ingest", "back", "--home", "other")["rejected"] == 0
+    assert cli("ingest", "back", "--home", "other", "--mix-simulated")["rejected"] == 0
     assert cli("score", "--home", "other") == groups
     assert cli("trajectories", "--home", "other") == cli("trajectories")
     assert json.loads(Path("back/2/metadata.json").read_text())["windowId"][:13] == start[:13]
