@@ -145,7 +145,7 @@ class Shadows:
         whole = await ask_as_judged(self._replica.complete, model, call.prompt, {}, self._settings)
         reply = Transcript().add(whole).reply
         return StoredReply(
-            model=reply_key(served_name(model.adapter_path), self._settings.benchmark),
+            model=reply_key(served_name(model.adapter_path), self._settings.benchmark, model.scope),
             prompt=prompt_digest(call.prompt),
             text=reply.text,
             truncated=reply.truncated,
