@@ -3,9 +3,10 @@
     faketime -f -600d .venv/bin/python -m tests.released.freeze
 
 Never run it to make a test pass, and never edit what it wrote: that stands for what users have.
-Each release adds a folder, and a line in `homes.RELEASES`, and the tests run on every one. Before
-a release, have `fill` make whatever is newly stored. `faketime` dates the home well in the past, so
-that it is older than whatever the tests add to it, on any machine's clock.
+Each release adds a folder, and the tests run on every one. First give it a line in
+`homes.RELEASES`, with `ingest.mix_simulated`, and have `fill` make whatever is newly stored.
+`faketime` dates the home well in the past, so that it is older than whatever the tests add to it,
+on any machine's clock.
 
     files.tar.xz                `model/`, a tiny random one; `logs/`, which the homes ingested;
                                 `later/`, which they did not; the homes `sqlite/` and `postgres/`;
@@ -62,7 +63,7 @@ def main():
 def write_inputs(home):
     """Write the model, the market tables and the odd records, and return the game's ticks."""
     tiny.save(ROOT / "model")
-    game, live = home.logs / "game", ["--shape=live", "--agents=4"]
+    game, live = home.logs / "game", ["--shape=live", "--world=headlines", "--agents=4"]
     home.cli("generate", game, *live, "--hours=12", "--decisions=200")
     home.cli("generate", ROOT / "full", *live, "--hours=2", "--decisions=1", "--prompts=full")
     for table in ("Organization", "PerpMarketSnapshot", "StockPrice"):

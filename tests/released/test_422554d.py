@@ -34,17 +34,19 @@ def test_the_forgotten_agent_is_kept_out(home):
     assert forgotten not in str(home.cli("export"))
 
 
-def test_the_open_trial_goes_on_with_new_markets(home):
+def test_the_open_trial_goes_on_with_its_old_markets_and_the_new_ones(home):
+    """That release paid each trade as if it were alone, so its markets are counted again."""
     released = home.recorded()["commands"]
     home.cli("ingest", home.root / "later")
     home.cli("score")
     with models_playing(lambda _, prompt: homes.backs_the_first_market(prompt)):
         home.cli("gate", "v1.0.1", "--no-deploy")
-    assert [(each["id"], each["level"]) for each in home.cli("evaluations")] == [
-        (each["id"], each["level"]) for each in released["evaluations"]
-    ]
-    then, now = released["models"][1]["benchmark"], home.cli("models")[1]["benchmark"]
-    assert now["evaluation"] == then["evaluation"]
+    *kept, latest = home.cli("evaluations")
+    assert homes.differences(released["evaluations"], kept) == []
+    assert latest["models"] == kept[-1]["models"]
+    version = home.cli("models")[1]
+    then, now = released["models"][1]["benchmark"], version["benchmark"]
+    assert (version["state"], now["evaluation"]) == ("collecting", latest["id"])
     assert now["lacking"] < then["lacking"]  # It is the number of markets still needed.
 
 
