@@ -8,8 +8,8 @@ from pydantic import Field
 from babylon_rl.errors import SettingsError
 from babylon_rl.flows.parameters import Overrides, Source
 from babylon_rl.store.deployments import Deployment
-from babylon_rl.tasks.data import ingest_through_windows, score
-from babylon_rl.tasks.release import deploy_version, has_canaries, look_at_canaries, roll_back
+from babylon_rl.tasks.data import ingest_through_windows
+from babylon_rl.tasks.release import deploy_version, has_trades_to_settle, roll_back, watch_versions
 from babylon_rl.tasks.secrets import resolve_settings
 
 
@@ -27,7 +27,7 @@ async def deploy(
     Args:
         version: Such as v1.0.0.
         percent: The share of agents that get it first. By default, as `deploy.strategy` says.
-        agents: The ids of agents that get it first.
+        agents: The names or ids of agents that get it first.
         force: Deploy it even if it did not pass the gate. This takes a reason.
         reason: Why, for the history.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
@@ -65,15 +65,13 @@ async def rollback(
 async def watch(
     sources: list[Source] | None = None, overrides: Overrides = None
 ) -> list[dict[str, object]]:
-    """Compare each canary's agents with the others, and widen it, wait, or roll it back.
+    """Test each canary and live version for harm, and widen it, wait, or roll it back.
 
     Args:
         sources: Files, folders or `s3://` URLs of logs. With none, DATABASE_URL is read.
         overrides: Settings by dotted name. Secrets belong in the environment, not here.
     """
     settings = await resolve_settings(overrides)
-    if not await has_canaries(settings):
-        return []
-    await ingest_through_windows(settings, sources or [])
-    await score(settings)
-    return await look_at_canaries(settings)
+    if await has_trades_to_settle(settings):
+        await ingest_through_windows(settings, sources or [])
+    return await watch_versions(settings)

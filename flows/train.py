@@ -13,7 +13,7 @@ from babylon_rl.tasks.data import group_windows, ingest, merge_and_dedupe, score
 from babylon_rl.tasks.machine import check_machine, prune
 from babylon_rl.tasks.models import benchmark, deploy, fit, gate, select_batch
 from babylon_rl.tasks.naming import name_after_result, run_name
-from babylon_rl.tasks.release import archive
+from babylon_rl.tasks.release import archive, watch_versions
 from babylon_rl.tasks.runs import Run, recorded_run
 from babylon_rl.tasks.secrets import resolve_settings
 
@@ -43,6 +43,8 @@ async def train(
         await validate_llm_calls(settings)
         await group_windows(settings)
         await score(settings)
+        with run.deferring_failure():
+            await watch_versions(settings)
         for archetype in settings.training.archetypes_in_turn:
             with run.deferring_failure():  # One archetype's failure does not hold up the others.
                 await improve(run, settings.for_archetype(archetype))

@@ -2,12 +2,13 @@
 
 from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.release import deployments
-from babylon_rl.release.canary import watch
 from babylon_rl.release.stored_models import upload_model
+from babylon_rl.release.watch import look_at_versions
 from babylon_rl.settings import Settings
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.database import open_store
-from babylon_rl.store.deployments import Deployment, current_routes
+from babylon_rl.store.deployments import Deployment
+from babylon_rl.store.pairs import has_pairs
 from babylon_rl.store.versions import get_version
 from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 
@@ -53,7 +54,7 @@ async def roll_back(settings: Settings, version: str | None, reason: str | None)
         done = await deployments.rollback(
             store, settings, reason, settings.training.archetype, version
         )
-    return await _published("rollback", f"Rolled back to {done.version or 'the base model'}.", done)
+    return await _published("rollback", f"Rolled back to {done.version or 'no version'}.", done)
 
 
 @stage(30 * MINUTE)
@@ -64,18 +65,18 @@ async def mirror(settings: Settings) -> None:
 
 
 @stage(5 * MINUTE)
-async def has_canaries(settings: Settings) -> bool:
-    """Tell whether any archetype has a canary."""
-    async with open_store(settings) as store:
-        return any(route.canary for route in (await current_routes(store)).values())
+async def has_trades_to_settle(settings: Settings) -> bool:
+    """Tell whether the watch is waiting for the results of any live trades."""
+    async with open_store(settings) as store, store.read() as db:
+        return await has_pairs(db)
 
 
-@stage(10 * MINUTE)
-async def look_at_canaries(settings: Settings) -> list[dict[str, object]]:
-    """Widen, roll back or leave each canary, and publish what was decided."""
+@stage(30 * MINUTE)
+async def watch_versions(settings: Settings) -> list[dict[str, object]]:
+    """Widen, roll back or leave each version that serves agents, and publish what was decided."""
     async with open_store(settings) as store:
-        news = await watch(store, settings)
-    await publish("canaries", f"{len(news)} canaries were looked at.", news)
+        news = await look_at_versions(store, settings)
+    await publish("watch", f"{len(news)} versions were looked at.", news)
     return news
 
 

@@ -13,9 +13,9 @@ from babylon_rl.store.versions import list_versions
 
 MODELS = group("models", "List the model versions and their deployments, or work on them.")
 STRATEGY_FLAGS: Flags = {
-    "deploy.strategy": (str, Option(help="immediate, gradual, test or shadow.")),
+    "deploy.strategy": (str, Option(help="auto, immediate, gradual, test or shadow.")),
     "deploy.percent": (int, Option(help="For gradual: the share of agents to begin with.")),
-    "deploy.agents": (str, Option(help="For test: their ids, with commas between.")),
+    "deploy.agents": (str, Option(help="For test: their names or ids, with commas between.")),
 }
 Version = Annotated[str, Argument(help="Such as v1.0.0.")]
 Reason = Annotated[str | None, Option(help="Why, for the history.")]
@@ -61,7 +61,7 @@ async def models(call: Invocation) -> None:
             "when": event.created_at,
             "archetype": event.archetype,
             "action": event.action,
-            "live": event.version or "base",
+            "live": event.version or "none",
             "canary": event.canary and f"{event.canary} for {event.audience}",
             "reason": event.reason,
         }
@@ -120,8 +120,20 @@ async def rollback(
             store, resolved, reason, resolved.training.archetype, version
         )
         live = await live_version(store, deployment.archetype)
-    call.out.say(f"Rolled back. {live or 'The base model'} is live.")
+    call.out.say(f"Rolled back. {live or 'No version'} is live.")
+    if not live:
+        unset = "No serve.upstream_url is set here, and the base model does not answer the game."
+        call.out.say("The upstream answers the agents." if resolved.serve.upstream_url else unset)
     call.out.result(deployment)
+
+
+@command()
+async def watch(call: Invocation) -> None:
+    """Look once at each version that serves agents, and widen it, wait, or roll it back."""
+    from babylon_rl.release.watch import look_at_versions
+
+    async with open_store(settings := call.settings()) as store:
+        call.out.listing(await look_at_versions(store, settings), "No version serves agents.")
 
 
 @command()

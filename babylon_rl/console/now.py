@@ -7,7 +7,6 @@ from fastapi import APIRouter, Response
 
 from babylon_rl.console.pages import PageSettings, PageStore, render
 from babylon_rl.settings import Settings
-from babylon_rl.store.canaries import CanaryAnalysis, last_analysis
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, current_routes, live_in
 from babylon_rl.store.run_history import StoredResult, latest_results, list_runs
@@ -15,6 +14,7 @@ from babylon_rl.store.shadows import current_shadows
 from babylon_rl.store.states import WAITING, Standing, read_standings
 from babylon_rl.store.training_pool import newest_start
 from babylon_rl.store.versions import ModelVersion, get_version
+from babylon_rl.store.watches import Watch, read_watch
 from babylon_rl.store.window_stats import add_stats, counted_windows, grouped_trajectories
 
 router = APIRouter()
@@ -29,7 +29,8 @@ class ArchetypeNow:
     name: str
     live: ModelVersion | None
     route: Deployment | None
-    canary_analysis: CanaryAnalysis | None
+    live_watch: Watch | None
+    canary_watch: Watch | None
     shadow: str | None
     waiting: list[Standing]
     latest: StoredResult | None
@@ -70,13 +71,16 @@ async def _archetypes(store: Store, settings: Settings) -> list[ArchetypeNow]:
     described = []
     for name in dict.fromkeys([*settings.training.archetypes_in_turn, *sorted(others)]):
         route, live = routes.get(name), live_in(routes, name)
-        analysis = await last_analysis(store, route) if route and route.canary else None
+        async with store.read() as db:
+            live_watch = await read_watch(db, live) if live else None
+            canary_watch = await read_watch(db, route.canary) if route and route.canary else None
         described.append(
             ArchetypeNow(
                 name=name,
                 live=await get_version(store, live) if live else None,
                 route=route,
-                canary_analysis=analysis,
+                live_watch=live_watch,
+                canary_watch=canary_watch,
                 shadow=shadows.get(name),
                 waiting=[standing for standing in waiting if standing.archetype == name],
                 latest=latest.get(name),

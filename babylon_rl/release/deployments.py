@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 
 from babylon_rl.errors import BabylonError, RegistryError, SettingsError
 from babylon_rl.gateway.adapters import load_on
@@ -11,7 +12,8 @@ from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.release.lifecycle import descendants_to_taint, follow_deployment
 from babylon_rl.release.webhook import console_link, send_alert
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings, comma_separated
+from babylon_rl.settings.deploy import DeploySettings
 from babylon_rl.store.adapters import fetch_adapter, is_available
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.deployments import (
@@ -24,8 +26,10 @@ from babylon_rl.store.deployments import (
     read_routes,
 )
 from babylon_rl.store.leases import DEPLOYING, lease
+from babylon_rl.store.retractions import record_retractions
 from babylon_rl.store.states import DISTRUSTED, VersionState, read_standing, read_standings
 from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_versions
+from babylon_rl.store.watches import fates_since
 
 
 async def deploy(
@@ -57,7 +61,7 @@ async def deploy(
             before = await read_routes(db)
             deployment = await _go_live(db, model, reason, percent, agents, forced=forced)
         await _alert(settings, before, deployment)
-        return await _mirrored(store, settings, deployment)
+        return await sync_after(store, settings, deployment)
 
 
 async def promote(store: Store, settings: Settings, version: str) -> Deployment | None:
@@ -72,9 +76,10 @@ async def promote(store: Store, settings: Settings, version: str) -> Deployment 
             if not await may_promote(db, version):  # A rollback waits for no lease.
                 return None
             before = await read_routes(db)
-            deployment = await _go_live(db, model, model.reason, *settings.deploy.audience)
+            audience = await _first_audience(db, settings.deploy)
+            deployment = await _go_live(db, model, model.reason, *audience)
         await _alert(settings, before, deployment)
-        return await _mirrored(store, settings, deployment)
+        return await sync_after(store, settings, deployment)
 
 
 async def may_promote(db: Connection, version: str) -> bool:
@@ -98,10 +103,34 @@ async def move_canary(
         if (await read_routes(db))[seen.archetype].id != seen.id:
             return None
         if percent:
-            deployment = await _go_live(db, model, reason, percent, seen.agents)
-        else:
-            deployment = await _withdraw(db, seen, reason)
-    return await _mirrored(store, settings, deployment)
+            return await _go_live(db, model, reason, percent, seen.agents)
+        return await _withdraw(db, seen, reason)
+
+
+async def take_down(
+    store: Store, settings: Settings, seen: Deployment, reason: str
+) -> Deployment | None:
+    """Roll the live version back, and any canary with it, as the watch asks.
+
+    If the deployment `seen` is no longer in force, change nothing and return None.
+    """
+    available = await _available(store, settings)
+    async with store.write() as db:
+        if (await read_routes(db))[seen.archetype].id != seen.id:
+            return None
+        return await _go_back(db, seen, reason, None, available)
+
+
+async def has_stand_in(store: Store, settings: Settings, route: Deployment) -> bool:
+    """Tell whether the upstream or another version would answer if the live one were taken down."""
+    live = await get_version(store, route.version or "")
+    if settings.serve.upstream_url or live.scope == "trades":
+        return True
+    available = await _available(store, settings)
+    async with store.read() as db:
+        earlier = await _way_back(db, route, None, available)
+        others = {name: other for name, other in (await read_routes(db)).items() if other != route}
+    return bool((earlier and earlier.version) or live_in(others, route.archetype))
 
 
 async def rollback(
@@ -113,11 +142,9 @@ async def rollback(
 ) -> Deployment:
     """Withdraw the canary, or else undo the last deploy, or return to a `version` that was live.
 
-    Doing it again goes further back, and in the end to the base model. It waits for no server.
+    Doing it again goes further back, and in the end to the upstream. It waits for no server.
     """
-    was_live = {event.version for event in await deployment_history(store) if event.version}
-    models = await list_versions(store, names=was_live)
-    available = await asyncio.to_thread(_available, models, settings)
+    available = await _available(store, settings)
     if version:
         archetype = (await get_version(store, version)).archetype
     async with store.write() as db:
@@ -133,7 +160,7 @@ async def rollback(
         else:
             deployment = await _go_back(db, current, reason, version, available)
     await _alert(settings, before, deployment)
-    return await _mirrored(store, settings, deployment)
+    return await sync_after(store, settings, deployment)
 
 
 async def sync_game_tables(store: Store, settings: Settings) -> None:
@@ -142,6 +169,19 @@ async def sync_game_tables(store: Store, settings: Settings) -> None:
         from babylon_rl.release.game_tables import mirror  # asyncpg is slow to import.
 
         await mirror(store, settings.game, settings.database_url)
+
+
+async def sync_after(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
+    """Tell the backups and the game's tables of a deployment, which stands even if this fails."""
+    await record_retractions(store, settings)
+    try:
+        await sync_game_tables(store, settings)
+    except BabylonError as error:
+        raise type(error)(
+            f"The {deployment.action} is done, but not in the game's tables. {error} "
+            "The next run writes them."
+        ) from error
+    return deployment
 
 
 async def make_ready(model: ModelVersion, settings: Settings) -> None:
@@ -174,11 +214,24 @@ def _prove_here(model: ModelVersion, settings: Settings) -> None:
     prove_effect(local, model.version)
 
 
-def _available(models: Sequence[ModelVersion], settings: Settings) -> set[str]:
-    """A rollback goes ahead, with what is on this machine, even when storage is away."""
+async def _first_audience(db: Connection, deploy: DeploySettings) -> tuple[int | None, list[str]]:
+    """Under `auto`, start with a canary only if agents are calling and being answered."""
+    if deploy.strategy == "auto":
+        fates = await fates_since(db, datetime.now(UTC) - timedelta(hours=1))
+        if any(counts.total() > counts["error"] for counts in fates.values()):
+            return deploy.percent, comma_separated(deploy.agents)
+    return deploy.audience
+
+
+async def _available(store: Store, settings: Settings) -> set[str]:
+    """Return the versions that were live and can serve again, even when storage is away."""
+    was_live = {event.version for event in await deployment_history(store) if event.version}
+    models = await list_versions(store, names=was_live)
     available = {model.version for model in models if model.has_adapter}
     with suppress(BabylonError):
-        available |= {model.version for model in models if is_available(model, settings)}
+        for model in models:
+            if await asyncio.to_thread(is_available, model, settings):
+                available.add(model.version)
     return available
 
 
@@ -240,19 +293,7 @@ async def _go_back(
     version: str | None,
     available: set[str],
 ) -> Deployment:
-    """Return to the `version` named, or else to the latest that is still to be trusted."""
-    wanted: Collection[str | None]
-    if version:
-        wanted = available & {version}
-    else:
-        standings = await read_standings(db, current.archetype)
-        distrusted = {standing.version for standing in standings if standing.state in DISTRUSTED}
-        distrusted |= current.serving | descendants_to_taint(standings, current.serving).keys()
-        wanted = {*(available - distrusted), None}
-    history = {event.id: event for event in await read_history(db)}
-    earlier = history.get(current.fallback_id or 0)
-    while earlier and earlier.version not in wanted:
-        earlier = history.get(earlier.fallback_id or 0)
+    earlier = await _way_back(db, current, version, available)
     if version and not earlier:
         raise RegistryError(
             f"{version} was not live before {current.version}, or its adapter is gone. "
@@ -270,6 +311,25 @@ async def _go_back(
     return deployment
 
 
+async def _way_back(
+    db: Connection, current: Deployment, version: str | None, available: set[str]
+) -> Deployment | None:
+    """Find the deployment of the `version` named, or else the latest that is still trusted."""
+    wanted: Collection[str | None]
+    if version:
+        wanted = available & {version}
+    else:
+        standings = await read_standings(db, current.archetype)
+        distrusted = {standing.version for standing in standings if standing.state in DISTRUSTED}
+        distrusted |= current.serving | descendants_to_taint(standings, current.serving).keys()
+        wanted = {*(available - distrusted), None}
+    history = {event.id: event for event in await read_history(db)}
+    earlier = history.get(current.fallback_id or 0)
+    while earlier and earlier.version not in wanted:
+        earlier = history.get(earlier.fallback_id or 0)
+    return earlier
+
+
 async def _alert(settings: Settings, before: Routes, after: Deployment) -> None:
     archetype = after.archetype
     previous = before.get(archetype)
@@ -277,7 +337,7 @@ async def _alert(settings: Settings, before: Routes, after: Deployment) -> None:
         return
     if previous and after.is_rollback:
         event, version = "rollback", ", ".join(sorted(previous.serving - after.serving))
-        live = live_in({**before, archetype: after}, archetype) or "the base model"
+        live = live_in({**before, archetype: after}, archetype) or "no version"
         text = f"{version} was rolled back, and {live} is live for {archetype}."
     elif after.canary:
         event, version = "promotion", after.canary
@@ -296,14 +356,3 @@ async def _alert(settings: Settings, before: Routes, after: Deployment) -> None:
         reason=after.reason,
         percent=after.percent,
     )
-
-
-async def _mirrored(store: Store, settings: Settings, deployment: Deployment) -> Deployment:
-    try:
-        await sync_game_tables(store, settings)
-    except BabylonError as error:
-        raise type(error)(
-            f"The {deployment.action} is done, but not in the game's tables. {error} "
-            "The next run writes them."
-        ) from error
-    return deployment

@@ -17,6 +17,7 @@ from babylon_rl.store.states import (
     read_standing,
     read_standings,
 )
+from babylon_rl.store.watches import delete_watch
 
 
 async def follow_deployment(db: Connection, before: Deployment | None, after: Deployment) -> None:
@@ -24,6 +25,7 @@ async def follow_deployment(db: Connection, before: Deployment | None, after: De
     why = f" {after.reason}" if after.reason else ""
     ended = before.serving - after.serving if before else set()
     for version in sorted(ended):
+        await delete_watch(db, version)
         if after.is_rollback:
             await move(db, version, VersionState.ROLLED_BACK, f"It was rolled back.{why}")
         else:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Set
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -11,13 +12,16 @@ from babylon_rl.gateway.routing import archetype_asked_for, version_for
 from babylon_rl.ingestion.game_database.call_logs import ActionCall, read_call_log
 from babylon_rl.settings import DEFAULT_ARCHETYPE, comma_separated
 from babylon_rl.settings.serve import ServeSettings
-from babylon_rl.store.call_history import answered_digests, calls_since
+from babylon_rl.store.call_history import AnsweredCall, answered_digests, calls_since
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, Routes, deployment_history
 from babylon_rl.store.postgres import Postgres
-from babylon_rl.store.versions import served_name, version_summaries
+from babylon_rl.store.served_calls import BASE, UPSTREAM
+from babylon_rl.store.versions import list_versions, served_name, version_summaries
 
 _GRACE = timedelta(seconds=2)
+_GROQ_MODEL = "moonshotai/kimi-k2-instruct"
+"""On its Groq route, the game asks for this model's decisions."""
 _PROVIDERS = ("huggingface", "phala")
 """On these routes the game logs the provider's name, whichever model it asked for."""
 
@@ -38,13 +42,16 @@ async def usage(
             *states[bisect_right(times, time - _GRACE) : bisect_right(times, time + _GRACE) + 1]
         ]
 
+    served = await list_versions(store, names={name for event in history for name in event.serving})
+    of_trades = {model.version for model in served if model.scope == "trades"}
     total = Counter[tuple[str, str, str]]()
     wrong = Counter[tuple[str, str, str]]()
     async with store.read() as db:
-        async for agent, archetype, version, time in calls_since(db, since):
-            wanted = {version_for(routes, archetype, agent) or "base" for routes in around(time)}
-            total["gateway", agent, version] += 1
-            wrong["gateway", agent, version] += version not in wanted
+        async for call in calls_since(db, since):
+            near = around(call.created_at)
+            wanted = {version_for(routes, call.archetype, call.agent) for routes in near}
+            total["gateway", call.agent, call.version] += 1
+            wrong["gateway", call.agent, call.version] += not _is_due(call, wanted, of_trades)
 
     versions = {
         served_name(known.folder): known.version for known in await version_summaries(store)
@@ -54,21 +61,33 @@ async def usage(
         # The log names no archetype, so any that this agent could have asked for will do.
         near = around(time)
         live = {version_for(routes, archetype, agent) for routes in near for archetype in routes}
-        is_due = all(version_for(routes, DEFAULT_ARCHETYPE, agent) for routes in near)
-        if model in comma_separated(serve.aliases):
+        has_version = all(version_for(routes, DEFAULT_ARCHETYPE, agent) for routes in near)
+        if model in _hosted_names(serve):
             is_alias = (agent, model) in through_gateway
         else:
             is_ours = archetype_asked_for(model, serve) and model not in versions
             is_alias = bool(is_ours) or model in _PROVIDERS
         total["game", agent, model] += 1
         wrong["game", agent, model] += (
-            is_due and not is_alias and versions.get(model, model) not in live
+            has_version and not is_alias and versions.get(model, model) not in live
         )
     return [
         dict(zip(("source", "agent", "model"), key, strict=True))
         | {"calls": count, "not_as_deployed": wrong[key]}
         for key, count in sorted(total.items())
     ]
+
+
+def _is_due(call: AnsweredCall, wanted: Set[str | None], of_trades: Set[str]) -> bool:
+    """Tell whether a call was answered as deployed, and not by a stand-in for a failed version."""
+    if call.version == UPSTREAM and not wanted.isdisjoint(of_trades):
+        return not (call.asked and call.fate == "error")
+    return (None if call.version in (UPSTREAM, BASE) else call.version) in wanted
+
+
+def _hosted_names(serve: ServeSettings) -> list[str]:
+    """Return the names under which a call may have gone to the gateway, or straight to a host."""
+    return [*comma_separated(serve.aliases), serve.upstream_model or _GROQ_MODEL, _GROQ_MODEL]
 
 
 async def _game_calls(
@@ -82,7 +101,7 @@ async def _game_calls(
     if database_url is None:
         return [], set()
     server = Postgres(database_url.get_secret_value(), "DATABASE_URL")
-    log = await read_call_log(server, since, comma_separated(serve.aliases))
+    log = await read_call_log(server, since, _hosted_names(serve))
     digests = log.newest_digests
     async with store.read() as db:
         answered = await answered_digests(db, list(digests.values()))

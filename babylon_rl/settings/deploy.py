@@ -21,10 +21,11 @@ from babylon_rl.settings.fields import (
 class DeploySettings(Section):
     """These say how a version that passed is [deployed](deploys.md#deploys)."""
 
-    strategy: Literal["immediate", "gradual", "test", "shadow"] = "immediate"
+    strategy: Literal["auto", "immediate", "gradual", "test", "shadow"] = "auto"
     """A new version goes to every agent (`immediate`), to a growing share of them (`gradual`), or
     only to those named (`test`). With `shadow` it is [a shadow](serving.md#shadows) while it
-    collects evidence, and goes to every agent once it has passed."""
+    collects evidence, and goes to every agent once it has passed. With `auto` the loop deploys
+    gradually if agents call the gateway, and any other deploy is immediate."""
     percent: Annotated[int, Field(ge=1, le=100)] = 10
     """The percentage of agents that a gradual deploy starts with."""
     agents: str | None = None
@@ -44,18 +45,19 @@ class DeploySettings(Section):
 
 
 class CanarySettings(Section):
-    """These say how [a canary](deploys.md#canaries) is watched."""
+    """These say how canaries and live versions are [watched](deploys.md#the-watch)."""
 
     error_rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """The greatest chance that the tests roll back a canary that does no harm."""
+    """The greatest chance that a version whose trades do no harm is ever rolled back for them."""
     stage_hours: NonNegativeFloat = 6
     """A canary runs this long before it is widened."""
     min_calls: PositiveInt = 200
-    """A canary must serve this many calls before it is widened."""
+    """A canary must be asked this many calls before it is widened."""
     min_settled: NonNegativeInt = 30
-    """A canary needs this many trajectories whose P&L is known before it is widened."""
+    """A canary needs this many settled trades before it is widened."""
     max_extra_failures: Share = 0.2
-    """A canary is rolled back if its share of failed calls exceeds the others' by more than
+    """A version is rolled back if more than this share of its replies are unreadable. A canary
+    beside a live version is rolled back if its share of failed calls is higher by more than
     this."""
 
 

@@ -16,6 +16,8 @@ class AnsweredCall(NamedTuple):
     agent: str
     archetype: str
     version: str
+    asked: str | None
+    fate: str
     created_at: datetime
 
 

@@ -21,7 +21,7 @@ class Deployment:
     action: str
     """`deploy`, `force` or `rollback`; for a canary, `canary`, `widen` or `withdraw`."""
     version: str | None
-    """The live version. None is the base model."""
+    """The live version. With none, the agents get the upstream."""
     canary: str | None
     percent: int
     agents: list[str]
@@ -61,7 +61,7 @@ Routes = Mapping[str, Deployment]
 
 
 async def live_version(store: Store, archetype: str = DEFAULT_ARCHETYPE) -> str | None:
-    """Return the archetype's live version, or else the default's. None is the base model."""
+    """Return the archetype's live version, or else the default's, if there is one."""
     return live_in(await current_routes(store), archetype)
 
 

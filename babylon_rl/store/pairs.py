@@ -5,15 +5,16 @@ files a pair under the markets of its two replies, and deletes it once both have
 """
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import Select, bindparam, delete, insert, select, union, update
+from sqlalchemy import bindparam, delete, insert, select, union, update
 
 from babylon_rl.store.database import Connection
 from babylon_rl.store.states import SERVING
-from babylon_rl.store.tables import pairs, versions
+from babylon_rl.store.tables import calls, pairs, trajectories, versions
 
 _MARKETS = (pairs.c.market, pairs.c.upstream_market)
 _HAS_NO_MARKET = pairs.c.market.is_(None) & pairs.c.upstream_market.is_(None)
@@ -33,6 +34,14 @@ class Pair(BaseModel):
     created_at: datetime
 
 
+class StoredPair(Pair):
+    """A pair as the watch reads it. A reply has a market while its trade waits to be counted."""
+
+    id: int
+    market: str | None
+    upstream_market: str | None
+
+
 async def add_pairs(db: Connection, new: Sequence[Pair]) -> None:
     """Store pairs, with their prompts compressed."""
     rows = [
@@ -48,3 +57,63 @@ async def delete_pairs_before(db: Connection, time: datetime) -> None:
     states = [state.value for state in SERVING]
     is_watched = pairs.c.version.in_(select(versions.c.version).where(versions.c.state.in_(states)))
     await db.execute(delete(pairs).where(pairs.c.created_at < time, ~(pairs.c.filed & is_watched)))
+
+
+async def has_pairs(db: Connection) -> bool:
+    """Tell whether any pair is stored."""
+    return await db.scalar(select(pairs.c.id).limit(1)) is not None
+
+
+async def read_pairs(db: Connection, ids: Sequence[int]) -> list[StoredPair]:
+    """Return the pairs that have these ids."""
+    return [
+        StoredPair(**row._asdict() | {"prompt": zlib.decompress(row.prompt).decode()})
+        for row in await db.execute(select(pairs).where(pairs.c.id.in_(ids)).order_by(pairs.c.id))
+    ]
+
+
+async def unfiled_pairs(db: Connection, version: str) -> Sequence[int]:
+    """Return the ids of a version's pairs that are not filed yet."""
+    query = select(pairs.c.id).where(pairs.c.version == version, _HAS_NO_MARKET)
+    return (await db.scalars(query)).all()
+
+
+async def file_pairs(db: Connection, markets: Mapping[int, Sequence[str | None]]) -> None:
+    """Note the markets of each pair's two replies, by its id. A pair that has none is deleted."""
+    rows = [
+        {"pair": pair, "market": ours, "upstream_market": theirs}
+        for pair, (ours, theirs) in markets.items()
+    ]
+    await db.execute(update(pairs).where(pairs.c.id == bindparam("pair")).values(filed=True), rows)
+    await db.execute(delete(pairs).where(pairs.c.id.in_(markets), _HAS_NO_MARKET))
+
+
+async def pairs_by_market(db: Connection, version: str) -> dict[str, list[int]]:
+    """Return the ids of a version's pairs that are filed under each market, oldest first."""
+    filings = [
+        select(market, pairs.c.id).where(pairs.c.version == version, market.is_not(None))
+        for market in _MARKETS
+    ]
+    filed = defaultdict[str, list[int]](list)
+    for market, pair in await db.execute(union(*filings).order_by("id")):
+        filed[market].append(pair)
+    return filed
+
+
+async def close_markets(db: Connection, version: str, counted: Sequence[str]) -> None:
+    """Take a version's pairs out from under these markets, and delete those that have no other."""
+    for market in _MARKETS:
+        under_them = update(pairs).where(pairs.c.version == version, market.in_(counted))
+        await db.execute(under_them.values({market: None}))
+    await db.execute(delete(pairs).where(pairs.c.version == version, pairs.c.filed, _HAS_NO_MARKET))
+
+
+async def newest_served_key(db: Connection) -> str:
+    """Return a trajectory from the game that calls the gateway, which shows whose markets apply.
+
+    It is the last that a served call turned up in, or else simply the newest.
+    """
+    served = select(calls.c.key).where(calls.c.key.is_not(None)).order_by(calls.c.id.desc())
+    dated = select(trajectories.c.key).where(trajectories.c.hour.is_not(None))
+    newest = dated.order_by(trajectories.c.hour.desc())
+    return await db.scalar(served.limit(1)) or await db.scalar(newest.limit(1)) or ""

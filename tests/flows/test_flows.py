@@ -60,6 +60,7 @@ STAGES = [
     data.validate_llm_calls,
     data.group_windows,
     data.score,
+    release.watch_versions,
     runs.find_work,
     models.select_batch,
     models.fit,
@@ -134,7 +135,7 @@ async def test_a_winner_is_deployed_and_every_stage_leaves_an_artifact(run, monk
 async def test_full_size_prompts_from_the_games_database_go_through_every_stage_with_none_dropped(
     postgres, store, tmp_path, in_process, monkeypatch
 ):
-    played = play(LiveOptions(prompts="full", hours=6, agents=3, decisions=72))
+    played = play(LiveOptions.headlines(prompts="full", hours=6, agents=3, decisions=72))
     prompts = [truth.prompt for truth in played.truths]
     base_model = tiny.save_with_words(tmp_path / "model", [prompt.user for prompt in prompts[:8]])
     await write_database(played, Postgres(url := await postgres.new_database(), "DATABASE_URL"))
@@ -269,7 +270,7 @@ async def test_one_run_trains_each_archetype_on_a_budget_of_its_own(run, store, 
     outcomes = {result.archetype: result.outcome for result in (*last.others, last)}
     assert (outcomes["nobody"], outcomes["default"]) == ("not_ready", "promoted")
     assert [trial.level for trial in await list_evaluations(store)] == [0.05, 0.05]
-    assert last.evidence_reason == "The store holds no logs but the simulator's."
+    assert last.evidence_reason == "The store holds only the simulator's episodes."
 
 
 async def test_one_archetypes_failure_does_not_hold_up_the_next(run, store, monkeypatch):

@@ -1,0 +1,194 @@
+"""Settling a serving version's trades beside the upstream's replies, just as the gate would.
+
+A pair is read when it is filed under its markets, and again when each of those has ended. So the
+work follows the traffic, and not the time for which the version has served.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from babylon_rl.envs.loading import ReplayLoader
+from babylon_rl.envs.recorded import RecordedCall, recorded_calls
+from babylon_rl.envs.replay import perpetuals_of
+from babylon_rl.evaluation.betting import Exposure
+from babylon_rl.evaluation.clusters import Clusters
+from babylon_rl.evaluation.eval_run import EvalRun
+from babylon_rl.evaluation.replay import ReplayEpisode
+from babylon_rl.evaluation.runner import EvalSet, baseline
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.replies import write_reply
+from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
+from babylon_rl.ingestion.values import storable
+from babylon_rl.ingestion.windows import Window
+from babylon_rl.progress import in_thread
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.store.database import Store, pages
+from babylon_rl.store.pairs import (
+    StoredPair,
+    file_pairs,
+    newest_served_key,
+    pairs_by_market,
+    read_pairs,
+    unfiled_pairs,
+)
+
+_PLAYERS = ("version", "upstream")
+_WAIT = Reply(write_reply(None))
+_PAIRS_AT_ONCE = 200
+
+
+class SettledEvent(NamedTuple):
+    """What a version gained over the upstream in one market, or in the markets of one event."""
+
+    markets: Sequence[str]
+    gain: Exposure
+    pnl_gain: float
+    settled: int
+    unsettled: Counter[str]
+
+
+@dataclass(kw_only=True)
+class _PairEpisode(ReplayEpisode):
+    """A pair, as a decision in the one market that is its `key`."""
+
+    replies: Mapping[str, Reply]
+    """By player. One who traded in another market waits here."""
+
+    def baseline(self, name: str) -> Reply:
+        return self.replies[name]
+
+
+class Pairs:
+    """A version's pairs in the store."""
+
+    def __init__(self, store: Store, settings: Settings, version: str) -> None:
+        self._store, self._version = store, version
+        self._loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
+        self._risk_aversion = settings.training.risk_aversion
+        self._key = ""
+        """The trajectory whose market rows the pairs are settled by."""
+
+    async def settle(self) -> AsyncIterator[SettledEvent]:
+        """Yield each event whose turn has come. The caller counts it, and closes its markets."""
+        await self._file()
+        async with self._store.read() as db:
+            filed = await pairs_by_market(db, self._version)
+            self._key = await newest_served_key(db) if filed else ""
+        for markets in await self._ended(filed):
+            episodes = await self._episodes({market: filed[market] for market in markets})
+            yield await in_thread(self._play, markets, episodes)
+
+    async def _file(self) -> None:
+        async with self._store.read() as db:
+            new = await unfiled_pairs(db, self._version)
+        for page in pages(new, _PAIRS_AT_ONCE):
+            markets = {pair.id: self._markets_of(pair) for pair in await self._read(page)}
+            async with self._store.write() as db:
+                await file_pairs(db, markets)
+
+    def _markets_of(self, pair: StoredPair) -> list[str | None]:
+        """Name the market of each player's trade. An hour's perpetuals are one market."""
+        env = self._loader.env_of(self._as_recorded(pair))
+        trades = (env.pay(reply).trade for reply in _replies(pair))
+        perpetuals = perpetuals_of(pair.created_at)
+        return [
+            trade and (storable(trade.market.upper()) if trade.side.is_prediction else perpetuals)
+            for trade in trades
+        ]
+
+    async def _ended(self, filed: Mapping[str, Sequence[int]]) -> list[Sequence[str]]:
+        """Return the markets that can be counted, by event, from their first and last pairs.
+
+        One that has had no trade for `rewards.horizon_hours` is waited for no longer.
+        """
+        ends = {market: sorted({ids[0], ids[-1]}) for market, ids in filed.items()}
+        options, clusters = self._loader.options, Clusters()
+        filed_as, last_traded = {}, {}
+        for episode in await self._episodes(ends):
+            last_traded[episode.key] = episode.time
+            for reply in episode.replies.values():
+                if market := episode.step(reply).market:
+                    clusters.add(market)
+                    filed_as[market.name] = episode.key
+        events = [{filed_as[name] for name in names} for names in clusters.take(options.now)]
+        overdue = [
+            [market]
+            for market, time in last_traded.items()
+            if time + options.horizon < options.now and not any(market in one for one in events)
+        ]
+        return [*overdue, *map(sorted, events)]
+
+    async def _episodes(self, filed: Mapping[str, Sequence[int]]) -> list[_PairEpisode]:
+        """Load pairs as decisions in the markets that they are listed under, oldest first."""
+        markets_of = defaultdict[int, list[str]](list)
+        for market, ids in filed.items():
+            for pair_id in ids:
+                markets_of[pair_id].append(market)
+        episodes: list[_PairEpisode] = []
+        for page in pages(sorted(markets_of), _PAIRS_AT_ONCE):
+            pairs = await self._read(page)
+            for window, group in groupby(pairs, lambda pair: Window.containing(pair.created_at)):
+                wanted = [(pair, market) for pair in group for market in markets_of[pair.id]]
+                episodes += await self._load_window(window, wanted)
+        return sorted(episodes, key=lambda episode: episode.time)
+
+    async def _load_window(
+        self, window: Window, wanted: Sequence[tuple[StoredPair, str]]
+    ) -> list[_PairEpisode]:
+        loader, names = self._loader, {market for _, market in wanted}
+        calls = [self._as_recorded(pair) for pair, _ in wanted]
+        needed = {(name, True) for name in names}
+        if perpetuals_of(window.start) in names:
+            needed |= {market for call in calls for market in call.markets if not market[1]}
+        async with self._store.read() as db:
+            history = (await loader.histories(db, {self._key: needed}, window)).get(self._key)
+        episodes = []
+        for (pair, market), call in zip(wanted, calls, strict=True):
+            # A busy market has thousands of pairs, and their boards hold all that is paid by.
+            lean = call if loader.quote_parser else replace(call, prompt=Prompt("", ""))
+            traded = zip(_PLAYERS, _replies(pair), (pair.market, pair.upstream_market), strict=True)
+            replies = {name: reply if own == market else _WAIT for name, reply, own in traded}
+            env = loader.env_of(lean, history).cut_down()
+            episodes.append(
+                _PairEpisode(market, env, DEFAULT_ARCHETYPE, window.start, replies=replies)
+            )
+        return episodes
+
+    def _play(self, markets: Sequence[str], episodes: Sequence[_PairEpisode]) -> SettledEvent:
+        cases = [partial(replace, episode) for episode in episodes]
+        evidence = EvalSet("replay", cases, [], [episode.time for episode in episodes])
+        players = {name: baseline(name) for name in _PLAYERS}
+        run = EvalRun(evidence, players, risk_aversion=self._risk_aversion)
+        while not run.is_over:
+            run.play_round()
+        steps = [step for card in run.cards.values() for step in card.steps]
+        cluster = tuple(sorted({step.cluster for step in steps if step.cluster}))
+        return SettledEvent(
+            markets=markets,
+            gain=run.gain_in(cluster, *_PLAYERS),
+            pnl_gain=run.pnl_in(cluster, "version") - run.pnl_in(cluster, "upstream"),
+            settled=sum(step.cluster is not None for step in steps),
+            unsettled=Counter(step.unsettled for step in steps if step.unsettled),
+        )
+
+    async def _read(self, ids: Sequence[int]) -> list[StoredPair]:
+        async with self._store.read() as db:
+            return await read_pairs(db, ids)
+
+    def _as_recorded(self, pair: StoredPair) -> RecordedCall:
+        """Return the version's side of a pair as the game would have logged it."""
+        call = LLMCall(user_prompt=pair.prompt, response=pair.reply, purpose="action")
+        step = Step(timestamp=pair.created_at, llm_calls=[call])
+        trajectory = Trajectory(
+            trajectory_id="pair", agent_id=pair.agent, start_time=pair.created_at, steps=[step]
+        )
+        return recorded_calls(trajectory, self._loader.rules, min_chars=0)[0]
+
+
+def _replies(pair: StoredPair) -> tuple[Reply, Reply]:
+    """Where the upstream was not asked, the version is held against not trading."""
+    return Reply(pair.reply), Reply(pair.upstream_reply) if pair.upstream_reply else _WAIT
