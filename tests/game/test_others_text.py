@@ -137,6 +137,12 @@ def test_what_the_game_dropped_is_told_from_what_cannot_be_read(dropped):
     assert read_board(pasted_prompt(dropped=dropped).user).unpriced is Unpriced.DROPPED
 
 
+def test_a_bet_on_a_market_that_the_game_dropped_is_not_refused_but_left_unsettled():
+    env = replay(HISTORY, prompt=pasted_prompt(dropped=MARKETS).user)
+    decision = env.pay(Reply(write_reply(Trade("31", Side.BUY_YES, 10))))
+    assert (decision.refusal, decision.settlement.unknown) == (None, "markets_dropped")
+
+
 @pytest.mark.parametrize(("old", "new"), [("- Market #", "- Question #"), (" @ $", " at $")])
 def test_markets_in_another_layout_are_unreadable_and_are_not_cut(old, new):
     prompt = Prompt("", pasted_prompt().user.replace(old, new))
