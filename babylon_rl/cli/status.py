@@ -75,10 +75,11 @@ def _data_lines(counts: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _archetype_lines(found: "ArchetypeStatus") -> list[tuple[str, str]]:
     start = found.start
-    live = found.live_version or "the base model"
+    live = found.live_version or "no version of ours"
     lines = [("Live", f"{live}, for the agents outside the canary" if found.canary else live)]
     if found.canary:
         lines.append(("Canary", f"{found.canary.version}, for {found.canary.audience}"))
+    lines += [("Watch", f"{version}: {finding}") for version, finding in found.watch.items()]
     if found.shadow:
         lines.append(("Shadow", f"{found.shadow}, whose replies no agent sees"))
     lines += [(shown.version, f"{shown.state}: {shown.state_reason}") for shown in found.versions]

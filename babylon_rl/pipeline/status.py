@@ -11,6 +11,7 @@ from babylon_rl.store.deployments import Routes, current_routes, live_in
 from babylon_rl.store.shadows import current_shadows
 from babylon_rl.store.states import WAITING, Standing, VersionState, read_standings
 from babylon_rl.store.versions import newest_version
+from babylon_rl.store.watches import read_watch
 
 
 class Canary(BaseModel):
@@ -29,6 +30,8 @@ class ArchetypeStatus(BaseModel):
     archetype: str
     live_version: str | None
     canary: Canary | None
+    watch: dict[str, str]
+    """What the watch last concluded of the live version and of the canary, by version."""
     shadow: str | None
     """The version that the gateway also asks, without showing its replies to any agent."""
     versions: list[Standing]
@@ -53,20 +56,23 @@ async def archetype_status(store: Store, settings: Settings, archetype: str) -> 
     action = await next_action(store, settings, archetype)
     plan = action.plan or await plan_training(store, settings)
     newest = await newest_version(store, archetype)
+    routes = await current_routes(store)
+    live, canary = live_in(routes, archetype), _canary(routes, archetype)
     async with store.read() as db:
         standings = await read_standings(db, archetype)
+        watches = [await read_watch(db, name) for name in (live, canary and canary.version) if name]
     shown = [
         standing
         for standing in standings
         if standing.state in {*WAITING, VersionState.CANARY}
         or (standing is standings[-1] and standing.state is not VersionState.LIVE)
     ]
-    routes = await current_routes(store)
     shadows = {shadow.archetype: shadow.version for shadow in await current_shadows(store)}
     return ArchetypeStatus(
         archetype=archetype,
-        live_version=live_in(routes, archetype),
-        canary=_canary(routes, archetype),
+        live_version=live,
+        canary=canary,
+        watch={watch.version: watch.finding for watch in watches if watch and watch.finding},
         shadow=shadows.get(archetype),
         versions=shown,
         next_action=action.kind,
