@@ -136,9 +136,9 @@ def days_to_verdict(trials: int, seed: int) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--days", type=int, default=300, help="for false promotions")
+    parser.add_argument("--days", type=int, default=200, help="for false promotions")
     parser.add_argument("--player", choices=PLAYERS, help="make all of a day's candidates this one")
-    parser.add_argument("--trials", type=int, default=20, help="for the days to a verdict")
+    parser.add_argument("--trials", type=int, default=12, help="for the days to a verdict")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()

@@ -29,7 +29,7 @@ class StoredReply(BaseModel):
     """For a shadow's reply, the digest of the real call, which leads to the trajectory."""
 
 
-def reply_key(weights: str, settings: BenchmarkSettings, scope: Scope = "trades") -> str:
+def reply_key(weights: str, settings: BenchmarkSettings, scope: Scope) -> str:
     """Return the `model` of the replies that these weights give under these settings."""
     key = f"{weights}/{settings.reply_tokens}"
     return f"{key}/{TEMPERATURE[scope]}" if TEMPERATURE[scope] else key
