@@ -73,7 +73,7 @@ class Rollouts:
         """
         with self._policy(learner, 0.0, random.Random(0)) as ask:
             groups = sample_groups(envs, 1, ask)
-        rewards = (reward(made, self.archetype, self.settings.rewards) for (made,) in groups)
+        rewards = (reward(made, self.archetype, self.settings) for (made,) in groups)
         return [
             replace(earned, parts={**earned.parts, "reasoning": None}).total for earned in rewards
         ]
@@ -119,7 +119,7 @@ class Rollouts:
         """
         samples = []
         for group in groups:
-            paid = [(made, reward(made, self.archetype, self.settings.rewards)) for made in group]
+            paid = [(made, reward(made, self.archetype, self.settings)) for made in group]
             known = [(made.reply, earned) for made, earned in paid if earned.is_known]
             found = advantages([[earned] for _, earned in known])
             if found or self.settings.online.kl_weight:

@@ -83,6 +83,8 @@ class News:
                 where = f"line {number}"
                 if line.strip() and split in (None, (row := json.loads(line)).get("split")):
                     labels = tuple(row["labels"]) if _COMPANY in row["template"] else ()
+                    if not set(labels) <= {1, -1, 0}:
+                        raise ValueError(f"the labels {labels} are not 1, -1 or 0")
                     by_labels[labels].append(row["template"].encode(errors="replace").decode())
         except (
             OSError,
