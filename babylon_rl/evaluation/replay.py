@@ -20,7 +20,7 @@ from babylon_rl.game.scope import is_trade, takes_over
 from babylon_rl.settings.plugins import Plugin
 
 _HOUR = timedelta(hours=1)
-_PERPETUAL_MOVE = 0.25
+PERPETUAL_MOVE = 0.25
 """The move within an hour that a perpetual's risk is reckoned by."""
 _NEVER = datetime.max.replace(tzinfo=UTC)
 
@@ -208,9 +208,9 @@ class ReplayEpisode:
 
     def _perpetual_risk(self, trade: Trade) -> float:
         if trade.side.opens:
-            return (trade.stake or 0) * min(1, trade.leverage * _PERPETUAL_MOVE)
+            return (trade.stake or 0) * min(1, trade.leverage * PERPETUAL_MOVE)
         held = self.env.call.board.held(trade.market, False)
-        return _PERPETUAL_MOVE * sum(holding.size for holding in held)
+        return PERPETUAL_MOVE * sum(holding.size for holding in held)
 
     def _shares_prices_with_training(self, trade: Trade) -> bool:
         """Tell whether training saw this hour's prices through a neighbouring hour's perpetuals.
