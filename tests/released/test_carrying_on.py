@@ -99,12 +99,9 @@ def test_the_new_version_is_gated_against_the_released_one(steps, command):
 
 
 def test_its_trials_follow_the_released_ones(steps):
-    assert [row["models"] for row in steps["evaluations"] if row["kind"] == "gate"] == [
-        ["v1.0.0", "base"],
-        ["v1.0.1", "v1.0.0"],
-        [NEW, "v1.0.0"],
-        [NEW, "v1.0.0"],
-    ]
+    trials = [row["models"] for row in steps["evaluations"] if row["kind"] == "gate"]
+    assert trials[:2] == [["v1.0.0", "base"], ["v1.0.1", "v1.0.0"]]
+    assert trials[-2:] == [[NEW, "v1.0.0"]] * 2  # An open trial is taken up before these.
 
 
 def test_the_new_version_is_served_once_deployed(steps):
