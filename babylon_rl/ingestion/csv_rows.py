@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from babylon_rl.ingestion import spreadsheets
-from babylon_rl.ingestion.markets.recognise import table_with_columns
-from babylon_rl.ingestion.markets.rows import TABLES
+from babylon_rl.ingestion.markets.rows import TABLES, table_with_columns
 from babylon_rl.ingestion.raw_records import MAX_DOCUMENT_CHARS, RawRecord, as_original, split_json
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.values import BLANK, fold

@@ -15,7 +15,7 @@ from babylon_rl.ingestion.formats import (
     parse_trajectory,
 )
 from babylon_rl.ingestion.identity import earlier_fingerprint, revision
-from babylon_rl.ingestion.markets.recognise import UNUSED_TABLES, table_of_row
+from babylon_rl.ingestion.markets.rows import UNUSED_TABLES, table_of_row
 from babylon_rl.ingestion.raw_records import RawRecord
 from babylon_rl.ingestion.refusals import Code, RecordError, unforeseen
 from babylon_rl.ingestion.schema import MarketOutcome

@@ -11,7 +11,7 @@ from typing import BinaryIO, TextIO
 
 from babylon_rl.ingestion.csv_rows import split_csv
 from babylon_rl.ingestion.formats import is_record, is_trajectory
-from babylon_rl.ingestion.markets.recognise import table_of_file
+from babylon_rl.ingestion.markets.rows import table_of_file
 from babylon_rl.ingestion.raw_records import (
     MAX_DOCUMENT_CHARS,
     MAX_RECORD_BYTES,

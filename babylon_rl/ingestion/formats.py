@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from babylon_rl.ingestion.chat_rows import TURN_KEYS, from_chat_row, group_name, is_chat_row
 from babylon_rl.ingestion.fields import Record, folded
-from babylon_rl.ingestion.markets.recognise import table_of_row
-from babylon_rl.ingestion.markets.rows import TABLES
+from babylon_rl.ingestion.markets.rows import TABLES, table_of_row
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.schema import MarketOutcome, Trajectory
 from babylon_rl.ingestion.values import EPOCH, fold, is_missing, parse_json, storable

@@ -17,13 +17,18 @@ from babylon_rl.ingestion.markets.books import (
     pool_positions,
     prices_by_ticker,
 )
-from babylon_rl.ingestion.markets.lookup import PerpRows, perp_rows, trading_rows, window_rows
+from babylon_rl.ingestion.markets.lookup import (
+    PerpRows,
+    has_pools,
+    perp_rows,
+    trading_rows,
+    window_rows,
+)
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import GameRules
 from babylon_rl.store.database import Connection, pages
-from babylon_rl.store.market_data import has_rows
-from babylon_rl.store.market_rows import StoredMarket, StoredPosition
+from babylon_rl.store.market_rows import StoredMarket
 
 Markets = Set[tuple[str, bool]]
 """Each id or ticker in capitals, with whether it is a prediction market."""
@@ -88,9 +93,9 @@ class HistoryReader:
     ) -> MarketHistory:
         rows = await window_rows(db, world, names, window, self.horizon)
         records: dict[str, MarketRecord] = {}
-        has_pools = await has_rows(db, StoredPosition, world.scopes)
+        is_pooled = await has_pools(db, world)
         for page in pages(rows.markets, _MARKETS_AT_ONCE):
-            records |= await self._market_records(db, world, page, window, has_pools)
+            records |= await self._market_records(db, world, page, window, is_pooled)
         outcomes = defaultdict[tuple[str, bool], dict[datetime, float | None]](dict)
         for outcome in rows.outcomes:
             if outcome.hour:
@@ -114,7 +119,7 @@ class HistoryReader:
         world: MarketScopes,
         markets: Sequence[StoredMarket],
         window: Window,
-        has_pools: bool,
+        is_pooled: bool,
     ) -> dict[str, MarketRecord]:
         traded = await trading_rows(db, world, [market.market for market in markets], window)
         positions = pool_positions(traded.positions)
@@ -129,9 +134,9 @@ class HistoryReader:
                 resolved_at=_resolved_at(market, trades[market.market]),
                 last_reserves=last_reserves(market),
                 trades=trades[market.market],
-                positions=positions.get(market.market, []) if has_pools else None,
+                positions=positions.get(market.market, []) if is_pooled else None,
             )
-            if has_pools and market.resolution in (Resolution.YES, Resolution.NO):
+            if is_pooled and market.resolution in (Resolution.YES, Resolution.NO):
                 record = await self._with_payout(db, world, market, record)
             records[market.market] = record
         return records

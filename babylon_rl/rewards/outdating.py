@@ -9,7 +9,7 @@ from datetime import timedelta
 from babylon_rl.ingestion.markets.changes import hours_reached, outdated_hours
 from babylon_rl.store import score_queue
 from babylon_rl.store.database import Store
-from babylon_rl.store.market_changes import take_changes
+from babylon_rl.store.market_data import take_changes
 
 
 async def apply_market_changes(store: Store, horizon: timedelta) -> None:

@@ -1,26 +1,28 @@
-"""The markets' positions and prices, and the perpetuals' tickers."""
+"""The markets' positions, prices and tickers, and the queue of changes in them for scoring."""
 
 from collections.abc import Iterable, Sequence, Set
 from datetime import datetime
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from sqlalchemy import ColumnElement, Table, delete, func, select
+from sqlalchemy import ColumnElement, Table, delete, func, insert, select
 
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.market_rows import MarketRow, StoredPrice, StoredReserves
 from babylon_rl.store.tables import (
+    market_changes,
     metadata,
     perp_positions,
     positions,
     prediction_prices,
     records,
+    scored_markets,
     stock_prices,
 )
+from babylon_rl.store.trajectories import Span
 from babylon_rl.store.upsert import upsert
 
 R = TypeVar("R", bound=MarketRow)
 
-Span = tuple[datetime, datetime]
 _NAME_COLUMNS = ("market", "ticker", "organization")
 """The first of these that a table has says what its rows are about."""
 
@@ -119,3 +121,65 @@ async def newest_price(db: Connection, scope: str) -> StoredPrice | None:
     rows = await db.execute(query.order_by(stock_prices.c.time.desc()).limit(1))
     row = rows.mappings().first()
     return StoredPrice(**row) if row else None
+
+
+class MarketChange(NamedTuple):
+    """A change in what is known of a market."""
+
+    market: str | None
+    """None stands for every perpetual."""
+    is_prediction: bool
+    first: datetime | None = None
+    last: datetime | None = None
+    """The span of the changed rows. Both are None where the rows hold at any time."""
+
+
+class ScoredMarket(NamedTuple):
+    """A market that a scored decision of this hour shows or trades."""
+
+    hour: datetime
+    market: str
+    is_prediction: bool
+
+
+async def queue_changes(db: Connection, changes: Iterable[MarketChange]) -> None:
+    """Add changes to the queue."""
+    rows = [change._asdict() for change in set(changes)]
+    if rows:
+        await db.execute(insert(market_changes), rows)
+
+
+async def take_changes(db: Connection) -> set[MarketChange]:
+    """Empty the queue, and return what it held."""
+    taking = delete(market_changes).returning(*market_changes.c[MarketChange._fields])
+    return {MarketChange(*row) for row in await db.execute(taking)}
+
+
+async def replace_scored_markets(
+    db: Connection, span: Span, markets: Iterable[ScoredMarket]
+) -> None:
+    """Replace the markets on which the scores of these hours depend."""
+    hour = scored_markets.c.hour
+    await db.execute(delete(scored_markets).where(hour >= span[0], hour < span[1]))
+    rows = [market._asdict() for market in set(markets)]
+    if rows:
+        await db.execute(insert(scored_markets), rows)
+
+
+async def scored_markets_named(db: Connection, names: Iterable[str]) -> list[ScoredMarket]:
+    """Return the scored hours of the markets with these ids or tickers."""
+    found: list[ScoredMarket] = []
+    for page in pages(list(names)):
+        query = select(scored_markets).where(scored_markets.c.market.in_(page))
+        found += map(ScoredMarket._make, await db.execute(query))
+    return found
+
+
+async def hours_with_perpetuals(
+    db: Connection, between: tuple[datetime, datetime] | None
+) -> set[datetime]:
+    """Return the scored hours that depend on any perpetual, between two times if they are given."""
+    query = select(scored_markets.c.hour).where(~scored_markets.c.is_prediction).distinct()
+    if between:
+        query = query.where(scored_markets.c.hour.between(*between))
+    return set(await db.scalars(query))

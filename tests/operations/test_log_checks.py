@@ -39,7 +39,7 @@ def doctor(cli, tiny_model, monkeypatch):
 
     def run(*words, code=0):
         found = cli("doctor", *words, f"--set=training.base_model={tiny_model}", code=code)
-        return {row["check"]: row for row in found if row["check"].startswith("logs")}
+        return {row["check"]: row for row in found if row["check"].startswith(("logs", "books"))}
 
     return run
 
@@ -88,6 +88,12 @@ def test_a_database_without_market_tables_fails_and_names_them(doctor, game):
     drop = 'DROP TABLE "Market", "Position", "PredictionPriceHistory", "StockPrice"'
     asyncio.run(game_database.execute(game, drop))
     assert "Grant SELECT on the game's market tables" in doctor(code=1)["logs settle"]["detail"]
+
+
+def test_books_that_do_not_add_up_fail_with_their_likely_cause(doctor, game):
+    assert "winners split the pool. 100% of" in doctor()["books"]["detail"]
+    asyncio.run(game_database.execute(game, 'DELETE FROM "Position" WHERE pnl < 0'))
+    assert "most likely lack positions" in doctor(code=1)["books"]["detail"]
 
 
 def test_samples_that_cannot_fit_are_told_by_cause(doctor, logs):

@@ -15,7 +15,7 @@ from sqlalchemy.sql.expression import TableClause
 from babylon_rl.ingestion.examine import Examiner
 from babylon_rl.ingestion.game_database.cursor import GameTable, describe, plan_read
 from babylon_rl.ingestion.inputs import Input
-from babylon_rl.ingestion.markets.books import UNREAD_TABLES
+from babylon_rl.ingestion.markets.lookup import UNREAD_TABLES
 from babylon_rl.ingestion.markets.rows import TABLES
 from babylon_rl.ingestion.raw_records import read_record
 from babylon_rl.ingestion.scopes import folder_of
@@ -23,8 +23,12 @@ from babylon_rl.ingestion.values import fold
 from babylon_rl.ingestion.writer import IngestWriter, Reading
 from babylon_rl.store.cursors import move_cursor, read_cursor
 from babylon_rl.store.database import pages
-from babylon_rl.store.market_changes import MarketChange, queue_changes
-from babylon_rl.store.market_data import count_positions_where_unpaid, delete_unpaid_positions
+from babylon_rl.store.market_data import (
+    MarketChange,
+    count_positions_where_unpaid,
+    delete_unpaid_positions,
+    queue_changes,
+)
 from babylon_rl.store.market_rows import StoredPosition
 from babylon_rl.store.postgres import Postgres
 
@@ -73,11 +77,13 @@ class MarketReader:
         usable, warnings = await usable_tables(self.server)
         for warning in warnings:
             logger.warning(warning)
+        hidden = [name for name, found in usable.items() if found.hides_rows]
         async with self.writer.store.write() as db:
-            await move_cursor(db, self._scope + UNREAD_TABLES, {"warnings": warnings})
+            unread = {"warnings": warnings, "hidden": hidden}
+            await move_cursor(db, self._scope + UNREAD_TABLES, unread)
         for found in usable.values():
             await self._read_table(found, usable.get("Market"))
-        if {"Market", "Position"} <= usable.keys() and not usable["Position"].hides_rows:
+        if {"Market", "Position"} <= usable.keys() and "Position" not in hidden:
             await self._drop_deleted(usable["Position"], usable["Market"])
         return bool(usable)
 

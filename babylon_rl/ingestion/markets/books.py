@@ -25,13 +25,9 @@ from babylon_rl.ingestion.markets import lookup
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.settings import GameRules
 from babylon_rl.store import market_data
-from babylon_rl.store.cursors import read_cursor
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.market_results import last_resolved
-from babylon_rl.store.market_rows import StoredMarket, StoredPerpPosition, StoredPosition
-
-UNREAD_TABLES = "unread tables"
-"""After a database's scope, it names the cursor that says which tables were not read whole."""
+from babylon_rl.store.market_rows import StoredMarket, StoredPosition
 
 _RECENT_MARKETS = 50
 _RECENT_HOURS = 6
@@ -67,6 +63,8 @@ class PayoutCheck:
     """What some of a source's resolved markets show together."""
 
     markets: Sequence[MarketCheck]
+    is_hidden: bool
+    """Whether row-level security may hide some of the source's positions."""
 
     @cached_property
     def rule(self) -> Payout | None:
@@ -84,10 +82,10 @@ class PayoutCheck:
 
     @cached_property
     def _lacks_rows(self) -> bool:
-        """Whether so many pools lack positions that one which cannot be checked may do so too."""
+        """Whether so many positions are missing that a pool which cannot be checked is in doubt."""
         findings = [market.finding for market in self.markets if market.finding]
-        short = findings.count(Mismatch.MISSING_POSITIONS)
-        return self.rule is not Payout.REDEEM and short > _FEW * len(findings)
+        are_many_short = findings.count(Mismatch.MISSING_POSITIONS) > _FEW * len(findings)
+        return self.rule is not Payout.REDEEM and (self.is_hidden or are_many_short)
 
     @cached_property
     def _quotes_tell(self) -> bool:
@@ -118,7 +116,7 @@ async def check_recent_markets(
     for page in pages(resolved, _MARKETS_AT_ONCE):
         held = pool_positions(await lookup.position_rows(db, world, [row.market for row in page]))
         checks += [check_market(market, held.get(market.market, ()), rules) for market in page]
-    return PayoutCheck(checks)
+    return PayoutCheck(checks, "Position" in await lookup.unread_tables(db, world, "hidden"))
 
 
 def pool_positions(rows: Iterable[StoredPosition]) -> dict[str, Sequence[PoolPosition]]:
@@ -195,17 +193,16 @@ async def read_books(db: Connection, rules: GameRules) -> Books:
     """
     key = await market_data.newest_key(db)
     world = (await worlds_of(db, [key])).get(key) if key else None
-    world, books = world or MarketScopes(()), Books()
-    for scope in world.scopes:
-        books.warnings += (await read_cursor(db, scope + UNREAD_TABLES)).get("warnings", [])
-    books.is_read_whole = not books.warnings
+    world = world or MarketScopes(())
+    unread = await lookup.unread_tables(db, world, "warnings")
+    books = Books(warnings=unread, is_read_whole=not unread)
     await _add_bets(books, db, world, rules)
     await _add_perpetuals(books, db, world, rules)
     return books
 
 
 async def _add_bets(books: Books, db: Connection, world: MarketScopes, rules: GameRules) -> None:
-    has_pools = await market_data.has_rows(db, StoredPosition, world.scopes)
+    has_pools = await lookup.has_pools(db, world)
     check = await check_recent_markets(db, world, rules)
     books.payout = (check.rule or Payout.POOL) if rules.payout == "auto" else Payout(rules.payout)
     if books.payout is Payout.POOL and not has_pools:
@@ -222,7 +219,7 @@ async def _add_bets(books: Books, db: Connection, world: MarketScopes, rules: Ga
         share = books.markets_reconciled / books.markets
         found = f"{share:.0%} of the last {books.markets:,} resolved markets with books reconcile"
     else:
-        found = "There is no Position.pnl to check that by" if has_pools else "There is no Position"
+        found = "There is no Position.pnl to check that by" if has_pools else "No Position is read"
     is_set = "" if rules.payout == "auto" else f", with rules.payout={rules.payout}"
     books.sentences.append(f"Bets: {_PAYOUTS[books.payout]}{is_set}. {found}.")
     if faults and books.payout is not Payout.SHARE:
@@ -246,8 +243,7 @@ async def _add_perpetuals(
     perpetuals = perp_books(rows).values()
     check = check_fills(perpetuals, span)
     rule = check.rule if rules.perp_fill == "auto" else rules.perp_fill
-    has_books = await market_data.has_rows(db, StoredPerpPosition, world.scopes)
-    books.perp_fill = rule if has_books else "quote"
+    books.perp_fill = rule if rows.has_books else "quote"
     books.fills, books.fills_reconciled = check.fills, check.reproduced(rule)
     is_set = "" if rules.perp_fill == "auto" else f", with rules.perp_fill={rule}"
     sentence = f"Perpetuals: {_FILLS[books.perp_fill]}{is_set}. "

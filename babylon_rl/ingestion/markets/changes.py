@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.store.database import Connection
-from babylon_rl.store.market_changes import (
+from babylon_rl.store.market_data import (
     MarketChange,
     ScoredMarket,
     hours_with_perpetuals,

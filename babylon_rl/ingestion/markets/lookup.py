@@ -12,9 +12,9 @@ from babylon_rl.ingestion.markets.results import authority
 from babylon_rl.ingestion.scopes import MarketScopes
 from babylon_rl.ingestion.values import EPOCH
 from babylon_rl.ingestion.windows import Window
+from babylon_rl.store.cursors import read_cursor
 from babylon_rl.store.database import Connection
 from babylon_rl.store.market_data import (
-    Span,
     busiest_tickers,
     find_market_rows,
     has_rows,
@@ -35,9 +35,13 @@ from babylon_rl.store.market_rows import (
     StoredTicker,
     Subject,
 )
+from babylon_rl.store.trajectories import Span
 
 M = TypeVar("M", bound=MarketRow)
 R = TypeVar("R", bound=ResultRow)
+
+UNREAD_TABLES = "unread tables"
+"""After a database's scope, it names the cursor that says which tables were not read whole."""
 
 _TELLING_TICKERS = 3
 """How many of the busiest perpetuals are read to learn how a source fills, whichever are wanted."""
@@ -102,6 +106,24 @@ async def market_rows(db: Connection, world: MarketScopes, ids: Set[str]) -> lis
     return _applying(await find_market_rows(db, StoredMarket, world.scopes, ids), world)
 
 
+async def unread_tables(db: Connection, world: MarketScopes, part: str) -> list[str]:
+    """List the `warnings` of the tables that were not read whole, or the names of the `hidden`."""
+    cursors = [await read_cursor(db, scope + UNREAD_TABLES) for scope in world.scopes]
+    return [entry for cursor in cursors for entry in cursor.get(part, ())]
+
+
+async def has_pools(db: Connection, world: MarketScopes) -> bool:
+    """Tell whether the world has positions in any prediction market, though they may be hidden."""
+    is_stored = await has_rows(db, StoredPosition, world.scopes)
+    return is_stored or "Position" in await unread_tables(db, world, "hidden")
+
+
+async def has_fills(db: Connection, world: MarketScopes) -> bool:
+    """Tell whether the world has positions in any perpetual, though they may be hidden."""
+    is_stored = await has_rows(db, StoredPerpPosition, world.scopes)
+    return is_stored or "PerpPosition" in await unread_tables(db, world, "hidden")
+
+
 async def last_price(db: Connection, world: MarketScopes) -> StoredPrice | None:
     """Fetch the world's latest stock price, of any organization."""
     newest = [await newest_price(db, scope) for scope in world.scopes]
@@ -111,7 +133,7 @@ async def last_price(db: Connection, world: MarketScopes) -> StoredPrice | None:
 async def perp_rows(db: Connection, world: MarketScopes, wanted: Set[str], span: Span) -> PerpRows:
     """Fetch the rows of the `wanted` perpetuals, and of the busiest few."""
     scopes = world.scopes
-    has_books = await has_rows(db, StoredPerpPosition, scopes)
+    has_books = await has_fills(db, world)
     busiest = (await busiest_tickers(db, scopes, span))[:_TELLING_TICKERS] if has_books else ()
     tickers = {*wanted, *busiest}
     ticker_rows = await find_market_rows(db, StoredTicker, scopes, tickers)

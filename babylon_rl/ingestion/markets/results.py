@@ -14,7 +14,7 @@ from typing import TypeVar
 from babylon_rl.ingestion.values import EPOCH
 from babylon_rl.store import market_results
 from babylon_rl.store.database import Connection
-from babylon_rl.store.market_changes import MarketChange, queue_changes
+from babylon_rl.store.market_data import MarketChange, queue_changes
 from babylon_rl.store.market_results import Claim, get_conflicts
 from babylon_rl.store.market_rows import ResultRow, StoredMarket, StoredOutcome, Subject
 

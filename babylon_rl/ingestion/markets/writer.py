@@ -8,8 +8,7 @@ from babylon_rl.ingestion.markets.results import add_results
 from babylon_rl.ingestion.scopes import folder_of
 from babylon_rl.store.database import Connection
 from babylon_rl.store.folders import Content, note_folders
-from babylon_rl.store.market_changes import MarketChange, queue_changes
-from babylon_rl.store.market_data import newest_price, save_market_rows
+from babylon_rl.store.market_data import MarketChange, newest_price, queue_changes, save_market_rows
 from babylon_rl.store.market_results import resolved_among
 from babylon_rl.store.market_rows import (
     MarketRow,

@@ -6,8 +6,12 @@ from datetime import timedelta
 
 import pytest
 
+from babylon_rl.ingestion.archive import Archiver
+from babylon_rl.ingestion.archive_files import fetch_archive
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.store.archives import archive_storage
+from babylon_rl.store.database import open_store
 from babylon_rl.store.trajectories import sample_keys
 from tests.ingestion.markets.settler import NO_FEES, Settler
 from tests.ingestion.markets.world import (
@@ -26,7 +30,7 @@ from tests.ingestion.markets.world import (
     paid,
     position,
 )
-from tests.records import START, call, put, row, steps
+from tests.records import START, WINDOW, call, put, row, steps
 
 
 @pytest.fixture
@@ -172,6 +176,17 @@ async def test_books_that_arrive_later_score_a_perpetual_again(settle, logs):
     tables = perpetual_tables()
     assert (await settle(game(logs, StockPrice=tables["StockPrice"])))[1] == AN_HOURS_MOVE
     assert (await settle(game(logs, **tables)))[1] == pytest.approx(37.5, abs=0.05)
+
+
+async def test_an_archive_keeps_the_books(settle, store, settings, logs, tmp_path):
+    profits = await settle(game(logs, Position=BY_REDEEMING, **perpetual_tables()))
+    storage = archive_storage(settings)
+    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    fetch_archive(storage, WINDOW, tmp_path / "fetched")
+    elsewhere = settings.model_copy(update={"home": tmp_path / "elsewhere"})
+    async with open_store(elsewhere) as other:
+        assert await Settler(other, elsewhere, tmp_path / "fetched")() == profits
+    assert profits == (REDEEMED, pytest.approx(37.5, abs=0.05))
 
 
 def as_postgres_text(value):

@@ -113,7 +113,8 @@ async def test_rows_behind_row_security_are_named_and_read_once_revealed(settle,
     await game_database.execute(game, 'ALTER TABLE "Position" ENABLE ROW LEVEL SECURITY')
     as_reader = await reader_of(game)
     for policy, profit, is_hiding in [
-        ("CREATE POLICY reading ON {} USING (side)", None, True),
+        ("CREATE POLICY reading ON {} USING (false)", None, True),
+        ("ALTER POLICY reading ON {} USING (side)", None, True),
         ("ALTER POLICY reading ON {} USING (shares > 0)", FROM_THE_POOL, True),
         ("ALTER POLICY reading ON {} USING (true)", FROM_THE_POOL, False),
     ]:
