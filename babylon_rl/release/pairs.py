@@ -7,6 +7,7 @@ work follows the traffic, and not the time for which the version has served.
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from babylon_rl.evaluation.clusters import Clusters
 from babylon_rl.evaluation.eval_run import EvalRun
 from babylon_rl.evaluation.replay import ReplayEpisode
 from babylon_rl.evaluation.runner import EvalSet, baseline
+from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
@@ -91,14 +93,8 @@ class Pairs:
                 await file_pairs(db, markets)
 
     def _markets_of(self, pair: StoredPair) -> list[str | None]:
-        """Name the market of each player's trade. An hour's perpetuals are one market."""
         env = self._loader.env_of(self._as_recorded(pair))
-        trades = (env.pay(reply).trade for reply in _replies(pair))
-        perpetuals = perpetuals_of(pair.created_at)
-        return [
-            trade and (storable(trade.market.upper()) if trade.side.is_prediction else perpetuals)
-            for trade in trades
-        ]
+        return [_market_of(env.pay(reply).trade, pair.created_at) for reply in _replies(pair)]
 
     async def _ended(self, filed: Mapping[str, Sequence[int]]) -> list[Sequence[str]]:
         """Return the markets that can be counted, by event, from their first and last pairs.
@@ -187,6 +183,13 @@ class Pairs:
             trajectory_id="pair", agent_id=pair.agent, start_time=pair.created_at, steps=[step]
         )
         return recorded_calls(trajectory, self._loader.rules, min_chars=0)[0]
+
+
+def _market_of(trade: Trade | None, time: datetime) -> str | None:
+    """Name the market that a trade is filed under. An hour's perpetuals are one market."""
+    if trade is None:
+        return None
+    return storable(trade.market.upper()) if trade.side.is_prediction else perpetuals_of(time)
 
 
 def _replies(pair: StoredPair) -> tuple[Reply, Reply]:

@@ -68,10 +68,14 @@ async def delete_watch(db: Connection, version: str) -> None:
 async def fates_since(db: Connection, since: datetime) -> defaultdict[str | None, Counter[str]]:
     """Count how calls have ended, by the version that was asked. Under None, no version was."""
     kinds = calls.c["asked", "fate"]
-    query = select(*kinds, func.count()).where(calls.c.created_at >= since).group_by(*kinds)
+    query = (
+        select(*kinds, func.count().label("calls"))
+        .where(calls.c.created_at >= since)
+        .group_by(*kinds)
+    )
     fates = defaultdict[str | None, Counter[str]](Counter)
-    for asked, fate, count in await db.execute(query.where(calls.c.fate != "dropped")):
-        fates[asked][fate] = count
+    for row in await db.execute(query.where(calls.c.fate != "dropped")):
+        fates[row.asked][row.fate] = row.calls
     return fates
 
 

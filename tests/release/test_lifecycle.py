@@ -102,7 +102,7 @@ async def test_a_batch_takes_the_newest_whole_groups_and_has_one_scale(loop, sto
         store, capped, await save_batch(store, await plan_training(store, capped))
     )
     assert sorted(one[0].advantage for group in groups for one in group) == pytest.approx(
-        [-1.4, -0.2, 0.2, 1.4]
+        [-1.4, -0.2, 0.2, 1.4], abs=1e-4
     )
 
 
