@@ -76,7 +76,7 @@ async def watch_versions(settings: Settings) -> list[dict[str, object]]:
     """Widen, roll back or leave each version that serves agents, and publish what was decided."""
     async with open_store(settings) as store:
         news = await look_at_versions(store, settings)
-    await publish("watch", f"{len(news)} versions were looked at.", news)
+    await publish("watch-versions", f"{len(news)} versions were looked at.", news)
     return news
 
 

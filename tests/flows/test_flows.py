@@ -89,7 +89,7 @@ def small(settings, tiny_model, logs):
         "home": str(settings.home),
         "training.base_model": tiny_model,
         "readiness.min_groups": 2,
-        "benchmark.runs": 3,
+        "benchmark.runs": 6,
         "benchmark.max_reply_tokens": 4,
     }
 
@@ -263,13 +263,13 @@ async def test_while_a_canary_runs_the_loop_trains_and_the_winner_waits(run, sto
     assert (result.version, result.state, result.live_version) == ("v1.0.2", "passed", None)
 
 
-async def test_one_run_trains_each_archetype_on_a_budget_of_its_own(run, store, monkeypatch):
+async def test_one_run_trains_each_archetype_on_a_share_of_the_days_budget(run, store, monkeypatch):
     monkeypatch.setattr(ModelPool, "player", oracle_for_adapters)
     listed = {"training.archetypes": "Trader,nobody,default", "readiness.force": True}
-    last = await run(listed | {"gate.tests_per_day": 1, "training.max_steps": 2})
+    last = await run(listed | {"gate.tests_per_day": 2, "training.max_steps": 2})
     outcomes = {result.archetype: result.outcome for result in (*last.others, last)}
     assert (outcomes["nobody"], outcomes["default"]) == ("not_ready", "promoted")
-    assert [trial.level for trial in await list_evaluations(store)] == [0.05, 0.05]
+    assert sorted(trial.level for trial in await list_evaluations(store)) == [0.0125, 0.025]
     assert last.evidence_reason == "The store holds only the simulator's episodes."
 
 
