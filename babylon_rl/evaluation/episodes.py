@@ -3,6 +3,7 @@
 from functools import partial
 
 from babylon_rl.envs.episodes import SimulatedEpisode, scenario_episodes, snapshot_episodes
+from babylon_rl.evaluation.replay import PERPETUAL_MOVE
 from babylon_rl.evaluation.runner import EvalSet, StepResult
 from babylon_rl.game.chat import PromptForm, Reply
 from babylon_rl.settings import BenchmarkSettings, GameRules
@@ -14,7 +15,9 @@ class WorldEpisode(SimulatedEpisode):
     def step(self, reply: Reply) -> StepResult:
         """Carry out a reply, and return the change in the account's value over the tick."""
         result = self.play(reply)
-        trade = result.decision.trade
+        trade, at_risk = result.decision.trade, 0.0
+        if trade and trade.side.opens:
+            at_risk = (trade.stake or 0) * (1 if trade.side.is_prediction else PERPETUAL_MOVE)
         return StepResult(
             decision=result.decision,
             account=self.spec.name,
@@ -23,7 +26,7 @@ class WorldEpisode(SimulatedEpisode):
             archetype=self.spec.archetype,
             cluster=self.spec.name,
             pnl=result.pnl,
-            at_risk=(trade.stake or 0) if trade and trade.side.opens else 0,
+            at_risk=at_risk,
             optimal_listed=result.optimal_listed,
             optimal_taken=result.optimal_taken,
         )
