@@ -63,7 +63,7 @@ def judge(candidate, incumbent=None, base=NOTHING, reward=None, gate=GATE):
     [
         pytest.param(SCRIPTED, SCRIPTED, "exactly as well as the live model", id="itself"),
         pytest.param(NOTHING, None, "It made no trade", id="only holds"),
-        pytest.param(staking(RANDOM, 320), None, "no better than the base model", id="gambles"),
+        pytest.param(staking(RANDOM, 320), None, "worse than the base model", id="gambles"),
         pytest.param(RANDOM, ORACLE, "clearly worse than the live model", id="guesses"),
         pytest.param(except_as("whale"), ORACLE, "as whale", id="fails one archetype"),
         pytest.param(

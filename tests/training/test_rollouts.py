@@ -42,7 +42,11 @@ def test_the_policy_learns_from_a_ratio_of_one_and_a_kl_of_zero(tmp_path):
         tiny.save_adapter(tmp_path / "p"),
     )
     curve = train_online(
-        noisy, tmp_path / "job", {"online.kl_weight": 0.01}, LowTokensPay(), parent
+        noisy,
+        tmp_path / "job",
+        {"online.kl_weight": 0.01, "training.max_steps": 20},
+        LowTokensPay(),
+        parent,
     )
     moved = [step for step in curve if step["tokens"]]
     assert [step["ratio"] for step in moved] == pytest.approx([1] * len(moved), abs=1e-4)
