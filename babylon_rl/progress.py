@@ -1,7 +1,7 @@
 """Long loops report how far they are, and stop when their caller has given up."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from threading import Event
@@ -40,14 +40,6 @@ def report(label: str, done: int, total: int) -> None:
     keep_alive()
     for listener in _listeners.get():
         listener(label, done, total)
-
-
-def track(label: str, items: Sequence[T]) -> Iterator[T]:
-    """Yield the items, and report the progress through them."""
-    for done, item in enumerate(items):
-        report(label, done, len(items))
-        yield item
-    report(label, len(items), len(items))
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
