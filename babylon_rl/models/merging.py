@@ -1,11 +1,13 @@
 """Merging an adapter into its base model, as weights that need neither PEFT nor this package."""
 
+import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
 
 from babylon_rl.errors import ModelError
@@ -31,13 +33,29 @@ def save_merged(base_model: str, adapter: Path, folder: Path, dtype: str) -> flo
         merged: Any = adapted.merge_and_unload(safe_merge=True).to(getattr(torch, dtype))
     except ValueError as error:
         raise ModelError(f"Cannot merge {adapter}: {error}. Export it as an adapter.") from error
+    # The base model's own may sample, penalise a repeated id, or run on past a reply's end.
+    merged.generation_config = GenerationConfig(
+        eos_token_id=sorted(chat.stop_token_ids), pad_token_id=chat.eos_token_id
+    )
     merged.save_pretrained(folder)
+    _keep_older_keys(folder / "config.json", base_model, revision)
     chat.tokenizer.save_pretrained(folder)
     # transformers no longer saves SentencePiece's own file, which llama.cpp's converter reads.
     with suppress(OSError):
         if original := cached_file(base_model, "tokenizer.model", revision=revision):
             shutil.copyfile(original, folder / "tokenizer.model")
     return (_probabilities(merged, tokens_1T) - before_TV).abs().max().item()
+
+
+def _keep_older_keys(config: Path, base_model: str, revision: str | None) -> None:
+    """Put back the base's keys that transformers 5 renames, for whatever could read the base.
+
+    Without `rope_theta`, transformers 4 takes 10,000 and says nothing.
+    """
+    original, _ = PreTrainedConfig.get_config_dict(base_model, revision=revision)
+    original.pop("_commit_hash", None)
+    saved = json.loads(config.read_text())
+    config.write_text(json.dumps(original | saved | {"torch_dtype": saved["dtype"]}, indent=2))
 
 
 @torch.no_grad()
