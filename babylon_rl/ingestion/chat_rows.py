@@ -7,7 +7,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from babylon_rl.ingestion.chat_turns import Turn, read_turn
+from babylon_rl.ingestion.chat_turns import Turn, is_off, read_turn
 from babylon_rl.ingestion.fields import folded, unpacked
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.values import fold
@@ -15,6 +15,8 @@ from babylon_rl.ingestion.values import fold
 TURN_KEYS = ("messages", "messagesandchoices")
 NO_SYSTEM_TURN = "noSystemTurn"
 """Marks a call whose chat had no instructions, as against one whose logger lost them."""
+NOT_AN_EXAMPLE = "notAnExample"
+"""Marks a reply that is not to be learnt from: its `weight` is 0, or its row's `label` is false."""
 
 _IDS = ("trajectoryid", "agentid")
 _LETTERS = {"system": "s", "user": "u", "assistant": "a"}
@@ -48,6 +50,8 @@ def from_chat_row(row: dict[str, Any]) -> dict[str, Any]:
     metadata = folded(unpacked(fields.get("metadata")))
     is_exported = has_ids(row)
     calls = [call for turns in _histories(fields) for call in _calls(turns, is_exported)]
+    if is_off(fields.get("label")):
+        calls = [call | {NOT_AN_EXAMPLE: True} for call in calls]
     steps = [{"stepNumber": number, "llmCalls": [call]} for number, call in enumerate(calls)]
     context = folded(metadata.get("environmentcontext"))
     if steps and "initialpnl" in context:
@@ -62,6 +66,20 @@ def from_chat_row(row: dict[str, Any]) -> dict[str, Any]:
         "totalReward": fields.get("reward"),
         "finalPnL": context.get("finalpnl", folded(metadata.get("metrics")).get("finalpnl")),
     }
+
+
+def as_earlier_read(value: Any) -> Any:
+    """Return a row less what release 422554d lost of it: its `system`, and parts with null text."""
+    if isinstance(value, list):
+        return [as_earlier_read(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {
+        key: as_earlier_read(unpacked(field) if fold(key) in TURN_KEYS else field)
+        for key, field in value.items()
+        if fold(key) != "system"
+    }
+    return kept | {"text": ""} if kept.get("text", "") is None and "type" in kept else kept
 
 
 def _ids(row: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +99,10 @@ def _histories(fields: dict[str, Any]) -> Iterator[list[Turn]]:
         listed = next((history[key] for key in TURN_KEYS if history.get(key) is not None), None)
         messages = unpacked(listed)
         if isinstance(messages, list):
-            yield [read_turn(message) for message in messages]
+            turns = [read_turn(message) for message in messages]
+            beside = read_turn({"role": "system", "content": history.get("system")})
+            has_own = any(turn.role == "system" for turn in turns)
+            yield turns if has_own or not beside.text else [beside, *turns]
         elif history is fields:
             raise RecordError(Code.INVALID_FIELD, "messages: it must be a list of chat turns.")
 
@@ -126,6 +147,8 @@ def _call(instructions: list[str], exchanges: list[list[Turn]], reply: Turn) -> 
     }
     if reply.calls_tools:
         call["purpose"] = "tool_call"
+    if not reply.is_example:
+        call[NOT_AN_EXAMPLE] = True
     if not instructions:
         call[NO_SYSTEM_TURN] = True
     return call

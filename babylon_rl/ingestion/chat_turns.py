@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from babylon_rl.ingestion.fields import folded, unpacked
+from babylon_rl.ingestion.fields import folded, to_flag, unpacked
 from babylon_rl.ingestion.values import fold
 
 _ROLES = {"developer": "system", "function": "tool", "human": "user", "ai": "assistant"}
@@ -20,6 +20,8 @@ class Turn:
     role: str
     text: str
     calls_tools: bool = False
+    is_example: bool = True
+    """A reply with a `weight` of 0 is only context for the turns after it."""
 
 
 def read_turn(message: Any) -> Turn:
@@ -42,7 +44,15 @@ def read_turn(message: Any) -> Turn:
     ]
     text = "".join(_text_of(part) for part in parts if _kind(part) not in _CALL_PARTS)
     lines = filter(None, [text, *map(_as_action, calls)])
-    return Turn(_ROLES.get(role, role), "\n".join(lines), calls_tools=bool(calls))
+    is_example = not is_off(fields.get("weight"))
+    return Turn(_ROLES.get(role, role), "\n".join(lines), bool(calls), is_example)
+
+
+def is_off(value: Any) -> bool:
+    """Tell whether a weight or a label is zero or false, in any usual spelling."""
+    with suppress(ValueError):
+        return value in (0, "0.0") or to_flag(value) is False
+    return False
 
 
 def _listed(value: Any) -> list[Any]:
@@ -59,9 +69,11 @@ def _text_of(part: Any) -> str:
     """Return a part's text. One that has none is kept as JSON, and media only by its kind."""
     if isinstance(part, str):
         return part
+    if folded(part).get("text", "") is None:  # Arrow gives each part every key that any part has.
+        part = {key: value for key, value in part.items() if value is not None}
     fields = folded(part)
-    if "text" in fields:
-        return str(fields["text"] or "")
+    if "text" in fields or _kind(part).endswith("text"):
+        return str(fields.get("text") or "")
     if "thinking" in fields:
         return f"<think>{fields['thinking']}</think>"
     if _kind(part) in _MEDIA_PARTS:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from babylon_rl.game.replies import read_older
 from babylon_rl.ingestion.identity import fingerprint
 from babylon_rl.ingestion.schema import Action, Trajectory
-from babylon_rl.ingestion.validation import call_fault, distinct_calls, measure_call
+from babylon_rl.ingestion.validation import call_fault, distinct_calls, is_example, measure_call
 from babylon_rl.ingestion.values import storable
 from babylon_rl.store.staging import TrajectoryFacts
 from babylon_rl.store.trajectories import TrajectorySummary
@@ -23,7 +23,9 @@ def gather_facts(trajectory: Trajectory, min_call_chars: int) -> TrajectoryFacts
         for call in step_calls
     ]
     actions = trajectory.actions
-    is_for_training = trajectory.is_training_data is not False
+    answered = [call for of_step in calls_by_step for call in of_step]
+    has_example = not answered or any(map(is_example, answered))
+    is_for_training = has_example and trajectory.is_training_data is not False
     # The recorder's default scenario is the window's id, which says no more than the window does.
     scenario = None if trajectory.scenario_id == trajectory.window_id else trajectory.scenario_id
     summary = TrajectorySummary(

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from babylon_rl.ingestion.chat_rows import has_ids, is_chat_row
+from babylon_rl.ingestion.chat_rows import as_earlier_read, from_chat_row, has_ids, is_chat_row
 from babylon_rl.ingestion.fields import folded, unpacked
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import distinct_calls
@@ -51,14 +51,21 @@ def fingerprint(
 def earlier_fingerprint(trajectory: Trajectory) -> str | None:
     """Return the key that an earlier release gave a chat row, or None if it is the same now.
 
-    That release read only the last system turn and the last user turn before each reply.
+    The first release took only rows with ids, and read only the last system turn and the last user
+    turn before each reply.
     """
     row = trajectory.original_record
-    if not (is_chat_row(row) and has_ids(row)):
+    if not is_chat_row(row):
+        return None
+    if (less := as_earlier_read(row)) != row:
+        steps = [Step.model_validate(step) for step in from_chat_row(less)["steps"]]
+        if key := _other_key(trajectory, steps):
+            return key
+    if not has_ids(row):
         return None
     messages = unpacked(folded(row).get("messages"))
     last_said: dict[str, Any] = {}
-    steps: list[Step] = []
+    steps = []
     for message in map(folded, messages or ()):
         content = message.get("content")
         if isinstance(content, list):
@@ -70,6 +77,10 @@ def earlier_fingerprint(trajectory: Trajectory) -> str | None:
         prompts = {"systemPrompt": last_said.get("system"), "userPrompt": last_said.pop("user", "")}
         step = {"stepNumber": len(steps), "llmCalls": [prompts | {"response": content}]}
         steps.append(Step.model_validate(step))
+    return _other_key(trajectory, steps)
+
+
+def _other_key(trajectory: Trajectory, steps: list[Step]) -> str | None:
     key = fingerprint(trajectory.model_copy(update={"steps": steps}))
     return None if key == fingerprint(trajectory) else key
 

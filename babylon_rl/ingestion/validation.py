@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from babylon_rl.game.replies import is_decision
-from babylon_rl.ingestion.chat_rows import NO_SYSTEM_TURN
+from babylon_rl.ingestion.chat_rows import NO_SYSTEM_TURN, NOT_AN_EXAMPLE
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.settings import IngestSettings, archetype_name
@@ -95,6 +95,7 @@ def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
             call
             for call in calls
             if call_fault(measure_call(step, call, min_chars), min_chars) is None
+            and is_example(call)
         ]
         others = [call for call in usable if _purpose(call) != "reasoning"]
         if any(map(_is_plainly_a_decision, others)):
@@ -102,6 +103,11 @@ def decision_calls(trajectory: Trajectory, min_chars: int) -> list[LLMCall]:
         else:
             decisions += [call for call in usable if _purpose(call) == "reasoning"]
     return decisions
+
+
+def is_example(call: LLMCall) -> bool:
+    """Tell whether a reply may be learnt from, as far as its source says."""
+    return NOT_AN_EXAMPLE not in (call.model_extra or {})
 
 
 def admit(facts: TrajectoryFacts, settings: IngestSettings) -> None:
@@ -146,7 +152,11 @@ def _check_kind(facts: TrajectoryFacts) -> None:
     if facts.is_benchmark_run:
         raise RecordError(Code.BENCHMARK_RUN, "It is a benchmark run, which is not training data.")
     if facts.is_excluded:
-        raise RecordError(Code.NOT_TRAINING_DATA, "isTrainingData is false. Set it to use this.")
+        raise RecordError(
+            Code.NOT_TRAINING_DATA,
+            "Its isTrainingData or its label is false, or no reply has any weight. Change that to "
+            "use this.",
+        )
     if not facts.steps:
         raise RecordError(Code.NO_STEPS, "It has no steps. Check that the recorder saves them.")
     if facts.is_from_npc_engine:

@@ -6,6 +6,7 @@ from sqlalchemy import delete, select, update
 from babylon_rl.game.board import read_board
 from babylon_rl.ingestion.catalogue import read_trajectories
 from babylon_rl.ingestion.formats import parse_trajectory
+from babylon_rl.ingestion.identity import earlier_fingerprint
 from babylon_rl.ingestion.validation import decision_calls
 from babylon_rl.store import tables
 from tests.records import lines, put, row
@@ -121,6 +122,56 @@ async def test_plain_messages_need_no_ids_reward_or_system_turn(intake, logs):
     rows = [{"messages": [turn("user", MARKETS), turn("assistant", it)]} for it in (TRADE, WAIT)]
     report = await intake(put(logs / "chats.jsonl", lines(*rows, rows[0])))
     assert (report.accepted, report.duplicates, report.reused_ids) == (2, 1, set())
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, "0", False])
+def test_a_reply_with_no_weight_is_only_context(zero):
+    record = chat(turn("assistant", TRADE, weight=zero), turn("user", DECIDE))
+    record["messages"].append(turn("assistant", WAIT, weight=1))
+    (learnt,) = decision_calls(parse_trajectory(record), 5)
+    assert learnt.response == WAIT
+    assert TRADE in learnt.user_prompt
+
+
+async def test_a_row_with_nothing_to_imitate_is_set_aside_and_counted(intake, logs):
+    bad = chat(turn("assistant", TRADE)) | {"label": False}
+    weightless = chat(turn("user", DECIDE), turn("assistant", TRADE, weight=0))
+    good = chat(turn("assistant", WAIT, weight=None)) | {"label": True}
+    report = await intake(put(logs / "kto.jsonl", lines(bad, weightless, good)))
+    assert report.accepted == 1
+    assert [reject["code"] for reject in await intake.rejects()] == ["not_training_data"] * 2
+    assert not decision_calls(parse_trajectory(bad), 5), "a row that is stored already is learnt"
+
+
+BESIDE = {"system": RULES, "messages": [turn("user", MARKETS), turn("assistant", TRADE)]}
+RESULT = {"type": "tool_result", "content": "Clouds gather."}
+
+
+def with_result(part):
+    return chat(calling("news", "{}"), turn("user", [part]), turn("assistant", TRADE))
+
+
+@pytest.mark.parametrize("system", [RULES, [{"type": "text", "text": RULES}]])
+def test_a_system_beside_the_messages_is_the_system_prompt_unless_a_turn_is(system):
+    assert calls(BESIDE | {"system": system})[0].system_prompt == RULES
+    assert calls(LOOKUP | {"system": "Another."})[0].system_prompt == RULES
+
+
+def test_parts_padded_with_nulls_read_as_the_plain_ones_do():
+    padded = calls(with_result(RESULT | {"text": None, "input": None}))
+    assert padded == calls(with_result(RESULT))
+    assert "Clouds gather." in padded[-1].user_prompt
+
+
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        (BESIDE, "e07fe7947aad4f204f9a7dcb5208e8bc"),
+        (with_result(RESULT | {"text": None}), "f7b3d2cf609710bb958ea603a75d9eb2"),
+    ],
+)
+def test_a_row_that_422554d_cut_is_known_by_the_key_that_it_was_stored_under(record, key):
+    assert earlier_fingerprint(parse_trajectory(record)) == key
 
 
 @pytest.fixture
