@@ -1,7 +1,6 @@
 """The console's web app: its pages, who may see them, and how an error is shown."""
 
 from collections.abc import Mapping
-from importlib.resources import files
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -18,17 +17,12 @@ def console_app(settings: Settings) -> FastAPI:
     """Build the console. It opens the store for each request, and never writes to it."""
     app = FastAPI(openapi_url=None)
     app.state.settings = settings
-    style = files(__package__).joinpath("templates/style.css").read_bytes()
 
     async def guard(request: Request) -> None:
         check_access(request, settings.console_key)
 
     for pages in (now, week, versions, data, decision):
         app.include_router(pages.router, dependencies=[Depends(guard)])
-
-    @app.get("/style.css")
-    async def stylesheet() -> Response:
-        return Response(style, media_type="text/css")
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,20 +1,17 @@
 """What every page shares: the settings, the store, and rendering a template."""
 
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from typing import Annotated, Any
-from urllib.parse import urlencode
 
 from fastapi import Depends, Request, Response
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from babylon_rl.console.wording import FILTERS
+from babylon_rl.evaluation.pages import render_page
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store, read_only_store
 
 # No page has a script, so the browser is told to run none, and to fetch nothing from elsewhere.
 HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self' 'unsafe-inline'; "
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; "
     "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -37,26 +34,7 @@ PageSettings = Annotated[Settings, Depends(_settings)]
 PageStore = Annotated[Store, Depends(_store)]
 
 
-def link(path: str, **query: object) -> str:
-    """Return the address of a page, with those of the parameters that have a value."""
-    given = {name: value for name, value in query.items() if value not in (None, "")}
-    return f"{path}?{urlencode(given)}" if given else path
-
-
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_TEMPLATES.filters |= FILTERS
-_TEMPLATES.globals["link"] = link
-
-
 def render(template: str, **values: Any) -> Response:
-    """Render a page. Every value is escaped, so an agent's text stays text."""
-    html = _TEMPLATES.get_template(f"{template}.html").render(values, now=datetime.now(UTC))
-    # A log may hold half of a surrogate pair, which UTF-8 cannot.
-    return Response(html.encode(errors="replace"), media_type="text/html", headers=HEADERS)
+    """Answer with one of the console's pages."""
+    page = render_page(__package__, template, **values)
+    return Response(page, media_type="text/html", headers=HEADERS)

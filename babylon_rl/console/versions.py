@@ -1,13 +1,12 @@
 """The pages Versions: the list, one version, two side by side, and the reports."""
 
-from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Path, Response
 
 from babylon_rl.console.pages import HEADERS, PageStore, render
-from babylon_rl.console.plots import Plot, Points, plot
-from babylon_rl.evaluation.report import player_names
+from babylon_rl.evaluation.charts import training_curves
+from babylon_rl.evaluation.report import trial_players
 from babylon_rl.ingestion.values import storable
 from babylon_rl.pipeline.inspection import (
     VersionFigures,
@@ -16,21 +15,11 @@ from babylon_rl.pipeline.inspection import (
     version_details,
 )
 from babylon_rl.settings import dotted_settings
-from babylon_rl.store.versions import ModelVersion, get_version, list_versions
+from babylon_rl.store.versions import get_version, list_versions
 
 router = APIRouter()
 _PAGE_SIZE = 30
 _SETTINGS_AS_COLUMNS = 2
-_CURVES = {
-    "validation_reward": "Reward on held-out markets",
-    "expected_reward": "Reward on trained markets",
-    "reward": "Reward of fresh replies",
-    "loss": "Loss",
-    "entropy": "Entropy",
-    "grad_norm": "Gradient norm",
-    "drift": "Drift from the start",
-    "learning_rate": "Learning rate",
-}
 
 
 @router.get("/versions")
@@ -58,16 +47,11 @@ async def versions(store: PageStore, up_to: str = "") -> Response:
 async def version(store: PageStore, name: str) -> Response:
     """Show one version."""
     model = await version_details(store, storable(name))
-    trial, players = model.benchmark, {}
-    if trial:
-        names = player_names(trial["evidence"], model.version, trial["incumbent_version"])
-        summary = trial["summary"]
-        players = {label: summary[player] for player, label in names.items() if player in summary}
     return render(
         "version",
         model=model,
-        players=players,
-        curves=_curves([model]),
+        players=trial_players(model),
+        curves=training_curves([model]),
         settings=dotted_settings(model.settings),
     )
 
@@ -76,7 +60,9 @@ async def version(store: PageStore, name: str) -> Response:
 async def compare(store: PageStore, a: str, b: str) -> Response:
     """Show two versions side by side."""
     models = [await get_version(store, storable(name)) for name in (a, b)]
-    return render("compare", models=models, diff=compare_versions(*models), curves=_curves(models))
+    return render(
+        "compare", models=models, diff=compare_versions(*models), curves=training_curves(models)
+    )
 
 
 @router.get("/reports/{name}")
@@ -91,17 +77,3 @@ async def report(
             404, "That report is not in this home. Reports are kept for retention.log_days."
         ) from None
     return Response(page, media_type="text/html", headers=HEADERS)
-
-
-def _curves(models: Sequence[ModelVersion]) -> Mapping[str, Plot]:
-    """Chart each metric that was recorded, with a line for each version."""
-    plots = {
-        title: plot({model.version: _points(model, metric) for model in models})
-        for metric, title in _CURVES.items()
-    }
-    return {title: chart for title, chart in plots.items() if chart}
-
-
-def _points(model: ModelVersion, metric: str) -> Points:
-    steps = enumerate(model.metrics.get("curve", []), 1)
-    return [(number, step[metric]) for number, step in steps if step.get(metric) is not None]

@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Response
 
 from babylon_rl.console.pages import PageStore, render
 from babylon_rl.console.period import Until, Week, today
-from babylon_rl.console.plots import Plot, plot
+from babylon_rl.evaluation.charts import Plot, plot
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import dotted_settings

@@ -3,16 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from babylon_rl.evaluation import charts
+from babylon_rl.evaluation.charts import Plot, Scale, histogram, plot, training_curves
 from babylon_rl.evaluation.conduct import CUT_OFF, MALFORMED
 from babylon_rl.evaluation.gate import ENOUGH_EVIDENCE
-from babylon_rl.game.causes import describe
+from babylon_rl.evaluation.pages import render_page
 from babylon_rl.settings.whole import dotted_settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.eval_results import EvalResult, TrialState
@@ -22,16 +19,6 @@ from babylon_rl.store.runs import RunResult
 from babylon_rl.store.versions import ModelVersion, get_version, lineage_of, list_versions
 
 _VERSIONS_SHOWN = 24
-_CURVES = {
-    "Reward: held out blue, expected in training red": ["validation_reward", "expected_reward"],
-    "Loss": ["loss"],
-    "Log-probability: good blue, bad red": ["logprob_good", "logprob_bad"],
-    "Gradient norm": ["grad_norm"],
-    "Entropy": ["entropy"],
-    "Drift from the start": ["drift"],
-    "Learning rate": ["learning_rate"],
-    "Online reward": ["reward"],
-}
 _FAULTS = {
     CUT_OFF: "Cut off: it reached the length limit before it had written an action",
     MALFORMED: "Malformed: it ended, but holds no JSON action that the game can read",
@@ -61,6 +48,15 @@ def player_names(evidence: str, version: str | None, incumbent: str | None) -> d
     if evidence == "replay" and not incumbent:
         names["incumbent"] = names.pop("scripted")
     return names
+
+
+def trial_players(model: ModelVersion) -> dict[str, dict[str, Any]]:
+    """Return the summary of each player in a version's latest trial, under its name."""
+    if not (trial := model.benchmark):
+        return {}
+    names = player_names(trial["evidence"], model.version, trial["incumbent_version"])
+    summary = trial["summary"]
+    return {name: summary[player] for player, name in names.items() if player in summary}
 
 
 def comparison_names(evidence: str, models: Mapping[str, str]) -> dict[str, str]:
@@ -101,12 +97,12 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
     versions = await list_versions(store, archetype=archetype, last=_VERSIONS_SHOWN)
     stages = await funnel(store, model)
     page: dict[str, Any] = {
-        "title": " ".join(filter(None, [run.version, run.outcome.replace("_", " ")])),
+        "title": run.version or "Run",
         "outcome": run.outcome,
         "reason": run.reason,
         "live": f"{run.live_version or 'The base model'} is live.",
         "funnel": stages,
-        **_history(versions),
+        "history": [version for version in versions if version.benchmark],
     }
     if model and model.benchmark:
         result = await evaluation_result(store, model.benchmark["evaluation"])
@@ -115,7 +111,7 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
         page |= {
             "warnings": model.warnings,
             "samples": model.metrics.get("trained", {}).get("samples"),
-            "curves": _curves(model),
+            "curves": training_curves([model]),
             "lineage": await lineage_of(store, model, _VERSIONS_SHOWN),
             "evidence_chart": _evidence_chart(result.trial),
             **_changed_settings(model, versions),
@@ -139,6 +135,7 @@ def write_comparison_report(
 
 def _results(result: EvalResult, names: Mapping[str, str], pair: list[str]) -> dict[str, Any]:
     mean, margin = result.gain.mean, result.gain.margin or 0
+    scale = Scale.over([*result.differences, 0, mean - margin, mean + margin])
     shown = {player: name for player, name in names.items() if player in result.summary}
     compared = list(pair)
     if "scripted" in shown:
@@ -153,16 +150,9 @@ def _results(result: EvalResult, names: Mapping[str, str], pair: list[str]) -> d
         "pair": pair,
         "compared": compared,
         "actions": sorted(actions),
-        "histogram": charts.histogram(result.differences, [0, mean - margin, mean + margin], 900),
+        "scale": scale,
+        "histogram": histogram(result.differences, scale),
     }
-
-
-def _history(versions: list[ModelVersion]) -> dict[str, Any]:
-    rows = [
-        (model, model.benchmark["summary"]["candidate"]) for model in versions if model.benchmark
-    ]
-    ends = [row["pnl"] + side * (row["margin"] or 0) for _, row in rows for side in (-1, 1)]
-    return {"history": rows, "history_x": charts.Scale.over([0, *ends], 400)}
 
 
 def _changed_settings(model: ModelVersion, versions: list[ModelVersion]) -> dict[str, Any]:
@@ -179,48 +169,15 @@ def _changed_settings(model: ModelVersion, versions: list[ModelVersion]) -> dict
     return {"previous_version": earlier[-1].version, "changed_settings": changes}
 
 
-def _evidence_chart(trial: TrialState | None) -> charts.Lines | None:
+def _evidence_chart(trial: TrialState | None) -> Plot | None:
     """Chart the test against the incumbent, beside the line that it must reach."""
     if not (trial and trial.alpha and trial.over_incumbent.squares):
         return None
     path = [0.0, *trial.over_incumbent.path]
     needed = math.log(1 / trial.alpha)
-    return charts.lines(list(enumerate(path)), [(0, needed), (len(path) - 1, needed)])
-
-
-def _curves(model: ModelVersion) -> dict[str, charts.Lines]:
-    steps, curves = model.metrics["curve"], {}
-    for title, keys in _CURVES.items():
-        series = [
-            [(step["step"], step[key]) for step in steps if step.get(key) is not None]
-            for key in keys
-        ]
-        if chart := charts.lines(*series):
-            curves[title] = chart
-    return curves
-
-
-def _name_fault(fault: str) -> str:
-    return _FAULTS.get(fault) or f"Refused: it was {describe({fault: 1}).removeprefix('1 ')}"
+    return plot({"Evidence": list(enumerate(path))}, guide=[(0, needed), (len(path) - 1, needed)])
 
 
 def _write(path: Path, page: Mapping[str, Any]) -> None:
-    environment = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
-    )
-    environment.filters |= {
-        "figure": lambda value: "-" if value is None else f"{value:,.2f}",
-        "share": lambda value: "-" if value is None else f"{value:.0%}",
-        "change": lambda value: "-" if value is None else f"{value:+,.1%}",
-        "number": lambda value: "-" if value is None else f"{value:,}",
-        "causes": describe,
-        "fault": _name_fault,
-    }
-    optional = (
-        *("result", "funnel", "samples", "curves", "lineage", "history", "warnings"),
-        *("live", "advice", "evidence_chart", "previous_version"),
-    )
-    values = dict.fromkeys(optional) | dict(page) | {"written": datetime.now(UTC)}
-    html = environment.get_template("report.html").render(values)
     path.parent.mkdir(exist_ok=True)
-    path.write_text(html, encoding="utf-8", errors="replace")
+    path.write_bytes(render_page(__package__, "report", faults=_FAULTS, **page))

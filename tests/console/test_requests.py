@@ -11,9 +11,9 @@ from babylon_rl import ingest
 from babylon_rl.cli.app import Invocation
 from babylon_rl.cli.console import claim_console_port
 from babylon_rl.console.app import console_app
-from babylon_rl.console.plots import plot
-from babylon_rl.console.wording import share
 from babylon_rl.errors import SettingsError
+from babylon_rl.evaluation.charts import plot
+from babylon_rl.evaluation.pages import share
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.pipeline.inspection import VersionFigures
 from babylon_rl.rewards.scoring import score

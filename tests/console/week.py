@@ -23,7 +23,6 @@ from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.pipeline import trial
 from babylon_rl.pipeline.readiness import plan_training
 from babylon_rl.pipeline.results import result_for
-from babylon_rl.release.deployments import promote
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
@@ -35,7 +34,7 @@ from babylon_rl.store.run_history import record_result, record_wait
 from babylon_rl.store.served_calls import ServedCall, add_calls
 from babylon_rl.store.shadows import start_shadow
 from babylon_rl.store.training_pool import Signal
-from babylon_rl.store.versions import register
+from babylon_rl.store.versions import get_version, register
 from tests.players import always
 
 MARKUP = '</pre></a><img src="x.png"><script>document.title = "owned"</script>'
@@ -92,11 +91,9 @@ class Week:
         with patch.object(ModelPool, "player", choose):
             await trial.benchmark(store, settings, version)
         await trial.gate(store, settings, version)
-        await (
-            deploy(store, version, percent=percent)
-            if percent
-            else promote(store, settings, version)
-        )
+        verdict = await get_version(store, version)
+        if verdict.verdict == "promoted":
+            await deploy(store, version, percent=percent, reason=verdict.reason)
         result = await result_for(store, version)
         await write_run_report(store, result, version)
         await record_result(store, result, run_id)

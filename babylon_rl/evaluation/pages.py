@@ -1,9 +1,16 @@
-"""How the pages write numbers, times and the names of states."""
+"""What the reports and the console share: their templates, and how they write numbers and times.
 
-from collections.abc import Callable
+`templates/page.html` is the frame of every page, and `templates/parts.html` holds their pieces.
+"""
+
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
+from urllib.parse import urlencode
 
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
+from babylon_rl.evaluation.charts import interval_scale
 from babylon_rl.game.causes import describe
 from babylon_rl.store.call_links import SEVERAL
 from babylon_rl.store.window_stats import NOT_SERVED
@@ -23,6 +30,19 @@ _TONES = {
     "busy": "running canary widen shadow trained measured",
 }
 _TONE_OF = {name: tone for tone, names in _TONES.items() for name in names.split()}
+
+
+def render_page(package: str, template: str, **values: Any) -> bytes:
+    """Render one of a package's templates. Every value is escaped, so an agent's text is text."""
+    page = _environment(package).get_template(f"{template}.html")
+    # A log may hold half of a surrogate pair, which UTF-8 cannot.
+    return page.render(values, now=datetime.now(UTC)).encode(errors="replace")
+
+
+def link(path: str, **query: object) -> str:
+    """Return the address of a page, with those of the parameters that have a value."""
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given)}" if given else path
 
 
 def number(value: float | None, decimals: int = 0, sign: str = "") -> str:
@@ -82,12 +102,26 @@ def figure(value: object) -> str:
     return number(value, 2 if isinstance(value, float) else 0)
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    **{write.__name__: write for write in (number, signed, share, when, duration, ago, figure)},
-    "short": lambda name: name if len(name) <= 12 else f"\N{HORIZONTAL ELLIPSIS}{name[-6:]}",
-    "words": lambda name: str(name).replace("_", " "),
-    "cause": lambda name: describe({name: 1}).removeprefix("1 ").replace(name, figure(name), 1),
-    "server": lambda name: _SERVERS.get(name, name),
-    "is_version": lambda name: name not in _SERVERS,
-    "tone": lambda name: _TONE_OF.get(name, "quiet"),
-}
+@cache
+def _environment(package: str) -> Environment:
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals |= {"link": link, "interval_scale": interval_scale}
+    environment.filters |= {
+        **{write.__name__: write for write in (number, signed, share, when, duration, ago, figure)},
+        "change": lambda value: _NOTHING if value is None else f"{signed(100 * value, 1)}%",
+        "short": lambda name: name if len(name) <= 12 else f"\N{HORIZONTAL ELLIPSIS}{name[-6:]}",
+        "words": lambda name: str(name).replace("_", " "),
+        "causes": describe,
+        "cause": lambda name: describe({name: 1}).removeprefix("1 ").replace(name, figure(name), 1),
+        "server": lambda name: _SERVERS.get(name, name),
+        "is_version": lambda name: name not in _SERVERS,
+        "tone": lambda name: _TONE_OF.get(name, "quiet"),
+    }
+    return environment
