@@ -1,4 +1,4 @@
-"""What faults.py and soak.py share: real services, and the flow `train` in a process of its own.
+"""What the benchmarks of the whole loop share: real services, and `train` in its own process.
 
 The model is tiny and cannot learn to trade, so in the benchmark the oracle plays for any adapter.
 """
@@ -61,15 +61,20 @@ class Rig:
             return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log)
 
 
-@contextmanager
-def rig():
-    """It ignores the operator's own settings, so that it can never reach their services."""
-    from tests import tiny
-
+def own_services_only():
+    """Forget the operator's own settings, so that a benchmark can never reach their services."""
     for name in list(os.environ):
         if name.startswith(("BABYLON_RL_", "PREFECT_", "AWS_", "WANDB_", "VLLM_", "SIMULATION_")):
             del os.environ[name]
+    os.environ.pop("DATABASE_URL", None)
     os.environ.update(_QUIET)
+
+
+@contextmanager
+def rig():
+    from tests import tiny
+
+    own_services_only()
     with (
         tempfile.TemporaryDirectory() as scratch,
         chdir(scratch),
