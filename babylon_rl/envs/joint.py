@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from math import sqrt
 
 from babylon_rl.envs.replay import ReplayEnv
-from babylon_rl.game.actions import Trade
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.decision import NO_TRADE, Decision
 from babylon_rl.game.markets import Pool, Reserves, deposit_of, moves_price_too_far
 from babylon_rl.game.orders import Refusal
@@ -70,6 +71,36 @@ def settle_together(plays: Sequence[Play]) -> list[Decision]:
     ]
 
 
+class MovedQuotes:
+    """The prediction markets' quotes, as a player's trades so far would have left them."""
+
+    def __init__(self) -> None:
+        self._books = defaultdict[tuple[str, str], _Book](_Book)
+
+    def board(self, env: ReplayEnv) -> Board:
+        """Return a recorded prompt's board, with the quotes that the player would have seen."""
+
+        def moved(quote: Quote) -> Quote:
+            flow = self._book(env, quote.market).flow if quote.is_prediction else 0
+            reserves = env.reserves(Trade(quote.market, Side.BUY_YES)) if flow else None
+            if reserves is None:
+                return quote
+            return replace(quote, price=round(_moved(reserves, flow).chance, 2))
+
+        return replace(env.call.board, quotes=tuple(map(moved, env.call.board.quotes)))
+
+    def enter(self, play: Play) -> None:
+        """Put the player's next decision in place of the recorded one."""
+        ours, recorded = play.decision.trade, play.env.logged.trade
+        if ours and ours.side.is_prediction:
+            self._book(play.env, ours.market).enter(play, ours)
+        if recorded and recorded.side.is_prediction:
+            self._book(play.env, recorded.market).withdraw(play, recorded)
+
+    def _book(self, env: ReplayEnv, market: str) -> "_Book":
+        return self._books[env.history.source, market.upper()]
+
+
 @dataclass(frozen=True)
 class _Fill:
     """One trade as the market filled it. In a sale the shares and their cost are negative."""
@@ -94,7 +125,7 @@ class _Book:
     """One market, as the player's trades would have left it."""
 
     def __init__(self) -> None:
-        self._flow = 0.0
+        self.flow = 0.0
         """The player's flow so far, less the recorded agents'."""
         self._exited = defaultdict[tuple[str, bool], float](float)
         """Likewise by agent and side. The prompts go on showing what the player has sold."""
@@ -105,9 +136,9 @@ class _Book:
         """Fill the player's trade, or return None if the price has moved too far for it."""
         holder = (play.env.call.agent, trade.side.is_yes)
         profit, copies = play.decision.profit or 0.0, play.sample.weight
-        fill = _fill(play.env, trade, profit, self._flow, copies, max(self._exited[holder], 0))
+        fill = _fill(play.env, trade, profit, self.flow, copies, max(self._exited[holder], 0))
         if fill:
-            self._flow += copies * fill.flow
+            self.flow += copies * fill.flow
             self._exited[holder] += fill.exited
             self._ours = fill.added_to(self._ours, copies)
             self._most_shares = max(self._most_shares, abs(fill.shares))
@@ -120,7 +151,7 @@ class _Book:
     def withdraw(self, play: Play, trade: Trade) -> None:
         """Take the recorded trade out."""
         if fill := _fill(play.env, trade, 0.0):
-            self._flow -= play.sample.weight * fill.flow
+            self.flow -= play.sample.weight * fill.flow
             self._exited[play.env.call.agent, trade.side.is_yes] -= fill.exited
             self._recorded = fill.added_to(self._recorded)
 
@@ -160,18 +191,17 @@ def _fill(
     if not trade.side.is_prediction:
         return _fill_perpetual(env, trade, profit, flow, copies, exited)
     outcome, rules, yes = env.outcome(trade), env.call.rules, trade.side.is_yes
-    if outcome is None:  # It was cancelled.
-        return _Fill(profit)
+    price, reserves = env.price(trade) or 0.0, env.reserves(trade)
     holding = None if trade.side.opens else env.holding(trade)
-    wanted = shares_sold(trade, holding, outcome.price) if holding else 0.0
+    wanted = shares_sold(trade, holding, price) if holding and price else 0.0
     sold = min(wanted, max(holding.size - exited, 0)) if holding else 0.0
-    if not (outcome.reserves and outcome.pool):
+    if not reserves or (outcome and not outcome.pool):
         return _Fill(profit * sold / wanted if wanted else profit, exited=sold)
-    before = _moved(outcome.reserves, flow)
+    before = _moved(reserves, flow)
     if holding:
         proceeds, after = before.sell(yes, copies * sold)
         cash = proceeds / copies * (1 - rules.prediction_fee)
-        shares, cost = -sold, -sold * cost_of_share(holding, outcome.price)
+        shares, cost = -sold, -sold * cost_of_share(holding, price)
     else:
         cash = -(trade.stake or 0.0)
         cost = deposit_of(-cash, rules)
@@ -179,6 +209,7 @@ def _fill(
             return None
         bought, after = before.buy(yes, copies * cost)
         shares = bought / copies
+    cash = cash if outcome else profit  # A market that is cancelled, or open, still moves.
     return _Fill(cash, (_gap(after) - _gap(before)) / copies, sold, shares, cost, outcome)
 
 

@@ -116,11 +116,16 @@ class ReplayEnv:
     def outcome(self, trade: Trade) -> SideOutcome | None:
         """Return how the side of a bet or a sale fared, if it is settled by a YES or a NO."""
         resolution, _ = self._resolution(trade.market.upper())
-        price = self._price(trade)
+        price = self.price(trade)
         if price is None or resolution not in (Resolution.YES, Resolution.NO):
             return None
         outcome = self._side_outcome(trade, price, resolution is Resolution.YES)
         return outcome if isinstance(outcome, SideOutcome) else None
+
+    def reserves(self, trade: Trade) -> Reserves | None:
+        """Return the reserves that a bet or a sale meets, whether or not its market has ended."""
+        price, record = self.price(trade), self.history.markets.get(trade.market.upper())
+        return self._reserves(record, side_price(price, trade.side)) if price else None
 
     def holding(self, trade: Trade) -> Holding | None:
         """Return the position that a trade sells, closes, reduces or flips."""
@@ -132,7 +137,7 @@ class ReplayEnv:
                 return holding
         made = call.trade
         is_recorded = made and (made.market.upper(), made.side) == (trade.market.upper(), side)
-        return call.holding_left(price) if is_recorded and (price := self._price(trade)) else None
+        return call.holding_left(price) if is_recorded and (price := self.price(trade)) else None
 
     def curve(self, ticker: str) -> Curve | None:
         """Return the curve on which a perpetual is opened at this prompt, if it has one."""
@@ -141,7 +146,7 @@ class ReplayEnv:
     def perp_outcome(self, trade: Trade) -> PerpOutcome | None:
         """Return how a trade's perpetual fared in the next hour, if that is known."""
         call, ticker = self.call, trade.market.upper()
-        quote, later = self._price(trade), self._price_an_hour_on(ticker)
+        quote, later = self.price(trade), self._price_an_hour_on(ticker)
         if quote is None or later is None:
             return None
         record, made = self._perpetual(ticker), call.trade
@@ -192,7 +197,7 @@ class ReplayEnv:
         return decision
 
     def _settle(self, trade: Trade) -> Settlement | Refusal:
-        price = self._price(trade)
+        price = self.price(trade)
         if price is None:
             if self.unpriced is Unpriced.DROPPED:
                 return _never(MissingFact.DROPPED)
@@ -207,7 +212,7 @@ class ReplayEnv:
             return self._settle_prediction(trade, price, holding)
         return self._settle_perp(trade, holding)
 
-    def _price(self, trade: Trade) -> float | None:
+    def price(self, trade: Trade) -> float | None:
         """Return the price of the trade's side, or of its perpetual, when the agent decided."""
         call, is_prediction = self.call, trade.side.is_prediction
         if parser := self.options.quote_parser:
@@ -333,8 +338,7 @@ class ReplayEnv:
         call, made, pool = self.call, self.call.trade, record.pool or Pool(0.0, 0.0)
         if not (made and self.history.markets.get(made.market.upper()) is record):
             return pool
-        price = self._price(made)
-        reserves = price and self._reserves(record, side_price(price, made.side))
+        price, reserves = self.price(made), self.reserves(made)
         if not (price and reserves):
             return pool
         won = made.side.is_yes == yes_won

@@ -3,24 +3,33 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Protocol
 
+from babylon_rl.envs.joint import MovedQuotes, Play
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
-from babylon_rl.evaluation.replay import in_scope_of_trades
+from babylon_rl.evaluation.replay import ReplayEpisode, in_scope_of_trades
 from babylon_rl.evaluation.runner import Episode, Player
+from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.scope import TEMPERATURE
+from babylon_rl.game.scope import TEMPERATURE, takes_over
 from babylon_rl.models.backend import InferenceBackend, prove_effect
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.view_file import load_view
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.models.vllm_server import VllmServerSettings, vllm_url
-from babylon_rl.settings import BenchmarkSettings, HardwareSettings
+from babylon_rl.rewards.forecasts import (
+    FORECASTER_FILE,
+    Forecaster,
+    Logits,
+    choose_reply,
+    load_forecaster,
+)
+from babylon_rl.settings import BenchmarkSettings, GameRules, HardwareSettings
 from babylon_rl.settings.serve import Scope
 from babylon_rl.store.replies import reply_key
 from babylon_rl.store.versions import ModelVersion, served_name
@@ -34,11 +43,14 @@ class Model:
     """On vLLM this may be any served name."""
     adapter: Path | None = None
     scope: Scope = "decisions"
+    is_calibrated: bool = False
+    """Whether its training is known to have saved a forecaster."""
 
     @classmethod
     def of(cls, version: ModelVersion) -> "Model":
         """Return the model that a version of the registry is."""
-        return cls(version.base_model, version.adapter_path, version.scope)
+        is_calibrated = "calibration" in version.metrics
+        return cls(version.base_model, version.adapter_path, version.scope, is_calibrated)
 
     @classmethod
     def named(cls, name: str, versions: Sequence[ModelVersion]) -> "Model":
@@ -55,6 +67,15 @@ class Model:
         except (ValueError, KeyError, AttributeError) as error:
             raise ModelError(f"{config} names no base model. Restore the file.") from error
 
+    def forecaster(self) -> Forecaster | None:
+        """Return what chooses its trades, unless it writes them. Whole decisions are written."""
+        if self.scope != "trades":
+            return None
+        forecaster = load_forecaster(self.adapter)
+        if self.is_calibrated and not forecaster:  # Or it would be served as it was never judged.
+            raise ModelError(f"{self.adapter} has lost {FORECASTER_FILE}. Restore the file.")
+        return forecaster
+
     def as_served(self, player: Player) -> Player:
         """Return the model's player with its replies as the agents would get them."""
         return in_scope_of_trades(player) if self.scope == "trades" else player
@@ -65,6 +86,36 @@ class Model:
         return reply_key(weights, settings, self.scope)
 
 
+@dataclass
+class ForecastPlayer:
+    """Chooses each trade from a model's logits, at the quotes that its earlier trades have left.
+
+    So it must get recorded prompts oldest first. Its choices depend on those before them, and its
+    logits do not, which is why it is the logits that are stored.
+    """
+
+    forecaster: Forecaster
+    rules: GameRules
+    ask: Player
+    """Its reply to a prompt is the logits, in JSON."""
+    _quotes: MovedQuotes = field(init=False, default_factory=MovedQuotes)
+
+    def __call__(self, episodes: Sequence[Episode]) -> list[Reply | None]:
+        """Answer each episode's prompt in turn."""
+        pairs = zip(episodes, self.ask(episodes), strict=True)
+        return [said and self._choose(episode, json.loads(said.text)) for episode, said in pairs]
+
+    def _choose(self, episode: Episode, logits: Logits) -> Reply:
+        choose = partial(choose_reply, self.forecaster, episode.prompt(), logits, self.rules)
+        if not isinstance(episode, ReplayEpisode):
+            return Reply(choose() or "")
+        env = episode.env
+        reply = Reply(choose(self._quotes.board(env)) or "")
+        if takes_over(env.prompt, reply, self.rules):
+            self._quotes.enter(Play(env, env.pay(reply), episode.sample))
+        return reply
+
+
 class PoolSettings(VllmServerSettings, Protocol):
     """The sections of the settings that running models reads. `Settings` has these."""
 
@@ -72,6 +123,8 @@ class PoolSettings(VllmServerSettings, Protocol):
     def benchmark(self) -> BenchmarkSettings: ...
     @property
     def hardware(self) -> HardwareSettings: ...
+    @property
+    def rules(self) -> GameRules: ...
 
 
 class ModelPool:
@@ -85,10 +138,37 @@ class ModelPool:
         self._vllm = stack.enter_context(closing(Vllm(url, settings))) if url else None
 
     def player(self, model: Model) -> Player:
-        """Return a player with its adapter's view and its scope's temperature, as when served.
+        """Return a player that is asked as the gateway would ask the model."""
+        if forecaster := model.forecaster():
+            return ForecastPlayer(forecaster, self.settings.rules, self._asker(model, forecaster))
+        (host, name), view = self._load(model), load_view(model.adapter)
+        # With one seed a prompt's reply is always the same, so a model's copy gains nothing on it.
+        sampling = Sampling(self.settings.benchmark.reply_tokens, TEMPERATURE[model.scope], seed=0)
 
-        Raises unless the model is there and its adapter takes effect.
-        """
+        def answer(episodes: Sequence[Episode]) -> Sequence[Reply | None]:
+            prompts = [view.apply(episode.prompt()) for episode in episodes]
+            return _answer(partial(host.answer, name, sampling=sampling), prompts)
+
+        return answer
+
+    def _asker(self, model: Model, forecaster: Forecaster) -> Player:
+        """Return what asks a model for its logits. It is loaded only if there is a question."""
+        load, view = cache(partial(self._load, model)), load_view(model.adapter)
+
+        def ask(episode: Episode) -> Reply | None:
+            prompt, logits = episode.prompt(), {}
+            if questions := forecaster.questions(read_board(prompt.user)):
+                host, name = load()
+                try:
+                    logits = host.logits(name, view.apply(prompt), questions, forecaster.answers)
+                except PromptTooLongError:
+                    return None
+            return Reply(json.dumps(logits))
+
+        return lambda episodes: list(map(ask, episodes))
+
+    def _load(self, model: Model) -> tuple[InferenceBackend, str | None]:
+        """Return a model's host and its name there. Raises unless its adapter takes effect."""
         host, name = self._host(model)
         if model.adapter:
             changed = [path.stat().st_mtime_ns for path in model.adapter.glob("*")]
@@ -98,16 +178,7 @@ class ModelPool:
             self._stack.callback(_unload, host, name)
         if name:
             prove_effect(host, name, str(model.adapter or name))
-
-        view = load_view(model.adapter)
-        # With one seed a prompt's reply is always the same, so a model's copy gains nothing on it.
-        sampling = Sampling(self.settings.benchmark.reply_tokens, TEMPERATURE[model.scope], seed=0)
-
-        def answer(episodes: Sequence[Episode]) -> Sequence[Reply | None]:
-            prompts = [view.apply(episode.prompt()) for episode in episodes]
-            return _answer(partial(host.answer, name, sampling=sampling), prompts)
-
-        return answer
+        return host, name
 
     def _host(self, model: Model) -> tuple[InferenceBackend, str | None]:
         if self._vllm:

@@ -1,8 +1,10 @@
 """A player that is asked each recorded prompt only once, in this run or any other."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from hashlib import sha256
 
+from babylon_rl.evaluation.players import ForecastPlayer
 from babylon_rl.evaluation.replay import ReplayEpisode
 from babylon_rl.evaluation.runner import Episode, Player
 from babylon_rl.game.chat import Prompt, Reply
@@ -21,6 +23,8 @@ def remembering(
     save: Callable[[list[StoredReply]], None],
 ) -> Player:
     """Return a player that gives the `stored` replies, and passes each new batch to `save`."""
+    if isinstance(player, ForecastPlayer):
+        return replace(player, ask=remembering(player.ask, model, stored, save))
     known = {digest: Reply(reply.text, reply.truncated) for digest, reply in stored.items()}
 
     def answer(episodes: Sequence[Episode]) -> list[Reply | None]:

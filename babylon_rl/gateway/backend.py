@@ -1,35 +1,60 @@
 """Asking our own models, on vLLM or in this process. A decision is asked as the gate asked it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from contextlib import aclosing
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+from uuid import uuid4
 
 import aiohttp
 
 from babylon_rl.errors import UnavailableError
-from babylon_rl.game.chat import Prompt
+from babylon_rl.evaluation.players import Model
+from babylon_rl.game.board import read_board
+from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.scope import TEMPERATURE
 from babylon_rl.game.views import PromptView
 from babylon_rl.gateway.adapters import ensure_adapter
-from babylon_rl.gateway.protocol import REPLY_LIMITS, ChatRequest, Json
+from babylon_rl.gateway.protocol import REPLY_LIMITS, ChatRequest, Json, RefusedError, Transcript
 from babylon_rl.gateway.replicas import Replicas
 from babylon_rl.models.chat import turns_of
 from babylon_rl.models.view_file import load_view
+from babylon_rl.rewards.forecasts import Forecaster, Logits, choose_reply
 from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
-Complete = Callable[[ModelVersion | None, Json], AsyncGenerator[Json]]
-_views: dict[Path, PromptView] = {}
+NOTHING_TO_CHOOSE_BY = 422
+"""The status with which a version that plays by forecasts declines a prompt."""
+
+
+class _Play(NamedTuple):
+    """How a version is played, from the files beside its adapter."""
+
+    view: PromptView
+    forecaster: Forecaster | None
+
+
+_plays: dict[Path, _Play] = {}
 """By adapter, so that one that is loaded goes on serving if its folder is lost."""
 
 
-class Backend(Protocol):
-    """What runs our models: vLLM's replicas, or this process. None is the base model."""
+class Models(Protocol):
+    """What our models can be asked. None is the base model."""
 
     def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
         """Yield the whole reply, or the chunks of a stream, with token ids as vLLM gives them."""
+
+    async def logits(
+        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> Logits:
+        """Return the log-odds of the first answer against the second, after each question."""
+
+
+class Backend(Models, Protocol):
+    """What runs our models: vLLM's replicas, or this process."""
 
     async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
         """Find out whether the back end is up, and load the versions that should be there."""
@@ -53,51 +78,104 @@ def backend_for(settings: Settings, session: aiohttp.ClientSession) -> Backend:
 
 
 async def ask_as_judged(
-    complete: Complete, model: ModelVersion | None, prompt: Prompt, sent: Json, settings: Settings
+    models: Models, model: ModelVersion | None, prompt: Prompt, sent: Json, settings: Settings
 ) -> Json:
-    """Return a version's whole answer to a decision, at the gate's temperature and in its limits.
+    """Return a version's whole answer to a decision: chosen from its forecasts, or else written."""
+    async with _in_time(settings):
+        forecaster = (await _play_of(model, settings)).forecaster
+        if not (model and forecaster):
+            return await _write(models, model, prompt, sent, settings)
+        logits = await _forecast(models, model, forecaster, prompt, settings)
+        text = await asyncio.to_thread(choose_reply, forecaster, prompt, logits, settings.rules)
+    if text is None:
+        reason = f"{model.version} needs a prompt that shows its markets and its balance."
+        raise RefusedError(NOTHING_TO_CHOOSE_BY, reason, "messages")
+    message = {"role": "assistant", "content": text}
+    return {
+        "id": f"chatcmpl-{uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+        "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
+    }
+
+
+async def ask_for_the_gate(
+    models: Models, model: ModelVersion, prompt: Prompt, settings: Settings
+) -> Reply:
+    """Return what the gate would store of a version at a prompt: its logits, or else its reply."""
+    async with _in_time(settings):
+        if forecaster := (await _play_of(model, settings)).forecaster:
+            return Reply(json.dumps(await _forecast(models, model, forecaster, prompt, settings)))
+        return Transcript().add(await _write(models, model, prompt, {}, settings)).reply
+
+
+@asynccontextmanager
+async def _in_time(settings: Settings) -> AsyncIterator[None]:
+    seconds = settings.gate.max_reply_seconds
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        reason = f"A reply took over {seconds:g} seconds, which is gate.max_reply_seconds."
+        raise UnavailableError(reason) from None
+
+
+async def _forecast(
+    models: Models, model: ModelVersion, forecaster: Forecaster, prompt: Prompt, settings: Settings
+) -> Logits:
+    """Return a version's logits. With no question to ask, no back end is troubled."""
+    if not (questions := forecaster.questions(read_board(prompt.user))):
+        return {}
+    shown = await _as_shown(model, prompt, settings)
+    return await models.logits(model, shown, questions, forecaster.answers)
+
+
+async def _write(
+    models: Models, model: ModelVersion | None, prompt: Prompt, sent: Json, settings: Settings
+) -> Json:
+    """Have a model write its reply, at the gate's temperature and in its limits.
 
     Of what the caller `sent`, only a lower temperature or limit of tokens, a seed and a wish for
     alternatives count.
     """
-    seconds = settings.gate.max_reply_seconds
     temperatures = TEMPERATURE[model.scope if model else "decisions"], sent.get("temperature")
     limits = settings.benchmark.reply_tokens, *map(sent.get, REPLY_LIMITS)
-    try:
-        async with asyncio.timeout(seconds):
-            shown = await _as_shown(model, prompt, settings)
-            body = {
-                "model": model.served_name if model else "base",
-                "messages": [{"role": role, "content": text} for role, text in turns_of(shown)],
-                "temperature": _least(temperatures),
-                "max_tokens": int(_least(limits)),
-                "seed": sent.get("seed"),
-                "logprobs": True,
-                "top_logprobs": sent.get("top_logprobs"),
-                "stream": False,
-            }
-            async with aclosing(complete(model, body)) as chunks:
-                (whole,) = [chunk async for chunk in chunks]
-    except TimeoutError:
-        reason = f"A reply took over {seconds:g} seconds, which is gate.max_reply_seconds."
-        raise UnavailableError(reason) from None
+    shown = await _as_shown(model, prompt, settings)
+    body = {
+        "model": model.served_name if model else "base",
+        "messages": [{"role": role, "content": text} for role, text in turns_of(shown)],
+        "temperature": _least(temperatures),
+        "max_tokens": int(_least(limits)),
+        "seed": sent.get("seed"),
+        "logprobs": True,
+        "top_logprobs": sent.get("top_logprobs"),
+        "stream": False,
+    }
+    async with aclosing(models.complete(model, body)) as chunks:
+        (whole,) = [chunk async for chunk in chunks]
     if not all("message" in choice for choice in whole["choices"] or [{}]):
         raise UnavailableError("The back end's reply has no message.")
     return whole
 
 
-async def _as_shown(model: ModelVersion | None, prompt: Prompt, settings: Settings) -> Prompt:
-    """Return a prompt through a version's view, which may first have to come from storage."""
+async def _play_of(model: ModelVersion | None, settings: Settings) -> _Play:
+    """Return how a version is played. Its files may first have to come from storage."""
     if model is None:
-        return prompt
-    if (view := _views.get(model.adapter_path)) is None:
+        return _Play(PromptView(), None)
+    if (folder := model.adapter_path) not in _plays:
         await ensure_adapter(model, settings)
-        view = _views[model.adapter_path] = load_view(model.adapter_path)
+        _plays[folder] = _Play(load_view(folder), Model.of(model).forecaster())
+    return _plays[folder]
+
+
+async def _as_shown(model: ModelVersion | None, prompt: Prompt, settings: Settings) -> Prompt:
+    view = (await _play_of(model, settings)).view
     return await asyncio.to_thread(view.apply, prompt) if view.layout else prompt
 
 
 async def chat_through_view(
-    complete: Complete,
+    models: Models,
     model: ModelVersion | None,
     chat: ChatRequest,
     body: Json,
@@ -109,7 +187,7 @@ async def chat_through_view(
         messages = list(body["messages"])
         messages[last] = messages[last] | {"content": shown.user}
         body = body | {"messages": messages}
-    async with aclosing(complete(model, body)) as chunks:
+    async with aclosing(models.complete(model, body)) as chunks:
         async for chunk in chunks:
             yield chunk
 

@@ -9,6 +9,7 @@ from uuid import uuid4
 import torch
 
 from babylon_rl.errors import UnavailableError
+from babylon_rl.game.chat import Prompt
 from babylon_rl.gateway.adapters import AdapterCache
 from babylon_rl.gateway.protocol import ChatMessage, ChatRequest, Json, RefusedError, role_ignored
 from babylon_rl.gateway.scheduler import GenerationRequest, Scheduler
@@ -17,6 +18,7 @@ from babylon_rl.models.chat import ChatFormat, Sampling, TemplateRefusedError
 from babylon_rl.models.generation import Completion, for_reply
 from babylon_rl.models.hub import revision_to_serve
 from babylon_rl.models.local import LocalModel
+from babylon_rl.rewards.forecasts import Logits
 from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
@@ -90,6 +92,15 @@ class InProcess:
             yield header | prompt | {"object": "chat.completion", "choices": whole, "usage": usage}
         elif chat.stream_options and chat.stream_options.include_usage:
             yield chunk | {"choices": [], "usage": usage}
+
+    async def logits(
+        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> Logits:
+        """Return the log-odds of the first answer against the second, after each question."""
+        async with self._adapters.using(model):
+            return await self._scheduler.run(
+                lambda: self._base(model).logits(model.served_name, prompt, questions, answers)
+            )
 
     async def _generate(
         self,

@@ -2,23 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
+from functools import partial
 
 import aiohttp
 
-from babylon_rl.errors import BabylonError, ModelError, UnavailableError
+from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError, UnavailableError
+from babylon_rl.game.chat import Prompt
 from babylon_rl.gateway.adapters import AdapterCache, load_on
 from babylon_rl.gateway.protocol import REPLY_LIMITS, Json, RefusedError, role_ignored
 from babylon_rl.gateway.upstream import post_chat
 from babylon_rl.models.chat import TEMPLATE_OPTIONS
 from babylon_rl.models.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
+from babylon_rl.rewards.forecasts import Logits
 from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
 logger = logging.getLogger(__name__)
 
 _USUAL_ROLES = {"system", "user", "assistant"}
+_NONE_CAN_ANSWER = "No vLLM replica can answer. See the gateway's log."
 
 
 class Replica:
@@ -28,6 +33,8 @@ class Replica:
         self._client = Vllm(url, settings)
         self._session = session
         self._base_name: str | None = None
+        # In the loop's own threads, a replica that hangs would hold up look-ups of the upstream.
+        self._forecasting = ThreadPoolExecutor(settings.serve.max_concurrency)
         self.is_up = True
         self.in_flight = 0
         self.adapters = AdapterCache(
@@ -35,6 +42,15 @@ class Replica:
             lambda model: asyncio.to_thread(self._client.unload, model.served_name),
             settings,
         )
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Count a call as in flight until the block ends."""
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
 
     async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
         """Have the replica answer, repeating a request whose refusal can be mended.
@@ -66,6 +82,22 @@ class Replica:
                 else:
                     raise
         raise UnavailableError(f"vLLM at {self._client.url} has lost {request['model']}.")
+
+    async def logits(
+        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> Logits:
+        """Have the replica forecast. An adapter that a restart took away is loaded again."""
+        ask = partial(self._client.logits, model.served_name, prompt, questions, answers)
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._forecasting, ask)
+        async with self.adapters.using(model):
+            try:
+                return await in_thread()
+            except PromptTooLongError:
+                raise
+            except ModelError:
+                self.adapters.forget(model)
+        async with self.adapters.using(model):
+            return await in_thread()
 
     async def reconcile(self, wanted: Sequence[ModelVersion]) -> None:
         """Find out whether the replica is up, and load the adapters that it lacks or has lost."""
@@ -122,14 +154,14 @@ class Replicas:
 
     async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
         """Have the least busy replica answer. Until its first word, another can take its place."""
-        for replica in sorted(self._up(), key=lambda replica: replica.in_flight):
-            replica.in_flight += 1
+        for replica in self._up():
             has_begun = False
             try:
-                async with aclosing(replica.complete(model, body)) as chunks:
-                    async for chunk in chunks:
-                        has_begun = True
-                        yield chunk
+                with replica.at_work():
+                    async with aclosing(replica.complete(model, body)) as chunks:
+                        async for chunk in chunks:
+                            has_begun = True
+                            yield chunk
                 return
             except BabylonError as error:
                 logger.warning("%s", error)
@@ -138,12 +170,24 @@ class Replicas:
                     replica.is_up = False
                 if has_begun:
                     raise
-            finally:
-                replica.in_flight -= 1
-        raise UnavailableError("No vLLM replica can answer. See the gateway's log.")
+        raise UnavailableError(_NONE_CAN_ANSWER)
+
+    async def logits(
+        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> Logits:
+        """Have the least busy replica forecast, or the next if that one fails."""
+        for replica in self._up():
+            try:
+                with replica.at_work():
+                    return await replica.logits(model, prompt, questions, answers)
+            except BabylonError as error:
+                logger.warning("%s", error)
+        raise UnavailableError(_NONE_CAN_ANSWER)
 
     def _up(self) -> list[Replica]:
-        return [replica for replica in self._replicas if replica.is_up]
+        """Return the replicas that are up, from the least busy."""
+        up = (replica for replica in self._replicas if replica.is_up)
+        return sorted(up, key=lambda replica: replica.in_flight)
 
 
 def _request_for(served_name: str, body: Json) -> Json:

@@ -12,8 +12,8 @@ every call, and the fallback stands in for them.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
@@ -22,10 +22,16 @@ import aiohttp
 from pydantic_core import to_json
 
 from babylon_rl.errors import BabylonError, UnavailableError
+from babylon_rl.game.chat import Prompt
 from babylon_rl.game.replies import read_reply, with_older_replies
 from babylon_rl.game.scope import agent_name, is_trade, takes_over
 from babylon_rl.gateway.adapters import ensure_adapter
-from babylon_rl.gateway.backend import ask_as_judged, backend_for, chat_through_view
+from babylon_rl.gateway.backend import (
+    NOTHING_TO_CHOOSE_BY,
+    ask_as_judged,
+    backend_for,
+    chat_through_view,
+)
 from babylon_rl.gateway.protocol import (
     END_OF_STREAM,
     Json,
@@ -42,6 +48,7 @@ from babylon_rl.gateway.shadow import ShadowedCall, Shadows
 from babylon_rl.gateway.upstream import Upstream, ask_fallback, open_session, passed_headers
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.values import storable
+from babylon_rl.rewards.forecasts import Logits
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.call_tokens import pack_tokens
 from babylon_rl.store.database import Store
@@ -63,6 +70,8 @@ _ROUTES_SECONDS = 0.2
 _SAVE_SECONDS = 0.5
 _SHADOW_SECONDS = 0.5
 _EXPIRY_SECONDS = 600
+_FATES: dict[int, Fate] = {429: "dropped", NOTHING_TO_CHOOSE_BY: "declined"}
+"""By status, the refusals that are no fault of the version."""
 
 OnReady = Callable[[Routes], None]
 """It is called once the back end can serve what is deployed, and again after each deploy."""
@@ -230,7 +239,7 @@ class Gateway:
         try:
             return await self._ask(call)
         except RefusedError as error:
-            answer.fate = "dropped" if error.status == 429 else "error"
+            answer.fate = _FATES.get(error.status, "error")
         except Exception as error:
             answer.fate = "error"
             if not isinstance(error, BabylonError):
@@ -238,8 +247,7 @@ class Gateway:
         return None
 
     async def _ask(self, call: Call) -> Json:
-        prompt = call.chat.prompt
-        return await ask_as_judged(self._complete, call.model, prompt, call.body, self._settings)
+        return await ask_as_judged(self, call.model, call.chat.prompt, call.body, self._settings)
 
     async def _without_upstream(
         self, call: Call, caller: Caller, answer: Answer
@@ -271,22 +279,34 @@ class Gateway:
             for chunk in as_chunks(await self._ask(call), chat):
                 yield chunk
             return
-        chunks = chat_through_view(self._complete, model, chat, call.body, self._settings)
+        chunks = chat_through_view(self, model, chat, call.body, self._settings)
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
-    async def _complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
+    async def complete(self, model: ModelVersion | None, body: Json) -> AsyncGenerator[Json]:
         """Have the back end answer, if it has room."""
+        with self._taking_room():
+            async with aclosing(self.backend.complete(model, body)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def logits(
+        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+    ) -> Logits:
+        """Have the back end forecast, if it has room."""
+        with self._taking_room():
+            return await self.backend.logits(model, prompt, questions, answers)
+
+    @contextmanager
+    def _taking_room(self) -> Iterator[None]:
         if self._in_flight >= self._serve.max_concurrency:
             self.metrics.turned_away.inc()
             raise RefusedError(429, "The gateway is at serve.max_concurrency. Try again shortly.")
         self._in_flight += 1
         try:
             with self.shadows.giving_way():
-                async with aclosing(self.backend.complete(model, body)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
+                yield
         finally:
             self._in_flight -= 1
 

@@ -13,8 +13,7 @@ from prometheus_client import Counter
 from babylon_rl.errors import SettingsError
 from babylon_rl.evaluation.stored_replies import prompt_digest
 from babylon_rl.game.chat import Prompt
-from babylon_rl.gateway.backend import ask_as_judged
-from babylon_rl.gateway.protocol import Transcript
+from babylon_rl.gateway.backend import ask_for_the_gate
 from babylon_rl.gateway.replicas import Replica
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store
@@ -142,8 +141,7 @@ class Shadows:
     async def _ask(self, url: str, model: ModelVersion, call: ShadowedCall) -> StoredReply:
         if self._replica is None:
             self._replica = await asyncio.to_thread(Replica, url, self._settings, self._session)
-        whole = await ask_as_judged(self._replica.complete, model, call.prompt, {}, self._settings)
-        reply = Transcript().add(whole).reply
+        reply = await ask_for_the_gate(self._replica, model, call.prompt, self._settings)
         return StoredReply(
             model=reply_key(served_name(model.adapter_path), self._settings.benchmark, model.scope),
             prompt=prompt_digest(call.prompt),

@@ -8,10 +8,12 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
+from babylon_rl.evaluation.players import Model
 from babylon_rl.evaluation.report import player_names
 from babylon_rl.models.hub import recorded_revision
 from babylon_rl.models.view_file import VIEW_FILE, load_view
 from babylon_rl.progress import in_thread
+from babylon_rl.rewards.forecasts import FORECASTER_FILE
 from babylon_rl.store.adapters import fetch_adapter
 from babylon_rl.store.artifacts import appearing
 from babylon_rl.store.batches import describe_batch
@@ -56,8 +58,9 @@ async def export_model(
 
 
 def _write_weights(model: ModelVersion, folder: Path, merge_as: str | None) -> float | None:
-    if (model.adapter_path / VIEW_FILE).exists():
-        shutil.copyfile(model.adapter_path / VIEW_FILE, folder / VIEW_FILE)
+    for name in (VIEW_FILE, FORECASTER_FILE):
+        if (model.adapter_path / name).exists():
+            shutil.copyfile(model.adapter_path / name, folder / name)
     if merge_as is None:
         for name in _ADAPTER_FILES:
             shutil.copyfile(model.adapter_path / name, folder / name)
@@ -96,6 +99,7 @@ async def model_card(store: Store, model: ModelVersion, *, is_merged: bool) -> s
         players=_players(model),
         view=load_view(model.adapter_path),
         view_file=VIEW_FILE,
+        forecaster_file=Model.of(model).forecaster() and FORECASTER_FILE,
     )
 
 
