@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -150,12 +150,11 @@ class EvalRun:
         next_times = evidence.times[self.played : self.played + 1]
         return min(filter(None, (*next_times, evidence.complete_until)), default=None)
 
-    def take_closed_clusters(self, counted: Container[str] = ()) -> list[Cluster]:
-        """Return the clusters whose turn has come since the last call, less the counted markets."""
+    def take_closed_clusters(self) -> list[Cluster]:
+        """Return the clusters whose turn has come since the last call."""
         closed = [(name,) for name in self._episodes] + self._markets.take(self.reached)
         self._episodes.clear()
-        remaining = (tuple(name for name in names if name not in counted) for names in closed)
-        return list(filter(None, remaining))
+        return closed
 
     def gain_in(self, cluster: Cluster, name: str, rival: str | None = None) -> Exposure:
         """Return one player's growth in a cluster, less another's if one is named."""

@@ -1,6 +1,8 @@
 """Choosing the recorded decisions to replay: an even sample of each hour that training did not see.
 
-The choice never looks at a player's reply or at a result.
+The choice never looks at a player's reply or at a result. The game logs no wait, so where a
+version waited in place of the upstream's trade, the decision comes from the gateway's pair. Or a
+candidate would be judged only where the live version trades, and served everywhere else too.
 """
 
 from collections import Counter
@@ -8,9 +10,11 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
+from hashlib import sha256
 
 from babylon_rl.envs.joint import Sample
 from babylon_rl.envs.loading import ReplayLoader
+from babylon_rl.envs.recorded import RecordedCall, recorded_calls
 from babylon_rl.envs.replay import same_markets
 from babylon_rl.evaluation.clusters import PriceMoves
 from babylon_rl.evaluation.replay import ReplayEpisode
@@ -23,11 +27,20 @@ from babylon_rl.game.history import Resolution
 from babylon_rl.game.markets import Pool
 from babylon_rl.game.replies import write_reply
 from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.ingestion.windows import Window
-from babylon_rl.settings import BenchmarkSettings
+from babylon_rl.settings import DEFAULT_ARCHETYPE, BenchmarkSettings, GameRules
 from babylon_rl.settings.plugins import Plugin
 from babylon_rl.settings.serve import Scope
 from babylon_rl.store.database import Connection, Store, pages
+from babylon_rl.store.pairs import (
+    LoggedAgent,
+    Pair,
+    logged_callers,
+    newest_served_key,
+    read_pairs,
+    waits_in,
+)
 from babylon_rl.store.replies import StoredReply
 from babylon_rl.store.unseen import UnseenHour, seen_in_training, unseen_hours
 
@@ -65,7 +78,7 @@ async def replay_evidence(
     """Choose from the evaluation rows, and from the hours after the last that `versions` saw.
 
     It takes every decision that the candidate has answered, and up to `replay_decisions` more,
-    from the oldest hour on. In the scope of trades it takes only those at which the agent traded.
+    from the oldest hour on. In the scope of trades it takes only those at which the upstream did.
     """
     oracle = Plugin("benchmark.oracle", settings.oracle) if settings.oracle else None
     async with store.read() as db:
@@ -81,6 +94,7 @@ async def replay_evidence(
             scope,
             earlier or EarlierRuns(),
             settings.replay_decisions,
+            _Waits(db, loader, archetype, seen.last_hour),
         )
         for number, hour in enumerate(hours):
             share = max(chooser.budget // (len(hours) - number), _FEWEST_FOR_AN_HOUR)
@@ -96,6 +110,65 @@ async def replay_evidence(
     )
 
 
+def as_recorded(pair: Pair, rules: GameRules, callers: Mapping[str, LoggedAgent]) -> RecordedCall:
+    """Return the version's side of a pair as the game would have logged it."""
+    call = LLMCall(
+        system_prompt=pair.system, user_prompt=pair.prompt, response=pair.reply, purpose="action"
+    )
+    step = Step(timestamp=pair.created_at, llm_calls=[call])
+    agent = callers[pair.agent].id if pair.agent in callers else pair.agent
+    trajectory = Trajectory(
+        trajectory_id="pair", agent_id=agent, start_time=pair.created_at, steps=[step]
+    )
+    return recorded_calls(trajectory, rules, min_chars=0)[0]
+
+
+class _WaitEpisode(ReplayEpisode):
+    """A decision at which the upstream asked for a trade, and a version waited."""
+
+    was_trade = True
+
+
+@dataclass
+class _Waits:
+    """The waits of the hours after training's last, under keys as random as a trajectory's."""
+
+    db: Connection
+    loader: ReplayLoader
+    archetype: str | None
+    after: datetime | None
+    ids: dict[str, int] = field(default_factory=dict)
+    callers: Mapping[str, LoggedAgent] = field(default_factory=dict)
+    served_key: str = ""
+
+    async def begin(self, hour: datetime) -> list[str]:
+        """Return an hour's keys, which are the ones that `load` then knows."""
+        ids = [] if self.after and hour <= self.after else await waits_in(self.db, hour)
+        self.ids = {sha256(f"pair {pair}".encode()).hexdigest(): pair for pair in ids}
+        if ids and not self.served_key:
+            self.callers = await logged_callers(self.db)
+            self.served_key = await newest_served_key(self.db)
+        return list(self.ids)
+
+    async def load(self, hour: datetime, keys: Sequence[str]) -> list[ReplayEpisode]:
+        """Load the waits among some keys, each in its agent's own account."""
+        if not (key_of := {self.ids[key]: key for key in keys if key in self.ids}):
+            return []
+        loader, found = self.loader, []
+        for pair in await read_pairs(self.db, list(key_of)):
+            agent = self.callers.get(pair.agent)
+            archetype = agent.archetype if agent else DEFAULT_ARCHETYPE
+            if self.archetype in (None, archetype):
+                call = as_recorded(pair, loader.rules, self.callers)
+                found.append((key_of[pair.id], call, archetype))
+        markets = {self.served_key: {market for _, call, _ in found for market in call.markets}}
+        histories = await loader.histories(self.db, markets, Window.containing(hour))
+        return [
+            _WaitEpisode(key, loader.env_of(call, histories.get(self.served_key)), archetype, hour)
+            for key, call, archetype in found
+        ]
+
+
 @dataclass
 class _Chooser:
     db: Connection
@@ -105,6 +178,7 @@ class _Chooser:
     scope: Scope
     earlier: EarlierRuns
     budget: int
+    waits: _Waits
     chosen: list[ReplayEpisode] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     complete_until: datetime | None = None
@@ -112,7 +186,8 @@ class _Chooser:
 
     async def choose_from(self, hour: UnseenHour, share: int) -> None:
         """Take an hour's first decisions, in the random order of its keys, and those answered."""
-        keys, groups = list(hour.archetypes), dict[str, str]()
+        waits = await self.waits.begin(hour.hour) if self.scope == "trades" else []
+        keys, groups = sorted([*hour.archetypes, *waits]), dict[str, str]()
         found, read = list[ReplayEpisode](), 0
         while read < len(keys) and len(found) < share and not self.complete_until:
             found += await self._load(hour, keys[read : read + _LOADED_AT_ONCE], groups)
@@ -170,13 +245,19 @@ class _Chooser:
         self, hour: UnseenHour, keys: Sequence[str], groups: dict[str, str]
     ) -> list[ReplayEpisode]:
         """Load some of an hour's decisions. The first with perpetuals fill in its `groups`."""
-        trajectories = await load_trajectories(self.db, keys)
+        logged = [key for key in keys if key in hour.archetypes]
+        trajectories = await load_trajectories(self.db, logged)
         envs = await self.loader.load(self.db, trajectories, Window.containing(hour.hour))
         episodes = [
             ReplayEpisode(key, env, hour.archetypes[key], hour.hour, self.trained_on, groups)
-            for key in keys
+            for key in logged
             for env in envs[key]
         ]
+        episodes += [
+            replace(wait, trained_on=self.trained_on, perpetual_groups=groups)
+            for wait in await self.waits.load(hour.hour, keys)
+        ]
+        episodes.sort(key=lambda episode: episode.key)
         if episodes and not groups:
             prices = episodes[0].env.history.prices
             self.price_moves.add(prices, until=hour.hour)

@@ -1,6 +1,6 @@
 """Linking the calls that the gateway served to trajectories, by their prompts and replies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from babylon_rl.game.chat import Prompt
@@ -42,8 +42,12 @@ def digests_of(trajectory: Trajectory) -> list[str]:
 
 async def caller_names(db: Connection, agent_id: str) -> set[str]:
     """Return the names that an agent has had in its prompts. Its calls carry no other id."""
-    logs = await load_trajectories(db, await daily_keys(db, agent_id))
-    calls = (call for log in logs.values() for step in log.steps for call in step.llm_calls)
+    return names_in((await load_trajectories(db, await daily_keys(db, agent_id))).values())
+
+
+def names_in(logs: Iterable[Trajectory]) -> set[str]:
+    """Return the names that the prompts of some logs give to their agents."""
+    calls = (call for log in logs for step in log.steps for call in step.llm_calls)
     return {name for call in calls if (name := agent_name(Prompt("", call.user_prompt)))}
 
 

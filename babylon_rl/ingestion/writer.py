@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from babylon_rl.ingestion.examine import ExaminedRecord
-from babylon_rl.ingestion.forgetting import anonymise, is_forgotten
+from babylon_rl.ingestion.forgetting import anonymise, forget_names, is_forgotten
 from babylon_rl.ingestion.inputs import Input
 from babylon_rl.ingestion.markets.writer import write_market_rows
 from babylon_rl.ingestion.refusals import Code
@@ -138,13 +138,14 @@ class IngestWriter:
         rejects: list[NewReject] = []
         market_rows: list[tuple[str, MarketRow]] = []
         log_sources: set[str] = set()
-        forgotten = await read_forgotten(db)
+        forgotten, kept_out = await read_forgotten(db), []
         for reading in readings:
             source = reading.input.name
             for record in reading.records:
                 if is_forgotten(record, forgotten):
                     self.report.reasons[Code.FORGOTTEN.value] += 1
                     reading.forgotten += 1
+                    kept_out.append(record)
                     continue
                 if record.trajectory_id:
                     log_sources.add(source)
@@ -163,6 +164,7 @@ class IngestWriter:
                     rejects.append(self._reject(source, record))
                     reading.written += 1
                     reading.was_unreadable |= record.refusal.code is Code.UNREADABLE_FILE
+        await forget_names(db, kept_out, forgotten)
         await note_folders(db, set(map(folder_of, log_sources)), Content.LOGS)
         if self._later and staged:
             staged = await self._later.accept_unstaged(db, staged)

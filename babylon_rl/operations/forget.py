@@ -15,6 +15,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from babylon_rl.errors import SettingsError, StoreError
+from babylon_rl.game.chat import Prompt
+from babylon_rl.game.scope import agent_name
 from babylon_rl.ingestion.archive_erasure import erase_from_archives
 from babylon_rl.ingestion.calls import caller_names
 from babylon_rl.ingestion.catalogue import load_trajectories
@@ -31,6 +33,7 @@ from babylon_rl.store.database import Store, pages
 from babylon_rl.store.disk import pruned_before
 from babylon_rl.store.forgotten import (
     Agent,
+    Forgotten,
     add_forgotten,
     pseudonym_of,
     pseudonym_of_name,
@@ -105,11 +108,14 @@ async def erase(store: Store, settings: Settings, pseudonyms: Iterable[str]) -> 
     async with lease(store, TRAINING):
         async with store.read() as db:
             forgotten, known = await read_forgotten(db), await erasure.known_agents(db, owners_of)
+        async with store.write() as db:
+            was_interrupted = await erasure.note_erasing(db, is_under_way=True)
         erased.archives, failures = erase_from_archives(archive_storage(settings), forgotten)
         names = sorted(filter(forgotten.has_caller, known))
-        if names or erased.archives:  # An archive may be all that pruning has left of an agent.
+        # An archive may be all that pruning has left of an agent, and may be rewritten already.
+        if names or erased.archives or was_interrupted:
             # The rows go last, since an interrupted run would not find the agents without them.
-            erased.reports = await _erase_quotes(store, agents)
+            erased.reports = await _erase_quotes(store, agents, forgotten)
             for name in names:
                 await _redact(store, settings, Agent(name, known))
             for agent in agents:
@@ -117,6 +123,8 @@ async def erase(store: Store, settings: Settings, pseudonyms: Iterable[str]) -> 
             async with store.write() as db:
                 erased.calls += await erasure.erase_callers(db, names)
                 erased.replies += await erasure.erase_replies(db)
+        async with store.write() as db:
+            await erasure.note_erasing(db, is_under_way=False)
         await group_windows(store, settings.windows)
         await count_outstanding(store)  # Grouping has dropped the counts that the console shows.
         await replace_dictionaries(store)
@@ -164,7 +172,7 @@ async def _erase_agent(store: Store, settings: Settings, agent: Agent, erased: E
     erased.trajectories += len(keys)
 
 
-async def _erase_quotes(store: Store, agents: Sequence[Agent]) -> int:
+async def _erase_quotes(store: Store, agents: Sequence[Agent], forgotten: Forgotten) -> int:
     """Delete the examples that quote the agents' prompts, and count the reports that go too."""
     # A trial that goes on replaces its stored examples, so earlier ones are only in its reports.
     texts = (_text_of(path) for path in store.home.glob("reports/*.html"))
@@ -174,6 +182,9 @@ async def _erase_quotes(store: Store, agents: Sequence[Agent]) -> int:
         quoted = sorted(await erasure.quoted_prompts(db) | in_reports)
         # Nothing says whose a quote is once its trajectory has been pruned.
         unwanted = set(quoted) if await pruned_before(db) else set()
+        for quote in quoted:  # The prompt at which a version waited is in no trajectory.
+            if (name := agent_name(Prompt("", quote))) and forgotten.has_caller(name):
+                unwanted.add(quote)
         keys = [key for agent in agents for key in await erasure.keys_of(db, agent)]
         for page in pages(keys if quoted else [], 200):
             for trajectory in (await load_trajectories(db, page)).values():
@@ -198,7 +209,7 @@ def _delete_reports(folder: Path, prompts: Set[str]) -> int:
     in_pages = [prompt.encode(errors="replace").decode() for prompt in prompts]
     in_json = [json.dumps(prompt, ensure_ascii=False) for prompt in in_pages]
     deleted = 0
-    for path in [*folder.glob("*.html"), *folder.glob("*.json")]:
+    for path in [*folder.glob("*.json"), *folder.glob("*.html")]:  # Quotes are found by the pages.
         is_page = path.suffix == ".html"
         text = html.unescape(_text_of(path)) if is_page else _text_of(path)
         if any(prompt in text for prompt in (in_pages if is_page else in_json)):

@@ -4,34 +4,36 @@ A pair is read when it is filed under its markets, and again when each of those 
 work follows the traffic, and not the time for which the version has served.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from babylon_rl.envs.loading import ReplayLoader
-from babylon_rl.envs.recorded import RecordedCall, recorded_calls
 from babylon_rl.envs.replay import perpetuals_of
 from babylon_rl.evaluation.betting import Exposure
 from babylon_rl.evaluation.clusters import Clusters
 from babylon_rl.evaluation.eval_run import EvalRun
 from babylon_rl.evaluation.replay import ReplayEpisode
 from babylon_rl.evaluation.runner import EvalSet, baseline
+from babylon_rl.evaluation.selection import as_recorded
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.replies import write_reply
-from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.progress import in_thread
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.pairs import (
+    Filing,
+    LoggedAgent,
     StoredPair,
     file_pairs,
+    logged_callers,
     newest_served_key,
     pairs_by_market,
     read_pairs,
@@ -55,13 +57,13 @@ class SettledEvent(NamedTuple):
 
 @dataclass(kw_only=True)
 class _PairEpisode(ReplayEpisode):
-    """A pair, as a decision in the one market that is its `key`."""
+    """A pair, as one decision. A player who traded in a market that was not loaded waits."""
 
-    replies: Mapping[str, Reply]
-    """By player. One who traded in another market waits here."""
+    trades: Mapping[str, tuple[str, Reply]]
+    """By player, the market that its reply is filed under, and the reply."""
 
     def baseline(self, name: str) -> Reply:
-        return self.replies[name]
+        return self.trades[name][1] if name in self.trades else _WAIT
 
 
 class Pairs:
@@ -73,13 +75,16 @@ class Pairs:
         self._risk_aversion = settings.training.risk_aversion
         self._key = ""
         """The trajectory whose market rows the pairs are settled by."""
+        self._callers: Mapping[str, LoggedAgent] = {}
 
     async def settle(self) -> AsyncIterator[SettledEvent]:
         """Yield each event whose turn has come. The caller counts it, and closes its markets."""
         await self._file()
         async with self._store.read() as db:
             filed = await pairs_by_market(db, self._version)
-            self._key = await newest_served_key(db) if filed else ""
+            if not filed:
+                return
+            self._key, self._callers = await newest_served_key(db), await logged_callers(db)
         for markets in await self._ended(filed):
             episodes = await self._episodes({market: filed[market] for market in markets})
             yield await in_thread(self._play, markets, episodes)
@@ -88,13 +93,18 @@ class Pairs:
         async with self._store.read() as db:
             new = await unfiled_pairs(db, self._version)
         for page in pages(new, _PAIRS_AT_ONCE):
-            markets = {pair.id: self._markets_of(pair) for pair in await self._read(page)}
+            filings = {pair.id: self._filing(pair) for pair in await self._read(page)}
             async with self._store.write() as db:
-                await file_pairs(db, markets)
+                await file_pairs(db, filings)
 
-    def _markets_of(self, pair: StoredPair) -> list[str | None]:
-        env = self._loader.env_of(self._as_recorded(pair))
-        return [_market_of(env.pay(reply).trade, pair.created_at) for reply in _replies(pair)]
+    def _filing(self, pair: StoredPair) -> Filing:
+        env = self._loader.env_of(as_recorded(pair, self._loader.rules, {}))
+        ours, theirs = map(env.pay, _replies(pair))
+        return Filing(
+            _market_of(ours.trade, pair.created_at),
+            _market_of(theirs.trade, pair.created_at),
+            waited=bool(ours.intent and ours.intent.action.ends_tick),
+        )
 
     async def _ended(self, filed: Mapping[str, Sequence[int]]) -> list[Sequence[str]]:
         """Return the markets that can be counted, by event, from their first and last pairs.
@@ -105,11 +115,11 @@ class Pairs:
         options, clusters = self._loader.options, Clusters()
         filed_as, last_traded = {}, {}
         for episode in await self._episodes(ends):
-            last_traded[episode.key] = episode.time
-            for reply in episode.replies.values():
+            for name, reply in episode.trades.values():
+                last_traded[name] = episode.time
                 if market := episode.step(reply).market:
                     clusters.add(market)
-                    filed_as[market.name] = episode.key
+                    filed_as[market.name] = name
         events = [{filed_as[name] for name in names} for names in clusters.take(options.now)]
         overdue = [
             [market]
@@ -119,39 +129,31 @@ class Pairs:
         return [*overdue, *map(sorted, events)]
 
     async def _episodes(self, filed: Mapping[str, Sequence[int]]) -> list[_PairEpisode]:
-        """Load pairs as decisions in the markets that they are listed under, oldest first."""
-        markets_of = defaultdict[int, list[str]](list)
-        for market, ids in filed.items():
-            for pair_id in ids:
-                markets_of[pair_id].append(market)
+        """Load the pairs that are listed under some markets, oldest first."""
         episodes: list[_PairEpisode] = []
-        for page in pages(sorted(markets_of), _PAIRS_AT_ONCE):
+        for page in pages(sorted(set(chain(*filed.values()))), _PAIRS_AT_ONCE):
             pairs = await self._read(page)
             for window, group in groupby(pairs, lambda pair: Window.containing(pair.created_at)):
-                wanted = [(pair, market) for pair in group for market in markets_of[pair.id]]
-                episodes += await self._load_window(window, wanted)
+                episodes += await self._load_window(window, list(group), filed.keys())
         return sorted(episodes, key=lambda episode: episode.time)
 
     async def _load_window(
-        self, window: Window, wanted: Sequence[tuple[StoredPair, str]]
+        self, window: Window, pairs: Sequence[StoredPair], markets: Set[str]
     ) -> list[_PairEpisode]:
-        loader, names = self._loader, {market for _, market in wanted}
-        calls = [self._as_recorded(pair) for pair, _ in wanted]
+        loader = self._loader
+        calls = [as_recorded(pair, loader.rules, self._callers) for pair in pairs]
+        names = {name for pair in pairs for name, _ in _trades(pair, markets).values()}
         needed = {(name, True) for name in names}
         if perpetuals_of(window.start) in names:
             needed |= {market for call in calls for market in call.markets if not market[1]}
         async with self._store.read() as db:
             history = (await loader.histories(db, {self._key: needed}, window)).get(self._key)
         episodes = []
-        for (pair, market), call in zip(wanted, calls, strict=True):
+        for pair, call in zip(pairs, calls, strict=True):
             # A busy market has thousands of pairs, and their boards hold all that is paid by.
             lean = call if loader.quote_parser else replace(call, prompt=Prompt("", ""))
-            traded = zip(_PLAYERS, _replies(pair), (pair.market, pair.upstream_market), strict=True)
-            replies = {name: reply if own == market else _WAIT for name, reply, own in traded}
-            env = loader.env_of(lean, history).cut_down()
-            episodes.append(
-                _PairEpisode(market, env, DEFAULT_ARCHETYPE, window.start, replies=replies)
-            )
+            env, trades = loader.env_of(lean, history).cut_down(), _trades(pair, markets)
+            episodes.append(_PairEpisode("", env, DEFAULT_ARCHETYPE, window.start, trades=trades))
         return episodes
 
     def _play(self, markets: Sequence[str], episodes: Sequence[_PairEpisode]) -> SettledEvent:
@@ -175,21 +177,17 @@ class Pairs:
         async with self._store.read() as db:
             return await read_pairs(db, ids)
 
-    def _as_recorded(self, pair: StoredPair) -> RecordedCall:
-        """Return the version's side of a pair as the game would have logged it."""
-        call = LLMCall(user_prompt=pair.prompt, response=pair.reply, purpose="action")
-        step = Step(timestamp=pair.created_at, llm_calls=[call])
-        trajectory = Trajectory(
-            trajectory_id="pair", agent_id=pair.agent, start_time=pair.created_at, steps=[step]
-        )
-        return recorded_calls(trajectory, self._loader.rules, min_chars=0)[0]
-
 
 def _market_of(trade: Trade | None, time: datetime) -> str | None:
     """Name the market that a trade is filed under. An hour's perpetuals are one market."""
     if trade is None:
         return None
     return storable(trade.market.upper()) if trade.side.is_prediction else perpetuals_of(time)
+
+
+def _trades(pair: StoredPair, markets: Set[str]) -> dict[str, tuple[str, Reply]]:
+    sides = zip(_PLAYERS, (pair.market, pair.upstream_market), _replies(pair), strict=True)
+    return {name: (market, reply) for name, market, reply in sides if market and market in markets}
 
 
 def _replies(pair: StoredPair) -> tuple[Reply, Reply]:

@@ -155,7 +155,7 @@ class _Look:
             failed, usual = (_share(each, "error", "unreadable") for each in (own, live))
             if failed > usual + limits.max_extra_failures:
                 return f"{failed:.0%} of its calls failed, against {usual:.0%}."
-        elif (unreadable := _share(own, "unreadable")) > limits.max_extra_failures:
+        if (unreadable := _share(own, "unreadable")) > limits.max_extra_failures:
             return f"{unreadable:.0%} of its replies could not be read."
         watch.calls_checked_until = now
         return None

@@ -2,14 +2,18 @@
 
 from typing import Any
 
-from sqlalchemy import JSON, Select, Table, func, insert, select, type_coerce
+from sqlalchemy import JSON, Select, Table, func, insert, select, type_coerce, update
 
 from babylon_rl.errors import StoreError
 from babylon_rl.store.call_tokens import PackedTokens
 from babylon_rl.store.database import DATA_TABLES, Connection, Store, first_filled_table
-from babylon_rl.store.tables import versions
+from babylon_rl.store.erasure import erase_callers
+from babylon_rl.store.forgotten import read_forgotten
+from babylon_rl.store.tables import calls, pairs, versions
 
 _ROWS_AT_ONCE = 500
+_SERVED = (calls, pairs)
+"""A gateway that is left running begins to fill these as soon as there is a store."""
 
 
 async def copy_store(source: Store, target: Store) -> int:
@@ -20,6 +24,11 @@ async def copy_store(source: Store, target: Store) -> int:
     copied = 0
     async with source.snapshot() as reading, target.write() as writing:
         await require_empty(writing)
+        for table in _SERVED:
+            last = select(func.coalesce(func.max(table.c.id), 0))
+            taken = sum([(await db.execute(last)).scalar_one() for db in (reading, writing)])
+            await writing.execute(update(table).values(id=table.c.id + taken))
+        callers = (await writing.scalars(select(calls.c.agent).distinct())).all()
         for table in DATA_TABLES:
             rows = await reading.stream(_in_order(table).execution_options(yield_per=_ROWS_AT_ONCE))
             async for page in rows.mappings().partitions():
@@ -27,12 +36,14 @@ async def copy_store(source: Store, target: Store) -> int:
                 copied += len(page)
             if target.schema:
                 await _advance_sequence(writing, target.schema, table)
+        forgotten = await read_forgotten(writing)
+        await erase_callers(writing, list(filter(forgotten.has_caller, callers)))
     return copied
 
 
 async def require_empty(db: Connection) -> None:
-    """Raise unless the store has no rows, so that nothing is ever overwritten."""
-    if table := await first_filled_table(db):
+    """Raise unless the store has no rows but a gateway's, so that nothing is ever overwritten."""
+    if table := await first_filled_table(db, [one for one in DATA_TABLES if one not in _SERVED]):
         raise StoreError(
             f"The store already holds {table}, so it was left alone. Restore into a new "
             "--home or, on PostgreSQL, a new database or ?schema=."

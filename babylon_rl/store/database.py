@@ -177,9 +177,9 @@ async def store_in_use(settings: Settings) -> AsyncIterator[Store]:
         yield store
 
 
-async def first_filled_table(db: Connection) -> str | None:
+async def first_filled_table(db: Connection, tables: Sequence[Table] = DATA_TABLES) -> str | None:
     """Return the name of a table that has a row, or None if the store is empty."""
-    for data in DATA_TABLES:
+    for data in tables:
         if await db.scalar(select(select(data).exists())):
             return data.name
     return None

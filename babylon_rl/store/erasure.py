@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, delete, exists, insert, or_, select, text, upd
 
 from babylon_rl.errors import UnavailableError
 from babylon_rl.store import tables
+from babylon_rl.store.cursors import move_cursor
 from babylon_rl.store.database import Connection, Store, among, pages
 from babylon_rl.store.disk import delete_trajectories
 from babylon_rl.store.folders import Content
@@ -22,6 +23,7 @@ from babylon_rl.store.staging import TrajectoryFacts, unstage
 from babylon_rl.store.tables import (
     batch_members,
     calls,
+    cursors,
     deployments,
     evaluations,
     folders,
@@ -48,6 +50,7 @@ _MAY_NAME_AN_AGENT = (
     evaluations.c.result,
 )
 _QUOTING = ("disagreements", "examples")
+_ERASING = "erasing"
 
 OwnersOf = Callable[[bytes], Set[str]]
 """Tells from a record's original which agents it may belong to."""
@@ -60,6 +63,14 @@ async def known_agents(db: Connection, owners_of: OwnersOf) -> set[str]:
         known.update(await db.scalars(select(column).distinct()))
     known.update(map(_staged_agent, await db.scalars(select(staged_records.c.facts_json))))
     return known | {name async for _, original in _rejects(db) for name in owners_of(original)}
+
+
+async def note_erasing(db: Connection, *, is_under_way: bool) -> bool:
+    """Note whether an erasure is under way, and tell whether one was until now."""
+    noted = await db.execute(delete(cursors).where(cursors.c.name == _ERASING))
+    if is_under_way:
+        await move_cursor(db, _ERASING, {})
+    return bool(noted.rowcount)
 
 
 async def keys_of(db: Connection, agent: Agent) -> Sequence[str]:

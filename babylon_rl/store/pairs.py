@@ -2,15 +2,17 @@
 
 The logs cannot stand in for them, since the game never saves the wait that ends a tick. The watch
 files a pair under the markets of its two replies, and deletes it once both have been counted.
+One in which the version waited is kept until it expires, for the gate to replay.
 """
 
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from pydantic import BaseModel
-from sqlalchemy import bindparam, delete, insert, select, union, update
+from sqlalchemy import bindparam, delete, func, insert, select, union, update
 
 from babylon_rl.store.database import Connection
 from babylon_rl.store.states import SERVING
@@ -18,6 +20,8 @@ from babylon_rl.store.tables import calls, pairs, trajectories, versions
 
 _MARKETS = (pairs.c.market, pairs.c.upstream_market)
 _HAS_NO_MARKET = pairs.c.market.is_(None) & pairs.c.upstream_market.is_(None)
+_IS_SPENT = pairs.c.filed & _HAS_NO_MARKET & ~pairs.c.waited
+_COMPRESSED = ("system", "prompt")
 
 
 class Pair(BaseModel):
@@ -25,6 +29,7 @@ class Pair(BaseModel):
 
     agent: str
     version: str
+    system: str = ""
     prompt: str
     """The user's text, as the game sent it."""
     reply: str
@@ -42,12 +47,26 @@ class StoredPair(Pair):
     upstream_market: str | None
 
 
+class Filing(NamedTuple):
+    """The markets of a pair's two replies, and whether the version's was a wait."""
+
+    market: str | None
+    upstream_market: str | None
+    waited: bool
+
+
+class LoggedAgent(NamedTuple):
+    """An agent as the logs and the game's positions know it. Its calls carry only its name."""
+
+    id: str
+    archetype: str
+
+
 async def add_pairs(db: Connection, new: Sequence[Pair]) -> None:
     """Store pairs, with their prompts compressed."""
-    rows = [
-        pair.model_dump() | {"prompt": zlib.compress(pair.prompt.encode(errors="replace"))}
-        for pair in new
-    ]
+    rows = [pair.model_dump() for pair in new]
+    for row in rows:
+        row |= {name: zlib.compress(row[name].encode(errors="replace")) for name in _COMPRESSED}
     if rows:
         await db.execute(insert(pairs), rows)
 
@@ -56,7 +75,7 @@ async def delete_pairs_before(db: Connection, time: datetime) -> None:
     """Delete the pairs from before a time, but for those that the watch still waits on."""
     states = [state.value for state in SERVING]
     is_watched = pairs.c.version.in_(select(versions.c.version).where(versions.c.state.in_(states)))
-    await db.execute(delete(pairs).where(pairs.c.created_at < time, ~(pairs.c.filed & is_watched)))
+    await db.execute(delete(pairs).where(pairs.c.created_at < time, _HAS_NO_MARKET | ~is_watched))
 
 
 async def has_pairs(db: Connection) -> bool:
@@ -66,26 +85,31 @@ async def has_pairs(db: Connection) -> bool:
 
 async def read_pairs(db: Connection, ids: Sequence[int]) -> list[StoredPair]:
     """Return the pairs that have these ids."""
+    rows = await db.execute(select(pairs).where(pairs.c.id.in_(ids)).order_by(pairs.c.id))
     return [
-        StoredPair(**row._asdict() | {"prompt": zlib.decompress(row.prompt).decode()})
-        for row in await db.execute(select(pairs).where(pairs.c.id.in_(ids)).order_by(pairs.c.id))
+        StoredPair(**{**row, **{name: zlib.decompress(row[name]).decode() for name in _COMPRESSED}})
+        for row in rows.mappings()
     ]
+
+
+async def waits_in(db: Connection, hour: datetime) -> Sequence[int]:
+    """Return the ids of an hour's pairs in which a version waited."""
+    time = pairs.c.created_at
+    query = select(pairs.c.id).where(time >= hour, time < hour + timedelta(hours=1), pairs.c.waited)
+    return (await db.scalars(query)).all()
 
 
 async def unfiled_pairs(db: Connection, version: str) -> Sequence[int]:
     """Return the ids of a version's pairs that are not filed yet."""
-    query = select(pairs.c.id).where(pairs.c.version == version, _HAS_NO_MARKET)
+    query = select(pairs.c.id).where(pairs.c.version == version, _HAS_NO_MARKET, ~pairs.c.filed)
     return (await db.scalars(query)).all()
 
 
-async def file_pairs(db: Connection, markets: Mapping[int, Sequence[str | None]]) -> None:
-    """Note the markets of each pair's two replies, by its id. A pair that has none is deleted."""
-    rows = [
-        {"pair": pair, "market": ours, "upstream_market": theirs}
-        for pair, (ours, theirs) in markets.items()
-    ]
-    await db.execute(update(pairs).where(pairs.c.id == bindparam("pair")).values(filed=True), rows)
-    await db.execute(delete(pairs).where(pairs.c.id.in_(markets), _HAS_NO_MARKET))
+async def file_pairs(db: Connection, filings: Mapping[int, Filing]) -> None:
+    """File pairs by their ids. One that is of use to neither the watch nor the gate is deleted."""
+    if rows := [{"pair": pair, "filed": True, **one._asdict()} for pair, one in filings.items()]:
+        await db.execute(update(pairs).where(pairs.c.id == bindparam("pair")), rows)
+        await db.execute(delete(pairs).where(pairs.c.id.in_(filings), _IS_SPENT))
 
 
 async def pairs_by_market(db: Connection, version: str) -> dict[str, list[int]]:
@@ -101,11 +125,22 @@ async def pairs_by_market(db: Connection, version: str) -> dict[str, list[int]]:
 
 
 async def close_markets(db: Connection, version: str, counted: Sequence[str]) -> None:
-    """Take a version's pairs out from under these markets, and delete those that have no other."""
+    """Take a version's pairs out from under these markets, and delete those that are spent."""
     for market in _MARKETS:
         under_them = update(pairs).where(pairs.c.version == version, market.in_(counted))
         await db.execute(under_them.values({market: None}))
-    await db.execute(delete(pairs).where(pairs.c.version == version, pairs.c.filed, _HAS_NO_MARKET))
+    await db.execute(delete(pairs).where(pairs.c.version == version, _IS_SPENT))
+
+
+async def logged_callers(db: Connection) -> dict[str, LoggedAgent]:
+    """Return who each caller of the gateway is, by the last log that holds one of its calls."""
+    newest = select(func.max(calls.c.id)).where(calls.c.key.is_not(None)).group_by(calls.c.agent)
+    query = (
+        select(calls.c.agent, *trajectories.c["agent_id", "archetype"])
+        .join_from(calls, trajectories, calls.c.key == trajectories.c.key)
+        .where(calls.c.id.in_(newest.correlate(None)))
+    )
+    return {caller: LoggedAgent(*agent) for caller, *agent in await db.execute(query)}
 
 
 async def newest_served_key(db: Connection) -> str:

@@ -554,17 +554,20 @@ calls = Table(
 )
 
 # Each trade that a version answered, beside the upstream's reply to the same prompt. The watch
-# files a pair under its two replies' markets, clears each once it is counted, and deletes the row.
+# files a pair under its two replies' markets, clears each once it is counted, and deletes the row
+# unless the version waited.
 pairs = Table(
     "pairs",
     metadata,
     _serial(),
     _required("agent", Text),
     _required("version", Text),
+    _required("system", LargeBinary),
     _required("prompt", LargeBinary),
     _required("reply", Text),
     Column("upstream_reply", Text),
     Column("filed", Boolean, nullable=False, server_default=false()),
+    Column("waited", Boolean, nullable=False, server_default=false()),
     Column("market", Text),
     Column("upstream_market", Text),
     _required("created_at", UtcTime, index=True),

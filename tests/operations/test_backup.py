@@ -25,6 +25,7 @@ from babylon_rl.store import copying, tables
 from babylon_rl.store.archives import archive_storage
 from babylon_rl.store.call_tokens import pack_tokens
 from babylon_rl.store.leases import TRAINING, lease, lease_holder
+from babylon_rl.store.pairs import Pair, add_pairs
 from babylon_rl.store.retractions import remember_backup
 from babylon_rl.store.served_calls import ServedCall, add_calls
 from babylon_rl.store.versions import get_version, list_versions
@@ -55,8 +56,8 @@ async def fill(store, settings, logs, versions):
     await add_calls(store, [ServedCall(**fields, fate="answered", tokens=tokens, created_at=now)])
     put(store.home / "reports/run.html", "A report.")
     async with store.write() as db:
-        pair = {"agent": "a", "version": version, "prompt": b"\0", "reply": "a"}
-        await db.execute(tables.pairs.insert().values(**pair, created_at=now))
+        pair = {"agent": "a", "version": version, "prompt": "\0", "reply": "a"}
+        await add_pairs(db, [Pair(**pair, upstream_reply=None, created_at=now)])
         perp = {"scope": "a", "ticker": "A", "id": "1", "size": -5, "entry_price": 2}
         await db.execute(tables.perp_positions.insert().values(**perp, opened_at=now))
 

@@ -5,7 +5,6 @@ import html
 import json
 import os
 import shutil
-import zlib
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import count
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from sqlalchemy import insert, select
+from sqlalchemy import select
 
 from babylon_rl import deploy, ingest, open_store
 from babylon_rl.errors import StoreError
@@ -25,6 +24,7 @@ from babylon_rl.ingestion.archive_files import fetch_archive
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.catalogue import read_originals
 from babylon_rl.ingestion.stages.read import read_sources
+from babylon_rl.operations import forget as forgetting
 from babylon_rl.operations.forget import forget
 from babylon_rl.release.stored_models import upload_model
 from babylon_rl.rewards.scoring import score
@@ -36,11 +36,13 @@ from babylon_rl.store.blobs import FolderBlobs
 from babylon_rl.store.compaction import compact_records
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import current_routes
+from babylon_rl.store.disk import prune_trajectories
 from babylon_rl.store.eval_results import Disagreement, EvalResult, Interval
 from babylon_rl.store.evaluations import evaluation_result, open_evaluation, save_result
-from babylon_rl.store.forgotten import Agent, Forgotten, pseudonym_of, read_forgotten
+from babylon_rl.store.forgotten import Agent, Forgotten, add_forgotten, pseudonym_of, read_forgotten
 from babylon_rl.store.judgments import JudgeScore, Judgment, save_judgment
 from babylon_rl.store.originals import read_original
+from babylon_rl.store.pairs import Pair, add_pairs
 from babylon_rl.store.replies import StoredReply, load_replies, save_replies
 from babylon_rl.store.served_calls import ServedCall, add_calls
 from babylon_rl.store.training_pool import Signal
@@ -117,11 +119,9 @@ def unpacked(data):
 
 
 async def add_pair(store, agent):
-    pair = {"version": "v1.0.0", "reply": "x", "created_at": datetime.now(UTC)}
+    pair = {"version": "v1.0.0", "prompt": "x", "reply": "x", "upstream_reply": None}
     async with store.write() as db:
-        await db.execute(
-            insert(tables.pairs).values(agent=agent, prompt=zlib.compress(b"x"), **pair)
-        )
+        await add_pairs(db, [Pair(agent=agent, created_at=datetime.now(UTC), **pair)])
 
 
 async def archive(store, settings):
@@ -239,18 +239,49 @@ async def test_nothing_of_the_agent_is_left_and_nothing_else_is_lost(
     assert await places_with_traces(store, s3) == set()
 
 
+def write_report(store, name, prompt):
+    summary = dict.fromkeys(("model", "nothing"), summarise([], [], None))
+    quote = Disagreement(scenario="replay", prompt=prompt[:200], replies=["a", "b"], gains=[1, 0])
+    result = quoting().model_copy(update={"summary": summary, "disagreements": [quote]})
+    write_comparison_report(store.home / f"reports/{name}.html", result, {"model": "m"}, "")
+
+
 @pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
 async def test_a_report_goes_though_its_trial_has_other_examples_by_now(store, settings, logs):
     await ingest(store, settings, [put(logs / "a.jsonl", lines(record(GONE, 0), record(STAYS, 0)))])
-    summary = dict.fromkeys(("model", "nothing"), summarise([], [], None))
     for agent in (GONE, STAYS):
-        quote = Disagreement(
-            scenario="replay", prompt=prompt_of(agent, 0)[:200], replies=["a", "b"], gains=[1, 0]
-        )
-        result = quoting().model_copy(update={"summary": summary, "disagreements": [quote]})
-        write_comparison_report(store.home / f"reports/{agent}.html", result, {"model": "m"}, "")
+        write_report(store, agent, prompt_of(agent, 0))
+    write_report(store, "a wait, which no trajectory holds", prompt_of(GONE, 1))
     await forget(store, settings, GONE)
     assert [path.stem for path in store.home.glob("reports/*")] == [STAYS]
+
+
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
+async def test_quotes_go_though_an_interrupted_forget_rewrote_all_that_was_left_of_the_agent(
+    store, settings, logs
+):
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(record(GONE, 0), record(STAYS, 0)))])
+    await archive(store, settings)
+    write_report(store, "run", prompt_of(GONE, 0))
+    await prune_trajectories(store, datetime.now(UTC))
+    with pytest.raises(Interrupted), interrupting(0, forgetting, "_erase_quotes"):
+        await forget(store, settings, GONE)
+    await forget(store, settings, GONE)
+    assert await places_with_traces(store) == set()
+
+
+async def test_an_agent_that_was_forgotten_with_no_name_is_known_by_its_next_log(
+    store, settings, logs
+):
+    async with store.write() as db:
+        await add_forgotten(db, [pseudonym_of(GONE)])
+    await add_calls(store, [served(NAME, "a"), served("Wombat", "b")])
+    await add_pair(store, NAME)
+    await ingest(store, settings, [put(logs / "a.jsonl", lines(record(GONE, 0), record(STAYS, 0)))])
+    await add_calls(store, [served(NAME, "c")])
+    async with store.read() as db:
+        callers = select(tables.calls.c.agent).union_all(select(tables.pairs.c.agent))
+        assert (await db.scalars(callers)).all() == ["Wombat"]
 
 
 @pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)

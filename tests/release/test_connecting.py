@@ -9,13 +9,20 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
+import httpx
 import pytest
 from fastapi import FastAPI, Request, Response
+from pydantic import SecretStr
 from sqlalchemy import select, update
 
+from babylon_rl import deploy, open_store
+from babylon_rl.gateway.app import gateway_app
+from babylon_rl.operations.backup import back_up, restore
+from babylon_rl.operations.forget import forget
 from babylon_rl.processes import free_port
 from babylon_rl.release.deployments import promote
 from babylon_rl.store.tables import calls, pairs
+from tests import records
 from tests.gateway.test_gateway import recorded
 from tests.gateway.test_upstream import KIMI, POST, trade
 from tests.release.test_watch import ids, prompt, resolve
@@ -67,7 +74,7 @@ class Game:
         pool, key = aiohttp.TCPConnector(limit=20), {"Authorization": "Bearer the game's"}
         async with aiohttp.ClientSession(connector=pool, headers=key) as session:
             decisions = [
-                self._ask(
+                self.ask(
                     session,
                     KIMI,
                     "You are an NPC." if agent in NPCS else f"You play for {agent}'s owner.",
@@ -77,7 +84,7 @@ class Game:
                 for number, agent in enumerate(AGENTS)
             ]
             others = [
-                self._ask(session, model, "You are the game.", "Write a question.", stream=stream)
+                self.ask(session, model, "You are the game.", "Write a question.", stream=stream)
                 for model in OTHER_MODELS
                 for stream in (False, True)
             ]
@@ -91,7 +98,11 @@ class Game:
         await resolve(self.store, self.logs, markets, yes_wins)
         return {agent for agent, is_ours in zip(AGENTS, by_version, strict=False) if is_ours}
 
-    async def _ask(self, session, model, system, user, stream):
+    async def health_becomes(self, status):
+        health = f"{self.url}/game/health"
+        await asyncio.to_thread(until, lambda: httpx.get(health).json()["status"] == status)
+
+    async def ask(self, session, model, system, user, stream):
         messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         body = {"model": model, "messages": messages, "temperature": 0.7, "stream": stream}
         async with session.post(f"{self.url}/game/v1/chat/completions", json=body) as reply:
@@ -106,11 +117,6 @@ class Game:
                 stream,
             )
         return by != "upstream"
-
-
-@pytest.fixture
-def store_server():
-    return None
 
 
 @pytest.fixture
@@ -138,6 +144,7 @@ def settings(configure, tiny_model, vllm, tmp_path, monkeypatch):
         yield configure(shared)
 
 
+@pytest.mark.parametrize("store_server", ["sqlite"], indirect=True)
 async def test_a_canary_a_promotion_an_outage_and_a_rollback(store, settings, logs, vllm, cli):
     async def command(*words, **how):
         return await asyncio.to_thread(cli, *words, **how)
@@ -145,11 +152,14 @@ async def test_a_canary_a_promotion_an_outage_and_a_rollback(store, settings, lo
     async def watch():
         return [(one["action"], one["percent"]) for one in await command("watch")]
 
+    records.put(logs / "logs.jsonl", records.lines(records.row()))
+    await command("ingest", logs)
     port = free_port()
     keys = {"BABYLON_RL_API_KEY": "the game's", "BABYLON_RL_UPSTREAM_API_KEY": "its own"}
     serve = [sys.executable, "-m", "babylon_rl", "serve", f"--port={port}"]
     with Server(serve, port, env=os.environ | keys):
         game = Game(f"http://127.0.0.1:{port}", store, logs)
+        await game.health_becomes("ok")
         assert await game.tick() == set()
 
         canary = await promote(store, settings, (await add_version(store)).version)
@@ -169,6 +179,7 @@ async def test_a_canary_a_promotion_an_outage_and_a_rollback(store, settings, lo
         vllm.restart()
         vllm.is_down = False
         await asyncio.to_thread(until, lambda: vllm.roots)
+        await game.health_becomes("ok")
 
         assert await game.tick(yes_wins=False) == TRADERS
         assert await watch() == [("roll back", 0)]
@@ -181,3 +192,36 @@ async def test_a_canary_a_promotion_an_outage_and_a_rollback(store, settings, lo
 
     async with store.read() as db:
         assert Counter(await db.scalars(select(calls.c.agent))) == dict.fromkeys(AGENTS, 10)
+
+
+async def test_a_lost_store_is_restored_while_the_gateway_goes_on(settings, tmp_path):
+    async def answers(*agents):
+        asked = (game.ask(session, KIMI, "", prompt(agent, 1), stream=False) for agent in agents)
+        return await asyncio.gather(*asked)
+
+    settings = settings.model_copy(update={"upstream_api_key": SecretStr("its own")})
+    async with aiohttp.ClientSession() as session:
+        with web_app(gateway_app(settings)) as url:
+            game = Game(url, None, None)
+            async with open_store(settings) as store:
+                await deploy(store, (await add_version(store)).version)
+                await asyncio.sleep(0.5)
+                await game.health_becomes("ok")
+                assert await answers("Ann") == [True]
+                await recorded(store, 1)
+                await forget(store, settings, "Cy")
+                await back_up(store, settings, tmp_path / "backup")
+                if store.schema:
+                    async with store.write() as db:
+                        await db.exec_driver_sql(f"DROP SCHEMA {store.schema} CASCADE")
+            for path in settings.home.glob("store.db*"):
+                path.unlink()
+            assert await answers("Bob", "Cy") == [True, True]
+            await game.health_becomes("degraded")
+            async with open_store(settings) as store:
+                await recorded(store, 2)
+                await restore(store, settings, tmp_path / "backup")
+                await asyncio.sleep(0.5)
+                await game.health_becomes("ok")
+                assert await answers("Di") == [True]
+                assert [call.agent for call in await recorded(store, 3)] == ["Ann", "Bob", "Di"]

@@ -1,6 +1,7 @@
 """The watch, on calls and pairs as the gateway records them, and markets as the game dumps them."""
 
 import random
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
@@ -11,9 +12,14 @@ from sqlalchemy import func, select, update
 
 from babylon_rl import deploy, rollback
 from babylon_rl.evaluation.betting import Exposure
+from babylon_rl.evaluation.replay import in_scope_of_trades
+from babylon_rl.evaluation.runner import play
 from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import write_reply
+from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.ingest import ingest
+from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.release import pairs as settling
 from babylon_rl.release.deployments import promote
 from babylon_rl.release.watch import _capital_left, bet_against, look_at_versions, shows_harm
@@ -27,6 +33,7 @@ from babylon_rl.store.versions import get_version
 from babylon_rl.store.watches import read_watch
 from tests import records
 from tests.gateway.test_upstream import WAIT, trade
+from tests.ingestion.markets.world import position
 from tests.services import web_app
 from tests.versions import add_placeholder, judge
 
@@ -62,6 +69,7 @@ async def trades(store, version, markets, ours="buy_yes", theirs="buy_no", hours
             pair = Pair(
                 agent=agent,
                 version=version,
+                system="Be bold.",
                 prompt=prompt(agent, market),
                 reply=trade(ours, market) if ours else WAIT,
                 upstream_reply=theirs and trade(theirs, market),
@@ -72,16 +80,29 @@ async def trades(store, version, markets, ours="buy_yes", theirs="buy_no", hours
     return opened
 
 
-async def resolve(store, logs, markets, resolution=True):
+async def resolve(store, logs, markets, resolution=True, **more):
     """Ingest the game's rows for these markets, whose ends are some minutes apart."""
     rows = []
     for place, market in enumerate(reversed(markets)):
         end = (datetime.now(UTC) - timedelta(minutes=2 * place)).isoformat()
-        result = {"resolved": resolution is not None, "resolution": resolution}
+        result = {"resolved": resolution is not None, "resolution": resolution} | more
         rows.append({"id": market, "question": "?", "endDate": end, "updatedAt": end} | result)
     records.put(logs / "Market.jsonl", records.lines(*rows))
     records.put(logs / "logs.jsonl", records.lines(records.row()))
     await ingest(store, store.opened_with, [logs])
+
+
+async def log_ann(store, logs, version, market):
+    """Have the game log a trade that Ann was served. Only the log shows that her id is ann-1."""
+    asked, reply = prompt("Ann", market), trade("buy_yes", market)
+    logged = records.call(userPrompt=asked, response=reply)
+    digest = call_digest(logged["systemPrompt"], asked, reply)
+    await add_calls(store, [call(version).model_copy(update={"digest": digest})])
+    made = (datetime.now(UTC) - timedelta(hours=2)).isoformat()
+    step = records.steps()[0] | {"llmCalls": [logged], "timestamp": made, "action": None}
+    times = {"startTime": made, "endTime": made, "windowId": None}
+    row = records.row(0, [step], agentId="ann-1", isEvaluation=True, **times)
+    records.put(logs / "ann.jsonl", records.lines(row))
 
 
 async def look(store, settings=None):
@@ -180,6 +201,50 @@ async def test_counted_pairs_are_not_read_again_and_waiting_ones_outlast_their_c
     assert "Left out: 4 no_outcome" in watch.finding
 
 
+@pytest.mark.parametrize(
+    "question", ["Will it rain?", "Will Acme grow?"], ids=["apart", "one event"]
+)
+async def test_a_pair_in_two_markets_is_paid_once_from_its_agents_positions(store, logs, question):
+    version, now, markets = await deployed(store), datetime.now(UTC), ["31", "32"]
+    shown = prompt("Ann", 31) + '- Market #2 (id: 32): "Will it rain?"\n    YES: 50% | NO: 50%\n'
+    pair = Pair(
+        agent="Ann",
+        version=version,
+        prompt=shown.replace("Will it rain?", question),
+        reply=write_reply(Trade("31", Side.BUY_YES, 100)),
+        upstream_reply=trade("buy_no", "32"),
+        created_at=now - timedelta(hours=2),
+    )
+    await add_calls(store, [call(version, pair=pair)])
+    await log_ann(store, logs, version, 31)
+    pool = [("ann-1", True, 92.4, 99.9), ("cy", True, 92.4, 99.9), ("di", False, 500, 400)]
+    rows = [position(*held, id=held[0] + one, marketId=one) for held in pool for one in markets]
+    records.put(logs / "Position.jsonl", records.lines(*rows))
+    await resolve(store, logs, markets, yesShares=1518, noShares=1000)
+    await look(store)
+    assert (await watch_of(store, version)).pnl_gain == pytest.approx(400 / 2 + 5, abs=1)
+
+
+async def test_the_gate_replays_the_waits_that_the_game_never_logged(store, settings, logs):
+    live = await deployed(store)
+    markets = await trades(store, live, 3, ours=None) + await trades(store, live, 1)
+    await log_ann(store, logs, live, markets[-1])
+    await resolve(store, logs, markets)
+    await look(store)
+    assert (await watch_of(store, live)).gain.count == 4
+
+    candidate = await get_version(store, await add_placeholder(store, scope="trades"))
+    evidence = await gather_evidence(store, settings, [candidate], seed="")
+    reckless = in_scope_of_trades(
+        lambda asked: [Reply(trade("buy_no", one.env.call.board.quotes[0].market)) for one in asked]
+    )
+    steps = play(reckless, evidence.cases)
+    assert Counter(step.account for step in steps if step.pnl < 0) == {"ann-1": 4, "Bob": 3}
+    assert sum(step.decision.prompt.system == "Be bold." for step in steps) == 6
+    await delete_calls_before(store, datetime.now(UTC))
+    assert await stored_pairs(store) == 0
+
+
 async def test_an_hours_perpetuals_are_one_bet_once_the_next_hour_is_priced(store, logs):
     version, now = await deployed(store), datetime.now(UTC)
     hour = now.replace(minute=0, second=0, microsecond=0) - timedelta(hours=3)
@@ -211,6 +276,12 @@ async def test_an_outage_is_not_held_against_a_version_but_its_own_failures_are(
     assert await look(store) == [(live, "wait", 100), (canary, "roll back", 0)]
     await add_calls(store, [call(live), call(live, "unreadable")] * 5)
     assert await look(store) == [(live, "roll back", 0)]
+
+
+async def test_an_unreadable_canary_is_not_excused_by_the_live_versions_failures(store):
+    live, canary = await deployed(store), await deployed(store, percent=10)
+    await add_calls(store, [call(live, "error"), call(canary, "unreadable")] * 10)
+    assert await look(store) == [(live, "wait", 100), (canary, "roll back", 0)]
 
 
 async def test_the_loop_starts_with_a_canary_only_where_agents_call(store, settings):
