@@ -10,6 +10,7 @@ from babylon_rl.game.board import Board, Holding, read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.orders import as_made, carry_out
 from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_older_replies
+from babylon_rl.game.sections import Kind, split_sections
 from babylon_rl.ingestion.schema import Action, LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import decision_calls
 from babylon_rl.settings import GameRules
@@ -134,7 +135,8 @@ def _read_call(
 
 def _is_from_live_service(call: LLMCall, rules: GameRules) -> bool:
     """Tell by the `parameters` object, which only that service asks for and insists on."""
-    if '"parameters"' in call.user_prompt:
+    own_words = (part for part in split_sections(call.user_prompt) if part.kind is not Kind.NEWS)
+    if any('"parameters"' in part.text for part in own_words):
         return True
     return '"parameters"' in call.response and read_reply(call.response, rules) is not None
 

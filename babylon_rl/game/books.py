@@ -5,7 +5,7 @@ is the rule. A row that is hidden, cut off or deleted leaves books that no rule 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
 from math import log, sqrt
@@ -17,7 +17,7 @@ from babylon_rl.game.payouts import Payout
 
 _INSTANT = timedelta(microseconds=1)
 _RESET_DELAY = timedelta(seconds=10)
-_FEWEST_RESETS = 6
+_FEWEST_RESETS = _FEWEST_CLOSES = 6
 _FILL_TOLERANCE = 0.005
 _LEAST_SHARE_OF_FILLS = 0.7
 """The game rewrites a position that is added to or reduced, so a few fills never reconcile."""
@@ -112,6 +112,13 @@ class FillCheck:
     fills: int = 0
     on_curve: int = 0
     at_quote: int = 0
+    closes: list[bool] = field(default_factory=list)
+    """Whether each close was at the quote, as it is under either rule."""
+
+    @property
+    def doubts_prices(self) -> bool:
+        """Whether most closes contradict the recorded prices, which an open on a curve cannot."""
+        return len(self.closes) >= _FEWEST_CLOSES and 2 * sum(self.closes) < len(self.closes)
 
     @property
     def rule(self) -> Fill:
@@ -157,7 +164,8 @@ def check_fills(perpetuals: Iterable[PerpBooks], span: tuple[datetime, datetime]
                 price = held.entry_price * (1 + held.pnl / held.size)
                 before = held.closed_at - _INSTANT
                 at_quote = was_priced(prices, before, price, _FILL_TOLERANCE + slippage)
-                check.count(at_quote, at_quote)  # Under either rule, a close is at the quote.
+                check.count(at_quote, at_quote)
+                check.closes += [] if at_quote is None else [at_quote]
     return check
 
 

@@ -170,10 +170,13 @@ class MarketHistory:
         return prices[count - 1] if count else None
 
     def contradicts(self, ticker: str, quote: float, time: datetime) -> bool:
-        """Tell whether the ticker's prices had no such quote at the time that it was shown."""
+        """Tell whether the ticker's prices had no such quote at the time that it was shown.
+
+        Where the source has books, prices that begin only later are cut short or in another zone.
+        """
         prices = self.prices.get(ticker, ())
         if not count_until(prices, time):
-            return False
+            return ticker in self.perpetuals and bool(prices) and prices[0][0] > time + _QUOTE_AGE
         return not was_priced(prices, time + _QUOTE_LEAD, quote, _QUOTE_TOLERANCE)
 
     def knows(self, market: str, is_prediction: bool) -> bool:

@@ -167,9 +167,11 @@ class HistoryReader:
         records = {}
         for ticker, perpetual in books.items():
             own = check_fills([perpetual], rows.span)
-            is_checked = chosen != "auto" or (own if own.fills else of_source).adds_up(rule)
+            is_unseen = rows.is_hidden and (not own.fills or returns is None)
+            is_doubted = is_unseen or of_source.doubts_prices
+            fits = (own if own.fills else of_source).adds_up(rule) and not is_doubted
             base = perpetual.record.base if rule == "curve" else None
-            adds_up = is_checked and bool(base or rule == "quote")
+            adds_up = (fits or chosen != "auto") and bool(base or rule == "quote")
             records[ticker] = PerpRecord(base, perpetual.record.trades, adds_up, bool(returns))
         return records
 

@@ -31,6 +31,11 @@ def check_accepted(sample: LogSample) -> str | None:
     """Say what share of the records ingest would accept, and why it would refuse the rest."""
     if not (found := sample.accepted + sample.rejected.total()):
         return None
+    if sample.of_another_kind:
+        raise SourceError(
+            f"{sample.of_another_kind:,} sampled logs would be set aside, since real and simulated "
+            "logs do not share a home. Give them another --home, or set ingest.mix_simulated."
+        )
     lines = [f"{sample.accepted / found:.0%} of {found:,} records would be accepted."]
     for code, count in sample.rejected.most_common():
         lines.append(f"{count:,} {code}: {sample.reasons.get(code, '')}".strip())

@@ -357,6 +357,12 @@ def test_older_reply_forms_count_only_at_an_older_services_prompts():
     assert replay(PRICES, trade_reply("ACME", "long", 5)).pay(older).refusal == "unreadable"
 
 
+def test_a_post_cannot_pass_an_older_services_prompt_off_as_the_live_ones():
+    older = Reply('{"action": "open_long", "ticker": "ACME", "amount": 100}')
+    prompt = '- ACME: Acme @ $100\n# Recent Posts\n- Kim: I tuned my "parameters" today.'
+    assert replay(PRICES, older, prompt=prompt).logged.profit == pytest.approx(10)
+
+
 @pytest.mark.parametrize(("payout", "expected"), [("pool", 400), ("share", 300)])
 def test_with_no_quote_the_recorded_shares_give_the_odds(payout, expected):
     logged = trade_reply("31", "buy_yes", 100)

@@ -63,6 +63,13 @@ def test_the_sample_leaves_nothing_in_the_users_store(doctor, game, cli):
     assert cli("ingest")["unchanged_inputs"] == 0
 
 
+def test_real_logs_fail_in_a_home_of_simulated_ones(doctor, game, cli, logs):
+    cli("ingest")
+    records.put(logs / "a.json", records.row())
+    assert "1 sampled logs would be set aside" in doctor(logs, code=1)["logs"]["detail"]
+    assert doctor(logs, "--set=ingest.mix_simulated=true", code=1)["logs"]["status"] == "ok"
+
+
 def test_files_settle_as_the_database_does(doctor, played, logs):
     write_folder(played, logs)
     found = doctor(logs)

@@ -37,9 +37,9 @@ logger = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 5000
 
 
-async def usable_tables(server: Postgres) -> tuple[dict[str, GameTable], list[str]]:
+async def usable_tables(server: Postgres) -> tuple[dict[str, GameTable], dict[str, str]]:
     """Return the market tables that can be read, and a warning for each that cannot be whole."""
-    usable, warnings = {}, []
+    usable, warnings = {}, {}
     for name, model in TABLES.items():
         found = await describe(server, name)
         if found is None:
@@ -49,13 +49,14 @@ async def usable_tables(server: Postgres) -> tuple[dict[str, GameTable], list[st
             needed for needed in model.columns(required=True) if fold(needed) not in readable
         ]
         if missing:
-            warnings.append(
+            warnings[name] = (
                 f"{found.label} is left out: it has no column {' or '.join(missing)} that this "
                 "role may read. Grant SELECT on it."
             )
         else:
             usable[name] = found
-            warnings += filter(None, [found.hiding_warning])
+            if found.hiding_warning:
+                warnings[name] = found.hiding_warning
     return usable, warnings
 
 
@@ -75,15 +76,13 @@ class MarketReader:
         `Market` goes first, so that the pool of a market that is read as resolved is read whole.
         """
         usable, warnings = await usable_tables(self.server)
-        for warning in warnings:
+        for warning in warnings.values():
             logger.warning(warning)
-        hidden = [name for name, found in usable.items() if found.hides_rows]
         async with self.writer.store.write() as db:
-            unread = {"warnings": warnings, "hidden": hidden}
-            await move_cursor(db, self._scope + UNREAD_TABLES, unread)
+            await move_cursor(db, self._scope + UNREAD_TABLES, warnings)
         for found in usable.values():
             await self._read_table(found, usable.get("Market"))
-        if {"Market", "Position"} <= usable.keys() and "Position" not in hidden:
+        if {"Market", "Position"} <= usable.keys() and "Position" not in warnings:
             await self._drop_deleted(usable["Position"], usable["Market"])
         return bool(usable)
 

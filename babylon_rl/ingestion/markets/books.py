@@ -64,7 +64,7 @@ class PayoutCheck:
 
     markets: Sequence[MarketCheck]
     is_hidden: bool
-    """Whether row-level security may hide some of the source's positions."""
+    """Whether a grant or a policy may hide some of the source's positions."""
 
     @cached_property
     def rule(self) -> Payout | None:
@@ -116,7 +116,7 @@ async def check_recent_markets(
     for page in pages(resolved, _MARKETS_AT_ONCE):
         held = pool_positions(await lookup.position_rows(db, world, [row.market for row in page]))
         checks += [check_market(market, held.get(market.market, ()), rules) for market in page]
-    return PayoutCheck(checks, "Position" in await lookup.unread_tables(db, world, "hidden"))
+    return PayoutCheck(checks, "Position" in await lookup.unread_tables(db, world))
 
 
 def pool_positions(rows: Iterable[StoredPosition]) -> dict[str, Sequence[PoolPosition]]:
@@ -194,8 +194,8 @@ async def read_books(db: Connection, rules: GameRules) -> Books:
     key = await market_data.newest_key(db)
     world = (await worlds_of(db, [key])).get(key) if key else None
     world = world or MarketScopes(())
-    unread = await lookup.unread_tables(db, world, "warnings")
-    books = Books(warnings=unread, is_read_whole=not unread)
+    unread = await lookup.unread_tables(db, world)
+    books = Books(warnings=list(unread.values()), is_read_whole=not unread)
     await _add_bets(books, db, world, rules)
     await _add_perpetuals(books, db, world, rules)
     return books
@@ -248,7 +248,9 @@ async def _add_perpetuals(
     is_set = "" if rules.perp_fill == "auto" else f", with rules.perp_fill={rule}"
     sentence = f"Perpetuals: {_FILLS[books.perp_fill]}{is_set}. "
     if not check.fills:
-        books.sentences.append(f"{sentence}There is no recent PerpPosition to check that by.")
+        sentence += "There is no recent PerpPosition to check that by"
+        is_unpaid = rows.is_hidden and rules.perp_fill == "auto"
+        books.sentences.append(sentence + (", so they pay nothing." if is_unpaid else "."))
         return
     found = (
         f"{books.fills_reconciled / check.fills:.0%} of the last {check.fills:,} fills reconcile"
@@ -257,7 +259,8 @@ async def _add_perpetuals(
         returns = "go" if prices_return(perpetuals) else "are not seen to go"
         found += f", and prices {returns} back after a trade resets them"
     books.sentences.append(f"{sentence}{found}.")
-    if off := sum(not check_fills([one], span).adds_up(rule) for one in perpetuals):
+    off = sum(not check_fills([one], span).adds_up(rule) for one in perpetuals)
+    if off := len(perpetuals) if check.doubts_prices else off:
         outcome = "pay nothing" if rules.perp_fill == "auto" else "are paid all the same"
         cause = "PerpPosition or StockPrice lacks rows or has times that are not UTC"
         cause = cause if rows.base_prices else "OrganizationState is missing"
@@ -265,3 +268,5 @@ async def _add_perpetuals(
             f"{off:,} of {len(perpetuals):,} perpetuals have fills that do not reconcile, and "
             f"{outcome}. Most likely {cause}, unless the game has a new rule."
         )
+    elif books.fills_reconciled < check.fills:
+        books.sentences.append("The rest were most likely added to or reduced.")

@@ -57,6 +57,8 @@ class PerpRows:
     prices: Sequence[StoredPrice] = ()
     has_books: bool = False
     """Whether the world has positions in any perpetual at all."""
+    is_hidden: bool = False
+    """Whether a grant or a policy may hide some or all of them."""
     busiest: Sequence[str] = ()
     """The tickers that were opened most."""
     positions: Sequence[StoredPerpPosition] = ()
@@ -106,22 +108,16 @@ async def market_rows(db: Connection, world: MarketScopes, ids: Set[str]) -> lis
     return _applying(await find_market_rows(db, StoredMarket, world.scopes, ids), world)
 
 
-async def unread_tables(db: Connection, world: MarketScopes, part: str) -> list[str]:
-    """List the `warnings` of the tables that were not read whole, or the names of the `hidden`."""
+async def unread_tables(db: Connection, world: MarketScopes) -> dict[str, str]:
+    """Return a warning for each table of which a grant or a policy may hide rows, by its name."""
     cursors = [await read_cursor(db, scope + UNREAD_TABLES) for scope in world.scopes]
-    return [entry for cursor in cursors for entry in cursor.get(part, ())]
+    return {name: warning for cursor in cursors for name, warning in cursor.items()}
 
 
 async def has_pools(db: Connection, world: MarketScopes) -> bool:
     """Tell whether the world has positions in any prediction market, though they may be hidden."""
     is_stored = await has_rows(db, StoredPosition, world.scopes)
-    return is_stored or "Position" in await unread_tables(db, world, "hidden")
-
-
-async def has_fills(db: Connection, world: MarketScopes) -> bool:
-    """Tell whether the world has positions in any perpetual, though they may be hidden."""
-    is_stored = await has_rows(db, StoredPerpPosition, world.scopes)
-    return is_stored or "PerpPosition" in await unread_tables(db, world, "hidden")
+    return is_stored or "Position" in await unread_tables(db, world)
 
 
 async def last_price(db: Connection, world: MarketScopes) -> StoredPrice | None:
@@ -133,7 +129,8 @@ async def last_price(db: Connection, world: MarketScopes) -> StoredPrice | None:
 async def perp_rows(db: Connection, world: MarketScopes, wanted: Set[str], span: Span) -> PerpRows:
     """Fetch the rows of the `wanted` perpetuals, and of the busiest few."""
     scopes = world.scopes
-    has_books = await has_fills(db, world)
+    is_hidden = "PerpPosition" in await unread_tables(db, world)
+    has_books = is_hidden or await has_rows(db, StoredPerpPosition, scopes)
     busiest = (await busiest_tickers(db, scopes, span))[:_TELLING_TICKERS] if has_books else ()
     tickers = {*wanted, *busiest}
     ticker_rows = await find_market_rows(db, StoredTicker, scopes, tickers)
@@ -148,6 +145,7 @@ async def perp_rows(db: Connection, world: MarketScopes, wanted: Set[str], span:
         organizations=organizations,
         prices=_last_of_each(prices, "organization", "time"),
         has_books=has_books,
+        is_hidden=is_hidden,
         busiest=busiest,
         positions=_last_of_each(positions, "ticker", "id"),
         base_prices=_last_of_each(bases, "organization"),

@@ -171,7 +171,7 @@ class PerpPosition(GameRow):
 
     id: MarketId = None
     ticker: Key
-    side: Annotated[Literal["long", "short"], BeforeValidator(lambda side: str(side).lower())]
+    side: Annotated[Literal["long", "short"], BeforeValidator(lambda side: fold(str(side)))]
     size: NotNegative
     entry_price: Positive
     opened_at: GivenTime

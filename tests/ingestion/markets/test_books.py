@@ -161,6 +161,7 @@ def perpetual_tables(*, returns=True, on_curve=True, shift=timedelta()):
             "OrganizationState is missing",
         ),
         (perpetual_tables(shift=timedelta(minutes=5)), "auto", None, ""),
+        (perpetual_tables(shift=timedelta(minutes=75)), "auto", None, ""),
     ],
 )
 async def test_a_perpetual_is_filled_by_the_rule_that_the_books_show(
@@ -170,6 +171,20 @@ async def test_a_perpetual_is_filled_by_the_rule_that_the_books_show(
     assert (await settle(game(logs, **tables)))[1] == pytest.approx(profit, abs=0.05)
     books = await settle.books()
     assert words in books.summary + "".join(books.warnings)
+
+
+@pytest.mark.parametrize(("pnl", "profit"), [(0, 37.5), (9, None)])
+async def test_closes_that_contradict_the_prices_stop_the_pay_though_the_opens_fit(
+    settle, logs, pnl, profit
+):
+    tables = perpetual_tables()
+    early, closed_at = START - timedelta(hours=2), START - timedelta(minutes=70, seconds=10)
+    opened = tables["PerpPosition"][1] | {"size": 10, "openedAt": early.isoformat()}
+    closed = opened | {"closedAt": closed_at.isoformat(), "realizedPnL": 2.5 + pnl}
+    tables["PerpPosition"] += [opened | {"id": f"o{number}"} for number in range(4)]
+    tables["PerpPosition"] += [closed | {"id": f"c{number}"} for number in range(6)]
+    assert (await settle(game(logs, **tables)))[1] == pytest.approx(profit, abs=0.1)
+    assert ("not UTC" in "".join((await settle.books()).warnings)) == (profit is None)
 
 
 async def test_books_that_arrive_later_score_a_perpetual_again(settle, logs):

@@ -11,6 +11,7 @@ from babylon_rl.ingestion.game_database import cursor
 from babylon_rl.ingestion.game_database import markets as database
 from babylon_rl.store.tables import cursors, positions
 from tests import game_database
+from tests.ingestion.markets.test_books import perpetual_tables
 from tests.ingestion.markets.world import (
     AN_HOURS_MOVE,
     AT_THE_QUOTE,
@@ -29,8 +30,8 @@ from tests.ingestion.markets.world import (
 
 SETTLED = (FROM_THE_POOL, AN_HOURS_MOVE)
 UNREAD_COLUMNS = {
-    **dict.fromkeys(["createdAt", "updatedAt"], "2025-03-14T08:00:00"),
-    **dict.fromkeys(["question", "source"], "Made up"),
+    **dict.fromkeys(["createdAt", "updatedAt", "lastUpdated"], "2025-03-14T08:00:00"),
+    **dict.fromkeys(["question", "source", "userId"], "Made up"),
     **dict.fromkeys(["liquidity", "yesPrice", "noPrice", "change", "changePercent"], 0),
     "currentPrice": 0,
 }
@@ -125,6 +126,17 @@ async def test_rows_behind_row_security_are_named_and_read_once_revealed(settle,
         assert (await settle.books()).is_read_whole != is_hiding
 
 
+async def test_a_perpetual_whose_fills_are_hidden_is_paid_once_they_are_revealed(settle, game):
+    await game_database.execute(game, 'DELETE FROM "StockPrice"')
+    await insert(game, **perpetual_tables())
+    await game_database.execute(game, 'ALTER TABLE "PerpPosition" ENABLE ROW LEVEL SECURITY')
+    as_reader = await reader_of(game)
+    assert (await settle(as_reader))[1] is None
+    assert "so they pay nothing" in (await settle.books()).summary
+    await game_database.execute(game, 'CREATE POLICY reading ON "PerpPosition" USING (true)')
+    assert (await settle(as_reader))[1] == pytest.approx(37.5, abs=0.05)
+
+
 async def test_a_position_that_the_game_deleted_leaves_the_pool(settle, game):
     await settle(game)
     await game_database.execute(game, """DELETE FROM "Position" WHERE "userId" = 'another'""")
@@ -163,7 +175,7 @@ async def test_a_home_whose_cursor_has_passed_the_books_reads_them(settle, game,
 
 async def test_a_role_needs_no_right_to_question_and_is_told_what_it_lacks(settle, game, caplog):
     as_reader = await reader_of(game, 'trajectories, "Market", "StockPrice", "PerpMarketSnapshot"')
-    assert await settle(as_reader) == (AT_THE_QUOTE, AN_HOURS_MOVE)
+    assert await settle(as_reader) == (None, None)  # It has books, which cannot be seen.
     assert "public.Position is left out" in caplog.text
     assert "public.market_outcomes is left out" in caplog.text
     assert "Question" not in caplog.text
