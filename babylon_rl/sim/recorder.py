@@ -165,7 +165,7 @@ def _outcome_rows(unplayed: Episode, times: list[datetime]) -> list[TableRow]:
     for _ in times:
         markets |= unplayed.exchange.open
         unplayed.step(None)
-    bets = [
+    bets: list[TableRow] = [
         {
             "predictionMarketId": name,
             "question": market.question,
@@ -173,7 +173,7 @@ def _outcome_rows(unplayed: Episode, times: list[datetime]) -> list[TableRow]:
         }
         for name, market in markets.items()
     ]
-    perps = [
+    perps: list[TableRow] = [
         {
             "stockTicker": name,
             "startPrice": round(opening[name].price, 2),
