@@ -152,8 +152,10 @@ def configure(store_server, tmp_path):
     """Makes settings for this test's store. Tests that use it run on both databases."""
     with ThreadPoolExecutor() as apart:  # An event loop may be running in this thread.
         url = store_server and apart.submit(asyncio.run, store_server.new_database()).result()
-    base = {"home": tmp_path / "home", "store_url": url}
-    return lambda overrides=None: load_settings(base | (overrides or {}), ambient=False)
+        base = {"home": tmp_path / "home", "store_url": url}
+        yield lambda overrides=None: load_settings(base | (overrides or {}), ambient=False)
+        if url:  # Once its files have reached the disk, deleting them all can take minutes.
+            apart.submit(asyncio.run, store_server.drop_database(url)).result()
 
 
 @pytest.fixture

@@ -87,10 +87,16 @@ class Postgres:
 
     async def new_database(self):
         name = f"d{uuid4().hex}"
-        connection = await asyncpg.connect(self.url("postgres"))
-        await connection.execute(f"CREATE DATABASE {name}")
-        await connection.close()
+        await self._execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    async def drop_database(self, url):
+        await self._execute(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+
+    async def _execute(self, statement):
+        connection = await asyncpg.connect(self.url("postgres"))
+        await connection.execute(statement)
+        await connection.close()
 
 
 @contextmanager

@@ -47,7 +47,7 @@ async def test_a_promotion_and_a_rollback_are_posted_and_a_reason_stays_text(
         (
             "rollback",
             version,
-            "v1.0.0 was rolled back, and the base model is live for default. "
+            "v1.0.0 was rolled back, and no version is live for default. "
             "&lt;!channel&gt; &amp; all",
         ),
     ]
