@@ -1,6 +1,6 @@
 """Train each profile that this machine has the cards for, and print a table to paste in a report.
 
-Each takes three steps of exact GRPO on prompts of its greatest length, in the processes that a run
+Each takes three steps of `exact` on prompts of its greatest length, in the processes that a run
 uses. The model has random weights and the profile's real widths, but few layers, so nothing is
 downloaded. The fast path is compared with the model's own forward pass, and the peak memory with
 the estimate for a model that deep. The exit code is 1 if anything failed.
@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from babylon_rl.errors import BabylonError
+from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.chat import Prompt
 from babylon_rl.settings import Settings, built_in_profiles, load_settings
 from babylon_rl.training.action_lists import ActionList, ListedAction
@@ -62,9 +63,11 @@ def action_lists(count: int, tokens: int) -> list[ActionList]:
 
     def actions() -> list[ListedAction]:
         replies = [text(ACTION_TOKENS) for _ in range(ACTIONS)]
-        return [ListedAction(reply, 1 / ACTIONS, rng.gauss(0, 1), None, 1) for reply in replies]
+        return [ListedAction(reply, 1 / ACTIONS, None, rng.gauss(0, 1), 1) for reply in replies]
 
-    return [ActionList(Prompt("You trade.", text(tokens - 100)), actions()) for _ in range(count)]
+    board = Board((Quote("1", "Will it open?", 0.5, is_prediction=True),))
+    prompts = (Prompt("You trade.", text(tokens - 100)) for _ in range(count))
+    return [ActionList(prompt, actions(), board) for prompt in prompts]
 
 
 def check(profile: str, args: argparse.Namespace, folder: Path) -> tuple[list[str], str | None]:

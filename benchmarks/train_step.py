@@ -45,6 +45,7 @@ from babylon_rl.settings import Settings, load_settings
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.learner import add_lora
 from babylon_rl.training.logprobs import packed_logprobs, unpacked_logprobs
+from babylon_rl.training.objectives.tapered import tapered_gradient
 from babylon_rl.training.packing import MicroBatch, computed_tokens, pack_on_prefixes
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
@@ -197,7 +198,7 @@ def trl_runs(trl: GRPOTrainer, samples: list[Sample]) -> tuple[dict[int, Callabl
 def against_floor(gradient: Gradient, samples: list[Sample], repeats: int) -> dict:
     """Time our step, and compare it with the floor in the same type."""
     product = large_product(gradient.model.dtype)
-    step = partial(gradient.compute, samples)
+    step = partial(tapered_gradient, gradient, samples)
     fastest, product_during = min(seconds_beside(step, product) for _ in range(repeats))
     product_after = min(seconds(product) for _ in range(5))
     floor = floor_flops(gradient.model, samples) / (2 * SQUARE**3)
@@ -220,7 +221,7 @@ def against_trl(
     return {
         "trl_seconds_by_batch_size": times,
         "speedup": times[best] / our_seconds,
-        "peak_mb": peak_megabytes(partial(ours.compute, samples), ours.model),
+        "peak_mb": peak_megabytes(partial(tapered_gradient, ours, samples), ours.model),
         "trl_peak_mb": peak_megabytes(runs[best], trl.model),
     }
 
@@ -290,8 +291,8 @@ def main() -> None:
 
     def gradient(dtype: torch.dtype) -> Gradient:
         model = build_model(settings, args.random_weights, dtype)[0]
-        made = Gradient(model, settings.training.row_tokens, settings.online, Ranks())
-        made.compute(warm_up)
+        made = Gradient(model, settings.training.row_tokens, Ranks())
+        tapered_gradient(made, warm_up)
         return made
 
     ours, halved, trl = gradient(DTYPE), None, None

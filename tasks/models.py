@@ -12,7 +12,7 @@ from babylon_rl.settings import Settings
 from babylon_rl.store.database import open_store
 from babylon_rl.store.versions import Verdict, get_version
 from babylon_rl.tasks.policy import HOUR, MINUTE, logged_progress, progress_artifact, publish, stage
-from babylon_rl.training.launch import cut_short_notice
+from babylon_rl.training.launch import cut_short_notice, forecast_notice
 
 
 @stage(10 * MINUTE)
@@ -39,7 +39,8 @@ async def fit(settings: Settings, batch_id: int) -> str:
     sizes = ("steps", "tokens", "computed_tokens", "seconds")
     row = {name: model.metrics.get(name) for name in sizes}
     description = f"Trained {model.version} on {model.trajectories} trajectories."
-    description = f"{description} {cut_short_notice(model.metrics)}".strip()
+    notices = forecast_notice(model.metrics), cut_short_notice(model.metrics)
+    description = " ".join(filter(None, (description, *notices)))
     await publish("fit", description, [row | model.metrics["samples"]])
     await publish("fit-curve", "Training, step by step.", curve_rows(model.metrics["curve"]))
     return model.version

@@ -2,9 +2,13 @@
 
 from safetensors.torch import load_file
 
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.decision import Decision, Settlement, TradeState
+from babylon_rl.game.payouts import Payout, SideOutcome
 from babylon_rl.settings import load_settings
+from babylon_rl.training.action_lists import ActionList, ListedAction, Result
 from babylon_rl.training.samples import LoggedReply
 
 UP, DOWN = Prompt("s", "up"), Prompt("s", "it fell")
@@ -19,6 +23,27 @@ def groups(count, advantage=1.0):
         ]
         for number in range(count)
     ]
+
+
+def result(cluster, up, price=0.5):
+    outcome = SideOutcome(up, price, payout=Payout.SHARE)
+    return Result(Quote("m", "", price, True), cluster, outcome, 1000)
+
+
+def choices(prompt, cluster, up):
+    """A prompt with one market at even odds, where the agent may wait or take either side."""
+    actions = [
+        ListedAction("no", 0.6, imitation=1),
+        ListedAction("go up.", 0.2, Trade("m", Side.BUY_YES, 50), imitation=1),
+        ListedAction("go down.", 0.2, Trade("m", Side.BUY_NO, 50), imitation=1),
+    ]
+    ended = result(cluster, up)
+    return ActionList(prompt, actions, Board((ended.quote,), (), 1000), [ended], 1000, 20, cluster)
+
+
+def telling(count, name="m"):
+    """Markets whose results their prompts tell."""
+    return [choices((DOWN, UP)[n % 2], f"{name}{n}", n % 2 == 1) for n in range(count)]
 
 
 def paid(reply, profit):

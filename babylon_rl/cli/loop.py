@@ -5,7 +5,8 @@ import os
 import shlex
 import sys
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -24,39 +25,23 @@ from babylon_rl.store.database import open_store
 if TYPE_CHECKING:
     from babylon_rl.store.runs import RunResult
 
-# The last two days are held out, since it takes some 400 markets to show even a good model better.
-# Of the rest, 1,000 prompts are enough for the 135M model to learn from.
-_DEMO_WORLD: dict[str, Any] = {"hours": 240, "decisions": 2500}
-_DEMO_SETTINGS = {
-    "training.max_steps": 250,  # With 180 the model is promoted, but only just.
-    "training.validation_share": 0.02,
-    # On prompts this short, threads wait for each other in every product. Ranks meet once a step.
-    "hardware.cpu_ranks": 2,
-    "benchmark.oracle": "babylon_rl.sim.live.oracle:reply",
-    "benchmark.max_reply_tokens": 64,
-    "serve.scope": "trades",  # The gate then asks only where the scripted agents traded.
-    "gate.stop_early": False,
-}
-
 
 @command()
 async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> None:
     """Simulate agents' logs, and run the whole loop on them."""
-    from babylon_rl.cli.demo_home import DEMO_LOGS, claim_demo_home
-    from babylon_rl.sim.live.options import LiveOptions
-    from babylon_rl.sim.live.output import write_folder
-    from babylon_rl.sim.live.play import play
+    from babylon_rl.cli.demo import DEMO_SETTINGS, claim_demo_home, show_both_ways, write_demo_logs
 
     if call.config:
         raise SettingsError("The demo reads no config file. Change its settings with --set.")
-    overrides = _DEMO_SETTINGS | {"training.seed": seed} | call.overrides
+    overrides = DEMO_SETTINGS | {"training.seed": seed} | call.overrides
     load_settings(overrides, ambient=False)  # A mistake must not cost the last demo's results.
     home = await claim_demo_home(call)
     settings = load_settings(overrides | {"home": home}, ambient=False)
-    played = play(LiveOptions.headlines(seed=seed, **_DEMO_WORLD))
-    write_folder(played, home / DEMO_LOGS)
-    call.out.say(f"Scripted agents made {len(played.truths):,} decisions in a simulated game.")
-    show_run(await _run_flow(settings, [str(home / "logs")]), call.out)
+    write_demo_logs(home, seed, call.out)
+    result = await _run_flow(settings, [str(home / "logs")])
+    show_run(result, call.out)
+    if result.adapter_path and not call.out.as_json:
+        show_both_ways(Path(result.adapter_path), settings, seed, call.out)
 
     program = sys.argv[0] if os.path.basename(sys.argv[0]) == "babylon-rl" else "babylon-rl"
     call.out.say("\nNext, try:")

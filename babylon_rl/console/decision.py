@@ -15,10 +15,10 @@ from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.rewards.forecasts import listed_stakes
 from babylon_rl.rewards.reward import Reward
 from babylon_rl.store.decisions import decision_origin, versions_given
 from babylon_rl.store.scores import get_scores
-from babylon_rl.training.action_lists import round_stake
 
 router = APIRouter()
 
@@ -57,7 +57,7 @@ async def decision(store: PageStore, settings: PageSettings, key: str, number: i
     step, call = made.place
     env = next((env for env in envs if env.call.place == made.place), None)
     shares = settings.training.stake_shares
-    stakes = sorted({round_stake(share * env.logged.bankroll) for share in shares}) if env else []
+    stakes = listed_stakes(shares, env.logged.bankroll) if env else []
     archetype = load_archetype(origin.archetype, settings.rewards.archetypes_file)
     weights = {"recorded": 1.0, **archetype.weights.model_dump()}
     return render(

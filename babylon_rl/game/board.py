@@ -1,5 +1,6 @@
 """What a prompt shows an agent: the markets with their quotes, its holdings and its balance."""
 
+import calendar
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ _HELD_PERP = re.compile(
 )
 _BALANCE = re.compile(rf"Balance(?:\*\*)?:(?:\*\*)? \$(-?{_NUMBER})")
 _HAS_POSITIONS = re.compile(r"\n- Open Positions: [1-9]")
+_NAME = re.compile(r"(?<=\W)[A-Z]\w{2,}")
+"""A capitalised word that does not begin the question."""
+_NOT_NAMES = {"The", "CEO", *calendar.month_name, *calendar.month_abbr, *calendar.day_name}
 
 
 class Unpriced(StrEnum):
@@ -197,3 +201,12 @@ def _number(text: str) -> float:
 
 def _title(text: str) -> str:
     return text.strip().strip('"').removesuffix("...")
+
+
+def names_in(question: str) -> list[str]:
+    """Return the names that a market's question has.
+
+    >>> names_in("Will the CEO of Acme leave for Bolt by June?")
+    ['Acme', 'Bolt']
+    """
+    return [word for word in _NAME.findall(question) if word not in _NOT_NAMES]

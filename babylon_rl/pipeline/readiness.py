@@ -28,25 +28,25 @@ from babylon_rl.store.training_pool import (
     past_batches,
 )
 from babylon_rl.store.versions import Verdict, list_versions
-from babylon_rl.training.objectives import Objective, choose_objective
+from babylon_rl.training.objectives import ObjectiveName, choose_objective
 
 _RECENT_VERSIONS = 24
 _RECENT_TRAJECTORIES = 2000
 _SIGNALS = {
-    Objective.TAPERED: Signal.ADVANTAGE,
-    Objective.EXACT: Signal.OUTCOME,
-    Objective.SAMPLED: Signal.OUTCOME,
-    Objective.IMITATION: Signal.REPLY,
+    ObjectiveName.TAPERED: Signal.ADVANTAGE,
+    ObjectiveName.EXACT: Signal.OUTCOME,
+    ObjectiveName.SAMPLED: Signal.OUTCOME,
+    ObjectiveName.IMITATION: Signal.REPLY,
 }
 _RESOLVED_GROUP = (
     "A group is one or more trajectories of one closed window whose markets have results."
 )
 _WHAT_COUNTS = {
-    Objective.TAPERED: "A group is two or more trajectories of one closed window, scenario and "
+    ObjectiveName.TAPERED: "A group is two or more trajectories of one closed window, scenario and "
     "archetype whose rewards differ.",
-    Objective.EXACT: _RESOLVED_GROUP,
-    Objective.SAMPLED: _RESOLVED_GROUP,
-    Objective.IMITATION: "For imitation, each trajectory is a group.",
+    ObjectiveName.EXACT: _RESOLVED_GROUP,
+    ObjectiveName.SAMPLED: _RESOLVED_GROUP,
+    ObjectiveName.IMITATION: "For imitation, each trajectory is a group.",
 }
 _WHY_NOT_NEW = {
     "not_for_training": "kept for evaluation, or marked as not for training",
@@ -95,7 +95,7 @@ class Plan:
     missing: dict[str, int]
     """How many more `groups` and `trajectories` are needed, where any are."""
     keys: list[str] = field(default_factory=list, repr=False)
-    objective: Objective = Objective.TAPERED
+    objective: ObjectiveName = ObjectiveName.TAPERED
     causes: dict[str, int] = field(default_factory=dict)
     """If groups are missing, the trajectories that bring nothing new, counted by cause."""
 
@@ -154,7 +154,7 @@ async def save_batch(store: Store, plan: Plan) -> int:
 
 
 def _fill_batch(
-    groups: Sequence[PoolGroup], most: float, objective: Objective, settings: Settings
+    groups: Sequence[PoolGroup], most: float, objective: ObjectiveName, settings: Settings
 ) -> list[str]:
     """Take up to `most` trajectories, and a failed candidate's only if every step has room.
 
@@ -163,8 +163,8 @@ def _fill_batch(
     """
     training = settings.training
     prompts_per_step = {
-        Objective.EXACT: training.prompts_per_step,
-        Objective.SAMPLED: settings.online.states,
+        ObjectiveName.EXACT: training.prompts_per_step,
+        ObjectiveName.SAMPLED: settings.online.states,
     }.get(objective)
     steps = training.max_steps
     if training.mode == "hybrid":

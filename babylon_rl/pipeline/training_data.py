@@ -7,16 +7,18 @@ from itertools import groupby
 
 from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle
 from babylon_rl.envs.loading import ReplayLoader
+from babylon_rl.envs.replay import same_markets
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.batch import load_batch
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
-from babylon_rl.store.batches import BatchMember, read_members, replace_decisions
+from babylon_rl.store.batches import BatchMember, get_batch, read_members, replace_decisions
 from babylon_rl.store.database import Store
+from babylon_rl.store.unseen import seen_in_training
 from babylon_rl.training.action_lists import ActionList, ActionLister
 from babylon_rl.training.dataset import TrainingData
-from babylon_rl.training.objectives import Objective, choose_objective
+from babylon_rl.training.objectives import ObjectiveName, choose_objective
 from babylon_rl.training.samples import LoggedReply
 from babylon_rl.training.validation import limit_repeats, split_by_market
 
@@ -27,10 +29,10 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
         members = await read_members(db, batch_id)
     decisions = [decision for member in members for decision in member.decisions]
     objective = choose_objective(settings.training.objective, decisions)
-    if objective is Objective.TAPERED:
+    if objective is ObjectiveName.TAPERED:
         return TrainingData(groups=await load_batch(store, settings, batch_id))
     prompts = await _logged_prompts(store, settings, members)
-    if objective is Objective.IMITATION:
+    if objective is ObjectiveName.IMITATION:
         return _demonstrations(prompts)
     readable = [prompt for prompt in prompts if _shows_its_markets(prompt)]
     lister = _lister(readable, settings)
@@ -49,12 +51,23 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     paid = [listed for listed in trained if listed.is_paid]
     if unpaid := len(trained) - len(paid):
         data.skipped["no_outcome"] = unpaid
-    if objective is Objective.SAMPLED:
+    if objective is ObjectiveName.SAMPLED:
         data.replays = _replays(paid, readable, lister)
         data.validation_replays = _replays(held_out, readable, lister)
     else:
         data.action_lists, data.validation = paid, held_out
+        data.known_markets = await _known_to_parent(store, batch_id, lists)
     return data
+
+
+async def _known_to_parent(store: Store, batch_id: int, lists: Sequence[ActionList]) -> list[str]:
+    """Return the markets of these lists whose results the batch's parent has been shown."""
+    parent = (await get_batch(store, batch_id)).parent
+    async with store.read() as db:
+        seen = await seen_in_training(db, [parent] if parent else [])
+    names = {name for cluster in seen.clusters for name in same_markets(cluster)}
+    markets = {market for listed in lists for market in listed.markets}
+    return sorted(market for market in markets if same_markets(market) & names)
 
 
 def _replays(
@@ -97,7 +110,7 @@ def _demonstrations(prompts: Sequence[RecordedPrompt]) -> TrainingData:
             else:
                 exchanges.append(LoggedReply(decision.prompt, decision.reply.text, 1.0, origin))
         groups.append([exchanges])
-    return TrainingData(objective=Objective.IMITATION, groups=groups, skipped=refusals)
+    return TrainingData(objective=ObjectiveName.IMITATION, groups=groups, skipped=refusals)
 
 
 def _shows_its_markets(prompt: RecordedPrompt) -> bool:

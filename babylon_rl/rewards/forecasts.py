@@ -8,6 +8,7 @@ either result, and the forecast weighs the two. Training, the gate and the gatew
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from string import digits
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -16,7 +17,7 @@ from babylon_rl.envs.env import listed_actions
 from babylon_rl.errors import ModelError
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Board, Holding, Quote, read_board
+from babylon_rl.game.board import Board, Holding, Quote, names_in, read_board
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.history import QUOTE_ROUNDING
 from babylon_rl.game.markets import (
@@ -63,7 +64,7 @@ class Terms(_Frozen):
     payout: Payout = Payout.SHARE
     liquidity: float | None = None
     """Each reserve of a usual market at even odds."""
-    pool: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    pool: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """The weights of `pool_features`, in the log of what a winning share gets beyond its cost."""
     move: float = 0.0
     """How far a perpetual goes in an hour, as a share of its price."""
@@ -114,7 +115,7 @@ class UnseenForecast(NamedTuple):
 class Forecaster(_Frozen):
     """All that turns a model's logits into trades. It is a file in the adapter's folder."""
 
-    question: str = "{title} The news about {name} is"
+    question: str = "{title} Recent events for {name} are"
     answers: tuple[str, str] = (" good", " bad")
     bets: Calibration = Calibration()
     perps: Calibration = Calibration()
@@ -132,8 +133,12 @@ class Forecaster(_Frozen):
         return list(dict.fromkeys(map(self.question_about, asked)))
 
     def question_about(self, quote: Quote) -> str:
-        """Return the words that follow the prompt. A number for a name would say nothing."""
-        name = "this" if quote.market.isdigit() else quote.market
+        """Return the words that follow the prompt, which name what the news would name.
+
+        That is the id if it is a word, as a ticker is, and otherwise the question's first name.
+        """
+        word = quote.market.rstrip(digits)
+        name = word if word.isalpha() else next(iter(names_in(quote.title)), "this")
         return self.question.format(title=quote.title, name=name)
 
     def calibration(self, quote: Quote) -> Calibration:
@@ -214,7 +219,7 @@ def choose_reply(
     return write_reply(best, _thought(forecaster, best, board, logits))
 
 
-def listed_stakes(shares: Sequence[float], balance: float) -> list[int]:
+def listed_stakes(shares: Sequence[float], balance: float) -> list[float]:
     """Return these shares of a balance, each at the nearest of 1, 2, 5, 10, 20 and so on.
 
     Round stakes are easier for a model to learn to write.
@@ -222,7 +227,7 @@ def listed_stakes(shares: Sequence[float], balance: float) -> list[int]:
     >>> listed_stakes([0.0003, 0.0487, 0.104, 0.26, 0.8], 1000)
     [1, 50, 100, 200, 1000]
     """
-    stakes = set()
+    stakes = set[float]()
     for amount in (max(share * balance, 1) for share in shares):
         ladder = (step * 10 ** math.floor(math.log10(amount)) for step in (1, 2, 5, 10))
         stakes.add(min((abs(math.log(stake / amount)), stake) for stake in ladder)[1])
@@ -240,9 +245,10 @@ def quoted_log_odds(quote: Quote) -> float:
     return _log_odds(quoted_chance(quote))
 
 
-def pool_features(price: float, shares: float) -> tuple[float, float, float]:
-    """Return what a share's winnings are fitted on: 1, its side's quote, and how many there are."""
-    return 1.0, _log_odds(price), math.log(shares)
+def pool_features(price: float, shares: float) -> tuple[float, ...]:
+    """Return what a share's winnings are fitted on: its side's quote, and how many there are."""
+    quoted, size = _log_odds(price), math.log(shares)
+    return 1.0, quoted, size, quoted * size
 
 
 def _log_odds(chance: float) -> float:

@@ -53,24 +53,34 @@ class TrainingSettings(Section):
     trl_loss: str = "dr_grpo"
     """The `loss_type` of TRL's `GRPOTrainer`, such as `dapo`, `cispo` or `sapo`."""
     stakes: Shares = "0.01,0.02,0.05"
-    """The stakes that [exact GRPO](learning.md#exact-grpo) tries on each market, as shares of the
-    balance."""
+    """The stakes that [the exact objective](learning.md#the-exact-objective) chooses from, as
+    shares of the balance."""
     risk_aversion: Annotated[float, Field(ge=0, le=20)] = 1
     """How cautiously [a profit is valued](rewards.md#what-a-profit-is-worth), in scoring, in
     training and at the gate. At 1 it is log growth, and a higher value favours smaller stakes."""
     kl_weight: PositiveFloat = 0.1
-    """The weight of exact GRPO's KL penalty, which holds the policy near the logs' mix of
-    actions."""
+    """The weight of the exact objective's KL penalty, which holds the written replies near the
+    logs' mix of actions."""
+    policy_weight: NonNegativeFloat = 0.25
+    """The weight of the written replies in the exact objective's loss, beside the forecasts' 1."""
+    ending_tokens: NonNegativeFloat = 4
+    """The rest of a reply, once its action is chosen, is imitated with the weight of at most this
+    many tokens, since a post's words are mostly noise."""
+    trading_prior: Annotated[float, Field(gt=0, lt=1)] = 0.4
+    """The prior's share for trades, of trades and waits together. Below a half, it takes an edge
+    for a written reply to trade."""
+    min_edge: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    """A bet or a sale is made only if it is expected to gain over this share of its amount."""
     prompts_per_step: PositiveInt = 4
-    """The number of prompts in a step of exact GRPO."""
+    """The number of prompts in a step of the exact objective."""
     exact_depth: Annotated[float, Field(gt=0, le=1)] = 1
-    """The share of the model's layers, from the top, that exact GRPO trains. The `cpu` profile
-    trains about half, which makes a step shorter."""
+    """The share of the model's layers, from the top, that the exact objective trains. The `cpu`
+    profile trains about half, which makes a step shorter."""
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.08
     """The share of the prompts that is [held out](learning.md#held-out-markets) to measure
     progress."""
     patience: PositiveInt = 3
-    """Training stops after this many measurements on the held-out prompts without a new best."""
+    """Sampled GRPO stops after this many measurements on held-out prompts without a new best."""
     lora_rank: PositiveInt = 16
     """The rank of the LoRA adapter."""
     lora_alpha: PositiveInt = 32
@@ -92,6 +102,9 @@ class TrainingSettings(Section):
     gradient_history: NonNegativeInt = 12
     """Each gradient is whitened against this many earlier steps. With 0, the optimiser is plain
     AdamW."""
+    averaged_share: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """The adapter is the mean of the weights over this share of the steps, at the end. With 0, it
+    is the last step's."""
     trajectories_per_step: PositiveInt = 6
     """A step on logged replies takes whole groups until it has this many trajectories."""
     max_steps: PositiveInt = 1000
@@ -101,8 +114,7 @@ class TrainingSettings(Section):
     max_passes: PositiveInt = 3
     """The most passes over one batch."""
     repeat_budget_tokens: NonNegativeInt = 60_000
-    """A batch is passed over again only while the tokens computed stay within this budget.
-    Exact GRPO gets three times as many."""
+    """A batch is passed over again only while the tokens computed stay within this budget."""
     max_sample_tokens: Annotated[int, Field(ge=16)] = 4096
     """A longer sample is [shortened or dropped](prompts.md). The GPU profiles raise this limit."""
     row_tokens: PositiveInt = 4096

@@ -33,6 +33,10 @@ class TrainingMetrics(TypedDict, total=False):
     """The decisions that gave no sample, by cause."""
     trained: dict[str, int]
     """How many trajectories and samples it reached."""
+    calibration: dict[str, dict[str, float]]
+    """The weights `a`, `b` and `c` of its forecasts, for `bets` and for `perps`."""
+    held_out_forecasts: dict[str, Any] | None
+    """Their `log_loss` on held-out `markets`, the `quote_log_loss`, and their `calibration`."""
     curve: list[dict[str, Any]]
     """The metrics of each step."""
     wandb_run_id: str | None

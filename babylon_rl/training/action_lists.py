@@ -1,7 +1,7 @@
-"""What exact GRPO learns from: at each recorded prompt, every action and what it would have earned.
+"""What the exact objective learns from: at each recorded prompt, every action and every result.
 
-Trades are paid by replay. Social actions earn no money, so the logs' mix of them is the prior that
-the policy keeps to, and their words are imitated from the logged replies.
+Social actions earn no money, so the logs' mix of them is the prior that the policy keeps to, and
+their words are imitated from the logged replies.
 """
 
 import math
@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
 from babylon_rl.envs.env import action_refusal
-from babylon_rl.game.actions import TRADE, WAIT, Trade, find_action
+from babylon_rl.game.actions import TRADE, WAIT, Side, Trade, find_action
+from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.decision import BetResult, Decision
+from babylon_rl.game.decision import Decision
 from babylon_rl.game.orders import Refusal
-from babylon_rl.game.replies import compact_action, write_compact
+from babylon_rl.game.payouts import PerpOutcome, SideOutcome
+from babylon_rl.game.replies import compact_action, write_compact, write_reply
 from babylon_rl.rewards.archetypes import Archetype
-from babylon_rl.rewards.parts import behaviour_score, pnl_score
-from babylon_rl.rewards.reward import Reward
+from babylon_rl.rewards.forecasts import listed_stakes
+from babylon_rl.rewards.parts import behaviour_score
 from babylon_rl.settings import RewardSettings, TrainingSettings
 
-_TRADING_PRIOR = 0.4
-"""Of the logs' trades and waits together. Below a half, so that it takes an edge to trade."""
 _LEAST_TRADING = 0.1
 """The prior's share for trades and waits, however seldom the logged agents traded."""
 _LEAST_SHARE = 0.01
@@ -37,24 +37,44 @@ _LARGEST_BONUS = 10
 
 
 class ListedAction(NamedTuple):
-    """One possible action: the reply that asks for it, and what that would have earned."""
+    """One possible action, and the reply that asks for it."""
 
     reply: str
     prior: float
-    reward: float | None
-    """In units of the largest listed stake. None while its market's result is unknown."""
-    market: str | None = None
-    """The cluster whose luck it shares."""
+    trade: Trade | None = None
+    bonus: float = 0.0
+    """What habits, the judge and the user's reward add to its value, in units of a top stake."""
     imitation: float = 0.0
     """How much the rest of its reply is imitated, once the action is chosen."""
-    bet: BetResult | None = None
+
+
+class Result(NamedTuple):
+    """How a market that a prompt quotes ended, or how its perpetual fared in the next hour."""
+
+    quote: Quote
+    cluster: str
+    outcome: SideOutcome | PerpOutcome
+    """A prediction market's is that of its YES side."""
+    bankroll: float
+
+    @property
+    def up(self) -> bool:
+        """Tell whether it ended on YES, or rose."""
+        if isinstance(self.outcome, SideOutcome):
+            return self.outcome.won
+        return self.outcome.later_after(0) > self.outcome.quote
 
 
 class ActionList(NamedTuple):
-    """A recorded prompt, and the actions that were possible at it."""
+    """A recorded prompt, the actions that were possible at it, and the results that are known."""
 
     prompt: Prompt
     actions: Sequence[ListedAction]
+    board: Board
+    results: Sequence[Result] = ()
+    bankroll: float = 1.0
+    scale: float = 1.0
+    """Turns the value of a trade, as a share of the bankroll, into the units of a bonus."""
     origin: str = ""
     """The key of its trajectory."""
     number: int = 0
@@ -62,24 +82,23 @@ class ActionList(NamedTuple):
 
     @property
     def is_paid(self) -> bool:
-        """Tell whether any action is known to gain or lose. Waiting always earns nothing."""
-        return any(action.reward for action in self.actions)
+        """Tell whether it has a result or a bonus to learn from."""
+        return bool(self.results) or any(action.bonus for action in self.actions)
 
     @property
     def markets(self) -> set[str]:
-        """Return the markets whose results pay its actions."""
-        return {action.market for action in self.actions if action.market}
+        """Return the markets whose results it has."""
+        return {result.cluster for result in self.results}
+
+    @property
+    def longest_reply(self) -> str:
+        """Return the reply that the prompt's view must leave room for."""
+        return max((action.reply for action in self.actions), key=len)
 
     def without(self, markets: Iterable[str]) -> "ActionList":
         """Return the list with these markets' results hidden, as if they were still open."""
         hidden = set(markets)
-        actions = [
-            action._replace(reward=None, market=None, bet=None)
-            if action.market in hidden
-            else action
-            for action in self.actions
-        ]
-        return self._replace(actions=actions)
+        return self._replace(results=[it for it in self.results if it.cluster not in hidden])
 
 
 class ActionLister:
@@ -103,15 +122,22 @@ class ActionLister:
         self._mixes = _action_mixes(prompts)
 
     def list_actions(self, logged: RecordedPrompt) -> ActionList:
-        """List and pay waiting, every trade, and the social actions at one prompt."""
-        mix = self._mixes[logged.archetype]
+        """List waiting, every trade and the social actions at one prompt, and its results."""
+        env, mix = logged.env, self._mixes[logged.archetype]
+        board, bankroll = env.call.board, env.logged.bankroll
+        stakes = listed_stakes(self.training.stake_shares, board.balance or bankroll)
+        trades = filter(None, env.actions(stakes))
+        paid = {trade: logged.pay(Reply(write_reply(trade))) for trade in trades}
         trading = max(mix.get(TRADE.name, 0) + mix.get(WAIT.name, 0), _LEAST_TRADING)
         actions = [
-            *self._waiting(logged, trading * (1 - _TRADING_PRIOR)),
-            *self._trades(logged, trading * _TRADING_PRIOR),
+            *self._waiting(logged, trading * (1 - self.training.trading_prior)),
+            *self._trades(logged, paid, trading * self.training.trading_prior),
             *self._social_actions(logged, mix),
         ]
-        return ActionList(logged.env.prompt, actions, logged.origin)
+        weight = self.archetype.weights.pnl if self.archetype else 1
+        scale = weight * self.rewards.pnl_scale / self._unit(logged)
+        results = _results(logged, paid)
+        return ActionList(env.prompt, actions, board, results, bankroll, scale, logged.origin)
 
     def bounded_bonus(self, logged: RecordedPrompt, bonus: float) -> float:
         """Bound what the judge and the user's own reward add at this prompt."""
@@ -124,32 +150,22 @@ class ActionLister:
         decision = logged.pay(Reply(reply))
         if decision.refusal is Refusal.MUST_ACT:
             return []
-        return [ListedAction(reply, prior, self._reward(logged, decision), imitation=1)]
+        return [ListedAction(reply, prior, None, self._bonus(logged, decision), imitation=1)]
 
-    def _trades(self, logged: RecordedPrompt, prior: float) -> list[ListedAction]:
-        env = logged.env
-        cash = max(env.call.board.balance or env.logged.bankroll, _LEAST_STAKE)
-        stakes = sorted({round_stake(share * cash) for share in self.training.stake_shares})
-        paid = {
-            trade: logged.pay(Reply(write_compact(*compact_action(trade))))
-            for trade in env.actions(stakes)
-            if trade
-        }
+    def _trades(
+        self, logged: RecordedPrompt, paid: Mapping[Trade, Decision], prior: float
+    ) -> list[ListedAction]:
+        """List the trades. Their replies end alike, so only one is imitated to its end."""
         if not paid:
             return []
-        like_logged = [trade for trade, made in paid.items() if made.acts_like(env.logged)]
+        like_logged = [trade for trade, made in paid.items() if made.acts_like(logged.env.logged)]
         shown_whole = self._rng.choice(like_logged or list(paid))
         actions = []
         for trade, decision in paid.items():
-            is_logged = trade in like_logged
-            reply = write_compact(
-                *compact_action(trade),
-                thought=self._thought(logged) if is_logged else "",
-            )
-            earned = self._reward(logged, decision, _held_profit(trade, paid))
-            cluster, bet = decision.settlement.cluster, decision.settlement.bet
-            imitation = 1.0 if trade == shown_whole else 0.0
-            actions.append(ListedAction(reply, prior / len(paid), earned, cluster, imitation, bet))
+            thought = self._thought(logged) if trade in like_logged else ""
+            reply = write_compact(*compact_action(trade), thought=thought)
+            bonus, imitation = self._bonus(logged, decision), float(trade == shown_whole)
+            actions.append(ListedAction(reply, prior / len(paid), trade, bonus, imitation))
         return actions
 
     def _social_actions(
@@ -164,31 +180,24 @@ class ActionLister:
                 parameters, thought = taken.intent.parameters, self._thought(logged)
                 reply = write_compact(kind, parameters, thought=thought)
                 imitation = math.exp(min(logged.bonus, 1))
-                earned = self._reward(logged, replace(taken, bonus=logged.bonus))
-                actions.append(ListedAction(reply, share, earned, None, imitation))
+                bonus = self._bonus(logged, replace(taken, bonus=logged.bonus))
+                actions.append(ListedAction(reply, share, None, bonus, imitation))
             elif share >= _LEAST_SHARE and _is_on_offer(kind, logged):
-                earned = self._reward(logged, self._examples[kind])
-                actions.append(ListedAction(write_compact(kind, {}), share, earned))
+                bonus = self._bonus(logged, self._examples[kind])
+                actions.append(ListedAction(write_compact(kind, {}), share, None, bonus))
         return actions
 
     def _thought(self, logged: RecordedPrompt) -> str:
         intent = logged.env.logged.intent
         return intent.thought if intent and self.archetype else ""
 
-    def _reward(
-        self, logged: RecordedPrompt, decision: Decision, held_profit: float = 0.0
-    ) -> float | None:
-        """Return its reward without format and reasoning, on which listed replies tie."""
-        if decision.profit is None:
-            return None
-        scale, risk_aversion = self.rewards.pnl_scale, self.training.risk_aversion
-        parts = {"pnl": pnl_score(decision, scale, risk_aversion, held_profit)}
-        weights: Mapping[str, float] = {"pnl": 1.0}
-        if self.archetype:
-            parts["behaviour"] = behaviour_score(decision, self.archetype.habits)
-            weights = vars(self.archetype.weights)
+    def _bonus(self, logged: RecordedPrompt, decision: Decision) -> float:
+        """Return its reward without P&L, and without format and reasoning, on which replies tie."""
         bonus = self.bounded_bonus(logged, decision.bonus)
-        return Reward(parts, weights, bonus).total / self._unit(logged)
+        if self.archetype:
+            habits = behaviour_score(decision, self.archetype.habits)
+            bonus += self.archetype.weights.behaviour * habits
+        return bonus / self._unit(logged)
 
     def _unit(self, logged: RecordedPrompt) -> float:
         """Return the P&L score of the largest listed stake."""
@@ -198,15 +207,21 @@ class ActionLister:
         return self.rewards.pnl_scale * largest_stake
 
 
-def round_stake(amount: float) -> float:
-    """Round to the nearest of 1, 2, 5, 10, 20 and so on, so that stakes are easy to learn.
-
-    >>> [round_stake(amount) for amount in (0.3, 48.7, 104, 260, 800)]
-    [1, 50, 100, 200, 1000]
-    """
-    power = 10 ** math.floor(math.log10(max(amount, _LEAST_STAKE)))
-    ladder = (step * power for step in (1, 2, 5, 10))
-    return int(min(ladder, key=lambda stake: abs(math.log(stake / amount))))
+def _results(logged: RecordedPrompt, paid: Mapping[Trade, Decision]) -> list[Result]:
+    """Return the result of each market in which replay pays a trade. A refund is no result."""
+    env, results = logged.env, []
+    clusters = {
+        env.call.board.quote(trade.market, trade.side.is_prediction): decision.settlement.cluster
+        for trade, decision in paid.items()
+        if decision.settlement.cluster
+    }
+    for quote, cluster in clusters.items():
+        if quote:
+            find = env.outcome if quote.is_prediction else env.perp_outcome
+            side = Side.BUY_YES if quote.is_prediction else Side.OPEN_LONG
+            if outcome := find(Trade(quote.market, side)):
+                results.append(Result(quote, cluster, outcome, env.logged.bankroll))
+    return results
 
 
 def _is_on_offer(name: str, logged: RecordedPrompt) -> bool:
@@ -229,12 +244,3 @@ def _action_mixes(prompts: Sequence[RecordedPrompt]) -> dict[str | None, dict[st
         }
         for archetype, own in counts.items()
     }
-
-
-def _held_profit(trade: Trade, paid: Mapping[Trade, Decision]) -> float:
-    """Return what the agent's holdings in this market went on to make: what selling them gave up.
-
-    A trade is judged on top of that, so the policy does not pile into one market step after step.
-    """
-    exits = (other for other in paid if other.market == trade.market and not other.side.opens)
-    return -sum(paid[leaving].profit or 0 for leaving in exits)

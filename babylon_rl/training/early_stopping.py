@@ -30,7 +30,7 @@ class Validator:
         self.best: list[float] = []
         """Each prompt's reward under the best weights so far."""
         self.best_step = self.last_step = 0
-        self.since_best = 0.0
+        self.since_best = 0
         self._best_weights: list[Tensor] = []
 
     @property
@@ -38,18 +38,17 @@ class Validator:
         """Tell whether too many measurements have passed without a new best."""
         return self.since_best >= self.patience
 
-    def measure_if_due(self, step: int, steps: int, *, is_promising: bool) -> float | None:
+    def measure_if_due(self, step: int, steps: int) -> float | None:
         """Measure and return the mean reward on the held-out prompts, if that is due.
 
-        It is never due near the last step, where `keep_the_best` measures it. A policy that
-        `is_promising` in training may still be finding its edge, so it is given twice the patience.
+        It is never due near the last step, where `keep_the_best` measures it.
         """
         gap = max(_FEWEST_STEPS_BETWEEN, steps // _MOST_MEASUREMENTS)
         if self.held_out.prompts < 2 or step - self.last_step < gap or steps - step < gap / 2:
             return None
         rewards = self.held_out.rewards()
         self.last_step = step
-        self.since_best += 0.5 if is_promising else 1
+        self.since_best += 1
         if not self.best or fmean(rewards) > fmean(self.best):
             self.best, self.best_step, self.since_best = rewards, step, 0
             self._best_weights = [weight.detach().clone() for weight in self.weights]

@@ -68,7 +68,7 @@ def training_memory(settings: JobSettings) -> MemoryEstimate:
 def activation_memory(shape: ModelShape, settings: JobSettings) -> dict[str, float]:
     """Estimate the peak of a step's passes, for the `exact` objective and the `sampled` ones.
 
-    Exact GRPO takes a whole prompt with its tree of replies in one pass. The others may
+    The first takes a whole prompt with its replies and questions in one pass. The others may
     keep a shared prefix as long as the longest sample, with its gradients, under a full row.
     """
     training, hardware = settings.training, settings.hardware
@@ -131,7 +131,7 @@ def download_size(model: str) -> float:
 
 
 def decisions_per_hour(settings: JobSettings) -> int | None:
-    """Estimate how many live prompts exact GRPO trains on in an hour, if the card's rate is set."""
+    """Estimate how many live prompts `exact` trains on in an hour, if the card's rate is set."""
     training, hardware = settings.training, settings.hardware
     if not hardware.gpu_teraflops or not hardware.gpus:
         return None

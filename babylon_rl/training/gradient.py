@@ -1,9 +1,8 @@
-"""One step's forward and backward passes."""
+"""One step's forward and backward passes, for any loss."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +10,7 @@ from transformers import PreTrainedModel
 
 from babylon_rl.errors import OutOfMemoryError
 from babylon_rl.models.prefix_tree.decoder import can_pack
-from babylon_rl.settings import OnlineSettings
-from babylon_rl.training.action_trees import ActionTree
 from babylon_rl.training.logprobs import forward_backward
-from babylon_rl.training.objectives.exact import exact_loss
-from babylon_rl.training.objectives.sampled import clipped_loss, divergence, tapered_loss
 from babylon_rl.training.packing import (
     MicroBatch,
     SharedPrefix,
@@ -33,50 +28,38 @@ logger = logging.getLogger(__name__)
 SMALLEST_ROW = 32
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
 """How the CPU's allocator, CUDA or NCCL, and cuBLAS say so, each in a plain RuntimeError."""
-_LARGEST_IMPORTANCE_WEIGHT = 2
+
+T = TypeVar("T")
+Pieces = Sequence[MicroBatch | SharedPrefix]
+SampleLoss = Callable[[Sample, Tensor, Tensor], tuple[Tensor, T]]
+"""From a sample, its reply's log-probabilities and its entropies, to a loss and a note."""
+TreeLoss = Callable[[int, list[Tensor]], tuple[Tensor, T]]
+"""From a tree's number and the log-probabilities of each of its samples, to a loss and a note."""
 
 
-@dataclass
-class StepStats:
-    """Sums over a step. `good` and `bad` sum log-probabilities, by the sign of the advantage."""
+class Passes(NamedTuple, Generic[T]):
+    """What a step's passes found, on all the ranks together."""
 
-    loss: float = 0
-    tokens: float = 0
-    computed_tokens: float = 0
-    good: float = 0
-    good_tokens: float = 0
-    bad: float = 0
-    bad_tokens: float = 0
-    entropy: float = 0
-    ratio: float = 0
-    kl: float = 0
-    fresh_tokens: float = 0
-    prompts: float = 0
-    """Those whose every action was listed. The rest are sums over them."""
-    expected_reward: float = 0
-    prior_kl: float = 0
-    format_loss: float = 0
-    stray_loss: float = 0
-    forecast_profit: float = 0
+    loss: float
+    notes: list[T]
+    tokens: int
+    computed_tokens: int
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """Return the metrics that every step has."""
+        packing = self.tokens / self.computed_tokens if self.computed_tokens else None
+        counts = {"tokens": self.tokens, "computed_tokens": self.computed_tokens}
+        return {"loss": self.loss, **counts, "packing_ratio": packing}
 
 
 class Gradient:
-    """Computes a step's gradient, which is the same however the work is divided."""
+    """Computes the gradient of a sum of losses, which is the same however the work is divided."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        row_tokens: int,
-        online: OnlineSettings,
-        ranks: Ranks,
-        *,
-        quantised_sampler: bool = False,
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, row_tokens: int, ranks: Ranks) -> None:
         self.model = model
         self.row_tokens = row_tokens
-        self.online = online
         self.ranks = ranks
-        self._is_quantised = quantised_sampler or getattr(model, "is_quantized", False)
         self._lockstep = Lockstep(model, ranks)
         self.weights: list[Tensor] = [
             weight for weight in model.parameters() if weight.requires_grad
@@ -84,32 +67,92 @@ class Gradient:
         self.start = [weight.detach().clone() for weight in self.weights]
         """The adapter as training found it, which is what KL and drift are measured from."""
 
-    def compute(self, samples: Sequence[Sample]) -> StepStats:
-        """Set the gradient of the mean loss per trajectory, for logged or fresh replies."""
-        return self._accumulate(lambda: self._sampled_pass(samples))
+    def of_samples(self, samples: Sequence[Sample], loss: SampleLoss[T]) -> Passes[T]:
+        """Set the gradient of a loss that takes one sample at a time."""
 
-    def compute_exact(
-        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float, trust: float = 0.0
-    ) -> StepStats:
-        """Set the gradient of exact GRPO's mean loss per prompt."""
-        return self._accumulate(lambda: self._exact_pass(trees, kl_weight, anchor, trust))
+        def run() -> tuple[list[tuple[float, T]], int]:
+            pieces, found = self._own_pieces(samples), list[tuple[float, T]]()
 
-    @torch.no_grad()
-    def expected_rewards(self, trees: Sequence[ActionTree]) -> list[float]:
-        """Return what the policy expects at each prompt, over the actions that can be paid."""
-        mine = self._own_trees(trees)
-        logprobs = self._logprobs(self._rows_for(mine))
-        self._lockstep.finish()
-        reward_P = torch.zeros(len(trees), device=self.ranks.device)
-        for number, samples in mine.items():
-            found = [logprobs[id(sample)] for sample in samples]
-            reward_P[number] = exact_loss(found, trees[number].replies, 0)[1].expected_reward
-        self.ranks.all_reduce([reward_P])
-        return list(reward_P.tolist())
+            def visit(row: MicroBatch, logprob_N: Tensor, entropy_N: Tensor) -> None:
+                by_sample = _by_sample(row, logprob_N), _by_sample(row, entropy_N)
+                results = list(map(loss, row.samples, *by_sample))
+                torch.stack([own for own, _ in results]).sum().backward()
+                found.extend((own.item(), note) for own, note in results)
 
-    def _accumulate(self, run: Callable[[], StepStats]) -> StepStats:
-        """Run a pass, in smaller micro-batches if memory runs out, and sum it over the ranks."""
-        while (stats := self._try(run)) is None:
+            self._run(pieces, visit)
+            return found, computed_tokens(pieces)
+
+        return self._summed(run, samples)
+
+    def of_trees(self, trees: Sequence[Sequence[Sample]], loss: TreeLoss[T]) -> Passes[T]:
+        """Set the gradient of a loss that takes all the samples of one prompt together."""
+
+        def run() -> tuple[list[tuple[float, T]], int]:
+            rows, found = self._own_rows(trees), list[tuple[float, T]]()
+
+            def backward(logprobs: Mapping[int, Tensor]) -> None:
+                results = [loss(*tree) for tree in _by_tree(trees, logprobs)]
+                torch.stack([own for own, _ in results]).sum().backward()
+                found.extend((own.item(), note) for own, note in results)
+
+            if can_pack(self.model.config):
+                self._run(rows, lambda row, logprob_N, _: backward(_by_id(row, logprob_N)))
+            elif rows:  # Find the loss's slope at each token, and take it back a sample at a time.
+                held = {key: own.requires_grad_() for key, own in self._logprobs(rows).items()}
+                backward(held)
+                self._run(rows, lambda row, own, _: own.backward(held[id(row.samples[0])].grad))
+            return found, computed_tokens(rows)
+
+        return self._summed(run, [sample for tree in trees for sample in tree])
+
+    def read_trees(
+        self, trees: Sequence[Sequence[Sample]], read: Callable[[int, list[Tensor]], T]
+    ) -> list[T]:
+        """Return what `read` makes of each tree's log-probabilities. No gradient is set."""
+        logprobs = self._within_memory(lambda: self._logprobs(self._own_rows(trees)))
+        return self.ranks.gather([read(*tree) for tree in _by_tree(trees, logprobs)])
+
+    def logprobs_at_start(self, samples: Sequence[Sample]) -> dict[int, Tensor]:
+        """Return those of this rank's samples, by their `id`, under the adapter as it began."""
+        now = [weight.data for weight in self.weights]
+        try:
+            self._use(self.start)
+            return self._within_memory(lambda: self._logprobs(self._own_pieces(samples)))
+        finally:
+            self._use(now)
+
+    def _summed(
+        self, run: Callable[[], tuple[list[tuple[float, T]], int]], samples: Sequence[Sample]
+    ) -> Passes[T]:
+        """Run this rank's passes, and sum their losses and gradients over the ranks."""
+        parts = self.ranks.gather([self._within_memory(run)])
+        gradients = []
+        for weight in self.weights if samples else ():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(weight.grad)
+        if gradients:
+            self.ranks.all_reduce(gradients)
+        found = [result for results, _ in parts for result in results]
+        return Passes(
+            sum(loss for loss, _ in found),
+            [note for _, note in found],
+            sum(len(sample.inputs) for sample in samples),
+            sum(tokens for _, tokens in parts),
+        )
+
+    def _within_memory(self, run: Callable[[], T]) -> T:
+        """Run passes from a zero gradient, in smaller micro-batches if memory runs out."""
+        while True:
+            self.model.zero_grad()
+            try:
+                result = run()
+            except RuntimeError as error:
+                says_so = any(words in str(error) for words in _OUT_OF_MEMORY)
+                if not (says_so or isinstance(error, torch.OutOfMemoryError)):
+                    raise
+            else:
+                self._lockstep.finish()
+                return result
             # Sharded ranks wait for each other in every layer, so one cannot go back alone.
             if self.ranks.sharded or self.row_tokens <= SMALLEST_ROW:
                 raise OutOfMemoryError(
@@ -120,158 +163,43 @@ class Gradient:
             self.row_tokens = max(self.row_tokens // 2, SMALLEST_ROW)
             logger.warning("Out of memory. Going on with rows of %d tokens.", self.row_tokens)
             torch.cuda.empty_cache()
-        self._lockstep.finish()
-        gradients = []
-        for weight in self.weights:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            gradients.append(weight.grad)
-        totals = torch.tensor(astuple(stats), dtype=torch.float32, device=self.ranks.device)
-        self.ranks.all_reduce([totals, *gradients])
-        return StepStats(*totals.tolist())
 
-    def _try(self, run: Callable[[], StepStats]) -> StepStats | None:
-        """Run a pass from a zero gradient, and return None if memory ran out."""
-        self.model.zero_grad()
-        try:
-            return run()
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or any(
-                words in str(error) for words in _OUT_OF_MEMORY
-            ):
-                return None
-            raise
-
-    def _sampled_pass(self, samples: Sequence[Sample]) -> StepStats:
-        pieces = self._own_pieces(samples)
-        trajectories = sum(sample.weight for sample in samples)
-        stats = StepStats(computed_tokens=computed_tokens(pieces))
-
-        def visit(row: MicroBatch, logprob_N: Tensor, entropy_N: Tensor) -> None:
-            losses = [
-                self._loss(sample, reply_N, reference, stats) * (sample.weight / trajectories)
-                for sample, reply_N in zip(row.samples, _by_sample(row, logprob_N), strict=True)
-            ]
-            (loss := torch.stack(losses).sum()).backward()
-            stats.loss += loss.item()
-            stats.entropy += entropy_N.sum().item()
-
-        wanted = self.online.kl_weight and any(sample.fresh for sample in samples)
-        reference = self._at_start(pieces) if wanted else {}
-        self._run(pieces, visit)
-        return stats
-
-    def _exact_pass(
-        self, trees: Sequence[ActionTree], kl_weight: float, anchor: float, trust: float
-    ) -> StepStats:
-        mine = self._own_trees(trees)
-        rows = self._rows_for(mine)
-        tokens = sum(len(sample.inputs) for samples in mine.values() for sample in samples)
-        stats = StepStats(tokens=tokens, computed_tokens=computed_tokens(rows), prompts=len(mine))
-
-        def loss_of(logprobs: Mapping[int, Tensor]) -> Tensor:
-            """Sum the losses of the prompts whose samples are here."""
-            total = torch.zeros((), device=self.ranks.device)
-            for number, samples in mine.items():
-                if id(samples[0]) in logprobs:
-                    found = [logprobs[id(sample)] for sample in samples]
-                    replies = trees[number].replies
-                    loss, metrics = exact_loss(found, replies, kl_weight, anchor, trust)
-                    total = total + loss / len(trees)
-                    stats.loss += loss.item() / len(trees)
-                    stats.expected_reward += metrics.expected_reward
-                    stats.prior_kl += metrics.kl
-                    stats.format_loss += metrics.format_loss
-                    stats.stray_loss += metrics.stray_loss
-                    stats.forecast_profit += metrics.forecast_profit
-            return total
-
+    def _own_rows(self, trees: Sequence[Sequence[Sample]]) -> list[MicroBatch]:
+        mine = trees[self.ranks.index :: self.ranks.count]
         if can_pack(self.model.config):
-            self._run(rows, lambda row, logprob_N, _: loss_of(_by_id(row, logprob_N)).backward())
-        elif rows:
-            self._in_two_passes(rows, loss_of)
-        return stats
+            return pack_whole(mine, self.row_tokens)
+        return [MicroBatch.of([sample]) for samples in mine for sample in samples]
 
-    def _in_two_passes(
-        self, rows: Sequence[MicroBatch], loss_of: Callable[[Mapping[int, Tensor]], Tensor]
-    ) -> None:
-        """Find the loss's slope at each log-probability, and then take it back a row at a time."""
-        logprobs = {key: found.requires_grad_() for key, found in self._logprobs(rows).items()}
-        loss_of(logprobs).backward()
-
-        def visit(row: MicroBatch, logprob_N: Tensor, _: Tensor) -> None:
-            (sample,) = row.samples
-            logprob_N.backward(logprobs[id(sample)].grad)
-
-        self._run(rows, visit)
-
-    def _own_trees(self, trees: Sequence[ActionTree]) -> dict[int, list[Sample]]:
-        """Return the samples of this rank's trees, by the tree's number."""
-        numbers = range(self.ranks.index, len(trees), self.ranks.count)
-        return {number: trees[number].samples() for number in numbers}
-
-    def _rows_for(self, mine: Mapping[int, list[Sample]]) -> list[MicroBatch]:
-        if can_pack(self.model.config):
-            return pack_whole(mine.values(), self.row_tokens)
-        return [MicroBatch.of([sample]) for samples in mine.values() for sample in samples]
-
-    def _run(
-        self,
-        pieces: Sequence[MicroBatch | SharedPrefix],
-        visit: Callable[[MicroBatch, Tensor, Tensor], None],
-    ) -> None:
-        forward_backward(self.model, pieces, visit, before=self._lockstep.wait_for)
-
-    @torch.no_grad()
-    def _logprobs(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:
-        """Return each sample's log-probabilities, by its `id`."""
-        found: dict[int, Tensor] = {}
-        self._run(pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N)))
-        return found
-
-    def _own_pieces(self, samples: Sequence[Sample]) -> Sequence[MicroBatch | SharedPrefix]:
+    def _own_pieces(self, samples: Sequence[Sample]) -> Pieces:
         share = share_out(samples, self.ranks.count)[self.ranks.index]
         if can_pack(self.model.config):
             return pack_on_prefixes(share, self.row_tokens)
         return [MicroBatch.of([sample]) for sample in share]
 
-    def _loss(
-        self, sample: Sample, logprob_N: Tensor, reference: Mapping[int, Tensor], stats: StepStats
-    ) -> Tensor:
-        stats.tokens += len(sample.inputs)
-        if sample.advantage > 0:
-            stats.good += logprob_N.sum().item()
-            stats.good_tokens += len(logprob_N)
-        else:
-            stats.bad += logprob_N.sum().item()
-            stats.bad_tokens += len(logprob_N)
-        if not sample.fresh:
-            return tapered_loss(logprob_N, sample.advantage, sum(sample.logprobs))
-        sampled_N = logprob_N.new_tensor(sample.logprobs)
-        start_N = reference.get(id(sample))
-        stats.fresh_tokens += len(logprob_N)
-        stats.ratio += (logprob_N - sampled_N).exp().sum().item()
-        stats.kl += 0 if start_N is None else divergence(logprob_N, start_N).sum().item()
-        clip, kl_weight = self.online.clip, self.online.kl_weight
-        if self._is_quantised:
-            # vLLM rounds the weights in another way, so the ratio measures that and not an update.
-            # A clip would silence the tokens where they differ. This is truncated importance
-            # sampling, which weighs those tokens instead.
-            least_N = logprob_N.detach() - math.log(_LARGEST_IMPORTANCE_WEIGHT)
-            sampled_N, clip = sampled_N.maximum(least_N), math.inf
-        return clipped_loss(logprob_N, sample.advantage, sampled_N, clip, kl_weight, start_N)
+    def _run(self, pieces: Pieces, visit: Callable[[MicroBatch, Tensor, Tensor], None]) -> None:
+        forward_backward(self.model, pieces, visit, before=self._lockstep.wait_for)
 
-    def _at_start(self, pieces: Sequence[MicroBatch | SharedPrefix]) -> dict[int, Tensor]:
-        """Return the log-probabilities under the adapter as it began, which KL is measured from."""
-        now = [weight.data for weight in self.weights]
-        try:
-            self._use(self.start)
-            return self._logprobs(pieces)
-        finally:
-            self._use(now)
+    @torch.no_grad()
+    def _logprobs(self, pieces: Pieces) -> dict[int, Tensor]:
+        """Return each sample's log-probabilities, by its `id`."""
+        found: dict[int, Tensor] = {}
+        self._run(pieces, lambda row, logprob_N, _: found.update(_by_id(row, logprob_N)))
+        return found
 
     def _use(self, values: list[Tensor]) -> None:
         for weight, value in zip(self.weights, values, strict=True):
             weight.data = value
+
+
+def _by_tree(
+    trees: Sequence[Sequence[Sample]], logprobs: Mapping[int, Tensor]
+) -> list[tuple[int, list[Tensor]]]:
+    """Return the number and the log-probabilities of each tree whose samples are here."""
+    return [
+        (number, [logprobs[id(sample)] for sample in samples])
+        for number, samples in enumerate(trees)
+        if id(samples[0]) in logprobs
+    ]
 
 
 def _by_sample(row: MicroBatch, value_N: Tensor) -> Sequence[Tensor]:

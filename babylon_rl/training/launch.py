@@ -62,6 +62,19 @@ def run_job(job: Job, folder: Path) -> dict[str, Any]:
     return metrics
 
 
+def forecast_notice(metrics: Mapping[str, Any]) -> str:
+    """Say how a training's forecasts did, if it made any. Otherwise return an empty string."""
+    said = []
+    if found := metrics.get("held_out_forecasts"):
+        said.append(
+            f"On {found['markets']} held-out markets its forecasts have a log loss of "
+            f"{found['log_loss']:.3f}, and the quotes {found['quote_log_loss']:.3f}."
+        )
+    if (kinds := metrics.get("calibration")) and not any(kind["b"] for kind in kinds.values()):
+        said.append("The prompts' text added nothing to their prices, so it can play by those.")
+    return " ".join(said)
+
+
 def cut_short_notice(metrics: Mapping[str, Any]) -> str:
     """Say that a training ran out of time, if it did. Otherwise return an empty string."""
     if not metrics.get("cut_short"):
@@ -116,7 +129,7 @@ def join(settings: JobSettings, node: int, say: Callable[[str], None], *, once: 
 def _smallest_useful_row(job: Job) -> int:
     """Return the least size of a row that is worth loading the model again for.
 
-    Exact GRPO never divides a prompt and its replies, so short rows would not help it.
+    The exact objective never divides a prompt and its replies, so short rows would not help it.
     """
     if job.action_lists:
         return job.settings.training.max_sample_tokens // 2

@@ -5,9 +5,6 @@ which happened to win in that batch. Adam sizes its steps to that swing, and the
 depends on the prompt barely moves. So each gradient is first whitened against the last few, which
 damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that
 remains is taken out by ending on the mean of the last steps' weights.
-
-A reply's format is the opposite case: it is the same at every prompt, so whitening would damp it.
-`format_step` teaches it in a few long steps, with no whitening and no momentum.
 """
 
 import math
@@ -19,15 +16,9 @@ from torch import Tensor
 
 from babylon_rl.settings import TrainingSettings
 
-FORMAT_STEPS = 12
-"""Only this many of a run's first steps may be given to the format."""
 _DAMPING = 0.03
 """Directions weaker than this share of the strongest are left as they are."""
-_AVERAGED_SHARE = 0.3
 _BETAS = (0.9, 0.95)
-_FORMAT_BETAS = (0.0, 0.9)
-_FORMAT_BOOST, _HIGHEST_BOOSTED_RATE = 6, 2e-3
-"""A step that teaches the format multiplies the peak learning rate, as far as that is safe."""
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "plateau": lambda left: min(1.0, 2 * left),
     "constant": lambda left: 1.0,
@@ -44,7 +35,7 @@ class Optimizer:
         self.steps = steps
         self.settings = settings
         self.taken = 0
-        self._adam = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
+        self._adam = torch.optim.AdamW(weights, betas=_BETAS, weight_decay=0.0, fused=True)
         size = sum(weight.numel() for weight in weights)
         self._history_KP = weights[0].new_zeros(settings.gradient_history, size)
         self._means = [weight.detach().clone() for weight in weights]
@@ -70,28 +61,11 @@ class Optimizer:
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if gradients and len(self._history_KP):
             self._whiten(gradients)
-        return self._apply(share * self.learning_rate, _BETAS)
-
-    @torch.no_grad()
-    def format_step(self) -> float:
-        """Apply the gradients as they are, at a high rate that falls over `FORMAT_STEPS`.
-
-        Return that rate. No momentum is left, since later steps would overshoot with it.
-        """
-        peak = self.settings.learning_rate
-        boosted = min(_FORMAT_BOOST * peak, _HIGHEST_BOOSTED_RATE)
-        falling = _SCHEDULES["plateau"](1 - self.taken / FORMAT_STEPS)
-        rate = self._apply(max(peak, falling * boosted), _FORMAT_BETAS)
-        for state in self._adam.state.values():
-            state["exp_avg"].zero_()
-        return rate
-
-    def _apply(self, rate: float, betas: tuple[float, float]) -> float:
-        self._adam.param_groups[0].update(lr=rate, betas=betas)
+        rate = self._adam.param_groups[0]["lr"] = share * self.learning_rate
         self._adam.step()
         self._adam.zero_grad()
         self.taken += 1
-        if self.taken > (1 - _AVERAGED_SHARE) * self.steps:
+        if self.taken > (1 - self.settings.averaged_share) * self.steps:
             self._averaged += 1
             for mean, weight in zip(self._means, self.weights, strict=True):
                 mean.lerp_(weight, 1 / self._averaged)

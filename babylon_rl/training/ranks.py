@@ -52,6 +52,13 @@ class Ranks:
             distributed.broadcast_object_list(values, src=0, group=_control_group())
         return values[0]
 
+    def gather(self, items: list[T]) -> list[T]:
+        """Return every rank's items, in the order of the ranks."""
+        parts = [items] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(parts, items, group=_control_group())
+        return [item for part in parts for item in part]
+
     def highest(self, number: int) -> int:
         """Return the highest of the ranks' numbers."""
         result = torch.tensor(number)

@@ -138,4 +138,4 @@ def _sample(reply: Reply, reward: float, advantage: float) -> Sample:
             "The server gave no token ids or log-probabilities. Online training needs a vLLM "
             "that takes return_token_ids."
         )
-    return Sample(reply.prompt, reply.tokens, advantage, 1, reply.logprobs, True, reward)
+    return Sample(reply.prompt, reply.tokens, advantage, 1, reply.logprobs, reward)

@@ -51,8 +51,6 @@ class Sample:
     """Its share of its trajectory, so that a trajectory weighs the same however long it is."""
     logprobs: tuple[float, ...] = ()
     """Under the policy that wrote the reply, if they are known."""
-    fresh: bool = False
-    """Whether that is the policy being trained."""
     reward: float | None = None
     origin: str = ""
 

@@ -1,18 +1,25 @@
 """What a trainer is given, whichever engine it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
 from babylon_rl.settings import JobSettings
 from babylon_rl.training.action_lists import ActionList
-from babylon_rl.training.action_trees import longest_reply
 from babylon_rl.training.learner import Learner
 from babylon_rl.training.rollouts import Rollouts
 from babylon_rl.training.samples import LoggedReply, LoggedTrajectory, SampleEncoder
-from babylon_rl.training.schedule import SampledPrompt
+
+
+class SampledPrompt(NamedTuple):
+    """A recorded prompt at which fresh replies will be sampled."""
+
+    number: int
+    """Its position among the job's recorded prompts."""
+    prompt: tuple[int, ...]
+    origin: str
 
 
 @dataclass(frozen=True)
@@ -29,13 +36,15 @@ class Work:
     check_packing: bool = False
     action_lists: Sequence[ActionList] = ()
     validation: Sequence[ActionList] = ()
+    known_markets: Collection[str] = ()
     recorded: Sequence[RecordedPrompt] = ()
     recorded_validation: Sequence[RecordedPrompt] = ()
 
     def encoder(self, learner: Learner, settings: JobSettings) -> SampleEncoder:
         """Return an encoder with the prompt view that suits all of this data."""
         replies = [reply for group in self.groups for logged in group for reply in logged]
-        replies += map(longest_reply, [*self.action_lists, *self.validation])
+        listed = [*self.action_lists, *self.validation]
+        replies += (LoggedReply(it.prompt, it.longest_reply, 0) for it in listed)
         recorded = [*self.recorded, *self.recorded_validation]
         replies += (LoggedReply(env.prompt, "", 0) for env in recorded)
         max_tokens = settings.training.max_sample_tokens

@@ -44,6 +44,7 @@ def work(folder: Path, should_stop: Callable[[], bool] = lambda: False) -> None:
         check_packing=job.check_packing,
         action_lists=job.action_lists,
         validation=job.validation,
+        known_markets=job.known_markets,
         recorded=unbundle(job.replays, options),
         recorded_validation=unbundle(job.validation_replays, options),
     )

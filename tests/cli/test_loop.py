@@ -9,14 +9,16 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import pytest
 
 from babylon_rl.cli.app import Invocation
-from babylon_rl.cli.demo_home import claim_demo_home
+from babylon_rl.cli.demo import claim_demo_home
 from babylon_rl.cli.output import Output
 from babylon_rl.processes import free_port
+from babylon_rl.rewards.forecasts import load_forecaster
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_database
 from babylon_rl.sim.live.play import play
@@ -129,18 +131,19 @@ def test_the_demo_empties_its_own_home_but_not_once_it_has_real_data(cli, logs, 
 
 @pytest.mark.learning
 def test_with_only_the_games_database_the_real_model_is_promoted_by_replay(postgres):
-    """To keep it short, a prompt has one market, the older hours are thinned, and steps are few."""
-    played = play(LiveOptions.headlines(seed=21, hours=240, decisions=2900, markets=1))
-    rows = sorted(played.tables["trajectories"], key=lambda row: row["startTime"])
-    older = len(rows) * 4 // 5
-    played.tables["trajectories"] = rows[:older:5] + rows[older:]
+    """To keep it short, a prompt has one market, and the gate gets most of the hours."""
+    world = LiveOptions.headlines(seed=21, hours=50, decisions=500, markets=1, prices=(0.4, 0.6))
     url = asyncio.run(postgres.new_database())
-    asyncio.run(write_database(played, Postgres(url, "DATABASE_URL")))
+    asyncio.run(write_database(play(world), Postgres(url, "DATABASE_URL")))
 
-    flags = ["--profile", "cpu", "--steps", "140", "--set", "serve.scope=trades"]
+    settings = ["serve.scope=trades", "benchmark.holdout_share=0.6", "training.max_passes=1"]
+    flags = ["--profile", "cpu", *(f"--set={setting}" for setting in settings)]
     result = command("run", *flags, DATABASE_URL=url)
 
-    print(result["reason"], result["pnl"])
+    forecaster = load_forecaster(Path(result["adapter_path"]))
+    right = [(said.logit > 0) == said.up for said in forecaster.evidence]
+    print(result["reason"], result["pnl"], forecaster.bets, len(right), fmean(right[-60:]))
+    assert fmean(right[-60:]) > 0.7
     assert (result["outcome"], result["evidence"]) == ("promoted", "replay")
     assert result["live_version"] == "v1.0.0"
     assert result["pnl"]["candidate"] > result["pnl"]["scripted"]

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from babylon_rl.errors import ModelError
-from babylon_rl.game.board import read_board
+from babylon_rl.game.board import Quote, read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.markets import Curve
 from babylon_rl.game.payouts import Payout
@@ -94,7 +94,7 @@ def test_it_does_not_pile_into_what_it_holds_and_sells_what_will_lose():
 
 @pytest.mark.parametrize(("per_share", "trade"), [(0.1, WAIT), (1, ("31", "buy_yes", 50))])
 def test_a_good_forecast_is_no_edge_in_a_pool_that_pays_little(per_share, trade):
-    terms = Terms(payout=Payout.POOL, liquidity=9000, pool=(math.log(per_share), 0, 0))
+    terms = Terms(payout=Payout.POOL, liquidity=9000, pool=(math.log(per_share), 0, 0, 0))
     assert chosen(prompt(), 1, bets=READS, terms=terms) == trade
 
 
@@ -139,3 +139,17 @@ def test_it_is_a_file_beside_the_adapter(tmp_path):
     (tmp_path / FORECASTER_FILE).write_text("{}")
     with pytest.raises(ModelError, match="Restore the file"):
         load_forecaster(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("market", "title", "name"),
+    [
+        ("AXLE", "Axle Motors", "AXLE"),
+        ("River17", "Deal?", "River"),
+        ("759159438741784165", "Will Blue beat Gold?", "Blue"),
+        ("3f2a-77c1", "Will it rain?", "this"),
+    ],
+)
+def test_a_question_names_what_the_news_would_name(market, title, name):
+    asked = Forecaster(stakes=(), risk_aversion=1, min_edge=0).question_about
+    assert asked(Quote(market, title, 0.5, True)) == f"{title} Recent events for {name} are"

@@ -11,15 +11,15 @@ from threading import Event, Thread
 import psutil
 import torch
 
-from babylon_rl.game.chat import Prompt
-from babylon_rl.models.chat import ChatFormat
-from babylon_rl.training.action_lists import ActionList, ListedAction
-from babylon_rl.training.action_trees import encode_trees
+from babylon_rl.rewards.forecasts import load_forecaster
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.learner import load_learner
+from babylon_rl.training.objectives.exact import Exact
+from babylon_rl.training.objectives.tapered import tapered_gradient
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample, SampleEncoder
-from tests import lessons, tiny
+from babylon_rl.training.work import Work
+from tests import lessons
 
 ROW_TOKENS = 20
 
@@ -35,22 +35,16 @@ def on_prefixes():
     return nested + replies_to((4,) * 120, 4)
 
 
-def action_trees():
+def exact(objective):
     """Three prompts, so that one rank has a pass fewer than the other."""
-    actions = [
-        ListedAction("no", 0.6, 0.0, None, 1),
-        ListedAction("go up.", 0.2, 1.0, "m", 1),
-        ListedAction("go down.", 0.2, -1.0, "m", 1),
-    ]
-    prompts = [lessons.UP, lessons.DOWN, Prompt("s", "flat")]
-    encoder = SampleEncoder(ChatFormat(tiny.tokenizer()), 100)
-    return encode_trees([ActionList(prompt, actions) for prompt in prompts], encoder)
+    (trees,) = objective.plan()
+    return objective.backward(trees, 0)
 
 
 STEPS = {
-    "one rank idle": lambda gradient: gradient.compute(on_prefixes()[:1]),
-    "shared prefixes": lambda gradient: gradient.compute(on_prefixes()),
-    "exact": lambda gradient: gradient.compute_exact(action_trees(), 0.2, 0.1),
+    "one rank idle": lambda objective: tapered_gradient(objective.gradient, on_prefixes()[:1]),
+    "shared prefixes": lambda objective: tapered_gradient(objective.gradient, on_prefixes()),
+    "exact": exact,
 }
 
 
@@ -59,20 +53,24 @@ def load(folder, ranks, depth=1):
     parent = folder / "parent"
     learner = load_learner(settings, parent if parent.exists() else None, ranks)
     learner.train_only_the_top(depth)
-    return Gradient(learner.model, ROW_TOKENS, settings.online, ranks)
+    work = Work([], folder, action_lists=lessons.telling(3), validation=lessons.telling(3, "new"))
+    gradient = Gradient(learner.model, ROW_TOKENS, ranks)
+    return Exact(work, settings, learner, SampleEncoder(learner.chat, 100), gradient)
 
 
-def taken(step, gradient):
-    tokens = step(gradient).computed_tokens
-    flat = torch.cat([weight.grad.flatten() for weight in gradient.weights])
+def taken(step, objective):
+    tokens = step(objective)["computed_tokens"]
+    flat = torch.cat([weight.grad.flatten() for weight in objective.gradient.weights])
     return {"computed_tokens": tokens, "gradient": flat.tolist()}
 
 
 def findings(folder, ranks):
-    gradient = load(folder, ranks)
-    found = {name: taken(step, gradient) for name, step in STEPS.items()}
+    objective = load(folder, ranks)
+    found = {name: taken(step, objective) for name, step in STEPS.items()}
     found["upper layers"] = taken(STEPS["exact"], load(folder, ranks, depth=0.5))
-    return found | {"validation": gradient.expected_rewards(action_trees())}
+    objective.finish(folder)
+    ranks.any(False)
+    return found | {"validation": [row.logit for row in load_forecaster(folder).evidence]}
 
 
 @contextmanager
@@ -103,7 +101,7 @@ def main(folder):
     ranks.any(False)
     with peak_memory() as peak:
         ranks.any(False)
-        load(folder / "large", ranks).compute(on_prefixes()[:1])
+        STEPS["one rank idle"](load(folder / "large", ranks))
     if ranks.leads:
         (folder / "found.json").write_text(json.dumps(found | {"peak_bytes": peak()}))
     ranks.any(False)

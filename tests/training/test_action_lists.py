@@ -3,16 +3,20 @@ import json
 import pytest
 
 from babylon_rl.envs.bundles import RecordedPrompt
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.orders import Refusal
+from babylon_rl.game.replies import write_reply
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import RewardSettings, TrainingSettings
-from babylon_rl.training.action_lists import ActionList, ActionLister, ListedAction
+from babylon_rl.training.action_lists import ActionList, ActionLister
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.validation import limit_repeats, split_by_market
 from tests.game.pasted import pasted_prompt
-from tests.replays import PROMPT, WAIT, done, market, replay
+from tests.lessons import result
+from tests.replays import HOUR, PROMPT, WAIT, done, market, replay
 
 LIKE = Reply('{"thought": "Nice post.", "action": "LIKE", "parameters": {"postId": "9"}}')
 
@@ -23,9 +27,13 @@ def liking(resolution=Resolution.YES, prompt=PROMPT, **more):
     return RecordedPrompt(env, **more)
 
 
-def listed(logged, archetype=None, others=()):
+def list_of(logged, archetype=None, others=()):
     lister = ActionLister([logged, *others], TrainingSettings(), RewardSettings(), archetype)
-    return {_name(action.reply): action for action in lister.list_actions(logged).actions}
+    return lister.list_actions(logged)
+
+
+def listed(logged, archetype=None, others=()):
+    return {_name(action.reply): action for action in list_of(logged, archetype, others).actions}
 
 
 def _name(reply):
@@ -50,35 +58,33 @@ def test_the_game_would_carry_out_every_listed_reply():
     assert set(refusals) == {None}
 
 
-def test_a_loss_weighs_more_than_its_size_and_more_so_at_a_larger_stake():
-    actions = listed(liking())
-    small, large = (actions[f"TRADE 31 buy_no {stake}"].reward / stake for stake in (50, 200))
-    assert large < small < -1 / (0.05 * liking().env.logged.bankroll)
+@pytest.mark.parametrize(
+    ("resolution", "results"),
+    [
+        (Resolution.YES, [True]),
+        (Resolution.NO, [False]),
+        (Resolution.OPEN, []),
+        (Resolution.CANCELLED, []),
+    ],
+)
+def test_a_market_is_listed_whether_or_not_it_has_a_result(resolution, results):
+    found = list_of(liking(resolution))
+    assert "TRADE 31 buy_yes 50" in listed(liking(resolution))
+    assert [result.up for result in found.results] == results
+    assert found.is_paid is bool(results)
 
 
-def test_an_open_market_is_listed_and_unpaid():
-    assert listed(liking(Resolution.OPEN))["TRADE 31 buy_yes 50"].reward is None
+@pytest.mark.parametrize(("later", "up"), [(110.0, True), (90.0, False)])
+def test_a_perpetuals_result_is_its_move_and_survives_json(later, up):
+    env = replay({"markets": {"31": market()}, "window_outcomes": {("ACME", False): {HOUR: later}}})
+    found = list_of(RecordedPrompt(env))
+    assert {it.quote.market: it.up for it in found.results} == {"31": True, "ACME": up}
+    saved = TrainingData(action_lists=[found]).model_dump_json()
+    assert TrainingData.model_validate_json(saved).action_lists == [found]
 
 
-def test_adding_to_a_holding_is_worth_less_than_a_first_bet():
-    holding = PROMPT.replace("(marketId: 55)", "(marketId: 31)").replace("100.0 sh", "900.0 sh")
-    first, second = (listed(liking(prompt=it))["TRADE 31 buy_yes 100"] for it in (PROMPT, holding))
-    assert 0 < second.reward < 0.8 * first.reward
-
-
-def largest_reward(prompt, balance):
-    logged = liking(Resolution.NO, prompt.replace("5,000.00", balance))
-    return max(abs(action.reward or 0) for action in listed(logged).values())
-
-
-def test_a_sale_is_measured_against_holdings_too_when_cash_is_short():
-    holding = PROMPT.replace("(marketId: 55)", "(marketId: 31)")
-    assert largest_reward(holding, "0.37") < 3 * largest_reward(holding, "5,000.00")
-
-
-def test_the_least_stake_of_an_agent_with_little_money_does_not_outweigh_other_prompts():
-    bare = PROMPT.replace("100.0 shares", "0 shares").replace("$200 size", "$0 size")
-    assert largest_reward(bare, "1.37") < 5 * largest_reward(bare, "5,000.00")
+def test_a_trade_that_doubles_the_largest_stake_is_worth_one_unit():
+    assert list_of(liking()).scale * max(TrainingSettings().stake_shares) == pytest.approx(1)
 
 
 def test_half_an_emoji_in_a_logged_post_does_not_stop_the_batch():
@@ -123,27 +129,29 @@ def test_waiting_is_neither_listed_nor_paid_where_the_game_demands_an_action():
 
 def test_the_judges_opinion_reaches_the_logged_action():
     plain, praised = (listed(liking(bonus=bonus))["LIKE 9"] for bonus in (0, 0.2))
-    assert praised.reward > plain.reward
+    assert praised.bonus > plain.bonus
     assert praised.imitation > plain.imitation
 
 
 def test_a_wild_reward_is_bounded():
-    assert listed(liking(bonus=1e9))["LIKE 9"].reward == pytest.approx(10)
+    assert listed(liking(bonus=1e9))["LIKE 9"].bonus == pytest.approx(10)
 
 
-def test_a_prompt_at_which_only_waiting_can_be_paid_is_not_paid():
-    actions = [ListedAction("wait", 1, 0.0), ListedAction("buy", 1, None)]
-    assert not ActionList(Prompt("", ""), actions).is_paid
+def test_the_judges_opinion_reaches_the_logged_trade_at_any_stake():
+    bet = Reply(write_reply(Trade("31", Side.BUY_NO, 70)))
+    actions = listed(RecordedPrompt(replay({}, bet, done(bet)), bonus=0.2))
+    praised = {name for name, action in actions.items() if action.bonus > 0}
+    assert praised == {f"TRADE 31 buy_no {stake}" for stake in (50, 100, 200)}
 
 
 def test_an_archetypes_habits_count_only_for_its_own_adapter():
     social = load_archetype("social-butterfly", None)
-    assert listed(liking())["LIKE 9"].reward == 0
-    assert listed(liking(), social)["LIKE 9"].reward > listed(liking(), social)["WAIT"].reward
+    assert listed(liking())["LIKE 9"].bonus == 0
+    assert listed(liking(), social)["LIKE 9"].bonus > listed(liking(), social)["WAIT"].bonus
 
 
 def showing(*markets):
-    return ActionList(Prompt("", ""), [ListedAction(name, 1, 1.0, name) for name in markets])
+    return ActionList(Prompt("", ""), [], Board(), [result(name, True) for name in markets])
 
 
 def markets_of(lists):
@@ -171,7 +179,6 @@ def test_too_few_markets_of_their_own_hold_nothing_out(markets):
     assert split_by_market(lists, 0.1) == (lists, [])
 
 
-def test_a_common_market_is_paid_only_a_few_times_and_stays_listed():
+def test_a_common_market_is_paid_only_a_few_times():
     limited = limit_repeats([showing("common", f"m{number // 2}") for number in range(100)], 0)
     assert sum("common" in it.markets for it in limited) == 6
-    assert {len(it.actions) for it in limited} == {2}

@@ -6,42 +6,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from babylon_rl.errors import StoppedError
-from babylon_rl.game.decision import BetResult
-from babylon_rl.models.chat import ChatFormat, Sampling
+from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
-from babylon_rl.settings import OnlineSettings, TrainingSettings
-from babylon_rl.training import gradient as gradients
-from babylon_rl.training.action_lists import ActionList, ListedAction
-from babylon_rl.training.action_trees import encode_trees
-from babylon_rl.training.early_stopping import HeldOut, Validator
-from babylon_rl.training.packing import distinct_tokens, in_order
-from babylon_rl.training.ranks import Ranks
-from babylon_rl.training.samples import Sample, SampleEncoder
-from babylon_rl.training.schedule import plan_exact_steps
+from babylon_rl.rewards.forecasts import load_forecaster
+from babylon_rl.training.action_lists import ListedAction
+from babylon_rl.training.launch import forecast_notice
+from babylon_rl.training.samples import Sample
 from babylon_rl.training.trainer import fit
 from babylon_rl.training.work import Work
 from tests import lessons, tiny
-from tests.lessons import DOWN, UP
-
-
-def choices(prompt, buying):
-    actions = [
-        ListedAction("no", 0.6, 0.0, None, 1),
-        ListedAction("go up.", 0.2, buying, "m", 1),
-        ListedAction("go down.", 0.2, -buying, "m", 1),
-    ]
-    return ActionList(prompt, actions, prompt.user)
-
-
-def as_bets(listed, market):
-    """Make the two trades the sides of a prediction market at even odds."""
-    waiting, *trades = listed.actions
-    bets = [trade._replace(market=market, bet=BetResult(0.5, trade.reward > 0)) for trade in trades]
-    return listed._replace(actions=[waiting, *bets])
-
-
-TELLING = [choices(UP, 1.0), choices(DOWN, -1.0)]
-TELLING_BETS = [as_bets(listed, f"m{number}") for number, listed in enumerate(TELLING * 80)]
+from tests.lessons import DOWN, UP, choices, telling
 
 
 @pytest.fixture(scope="module")
@@ -64,41 +38,80 @@ def train(tiny_model, tmp_path):
     return run
 
 
-def answers(tiny_model, folder):
+def asked(tiny_model, folder):
+    """Return the version's replies to the two prompts, and its forecasts at them."""
     (model := LocalModel(tiny_model)).load("new", folder / "adapter")
-    return [reply.text for reply in model.answer("new", [UP, DOWN], Sampling(12))]
+    forecaster, board = load_forecaster(folder / "adapter"), telling(1)[0].board
+    questions = forecaster.questions(board)
+    logits = [model.logits("new", prompt, questions, forecaster.answers) for prompt in (UP, DOWN)]
+    replies = [reply.text for reply in model.answer("new", [UP, DOWN], Sampling(12))]
+    return replies, [forecaster.chance(board.quotes[0], found) for found in logits]
 
 
-def test_it_learns_the_format_and_the_best_action_with_no_logged_reply(train, tiny_model, tmp_path):
-    train(TELLING * 120)
-    assert answers(tiny_model, tmp_path / "a") == ["go up.", "go down."]
+def test_it_learns_to_forecast_and_to_write_the_best_action(train, tiny_model, tmp_path):
+    metrics = train(telling(200), validation=telling(8, "new"))
+    replies, (rises, falls) = asked(tiny_model, tmp_path / "a")
+    assert replies == ["go up.", "go down."]
+    assert falls < 0.1 < 0.9 < rises
+    held_out = metrics["held_out_forecasts"]
+    assert held_out["log_loss"] < 0.1
+    assert (held_out["markets"], held_out["quote_log_loss"]) == (8, pytest.approx(math.log(2)))
+    assert "On 8 held-out markets" in forecast_notice(metrics)
+    assert [it["came_true"] for it in held_out["calibration"]] == [0, 1]
 
 
-def test_only_a_model_that_lacks_the_format_takes_long_steps(train, tmp_path):
-    def first_rate(**work):
-        metrics = train(
-            TELLING * 2, "b" * (1 + len(work)), {"training.learning_rate": 1e-4}, **work
-        )
-        return metrics["curve"][0]["learning_rate"]
+def test_results_that_were_learnt_by_heart_are_no_edge(train, tiny_model, tmp_path):
+    metrics = train([choices(UP, "a", True), choices(DOWN, "b", False)] * 50)
+    assert metrics["curve"][-1]["critic_loss"] < 0.1
+    assert "added nothing" in forecast_notice(metrics)
+    assert asked(tiny_model, tmp_path / "a") == (["no", "no"], [0.5, 0.5])
 
-    train(TELLING * 60)
-    assert first_rate() > 1e-4 > first_rate(parent=tmp_path / "a/adapter")
+
+def test_the_model_has_only_to_correct_what_the_prices_say(train):
+    lists = [choices(UP, f"m{number}", number % 10 > 0) for number in range(60)]
+    quick = {"training.max_steps": 1, "training.prompts_per_step": 60}
+    fair = [listed._replace(results=[lessons.result(listed.origin, True)]) for listed in lists[:1]]
+    (alone,), (biased,) = (
+        train(it, name, quick)["curve"] for it, name in ((fair, "a"), (lists, "b"))
+    )
+    logit = -math.log(math.expm1(alone["critic_loss"])) + math.log(9)
+    expected = math.log1p(math.exp(-logit)) + 0.1 * logit
+    assert biased["critic_loss"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_child_adds_only_new_markets_to_its_parents_evidence(train, tmp_path):
+    train(telling(4), "first", validation=telling(2, "held"))
+    known = {"parent": tmp_path / "first/adapter", "known_markets": ["m0", "m1", "m2", "m3"]}
+    train(telling(6), **known)
+    evidence = load_forecaster(tmp_path / "a/adapter").evidence
+    assert sorted(row.cluster for row in evidence) == [
+        "held0",
+        "held1",
+        *map("m{}".format, range(6)),
+    ]
+
+
+@pytest.mark.parametrize(("bonus", "reply"), [(0, "no"), (0.2, "post")])
+def test_a_bonus_moves_the_policy_from_the_prior(train, tiny_model, tmp_path, bonus, reply):
+    actions = [ListedAction("no", 0.8, None, 0, 1), ListedAction("post", 0.2, None, 2 * bonus, 1)]
+    train([listed._replace(actions=actions) for listed in telling(60)])
+    assert asked(tiny_model, tmp_path / "a")[0] == [reply, reply]
 
 
 def test_a_hybrid_run_can_share_prefixes_whatever_the_depth(train):
     def rollouts(*_):
-        return [Sample((1,) * 40, (token,) * 8, (-1) ** token) for token in (7, 8)]
+        return [Sample((1,) * 40, (token,) * 8, (-1) ** token, 1, (-5.0,) * 8) for token in (7, 8)]
 
     hybrid = {"training.mode": "hybrid", "online.hybrid_ratio": 0.5, "training.row_tokens": 32}
-    metrics = train(TELLING, changes=hybrid | {"training.exact_depth": 0.5}, rollouts=rollouts)
+    metrics = train(telling(2), changes=hybrid | {"training.exact_depth": 0.5}, rollouts=rollouts)
     assert metrics["curve"][1]["computed_tokens"] < 2 * 40
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_layers_below_the_depth_keep_the_parents_weights(train, tmp_path, checkpointing):
-    train(TELLING * 3, "first")
+    train(telling(6), "first")
     changes = {"training.exact_depth": 0.5, "hardware.gradient_checkpointing": checkpointing}
-    train(TELLING * 3, changes=changes, parent=tmp_path / "first/adapter")
+    train(telling(6), changes=changes, parent=tmp_path / "first/adapter")
     was, now = (
         load_file(tmp_path / it / "adapter/adapter_model.safetensors") for it in ("first", "a")
     )
@@ -106,73 +119,31 @@ def test_layers_below_the_depth_keep_the_parents_weights(train, tmp_path, checkp
     assert kept == {name for name in was if ".layers.0." in name}
 
 
-@pytest.mark.parametrize(("budget", "uses"), [(0, [1, 1]), (0.5, [1, 2]), (9, [3, 3])])
-def test_a_small_batch_is_repeated_as_far_as_the_budget_goes(budget, uses):
-    trees = encode_trees(TELLING, SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
-    tokens = sum(distinct_tokens(in_order(tree.samples())) for tree in trees)
-    settings = TrainingSettings(repeat_budget_tokens=math.ceil(budget * tokens))
-    planned = [tree for step in plan_exact_steps(trees, settings) for tree in step.trees]
-    assert sorted(map(planned.count, trees)) == uses
+@pytest.mark.parametrize(("budget", "steps"), [(0, 2), (10**6, 6)])
+def test_a_small_batch_is_repeated_as_far_as_the_budget_goes(train, budget, steps):
+    changes = {"training.repeat_budget_tokens": budget, "training.max_passes": 3}
+    assert train(telling(4), changes=changes)["steps"] == steps
 
 
-def test_where_results_are_luck_it_stays_out(train, tiny_model, tmp_path):
-    train([choices(prompt, luck) for prompt in (UP, DOWN) for luck in (0.2, -0.2)] * 60)
-    assert answers(tiny_model, tmp_path / "a") == ["no", "no"]
-
-
-def test_it_stops_and_goes_back_when_held_out_markets_get_worse(train):
-    contrary = [choices(UP, -1.0), choices(UP, -0.9), choices(DOWN, 1.0), choices(DOWN, 0.9)]
-    slow = {"training.patience": 1, "training.learning_rate": 0.001}
-    metrics = train(TELLING * 200, changes=slow, validation=contrary)
-    assert metrics["validation"]["stopped_early"]
-    assert metrics["validation"]["kept_step"] == metrics["steps"] - 50
-
-
-@pytest.mark.parametrize(
-    ("best", "is_promising", "last_step"),
-    [(-0.01, True, 250), (-0.01, False, 150), (0.001, True, 250)],
-)
-def test_a_policy_that_may_be_finding_its_edge_has_twice_the_patience(
-    best, is_promising, last_step
-):
-    rewards = iter([best] + [-0.02] * 9)
-    validator = Validator(HeldOut(2, 2, lambda: [next(rewards)] * 2), [], patience=2)
-    for step in range(500):
-        if not validator.has_stalled:
-            validator.measure_if_due(step, 500, is_promising=is_promising)
-    assert validator.last_step == last_step
-
-
-def test_a_short_run_ends_its_curve_with_the_held_out_reward(train):
-    metrics = train(TELLING * 2, validation=TELLING)
-    assert metrics["curve"][-1]["validation_reward"] == metrics["validation"]["reward"]
-
-
-def test_a_stopped_run_keeps_its_trust_and_ends_on_the_same_weights(train, tmp_path):
-    steps = []
-    curve = train(TELLING_BETS, "whole", validation=TELLING)["curve"]
-    assert (curve[0]["forecast_trust"], curve[54]["forecast_trust"]) == (0, 1)
+def test_a_stopped_run_ends_on_the_same_weights_and_calibration(train, tmp_path):
+    steps, lists = [], telling(80)
+    assert train(lists, "whole")["curve"][33]["logit_weight"] > 0
     with pytest.raises(StoppedError):
-        train(
-            TELLING_BETS,
-            validation=TELLING,
-            on_step=steps.append,
-            should_stop=lambda: len(steps) > 53,
-        )
-    train(TELLING_BETS, validation=TELLING)
+        train(lists, on_step=steps.append, should_stop=lambda: len(steps) > 33)
+    train(lists)
     assert lessons.distance(tmp_path / "whole", tmp_path / "a") == 0
+    assert load_forecaster(tmp_path / "whole/adapter") == load_forecaster(tmp_path / "a/adapter")
 
 
 @pytest.mark.parametrize("way", ["small rows", "one sample at a time"])
-def test_the_gradient_does_not_depend_on_how_it_is_computed(way, monkeypatch):
-    trees = encode_trees(TELLING_BETS[:2], SampleEncoder(ChatFormat(tiny.tokenizer()), 100))
+def test_a_step_does_not_depend_on_how_it_is_computed(way, train, tmp_path, monkeypatch):
+    def first_step(name, row_tokens):
+        changes = {"training.row_tokens": row_tokens}
+        (step,) = train(telling(2), name, changes, parent=parent)["curve"]
+        return step["loss"], step["grad_norm"]
 
-    def gradient(row_tokens):
-        found = gradients.Gradient(tiny.adapted()[0], row_tokens, OnlineSettings(), Ranks())
-        found.compute_exact(trees, 0.2, 0.1, trust=1)
-        return torch.cat([weight.grad.flatten() for weight in found.weights])
-
-    packed = gradient(1000)
+    parent = tiny.save_adapter(tmp_path / "parent")
+    packed = first_step("a", 1000)
     if way == "one sample at a time":
         monkeypatch.setattr("babylon_rl.models.prefix_tree.decoder._TREE_MODELS", set())
-    torch.testing.assert_close(gradient(1), packed, atol=1e-4, rtol=1e-3)
+    assert first_step("b", 1) == pytest.approx(packed, rel=1e-4)

@@ -5,6 +5,7 @@ import torch
 from babylon_rl.settings import OnlineSettings
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.logprobs import unpacked_logprobs
+from babylon_rl.training.objectives.sampled import clipped_gradient
 from babylon_rl.training.packing import MicroBatch
 from babylon_rl.training.ranks import Ranks
 from babylon_rl.training.samples import Sample
@@ -17,8 +18,9 @@ def gradient_at(log_ratio, **options):
     model, _ = tiny.adapted()
     logprobs, _ = unpacked_logprobs(model, MicroBatch.of([Sample(PROMPT, REPLY, 1)]))
     sampled = tuple((logprobs - log_ratio).tolist())
-    gradient = Gradient(model, 100, OnlineSettings(kl_weight=0), Ranks(), **options)
-    gradient.compute([Sample(PROMPT, REPLY, 1, logprobs=sampled, fresh=True)])
+    gradient = Gradient(model, 100, Ranks())
+    samples = [Sample(PROMPT, REPLY, 1, logprobs=sampled)]
+    clipped_gradient(gradient, samples, OnlineSettings(kl_weight=0), **options)
     return torch.cat([weight.grad.flatten() for weight in gradient.weights])
 
 

@@ -13,7 +13,9 @@ from babylon_rl.models.prefix_tree.decoder import can_pack
 from babylon_rl.settings import HardwareSettings, OnlineSettings
 from babylon_rl.training import logprobs, packing
 from babylon_rl.training.gradient import Gradient
-from babylon_rl.training.objectives.sampled import REPLY_TOKENS, tapered_loss
+from babylon_rl.training.objectives.base import REPLY_TOKENS
+from babylon_rl.training.objectives.sampled import clipped_gradient
+from babylon_rl.training.objectives.tapered import tapered_gradient, tapered_loss
 from babylon_rl.training.packing import (
     MicroBatch,
     SharedPrefix,
@@ -71,8 +73,8 @@ def plain_logprobs(model, sample):
     return torch.stack([logits[len(sample.prompt) - 1 + n, t] for n, t in enumerate(sample.reply)])
 
 
-def compute(model, batch, row_tokens=1000, **online):
-    return Gradient(model, row_tokens, OnlineSettings(**online), Ranks()).compute(batch)
+def compute(model, batch, row_tokens=1000):
+    return tapered_gradient(Gradient(model, row_tokens, Ranks()), batch)
 
 
 def plain_gradient(model, batch):
@@ -110,7 +112,7 @@ def test_log_probabilities_and_gradients_equal_the_models_own(architecture, path
 def test_a_sliding_window_or_another_activation_takes_the_unpacked_path(architecture, changes):
     model = tiny.adapted(architecture, **changes)[0]
     expected, work = plain_gradient(model, samples()), compute(model, samples())
-    assert work.computed_tokens == work.tokens
+    assert work["computed_tokens"] == work["tokens"]
     torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
 
 
@@ -166,7 +168,8 @@ def test_a_4bit_base_weighs_tokens_that_another_quantisation_sampled(quantised):
     (-torch.tensor([0.5, 1, 1.5, 2]) @ logprob / REPLY_TOKENS).backward()
     expected = take_gradient(quantised)
     sampled = tuple((logprob - ratio.log()).tolist())
-    compute(quantised, [replace(sample, logprobs=sampled, fresh=True)], kl_weight=0)
+    batch = [replace(sample, logprobs=sampled)]
+    clipped_gradient(Gradient(quantised, 1000, Ranks()), batch, OnlineSettings(kl_weight=0))
     torch.testing.assert_close(take_gradient(quantised), expected, rtol=1e-4, atol=1e-5)
 
 
@@ -209,10 +212,11 @@ def test_the_on_policy_loss_and_gradient_equal_grpo_trainers(kl_weight, tmp_path
             (one, plain_logprobs(model, one) + 0.3 * torch.randn(len(one.reply)))
             for one in samples()
         ]
-    batch = [replace(one, logprobs=tuple(old.tolist()), fresh=True) for one, old in noisy]
-    gradient = Gradient(model, 18, OnlineSettings(kl_weight=kl_weight), Ranks())
+    batch = [replace(one, logprobs=tuple(old.tolist())) for one, old in noisy]
+    gradient = Gradient(model, 18, Ranks())
     gradient.start = [weight.detach() for weight in parent.parameters() if weight.requires_grad]
-    ours = (torch.tensor(gradient.compute(batch).loss), take_gradient(model))
+    metrics = clipped_gradient(gradient, batch, OnlineSettings(kl_weight=kl_weight))
+    ours = (torch.tensor(metrics["loss"]), take_gradient(model))
 
     grpo = trl_oracle.trainer(
         adapter, tmp_path, loss_type="dr_grpo", max_completion_length=REPLY_TOKENS, beta=kl_weight
@@ -234,12 +238,12 @@ def test_running_out_of_memory_lowers_the_token_budget_and_goes_on(monkeypatch):
         return real(model, tree, *rest)
 
     monkeypatch.setattr(logprobs, "decode", cramped)
-    (gradient := Gradient(model, 128, OnlineSettings(), Ranks())).compute(samples())
+    tapered_gradient(gradient := Gradient(model, 128, Ranks()), samples())
     assert gradient.row_tokens == 32
     torch.testing.assert_close(take_gradient(model), expected, rtol=1e-4, atol=1e-5)
     room[0] = 1
     with pytest.raises(OutOfMemoryError, match="max_sample_tokens"):
-        gradient.compute(samples())
+        tapered_gradient(gradient, samples())
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from babylon_rl.settings import TrainingSettings
-from babylon_rl.training.objectives.sampled import REPLY_TOKENS, clipped_loss, tapered_loss
+from babylon_rl.training.objectives.base import REPLY_TOKENS
+from babylon_rl.training.objectives.sampled import clipped_loss
+from babylon_rl.training.objectives.tapered import tapered_loss
 from babylon_rl.training.optimizer import Optimizer
 
 
@@ -54,3 +56,15 @@ def test_whitening_finds_a_faint_direction_under_a_swinging_one(history, low, hi
         weight.grad = (-1) ** step * swing - 0.02 * faint
         optimizer.step()
     assert low < weight.detach() @ faint < high
+
+
+@pytest.mark.parametrize(("changes", "ends_on"), [({}, 9), ({"averaged_share": 0}, 10)])
+def test_the_adapter_is_the_mean_of_the_last_steps(changes, ends_on):
+    steady = {"learning_rate": 1, "schedule": "constant", "warmup_steps": 0, "gradient_history": 0}
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = Optimizer([weight], 10, TrainingSettings(**steady, **changes))
+    for _ in range(10):
+        weight.grad = -torch.ones(1)
+        optimizer.step()
+    optimizer.finish()
+    assert weight.item() == pytest.approx(ends_on)

@@ -16,7 +16,7 @@ from babylon_rl.settings import RewardSettings
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
-from babylon_rl.training.objectives import Objective
+from babylon_rl.training.objectives import ObjectiveName
 from tests.records import lines, put
 
 pytestmark = pytest.mark.anyio
@@ -50,10 +50,9 @@ def chat(number, reply=WAITS, **fields):
 async def test_live_logs_have_every_action_paid(training_data, logs):
     write_folder(play(LiveOptions.headlines(hours=12, decisions=30, agents=1)), logs)
     data = await training_data()
-    assert data.objective is Objective.EXACT
-    bets = [action.bet for action in data.action_lists[0].actions if action.bet]
-    assert len(bets) == 3 * 2 * 3
-    assert sum(bet.won for bet in bets) == len(bets) / 2
+    assert data.objective is ObjectiveName.EXACT
+    first = data.action_lists[0]
+    assert (sum(bool(action.trade) for action in first.actions), len(first.results)) == (18, 3)
 
 
 async def test_sampling_gets_the_prompts_with_what_pays_them(training_data, logs):
@@ -95,7 +94,7 @@ async def test_a_wild_reward_of_the_users_is_bounded_for_sampling(training_data,
 async def test_plain_messages_are_imitated_but_for_what_the_game_would_refuse(training_data, logs):
     put(logs / "teacher.jsonl", lines(chat(1), chat(2), chat(3, "I would rather not say.")))
     data = await training_data()
-    assert data.objective is Objective.IMITATION
+    assert data.objective is ObjectiveName.IMITATION
     replies = [it.reply for group in data.groups for trajectory in group for it in trajectory]
     assert replies == [WAITS, WAITS]
     assert sum(data.skipped.values()) == 1
@@ -109,7 +108,7 @@ async def test_one_huge_reward_does_not_silence_the_other_groups(training_data, 
     ]
     put(logs / "rewarded.jsonl", lines(*rows))
     data = await training_data()
-    assert data.objective is Objective.TAPERED
+    assert data.objective is ObjectiveName.TAPERED
     sizes = [abs(it.advantage) for group in data.groups for logged in group for it in logged]
     assert len(sizes) == len(rewards)
     assert min(sizes) > 0.1

@@ -61,7 +61,7 @@ def chance_of_a_low_token(base_model, adapter):
 
 def test_a_prompt_pays_alike_after_a_trip_through_json():
     logged = Reply(write_reply(Trade("31", Side.BUY_YES, 50)))
-    history = {"markets": {"31": market()}, "window_outcomes": {("ACME", False): {HOUR: 110.0}}}
+    history = {"markets": {"31": market(is_proven=True)}, "window_outcomes": {("ACME", False): {HOUR: 110.0}}}
     env = replay(history, logged, done(logged, shares=190))
     (saved,) = bundle([RecordedPrompt(env, "a"), RecordedPrompt(env, "b")])
     loaded = unbundle([ReplayBundle.model_validate_json(saved.model_dump_json())], env.options)
@@ -84,7 +84,7 @@ def betting(side, stake=50):
 
 def bought_yes():
     logged = betting(Side.BUY_YES)
-    return replay({"markets": {"31": market()}}, logged, done(logged, shares=190))
+    return replay({"markets": {"31": market(is_proven=True)}}, logged, done(logged, shares=190))
 
 
 @pytest.mark.parametrize(("side", "extra"), [(Side.BUY_YES, 0.25), (Side.BUY_NO, 0)])
@@ -182,7 +182,7 @@ def test_an_engine_learns_from_fresh_replies_and_saves_a_plain_adapter(
 def test_the_replies_come_from_vllm_if_there_is_one(tiny_model, tmp_path, vllm, in_process):
     changes = {"vllm.url": vllm.url, "online.group_size": 2, "training.max_steps": 1}
     settings = lessons.settings(tiny_model, SAMPLED | changes).for_job()
-    replays = bundle([RecordedPrompt(replay({"markets": {"31": market()}}))])
+    replays = bundle([RecordedPrompt(replay({"markets": {"31": market(is_proven=True)}}))])
     with pytest.raises(TrainingError, match="unchanged"):  # A tiny model writes no trade.
         run_job(Job(settings=settings, groups=[], replays=replays), tmp_path / "job")
     assert "v1/chat/completions" in dict(vllm.requests)

@@ -66,7 +66,7 @@ def test_vllm_gets_each_new_adapter_under_a_new_name(tiny_model, tmp_path, vllm)
 
 def test_hybrid_takes_both_kinds_of_step(tiny_model, tmp_path):
     curve = train_online(tiny_model, tmp_path, {"training.mode": "hybrid"}, LowTokensPay())
-    assert [step["ratio"] is not None for step in curve] == [False] * 4 + [True]
+    assert ["ratio" in step for step in curve] == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize("mode", ["online", "hybrid"])

@@ -66,8 +66,9 @@ def test_two_ranks_give_the_gradient_of_one(two, whole, model, step):
 
 
 @pytest.mark.parametrize("model", SMALL)
-def test_two_ranks_validate_as_one_does(two, whole, model):
-    assert two[model]["validation"] == pytest.approx(whole[model]["validation"], abs=1e-5)
+def test_two_ranks_gather_the_forecasts_that_one_does(two, whole, model):
+    assert len(two[model]["validation"]) == 6
+    assert two[model]["validation"] == pytest.approx(whole[model]["validation"], abs=1e-4)
 
 
 def test_two_ranks_keep_their_shared_prefixes(two, whole):

@@ -116,10 +116,11 @@ class Exchange:
         chance = true_odds / (1 + true_odds)
         reserve = rng.uniform(*options.liquidity) / 2
         life = timedelta(seconds=round(60 * rng.uniform(*options.market_minutes)))
+        is_long = options.is_full or options.long_ids
         market = Market(
-            id=words.long_id(rng) if options.is_full else f"{company}{self._opened[company]}",
+            id=words.long_id(rng) if is_long else f"{company}{self._opened[company]}",
             company=company,
-            question=full.format(company) if options.is_full else short,
+            question=full.format(company) if is_long else short,
             price=price,
             chance=chance,
             outcome=rng.random() < chance,

@@ -58,6 +58,8 @@ class LiveOptions:
     decisions: int = 1000
     """The steps that are logged, spread evenly over the hours."""
     prompts: PromptForm = "compact"
+    long_ids: bool = False
+    """Whether compact prompts too have ids of 18 digits, and questions that name the company."""
     markets: int | None = None
     """The prediction markets in each prompt. By default 3 if it is compact, and 8 if full."""
     open_markets: int = 12

@@ -1,4 +1,4 @@
-"""The objectives, each a pure function that gives a loss, and which one suits a source."""
+"""The objectives' names, and which one suits a source. Each has a file of its own here."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -6,7 +6,7 @@ from enum import StrEnum
 from babylon_rl.store.scores import DecisionScore
 
 
-class Objective(StrEnum):
+class ObjectiveName(StrEnum):
     """What training learns from. docs/learning.md compares them."""
 
     EXACT = "exact"
@@ -15,12 +15,12 @@ class Objective(StrEnum):
     IMITATION = "imitation"
 
 
-def choose_objective(setting: str, decisions: Sequence[DecisionScore]) -> Objective:
+def choose_objective(setting: str, decisions: Sequence[DecisionScore]) -> ObjectiveName:
     """Return the objective that is set or, for `auto`, the one that most decisions allow."""
     if setting != "auto":
-        return Objective(setting)
+        return ObjectiveName(setting)
     if 2 * sum(decision.lists_actions for decision in decisions) > len(decisions):
-        return Objective.EXACT
+        return ObjectiveName.EXACT
     if 2 * sum(decision.demonstration for decision in decisions) > len(decisions):
-        return Objective.IMITATION
-    return Objective.TAPERED
+        return ObjectiveName.IMITATION
+    return ObjectiveName.TAPERED

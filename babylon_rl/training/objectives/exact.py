@@ -1,136 +1,234 @@
-"""Exact GRPO: the policy gradient over every action at a prompt, with nothing sampled.
+"""The exact objective: a critic and a policy, in one tree that hangs from the prompt.
 
-The listed replies form a tree of tokens. At each node, the model's probabilities are split in two:
+The critic is asked a short question about each market, and is trained by log loss on the result.
+The rules value every listed action under its calibrated forecast, so no result's luck reaches the
+policy. The best policy for those values has a closed form, and the replies are trained towards it
+by cross-entropy. docs/learning.md has the formula.
 
-- Its *choice* among the node's children. Multiplied along a path, the choices give the policy over
-  the listed actions. That is trained to earn the most reward while staying near a prior.
-- The *mass* that it puts on those children at all. Raising that teaches the reply's format, and
-  leaves the choice alone.
-
-Axes: A actions, E edges of the tree, N nodes, F forks (nodes with a choice to make).
+Axes: A actions, Q quotes.
 """
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from babylon_rl.training.objectives.forecast import forecast_loss
-from babylon_rl.training.objectives.reply_tree import ReplyTree
+from babylon_rl.models.backend import Question, encode_question
+from babylon_rl.models.prefix_tree.tree import shared_length
+from babylon_rl.rewards.forecasts import (
+    Forecaster,
+    UnseenForecast,
+    load_forecaster,
+    quoted_log_odds,
+)
+from babylon_rl.settings import TrainingSettings
+from babylon_rl.training.action_lists import ActionList
+from babylon_rl.training.calibration import fit_to_prices, measure, with_evidence
+from babylon_rl.training.objectives.base import Metrics, Objective
+from babylon_rl.training.packing import distinct_tokens, in_order
+from babylon_rl.training.samples import Sample
 
-_FORECAST_WEIGHT = 0.75
-_FORMAT_WEIGHT = 0.08
-"""Small, because the words of posts cannot be predicted, and their noise would hide an edge."""
-_MOST_FORMAT_BOOST = 6
-"""While the policy strays from the listed replies, the format weighs up to this much more."""
-_FIRST_ANCHOR, _LAST_ANCHOR = 0.1, 0.02
-_ANCHORED_SHARE = 0.8
+Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class ExactMetrics:
-    """What one prompt's loss shows about the policy."""
+class ActionTree:
+    """A prompt as tokens, with the replies and the questions that branch from it."""
 
-    expected_reward: float
-    """Under the policy over the actions that can be paid."""
-    kl: float
-    """From the prior."""
-    format_loss: float
-    stray_loss: float
-    """The part of the format's loss that comes before the choice of an action is made."""
-    forecast_profit: float
-    """What a share of the preferred side made, in the markets that the policy would choose."""
+    listed: ActionList
+    prompt: Tokens
+    replies: tuple[Tokens, ...]
+    """One that is not imitated ends at the token that tells it from the others."""
+    decided_after: tuple[int, ...]
+    """How many tokens it takes to tell each reply from the others."""
+    questions: tuple[Question, ...]
+    """One for each quote."""
 
+    @property
+    def origin(self) -> str:
+        """The key of its trajectory."""
+        return self.listed.origin
 
-def exact_loss(
-    logprobs: Sequence[Tensor],
-    tree: ReplyTree,
-    kl_weight: float,
-    anchor: float = 0.0,
-    trust: float = 0.0,
-) -> tuple[Tensor, ExactMetrics]:
-    """Return one prompt's loss, given the log-probability of each token of each branch.
+    def asked(self) -> list[Sample]:
+        """Return a sample for each answer to each question."""
+        return [
+            Sample(self.prompt + question.tokens, (answer,), 0)
+            for question in self.questions
+            for answer in question.answers
+        ]
 
-    `anchor` comes from `anchor_weight`, and `trust` from `trust_in_forecasts`.
-    """
-    policy_A, mass_N = _choices_and_mass(logprobs, tree)
-    prior_A = policy_A.new_tensor([branch.prior for branch in tree.branches])
-    prior_A = prior_A / prior_A.sum()
-    reward_A = policy_A.new_tensor([branch.reward or 0.0 for branch in tree.branches])
+    def samples(self) -> list[Sample]:
+        """Return a sample for each reply, and then those of the questions."""
+        return [*(Sample(self.prompt, reply, 0) for reply in self.replies), *self.asked()]
 
-    reward_F, kl_F, weight_F = _expectations(policy_A, prior_A, reward_A, tree)
-    choosing_N, imitating_N = _node_weights(tree, (prior_A + policy_A.detach().exp()) / 2)
-    format_loss = -(choosing_N + imitating_N) @ mass_N
-    stray_loss = -choosing_N @ mass_N.detach()
-    format_weight = _FORMAT_WEIGHT * stray_loss.clamp(1, _MOST_FORMAT_BOOST)
-    forecasting, forecast_profit = forecast_loss(policy_A, reward_A, tree.branches, trust)
-    loss = (
-        weight_F @ (kl_weight * kl_F - reward_F)
-        + _FORECAST_WEIGHT * forecasting
-        + format_weight * format_loss
-        - anchor * prior_A @ policy_A
-    )
-    shown = torch.stack([reward_F[0], kl_F[0], format_loss, stray_loss, forecast_profit])
-    return loss, ExactMetrics(*shown.tolist())
+    def forecasts(self, logit_Q: Tensor) -> list[UnseenForecast]:
+        """Return what the model said of each market that has a result."""
+        logits = dict(zip(self.listed.board.quotes, logit_Q.tolist(), strict=True))
+        return [
+            UnseenForecast(
+                it.cluster,
+                it.quote.is_prediction,
+                quoted_log_odds(it.quote),
+                logits[it.quote],
+                it.up,
+            )
+            for it in self.listed.results
+        ]
 
 
-def anchor_weight(progress: float) -> float:
-    """Return how much the prior is imitated, when this share of the steps has been taken.
+@dataclass(eq=False)
+class Exact(Objective[ActionTree]):
+    """Learns to forecast each market, and to write the action that is best by those forecasts."""
 
-    The policy gradient vanishes for an action that the policy has given up, even a good one. So the
-    policy is first held near the prior, where every action's result counts, and is then let go.
-    """
-    left = max(1 - progress / _ANCHORED_SHARE, 0)
-    return _LAST_ANCHOR + (_FIRST_ANCHOR - _LAST_ANCHOR) * left
+    def __post_init__(self) -> None:
+        results = [result for listed in self.work.action_lists for result in listed.results]
+        self._by_prices = fit_to_prices(results, self.settings.training)
+        parent = load_forecaster(self.work.parent)
+        self.state["evidence"] = parent.evidence if parent else ()
+        self.state["trained_on"] = sorted(self.work.known_markets)
+
+    @staticmethod
+    def depth(settings: TrainingSettings) -> float:
+        """Return `exact_depth`, unless rollouts share prefixes, which go through every layer."""
+        return settings.exact_depth if settings.mode == "offline" else 1.0
+
+    def plan(self) -> list[list[ActionTree]]:
+        """Divide the prompts into steps, shuffled so that one market's are spread out."""
+        training, trees = self.settings.training, self._encode(self.work.action_lists)
+        rng, size = random.Random(training.seed), training.prompts_per_step
+        cost = sum(distinct_tokens(in_order(tree.samples())) for tree in trees)
+        affordable = training.repeat_budget_tokens / max(cost, 1)
+        wanted = int(len(trees) * max(1, min(training.max_passes, affordable)))
+        shuffled: list[ActionTree] = []
+        while len(shuffled) < wanted:
+            shuffled += rng.sample(trees, min(len(trees), wanted - len(shuffled)))
+        return [shuffled[at : at + size] for at in range(0, wanted, size)]
+
+    def backward(self, examples: Sequence[ActionTree], step: int) -> Metrics:
+        """Set the gradient of the mean loss per prompt.
+
+        What the model says of a market before its first update on it is kept, to calibrate by.
+        """
+        forecaster = self._forecaster()
+
+        def loss(number: int, logprobs: list[Tensor]) -> tuple[Tensor, Any]:
+            tree = examples[number]
+            replies, logit_Q = logprobs[: len(tree.replies)], _logits(logprobs[len(tree.replies) :])
+            critic = self._critic_loss(tree, logit_Q)
+            policy, shown = self._policy_loss(tree, replies, forecaster, logit_Q)
+            total = critic + self.settings.training.policy_weight * policy
+            shown |= {"critic_loss": critic.item()}
+            return total / len(examples), (number, shown, tree.forecasts(logit_Q))
+
+        passes = self.gradient.of_trees([tree.samples() for tree in examples], loss)
+        _, shown, forecasts = zip(*sorted(passes.notes, key=lambda note: note[0]), strict=True)
+        unseen = self._unseen([row for rows in forecasts for row in rows])
+        self.state["evidence"] = [*forecaster.evidence, *unseen]
+        self.state["trained_on"] += sorted({row.cluster for row in unseen})
+        means = {name: fmean(prompt[name] for prompt in shown) for name in shown[0]}
+        return passes.metrics | means | {"logit_weight": forecaster.bets.b}
+
+    def finish(self, adapter: Path) -> dict[str, Any]:
+        """Measure the forecasts on the held-out markets, and then let those calibrate them too."""
+        trees = self._encode(self.work.validation)
+        found = self.gradient.read_trees(
+            [tree.asked() for tree in trees],
+            lambda number, logprobs: (number, trees[number].forecasts(_logits(logprobs))),
+        )
+        held_out = self._unseen([row for _, rows in sorted(found) for row in rows])
+        before = self._forecaster()
+        forecaster = with_evidence(before, held_out)
+        if self.gradient.ranks.leads:
+            forecaster.save(adapter)
+        return {
+            "calibration": forecaster.model_dump(include={"bets", "perps"}),
+            "held_out_forecasts": measure(before, held_out) if held_out else None,
+        }
+
+    def _forecaster(self) -> Forecaster:
+        evidence = [UnseenForecast(*row) for row in self.state["evidence"]]
+        return with_evidence(self._by_prices, evidence)
+
+    def _unseen(self, forecasts: Sequence[UnseenForecast]) -> list[UnseenForecast]:
+        trained_on = set(self.state["trained_on"])
+        return [row for row in forecasts if row.cluster not in trained_on]
+
+    def _critic_loss(self, tree: ActionTree, logit_Q: Tensor) -> Tensor:
+        """Return the mean log loss. The logit has only to correct what the prices already say."""
+        losses = []
+        for result in tree.listed.results:
+            quote = result.quote
+            by_prices = self._by_prices.calibration(quote).log_odds(quoted_log_odds(quote))
+            log_odds = by_prices + logit_Q[tree.listed.board.quotes.index(quote)]
+            losses.append(-logsigmoid(log_odds if result.up else -log_odds))
+        return torch.stack(losses).mean() if losses else logit_Q.new_zeros(())
+
+    def _policy_loss(
+        self, tree: ActionTree, logprobs: Sequence[Tensor], forecaster: Forecaster, logit_Q: Tensor
+    ) -> tuple[Tensor, dict[str, float]]:
+        """Return the cross-entropy from the best policy, plus that of the imitated endings."""
+        listed, rules, training = tree.listed, self.settings.rules, self.settings.training
+        questions = map(forecaster.question_about, listed.board.quotes)
+        logits = dict(zip(questions, logit_Q.tolist(), strict=True))
+        values, choices, imitation = [], [], logprobs[0].new_zeros(())
+        for action, logprob_N, end in zip(
+            listed.actions, logprobs, tree.decided_after, strict=True
+        ):
+            worth = action.trade and forecaster.worth(
+                action.trade, listed.board, logits, rules, listed.bankroll
+            )
+            values.append(listed.scale * (worth or 0) + action.bonus)
+            choices.append(logprob_N[:end].sum())
+            weight = action.imitation * min(
+                1, training.ending_tokens / max(len(logprob_N) - end, 1)
+            )
+            imitation = imitation - weight * logprob_N[end:].sum()
+        choice_A, value_A = torch.stack(choices), imitation.new_tensor(values)
+        prior_A = imitation.new_tensor([action.prior for action in listed.actions])
+        best_A = (prior_A.log() + value_A / training.kl_weight).softmax(0)
+        cross_entropy = -best_A @ choice_A
+        shown = {
+            "expected_reward": (choice_A.softmax(0) @ value_A).item(),
+            "policy_kl": (cross_entropy - torch.special.entr(best_A).sum()).item(),
+        }
+        return cross_entropy + imitation, shown
+
+    def _encode(self, lists: Sequence[ActionList]) -> list[ActionTree]:
+        """Tokenise each prompt, its replies and its questions. The encoder counts misfits."""
+        chat, asker, trees = self.encoder.chat, self._by_prices, []
+        for listed in lists:
+            whole = [tuple(chat.encode_reply(action.reply)) for action in listed.actions]
+            ends = _tokens_to_tell_apart(whole)
+            replies = tuple(
+                reply if action.imitation else reply[:end]
+                for action, reply, end in zip(listed.actions, whole, ends, strict=True)
+            )
+            questions = tuple(
+                encode_question(asker.question_about(quote), asker.answers, chat.encode_text)
+                for quote in listed.board.quotes
+            )
+            if prompt := self.encoder.fit(listed.prompt, max(map(len, replies))):
+                trees.append(ActionTree(listed, prompt, replies, ends, questions))
+        return trees
 
 
-def _choices_and_mass(logprobs: Sequence[Tensor], tree: ReplyTree) -> tuple[Tensor, Tensor]:
-    """Return the log of the policy over the actions, and the log of the mass at each node."""
-    logprob_E = torch.cat(list(logprobs))[list(tree.edges.values())]
-    device = logprob_E.device
-    nodes = {node: number for number, node in enumerate(tree.children)}
-    node_E = torch.tensor([nodes[edge[:-1]] for edge in tree.edges], device=device)
-    is_child_NE = node_E == torch.arange(len(nodes), device=device)[:, None]
-    mass_N = logprob_E.where(is_child_NE, -torch.inf).logsumexp(-1)
-    policy_A = (logprob_E - mass_N[node_E]) @ tree.passes(list(tree.edges), device).float()
-    return policy_A, mass_N
+def _logits(logprobs: Sequence[Tensor]) -> Tensor:
+    """Return each question's log-odds, from the log-probabilities of its two answers."""
+    logprob_Q2 = torch.cat(list(logprobs)).view(-1, 2)
+    return logprob_Q2[:, 0] - logprob_Q2[:, 1]
 
 
-def _expectations(
-    policy_A: Tensor, prior_A: Tensor, reward_A: Tensor, tree: ReplyTree
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the expected reward, the KL from the prior, and a weight, under each fork.
-
-    The first is the whole tree. A later fork counts by the prior, however seldom the policy reaches
-    it, so a policy that waits for now goes on learning which trade would be best.
-    """
-    forks = [node for node, edges in tree.children.items() if len(edges) > 1]
-    is_paid_A = policy_A.new_tensor([branch.is_paid for branch in tree.branches]).bool()
-    within_FA = tree.passes([(), *forks[1:]], policy_A.device) & is_paid_A
-    within_FA = within_FA[within_FA.any(-1)]
-    policy_FA = _normalised(policy_A, within_FA)
-    prior_FA = _normalised(prior_A.log(), within_FA)
-    chance_FA = policy_FA.exp() * within_FA
-    weight_F = (within_FA * prior_A).sum(-1)
-    weight_F[0] = 1
-    return chance_FA @ reward_A, (chance_FA * (policy_FA - prior_FA)).sum(-1), weight_F
-
-
-def _node_weights(tree: ReplyTree, chance_A: Tensor) -> tuple[Tensor, Tensor]:
-    """Return how often each node is reached before the last choice, and imitated after it."""
-    passes_NA = tree.passes(list(tree.children), chance_A.device)
-    depth_N1 = chance_A.new_tensor([[len(node)] for node in tree.children])
-    decided_A = chance_A.new_tensor([branch.decided_after for branch in tree.branches])
-    imitation_A = chance_A.new_tensor([branch.imitation for branch in tree.branches])
-    is_choosing_NA = depth_N1 < decided_A
-    return (
-        (passes_NA & is_choosing_NA).float() @ chance_A,
-        (passes_NA & ~is_choosing_NA).float() @ imitation_A,
-    )
-
-
-def _normalised(logprob_A: Tensor, within_FA: Tensor) -> Tensor:
-    """Return log-probabilities that sum to one within each row, and 0 outside it."""
-    total_F1 = logprob_A.where(within_FA, -torch.inf).logsumexp(-1, keepdim=True)
-    return (logprob_A - total_F1).where(within_FA, 0)
+def _tokens_to_tell_apart(replies: Sequence[Tokens]) -> tuple[int, ...]:
+    """Count the tokens that tell each reply from its neighbours in order, and so from all."""
+    needed = dict.fromkeys(replies, 1)
+    for first, second in pairwise(sorted(needed)):
+        for reply in (first, second):
+            needed[reply] = max(needed[reply], shared_length(first, second) + 1)
+    return tuple(needed[reply] for reply in replies)

@@ -1,0 +1,184 @@
+"""Fitting a forecaster's few weights, and measuring it on held-out markets.
+
+One market appears in many prompts, with one result, so every fit weighs each market once. A weight
+leaves its default only if the Bayesian information criterion says so. Without that, the noise in a
+fit would pass for an edge at nearly every prompt.
+
+Axes: N rows, K weights.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean, median, mode
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import expit
+
+from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
+from babylon_rl.rewards.forecasts import (
+    Calibration,
+    Forecaster,
+    Terms,
+    UnseenForecast,
+    pool_features,
+    quoted_log_odds,
+)
+from babylon_rl.settings import TrainingSettings
+from babylon_rl.training.action_lists import Result
+
+Array = NDArray[np.float64]
+
+_RECENT_MARKETS = 300
+"""Older forecasts are those of a model that has since changed."""
+_LARGEST_WEIGHT = 4
+"""A few markets that all end as forecast would otherwise make the forecast certain."""
+_BINS = 5
+
+
+def fit_to_prices(results: Sequence[Result], settings: TrainingSettings) -> Forecaster:
+    """Return a forecaster that needs no model, given these results, oldest first."""
+    return Forecaster(
+        bets=_fit_quotes([result for result in results if result.quote.is_prediction]),
+        perps=_fit_quotes([result for result in results if not result.quote.is_prediction]),
+        terms=_fit_terms(results, settings.stake_shares),
+        stakes=tuple(settings.stake_shares),
+        risk_aversion=settings.risk_aversion,
+        min_edge=settings.min_edge,
+    )
+
+
+def with_evidence(forecaster: Forecaster, added: Sequence[UnseenForecast]) -> Forecaster:
+    """Return the forecaster with `b` fitted again, on its latest evidence and this."""
+    changes: dict[str, Any] = {"evidence": ()}
+    for name, is_prediction in (("bets", True), ("perps", False)):
+        rows = [it for it in (*forecaster.evidence, *added) if it.is_prediction == is_prediction]
+        recent = set(list(dict.fromkeys(row.cluster for row in rows))[-_RECENT_MARKETS:])
+        rows = [row for row in rows if row.cluster in recent]
+        changes[name] = _fit_logits(getattr(forecaster, name), rows)
+        changes["evidence"] += tuple(rows)
+    return forecaster.model_copy(update=changes)
+
+
+def measure(forecaster: Forecaster, rows: Sequence[UnseenForecast]) -> dict[str, Any]:
+    """Return the log loss of these forecasts beside the quote's, and how well calibrated they are.
+
+    `calibration` has, for each fifth of the range, the mean forecast and how often it came true.
+    """
+    weight_N, up_N = _weights(rows), np.array([row.up for row in rows], float)
+    kinds = (forecaster.bets if row.is_prediction else forecaster.perps for row in rows)
+    forecast_N = np.array(
+        [kind.log_odds(row.quoted, row.logit) for kind, row in zip(kinds, rows, strict=True)]
+    )
+    quoted_N, chance_N = np.array([row.quoted for row in rows]), expit(forecast_N)
+    bin_N = np.minimum(chance_N * _BINS, _BINS - 1).astype(int)
+    markets = weight_N.sum()
+    return {
+        "markets": round(markets),
+        "log_loss": _log_loss(forecast_N, up_N, weight_N) / markets,
+        "quote_log_loss": _log_loss(quoted_N, up_N, weight_N) / markets,
+        "calibration": [
+            {
+                "markets": float(within_N.sum()),
+                "forecast": float(np.average(chance_N, weights=within_N)),
+                "came_true": float(np.average(up_N, weights=within_N)),
+            }
+            for within_N in (weight_N * (bin_N == number) for number in np.unique(bin_N))
+        ],
+    }
+
+
+def _fit_quotes(results: Sequence[Result]) -> Calibration:
+    """Fit `a`, `c`, both or neither, whichever has the lowest information criterion."""
+    if not results:
+        return Calibration()
+    weight_N, up_N = _weights(results), np.array([result.up for result in results], float)
+    quoted_N = np.array([quoted_log_odds(result.quote) for result in results])
+
+    def fitted(names: Sequence[str]) -> tuple[float, Calibration]:
+        def loss(values: Sequence[float]) -> float:
+            weights = {"a": 1.0, "c": 0.0} | dict(zip(names, values, strict=True))
+            return _log_loss(weights["a"] * quoted_N + weights["c"], up_N, weight_N)
+
+        bounds = [(0 if name == "a" else -_LARGEST_WEIGHT, _LARGEST_WEIGHT) for name in names]
+        best = minimize(loss, [0.0] * len(names), bounds=bounds).x.tolist() if names else []
+        criterion = loss(best) + len(names) * _penalty(weight_N)
+        return criterion, Calibration(**dict(zip(names, best, strict=True)))
+
+    fits = (fitted(names) for count in range(3) for names in combinations("ac", count))
+    return min(fits, key=lambda fit: fit[0])[1]
+
+
+def _fit_logits(calibration: Calibration, rows: Sequence[UnseenForecast]) -> Calibration:
+    """Fit `b`, with `a` and `c` as they are, since the model is trained on top of those."""
+    b = 0.0
+    if rows:
+        weight_N, up_N = _weights(rows), np.array([row.up for row in rows], float)
+        base_N = np.array([calibration.log_odds(row.quoted) for row in rows])
+        logit_N = np.array([row.logit for row in rows])
+
+        def loss(weight: float) -> float:
+            return _log_loss(base_N + weight * logit_N, up_N, weight_N)
+
+        best = minimize_scalar(loss, bounds=(0, _LARGEST_WEIGHT))
+        b = float(best.x) if best.fun + _penalty(weight_N) < loss(0) else 0.0
+    return calibration.model_copy(update={"b": b})
+
+
+def _fit_terms(results: Sequence[Result], stakes: Sequence[float]) -> Terms:
+    """Find the rule that most bets were paid by, what their pools paid, and how perpetuals move."""
+    perps = [(it.quote, it.outcome) for it in results if isinstance(it.outcome, PerpOutcome)]
+    moves = [abs(moved.later_after(0) / moved.quote - 1) for _, moved in perps]
+    latest = {quote.market.upper(): moved for quote, moved in perps}
+    terms = Terms(
+        move=min(fmean(moves or [0]), 0.5),
+        curves={name: it.curve for name, it in latest.items() if it.curve and it.prices_return},
+    )
+    bets = [(it, it.outcome) for it in results if isinstance(it.outcome, SideOutcome)]
+    payout = mode([outcome.payout for _, outcome in bets] or [Payout.SHARE])
+    if payout is Payout.SHARE:
+        return terms
+    features, paid, products, winners = [], [], [], []
+    for result, outcome in bets:
+        if outcome.payout is payout and outcome.reserves and outcome.pool:
+            products.append(outcome.reserves.yes * outcome.reserves.no)
+            price = outcome.price if outcome.won else 1 - outcome.price
+            for stake in stakes:
+                shares = max(outcome.reserves.buy(result.up, stake * result.bankroll)[0], 1)
+                features.append(pool_features(price, shares))
+                paid.append(outcome.pool.plus(True, shares, 0).winnings(shares) / shares)
+                winners.append(result)
+    pool = _fit_mean(np.array(features), np.array(paid), _weights(winners))
+    liquidity = math.sqrt(median(products))
+    return terms.model_copy(update={"payout": payout, "liquidity": liquidity, "pool": pool})
+
+
+def _fit_mean(feature_NK: Array, target_N: Array, weight_N: Array) -> tuple[float, ...]:
+    """Fit the log of a mean by Poisson regression, whose fit is unbiased however skewed it is.
+
+    A unit ridge keeps the weights finite where the markets are few, or no pool has paid.
+    """
+
+    def loss(weight_K: Array) -> float:
+        log_N = feature_NK @ weight_K
+        return float(weight_N @ (np.exp(log_N) - target_N * log_N) + weight_K @ weight_K / 2)
+
+    return tuple(minimize(loss, np.zeros(feature_NK.shape[1])).x.tolist())
+
+
+def _weights(rows: Sequence[Result] | Sequence[UnseenForecast]) -> Array:
+    counts = Counter(row.cluster for row in rows)
+    return np.array([1 / counts[row.cluster] for row in rows])
+
+
+def _log_loss(log_odds_N: Array, up_N: Array, weight_N: Array) -> float:
+    return float(weight_N @ (np.logaddexp(0, log_odds_N) - up_N * log_odds_N))
+
+
+def _penalty(weight_N: Array) -> float:
+    """Return the log loss that one more weight must save. With few markets it is Akaike's, 1."""
+    return max(math.log(weight_N.sum()) / 2, 1)
