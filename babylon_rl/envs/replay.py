@@ -162,6 +162,18 @@ class ReplayEnv:
         curve = record.curve_at(call.time)
         return PerpOutcome(quote, later, curve, recorded, record.prices_return, is_reset_again)
 
+    def known_at(self, market: str, is_prediction: bool) -> datetime | None:
+        """Return when the result that pays a trade here was decided, if the tables tell."""
+        call, name = self.call, market.upper()
+        if not is_prediction:
+            start = call.time if call.time and name in self.history.prices else call.hour
+            return start and start + _HOUR
+        if record := self.history.markets.get(name):
+            return min(filter(None, (record.resolved_at, record.ends_at)), default=None)
+        results = self.history.window_outcomes.get((name, True), {})
+        hours = [hour for hour, yes in results.items() if yes is not None]
+        return min((hour + _HOUR for hour in hours if hour >= (call.hour or hour)), default=None)
+
     def cut_down(self) -> "ReplayEnv":
         """Return an environment that pays alike, and holds only the market rows that it needs."""
         markets = {

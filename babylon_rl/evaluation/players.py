@@ -1,18 +1,20 @@
 """Models as players. Those with one base model share one copy of it."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from babylon_rl.envs.joint import MovedQuotes, Play
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.replay import ReplayEpisode, in_scope_of_trades
 from babylon_rl.evaluation.runner import Episode, Player
+from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.scope import TEMPERATURE, takes_over
@@ -26,13 +28,16 @@ from babylon_rl.rewards.forecasts import (
     FORECASTER_FILE,
     Forecaster,
     Logits,
+    UnseenForecast,
     choose_reply,
     load_forecaster,
+    quoted_log_odds,
 )
 from babylon_rl.settings import BenchmarkSettings, GameRules, HardwareSettings
 from babylon_rl.settings.serve import Scope
 from babylon_rl.store.replies import reply_key
 from babylon_rl.store.versions import ModelVersion, served_name
+from babylon_rl.training.calibration import measure
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,24 @@ class ForecastPlayer:
         """Answer each episode's prompt in turn."""
         pairs = zip(episodes, self.ask(episodes), strict=True)
         return [said and self._choose(episode, json.loads(said.text)) for episode, said in pairs]
+
+    def measured(self, episodes: Sequence[Episode]) -> dict[str, Any] | None:
+        """Return its log loss and calibration on the prediction markets that are held out."""
+        rows = []
+        for episode, said in zip(episodes, self.ask(episodes), strict=True):
+            if said and isinstance(episode, ReplayEpisode):
+                rows += self._unseen_forecasts(episode, json.loads(said.text))
+        return measure(self.forecaster, rows) if rows else None
+
+    def _unseen_forecasts(self, episode: ReplayEpisode, logits: Logits) -> Iterator[UnseenForecast]:
+        env = episode.env
+        for quote in env.call.board.quotes:
+            name, logit = quote.market.upper(), logits.get(self.forecaster.question_about(quote), 0)
+            if not quote.is_prediction or name in episode.trained_on or not math.isfinite(logit):
+                continue
+            if outcome := env.outcome(Trade(name, Side.BUY_YES)):
+                cluster = f"{env.history.source}/{name}/{env.known_at(name, True)}"
+                yield UnseenForecast(cluster, True, quoted_log_odds(quote), logit, outcome.won)
 
     def _choose(self, episode: Episode, logits: Logits) -> Reply:
         choose = partial(choose_reply, self.forecaster, episode.prompt(), logits, self.rules)

@@ -174,9 +174,7 @@ class ReplayEpisode:
         if record:
             resolved_at = record.resolved_at or min(ends_at or hour_end, hour_end)
         else:
-            results = history.window_outcomes[name, True].items()
-            hours = [hour for hour, yes in results if hour >= self.hour and yes is not None]
-            resolved_at = min(hours, default=self.hour) + _HOUR
+            resolved_at = self.env.known_at(name, True) or hour_end
         return Market(cluster, self.time, ends_at, ends_at or resolved_at, resolved_at, question)
 
     def _at_the_quote(self, decision: Decision, trade: Trade) -> tuple[float, float]:

@@ -56,6 +56,18 @@ _RULES = (
     "action priority",
     FORMAT,
 )
+FOR_WRITING = (
+    "your creator",
+    "your recent posts",
+    "your recent activity",
+    "your relationships",
+    "your social network",
+    "pending comment replies",
+    "your group chats",
+    "play the game - mix it up",
+    *_RULES[1:],
+)
+"""The sections that say how to write a reply, and to whom. They tell nothing of any market."""
 _KNOWN = {*_TEXT, *_RULES, TICK, STATE, "actionability summary", "your open positions"}
 _SOUNDS_LIKE_TEXT = re.compile(r"\b(posts|chats?|messages|comments|news|events)\b")
 

@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 
 from babylon_rl.game.board import board_lines
 from babylon_rl.game.chat import Prompt
-from babylon_rl.game.sections import Kind, PromptSection, split_sections
+from babylon_rl.game.sections import TICK, Kind, PromptSection, split_sections
 
 SHORT_PROMPT_CHARACTERS = 6000
 """A prompt of up to this length is left alone if it fits."""
@@ -66,6 +66,8 @@ class PromptView:
     """All news goes with these, whether or not the logs had it."""
     max_characters: int | None = None
     """Prompts are shortened to this. Sections never seen before are kept, and do not count."""
+    omitted: tuple[str, ...] = ()
+    """The sections that go whole, since a version that plays by forecasts has no use for them."""
 
     def covers(self, prompt: Prompt) -> bool:
         """Return whether the prompt is long, and in the layout that the view was made for."""
@@ -73,6 +75,8 @@ class PromptView:
         if prompt_characters(prompt) <= min(limit, SHORT_PROMPT_CHARACTERS):
             return False
         names = {section.name for section in split_sections(prompt.user)}
+        if TICK in names and TICK in self.layout:  # The game drops sections from a long prompt.
+            return True
         return 2 * len(names.intersection(self.layout)) > len(self.layout)
 
     def apply(self, prompt: Prompt) -> Prompt:
@@ -86,6 +90,8 @@ class PromptView:
         drafts = [_Draft(section) for section in split_sections(prompt.user)]
         for draft in drafts:
             draft.leave_out(self.left_out.get(draft.name, ()))
+            while draft.name in self.omitted and draft.removable:
+                draft.remove_last_line()
         is_shortened = False
         if self.max_characters is not None:
             first = [draft for draft in drafts if draft.name in self.shorten_first]
@@ -105,6 +111,8 @@ class PromptView:
         changes = []
         if lines := sum(map(len, self.left_out.values())):
             changes.append(f"without {lines:,} lines that never change")
+        if self.omitted:
+            changes.append("without the sections that are only for writing")
         if self.max_characters is not None:
             changes.append(f"shortened to {self.max_characters:,} characters")
         return (

@@ -84,7 +84,8 @@ async def run_experiment(
         folder = _experiment_folder(settings, batch_id)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            jobs, seen = {}, set[str]()
+            async with store.read() as db:
+                jobs, seen = {}, (await seen_in_batches(db, [batch_id])).clusters
             for name, variant in variants.items():
                 data = await load_training_data(store, variant, batch_id)
                 jobs[name] = Job(**vars(data), settings=variant.for_job())

@@ -6,8 +6,9 @@ from datetime import datetime
 
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
-from babylon_rl.store.training_pool import has_logs_to_replay, settled_hours
-from babylon_rl.store.versions import ModelVersion
+from babylon_rl.store.training_pool import has_logs_to_replay, newest_start, settled_hours
+from babylon_rl.store.unseen import unseen_amounts
+from babylon_rl.store.versions import ModelVersion, list_versions
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,27 @@ async def choose_evidence(
 async def held_out_from(store: Store, settings: Settings) -> datetime | None:
     """Return the first hour that is kept from training for replay, if any is.
 
-    The newest hours with settled trades are held out, and are freed as newer ones settle.
+    Logs that all came before the first version give it their newest hours to be judged on. Once
+    logs have gone on after a version, each is judged on those that follow it, and none is held out.
     """
     if (await choose_evidence(store, settings)).kind != "replay":
         return None
     async with store.read() as db:
-        hours = await settled_hours(db)
+        hours, newest = await settled_hours(db), await newest_start(db)
+    if await list_versions(store, archetype=settings.training.archetype, up_to=newest, last=1):
+        return None
     benchmark = settings.benchmark
     count = min(benchmark.holdout_hours, int(benchmark.holdout_share * len(hours)))
     return hours[count - 1] if count else None
+
+
+async def cut_after(store: Store, settings: Settings, last_hour: datetime) -> datetime | None:
+    """Return when the logs begin that would judge a version trained up to this hour, if any have.
+
+    No agent that decided then could have known a later result, so training is shown none.
+    """
+    if (await choose_evidence(store, settings)).kind != "replay":
+        return None
+    async with store.read() as db:
+        hours = await unseen_amounts(db, last_hour, None)
+    return min((hour for hour in hours if hour > last_hour), default=None)

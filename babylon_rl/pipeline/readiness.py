@@ -11,14 +11,14 @@ from babylon_rl.game.causes import describe
 from babylon_rl.ingestion.markets.changes import first_time_needed
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.holdout import held_out_from
-from babylon_rl.settings import Settings
+from babylon_rl.settings import Settings, TrainingSettings
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import live_version
 from babylon_rl.store.market_pruning import markets_pruned_before
 from babylon_rl.store.pool_sampling import PoolGroup, PoolSampler
 from babylon_rl.store.scores import DropReason
-from babylon_rl.store.states import DISTRUSTED
+from babylon_rl.store.states import DISTRUSTED, VersionState
 from babylon_rl.store.training_pool import (
     Signal,
     TrainingPool,
@@ -27,7 +27,7 @@ from babylon_rl.store.training_pool import (
     newest_decisions,
     past_batches,
 )
-from babylon_rl.store.versions import Verdict, list_versions
+from babylon_rl.store.versions import ModelVersion, Verdict, list_versions
 from babylon_rl.training.objectives import ObjectiveName, choose_objective
 
 _RECENT_VERSIONS = 24
@@ -71,7 +71,7 @@ class Strategy(StrEnum):
     """How the model that training starts from was chosen."""
 
     FORCE_FIRST = "force_first"
-    """No version has passed yet, so it starts from the base model, with whatever is scored."""
+    """No version has passed or can be continued, so the base model gets whatever is scored."""
     BASE = "base"
     CONTINUE = "continue"
 
@@ -221,31 +221,44 @@ async def _affordable(store: Store, settings: Settings) -> float:
 
 
 async def _starting_point(store: Store, settings: Settings, scored: int) -> StartingPoint:
-    training = settings.training
-    threshold = settings.readiness.continue_from
+    """Carry on from the newest sound version, which has learnt all that those before it did."""
+    training, threshold = settings.training, settings.readiness.continue_from
     live = await live_version(store, training.archetype)
-    promoted = partial(list_versions, store, archetype=training.archetype, verdict=Verdict.PROMOTED)
-    passed = await promoted(names=[live] if live else []) + await promoted(last=_RECENT_VERSIONS)
+    own = partial(list_versions, store, archetype=training.archetype)
+    passed = await own(names=[live] if live else [], verdict=Verdict.PROMOTED)
+    passed += await own(last=_RECENT_VERSIONS, verdict=Verdict.PROMOTED)
+    recent = await own(last=_RECENT_VERSIONS)
+    sound = [model for model in (*passed, *recent) if _can_continue(model, training)]
+    if any(model.version == live for model in sound):  # An operator may have gone back to it.
+        sound = [model for model in sound if model.state is not VersionState.RETIRED]
+    has_enough = scored >= threshold or training.mode == "online"
+    if sound and has_enough:
+        parent = max(sound, key=lambda model: model.batch_id).version
+        reason = f"{parent} is the newest version that has shown no fault."
+        return StartingPoint(Strategy.CONTINUE, parent, reason)
     if not passed:
         return StartingPoint(Strategy.FORCE_FIRST, None, "No model has passed the gate yet.")
-    if scored < threshold and training.mode != "online":
-        reason = f"{scored} trajectories are scored, and readiness.continue_from is {threshold}."
-        return StartingPoint(Strategy.BASE, None, reason)
-    shape = ("base_model", "lora_rank", "lora_alpha")
-    suitable = [
-        model.version
-        for model in passed
-        if model.state not in DISTRUSTED
-        and model.has_adapter
-        and all(model.settings["training"][name] == getattr(training, name) for name in shape)
-    ]
-    if not suitable:
+    reason = f"{scored} trajectories are scored, and readiness.continue_from is {threshold}."
+    if has_enough:
         reason = (
             "Each model that passed was rolled back, is tainted or gone, "
             "or has another base or shape."
         )
-        return StartingPoint(Strategy.BASE, None, reason)
-    # Each beat the one before it, so the newest is the best, unless an operator chose otherwise.
-    parent = live if live in suitable else suitable[-1]
-    reason = f"{parent} passed the gate and was not rolled back."
-    return StartingPoint(Strategy.CONTINUE, parent, reason)
+    return StartingPoint(Strategy.BASE, None, reason)
+
+
+def _can_continue(model: ModelVersion, training: TrainingSettings) -> bool:
+    """Tell whether a version has come through a trial with no fault, and suits these settings.
+
+    One that plays by forecasts has none for finding no edge yet, or only the live model's.
+    """
+    trial, shape = model.benchmark, ("base_model", "lora_rank", "lora_alpha")
+    if not (trial and model.has_adapter) or model.state in DISTRUSTED:
+        return False
+    if any(model.settings["training"][name] != getattr(training, name) for name in shape):
+        return False
+    if model.verdict is not Verdict.REJECTED:
+        return True
+    candidate = trial["summary"]["candidate"]
+    is_idle = not (candidate.get("trades") and trial["gain"]["mean"])
+    return is_idle and model.scope == "trades" and "calibration" in model.metrics

@@ -1,8 +1,10 @@
 """A saved batch, turned into what its objective learns from."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from itertools import groupby
 
 from babylon_rl.envs.bundles import RecordedPrompt, ReplayBundle, bundle
@@ -11,16 +13,21 @@ from babylon_rl.envs.replay import same_markets
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.batch import load_batch
+from babylon_rl.pipeline.holdout import cut_after
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
-from babylon_rl.store.batches import BatchMember, get_batch, read_members, replace_decisions
+from babylon_rl.store.batches import BatchMember, get_batch, read_members
 from babylon_rl.store.database import Store
-from babylon_rl.store.unseen import seen_in_training
+from babylon_rl.store.unseen import SeenInTraining, save_seen, seen_in_batches
+from babylon_rl.store.versions import ancestry
 from babylon_rl.training.action_lists import ActionList, ActionLister
 from babylon_rl.training.dataset import TrainingData
 from babylon_rl.training.objectives import ObjectiveName, choose_objective
 from babylon_rl.training.samples import LoggedReply
 from babylon_rl.training.validation import limit_repeats, split_by_market
+
+_REVISITED = 32
+"""The most trajectories of the parent's that are read again. Each shows many markets."""
 
 
 async def load_training_data(store: Store, settings: Settings, batch_id: int) -> TrainingData:
@@ -34,13 +41,24 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     prompts = await _logged_prompts(store, settings, members)
     if objective is ObjectiveName.IMITATION:
         return _demonstrations(prompts)
-    readable = [prompt for prompt in prompts if _shows_its_markets(prompt)]
+    seen, earlier = await _inheritance(store, batch_id)
+    revisited = await _logged_prompts(store, settings, earlier)
+    readable = [prompt for prompt in (*revisited, *prompts) if _shows_its_markets(prompt)]
     lister = _lister(readable, settings)
     lists = [
         lister.list_actions(prompt)._replace(number=number)
         for number, prompt in enumerate(readable)
     ]
-    await _record_markets(store, batch_id, members, lists)
+    last_hour = max(filter(None, (seen.last_hour, *(it.hour for it in members))), default=None)
+    lists = _known_by(last_hour and await cut_after(store, settings, last_hour), lists, readable)
+    shown = {market for listed in lists for market in listed.markets}
+    names = {name for cluster in seen.clusters for name in same_markets(cluster)}
+    known = {market for market in shown if same_markets(market) & names}
+    old = {member.key for member in earlier}
+    lists = [listed for listed in lists if listed.origin not in old or listed.markets - known]
+    # A judge, or a user's own reward, may have seen how a trajectory's trades ended.
+    shown |= {it.market for row in members if row.opinions for it in row.decisions if it.market}
+    await save_seen(store, batch_id, SeenInTraining(clusters=shown, last_hour=last_hour))
     causes = (
         prompt.env.call.board.unpriced for prompt in prompts if not _shows_its_markets(prompt)
     )
@@ -56,18 +74,36 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
         data.validation_replays = _replays(held_out, readable, lister)
     else:
         data.action_lists, data.validation = paid, held_out
-        data.known_markets = await _known_to_parent(store, batch_id, lists)
+        data.known_markets = sorted(known)
     return data
 
 
-async def _known_to_parent(store: Store, batch_id: int, lists: Sequence[ActionList]) -> list[str]:
-    """Return the markets of these lists whose results the batch's parent has been shown."""
+async def _inheritance(store: Store, batch_id: int) -> tuple[SeenInTraining, list[BatchMember]]:
+    """Return what the batch's parent has seen, and a sample of its last hour to look at again.
+
+    That hour's perpetuals, and the markets that ended just after it, had no result then.
+    """
     parent = (await get_batch(store, batch_id)).parent
     async with store.read() as db:
-        seen = await seen_in_training(db, [parent] if parent else [])
-    names = {name for cluster in seen.clusters for name in same_markets(cluster)}
-    markets = {market for listed in lists for market in listed.markets}
-    return sorted(market for market in markets if same_markets(market) & names)
+        batch_ids = await ancestry(db, parent)
+        seen = await seen_in_batches(db, batch_ids)
+        members = await read_members(db, batch_ids[0]) if parent else []
+    last = [member for member in members if member.hour == seen.last_hour]
+    return seen, last[:: math.ceil(len(last) / _REVISITED) or 1]
+
+
+def _known_by(
+    cut: datetime | None, lists: list[ActionList], prompts: Sequence[RecordedPrompt]
+) -> list[ActionList]:
+    """Hide each market with a result that came after the cut, unless that would leave none."""
+    late = set()
+    for listed, prompt in zip(lists, prompts, strict=True):
+        for result in listed.results:
+            known_at = prompt.env.known_at(result.quote.market, result.quote.is_prediction)
+            if cut and known_at and known_at > cut:
+                late.add(result.cluster)
+    early = [listed.without(late) for listed in lists]
+    return early if any(listed.markets for listed in early) else lists
 
 
 def _replays(
@@ -123,19 +159,3 @@ def _lister(prompts: Sequence[RecordedPrompt], settings: Settings) -> ActionList
     if training.archetype != DEFAULT_ARCHETYPE:
         archetype = load_archetype(training.archetype, rewards.archetypes_file)
     return ActionLister(prompts, training, rewards, archetype)
-
-
-async def _record_markets(
-    store: Store, batch_id: int, members: Sequence[BatchMember], lists: Sequence[ActionList]
-) -> None:
-    """Note every market whose result training sees, so that the gate never judges by one."""
-    seen: dict[str, set[str]] = {}
-    for listed in lists:
-        seen.setdefault(listed.origin, set()).update(listed.markets)
-    changes = {}
-    for member in members:
-        if markets := seen.get(member.key):
-            first, *rest = member.decisions
-            noted = first.model_copy(update={"listed_markets": sorted(markets)})
-            changes[member.key] = [noted, *rest]
-    await replace_decisions(store, batch_id, changes)

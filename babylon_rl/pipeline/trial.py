@@ -9,7 +9,7 @@ from typing import Any
 from babylon_rl.errors import ModelError, RegistryError
 from babylon_rl.evaluation.causes import unreadable_layout
 from babylon_rl.evaluation.gate import decide, promise
-from babylon_rl.evaluation.players import Model, open_model_pool
+from babylon_rl.evaluation.players import ForecastPlayer, Model, open_model_pool
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.evaluation.reward_gains import RewardFunction
 from babylon_rl.evaluation.runner import EvalSet
@@ -39,7 +39,7 @@ from babylon_rl.store.shadows import start_shadow
 from babylon_rl.store.states import VersionState
 from babylon_rl.store.versions import ModelVersion, Verdict, get_version, list_versions
 
-_KEPT_WITH_THE_VERSION = {"evidence", "unit", "summary", "gain", "warnings"}
+_KEPT_WITH_THE_VERSION = {"evidence", "unit", "summary", "gain", "warnings", "forecasts"}
 _REPLIES_KEPT_FOR = timedelta(days=30)
 _WORTH_ANOTHER_RUN = 0.1
 """An open trial goes on once its logs have grown by this share."""
@@ -218,7 +218,11 @@ async def _play(
             served = {name: model.as_served(players[name]) for name, model in models.items()}
             trial = Trial(evidence, served, state, _archetype_reward(tried[0], settings))
             trial.play(settings.gate, timed)
-            return build_result(trial.run, "candidate", "incumbent")
+            result = build_result(trial.run, "candidate", "incumbent")
+            if evidence.is_replay and isinstance(player := players["candidate"], ForecastPlayer):
+                played = [case() for case in evidence.cases[: trial.run.played]]
+                result.forecasts = player.measured(played)
+            return result
 
     result = await in_thread(run)
     result.trial = state

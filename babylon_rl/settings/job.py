@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from babylon_rl.settings.data import RewardSettings
 from babylon_rl.settings.fields import ENV_PREFIX, Secret, secret_text
 from babylon_rl.settings.rules import GameRules
+from babylon_rl.settings.serve import Scope
 from babylon_rl.settings.training import (
     CheckpointSettings,
     HardwareSettings,
@@ -39,6 +40,7 @@ class JobSettings(BaseModel):
     checkpoints: CheckpointSettings
     vllm: VllmSettings
     wandb: WandbSettings
+    new_scope: Scope
     vllm_api_key: Secret = Field(default=None, exclude=True)
     bridge_token: Secret = Field(default=None, exclude=True)
 

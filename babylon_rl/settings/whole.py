@@ -20,7 +20,7 @@ from babylon_rl.settings.gate import BenchmarkSettings, GateSettings
 from babylon_rl.settings.job import JobSettings
 from babylon_rl.settings.operations import AlertSettings, RetentionSettings
 from babylon_rl.settings.rules import GameRules
-from babylon_rl.settings.serve import ServeSettings
+from babylon_rl.settings.serve import Scope, ServeSettings
 from babylon_rl.settings.training import (
     CheckpointSettings,
     HardwareSettings,
@@ -131,6 +131,11 @@ class Settings(BaseSettings):
     def secret_variables(self) -> dict[str, str]:
         """Return the secrets as environment variables. One that is not set is empty."""
         return {ENV_PREFIX + name.upper(): secret_text(getattr(self, name)) for name in SECRETS}
+
+    @property
+    def new_scope(self) -> Scope:
+        """Return the scope that a version trained now is given."""
+        return self.serve.new_scope
 
     def for_job(self) -> JobSettings:
         """Return the sections that a training job needs."""

@@ -1,14 +1,14 @@
 """Batches: the trajectories chosen for one training, with their scores as they were then."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import bindparam, delete, func, insert, literal, select, update
+from sqlalchemy import delete, func, insert, literal, select
 
 from babylon_rl.store.database import Connection, Store, pages
 from babylon_rl.store.hour_totals import SCORED
-from babylon_rl.store.scores import DecisionScore, Opinions, dump_decisions
+from babylon_rl.store.scores import DecisionScore, Opinions
 from babylon_rl.store.tables import batch_members, batches, scores, trajectories, versions
 from babylon_rl.store.training_pool import Signal, has_signal
 
@@ -114,16 +114,3 @@ async def read_members(db: Connection, batch_id: int) -> list[BatchMember]:
         .order_by(trajectories.c.hour, trajectories.c.start_time, batch_members.c.key)
     )
     return [BatchMember(**row._asdict()) for row in await db.execute(query)]
-
-
-async def replace_decisions(
-    store: Store, batch_id: int, decisions: Mapping[str, list[DecisionScore]]
-) -> None:
-    """Replace the decisions of some of a batch's members, which are given by key."""
-    changes = [{"member": key, "decisions": dump_decisions(new)} for key, new in decisions.items()]
-    statement = update(batch_members).where(
-        batch_members.c.batch_id == batch_id, batch_members.c.key == bindparam("member")
-    )
-    if changes:
-        async with store.write() as db:
-            await db.execute(statement, changes)

@@ -4,7 +4,7 @@ Every field that was added after the first release has a default, so older resul
 """
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -215,5 +215,7 @@ class EvalResult(BaseModel):
     by_market_type: dict[str, dict[str, TradeTotals]] = {}
     by_price_band: dict[str, dict[str, TradeTotals]] = {}
     examples: list[Example] = []
+    forecasts: dict[str, Any] | None = None
+    """The log loss and the calibration of a candidate that plays by forecasts."""
     trial: TrialState | None = None
     ruling: GateRuling | None = None

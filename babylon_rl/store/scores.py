@@ -74,7 +74,7 @@ class DecisionScore(BaseModel):
     """The name of the action that the reply asks for, or `unreadable`."""
     prompt_chars: int | None = Field(None, exclude_if=_is_none)
     listed_markets: list[str] | None = Field(None, exclude_if=_is_none)
-    """On a batch member's first decision, every cluster whose result training was shown."""
+    """In a batch of an earlier release, every cluster whose result training was shown."""
 
 
 class Opinions(BaseModel):

@@ -62,9 +62,16 @@ async def note_seen(store: Store) -> None:
     async with store.read() as db:
         batch_ids = (await db.scalars(trained)).all()
     for batch_id in batch_ids:
-        async with store.write() as db:
-            seen = (await _seen_in(db, batch_id)).model_dump(mode="json")
-            await db.execute(update(batches).where(batches.c.id == batch_id).values(seen=seen))
+        async with store.read() as db:
+            seen = await _seen_in(db, batch_id)
+        await save_seen(store, batch_id, seen)
+
+
+async def save_seen(store: Store, batch_id: int, seen: SeenInTraining) -> None:
+    """Store what a batch's training is shown. That stands, whichever members later leave it."""
+    chosen = update(batches).where(batches.c.id == batch_id)
+    async with store.write() as db:
+        await db.execute(chosen.values(seen=seen.model_dump(mode="json")))
 
 
 async def _seen_in(db: Connection, batch_id: int) -> SeenInTraining:

@@ -56,6 +56,7 @@ class TrialSummary(TypedDict, total=False):
     """The fields of each player's `PlayerSummary`."""
     gain: dict[str, Any]
     """The fields of the `Interval` of its gain over the incumbent."""
+    forecasts: dict[str, Any] | None
     warnings: list[str]
     judge_only: bool
     has_backlog: bool

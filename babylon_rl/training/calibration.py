@@ -8,17 +8,20 @@ Axes: N rows, K weights.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean, median, mode
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit
 
+from babylon_rl.errors import ModelError
 from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
 from babylon_rl.rewards.forecasts import (
     Calibration,
@@ -38,6 +41,10 @@ _RECENT_MARKETS = 300
 _LARGEST_WEIGHT = 4
 """A few markets that all end as forecast would otherwise make the forecast certain."""
 _BINS = 5
+_RESULTS_FILE = "results.json"
+_RESULTS = TypeAdapter(list[Result])
+_MARKETS_KEPT, _RESULTS_KEPT = 2000, 4
+"""The game resolves that many markets in about five days."""
 
 
 def fit_to_prices(results: Sequence[Result], settings: TrainingSettings) -> Forecaster:
@@ -50,6 +57,29 @@ def fit_to_prices(results: Sequence[Result], settings: TrainingSettings) -> Fore
         risk_aversion=settings.risk_aversion,
         min_edge=settings.min_edge,
     )
+
+
+def save_results(results: Sequence[Result], adapter: Path) -> None:
+    """Leave a few results of each of the newest markets with an adapter, for its children's fits.
+
+    An hour's markets are far too few to fit anything by.
+    """
+    by_market = defaultdict[tuple[str, str], list[Result]](list)
+    for result in results:
+        by_market[result.cluster, result.quote.market].append(result)
+    newest = list(by_market.values())[-_MARKETS_KEPT:]
+    kept = [row for rows in newest for row in rows[:: math.ceil(len(rows) / _RESULTS_KEPT)]]
+    (adapter / _RESULTS_FILE).write_bytes(_RESULTS.dump_json(kept))
+
+
+def load_results(adapter: Path | None) -> list[Result]:
+    """Return the results that an adapter and its ancestors were fitted on, oldest first."""
+    if adapter is None or not (path := adapter / _RESULTS_FILE).exists():
+        return []
+    try:
+        return _RESULTS.validate_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} holds no results. Restore the file, or delete it.") from error
 
 
 def with_evidence(forecaster: Forecaster, added: Sequence[UnseenForecast]) -> Forecaster:

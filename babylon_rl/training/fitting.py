@@ -19,7 +19,11 @@ _STEP_CHARACTERS = 16
 
 
 def choose_view(
-    exchanges: Iterable[tuple[Prompt, str]], chat: ChatFormat, max_tokens: int, parent: PromptView
+    exchanges: Iterable[tuple[Prompt, str]],
+    chat: ChatFormat,
+    max_tokens: int,
+    parent: PromptView,
+    omitted: tuple[str, ...] = (),
 ) -> PromptView:
     """Work out the prompt view under which these prompts and replies fit `max_tokens`.
 
@@ -34,9 +38,9 @@ def choose_view(
     }
     if not long:
         return PromptView() if any(map(parent.covers, rooms)) else parent
-    view = infer_view(long, parent)
+    view = replace(infer_view(long, parent), omitted=omitted)
     view = replace(view, max_characters=_max_characters(view, long, chat))
-    return view if view.left_out or view.max_characters is not None else PromptView()
+    return view if view.left_out or omitted or view.max_characters is not None else PromptView()
 
 
 def _rooms(

@@ -81,10 +81,12 @@ class SampleEncoder:
         chat: ChatFormat,
         max_tokens: int,
         parent: Path | None,
+        omitted: tuple[str, ...] = (),
     ) -> "SampleEncoder":
         """Return an encoder with the view that suits these trajectories and the parent adapter."""
         exchanges = ((call.prompt, call.reply) for logged in trajectories for call in logged)
-        return cls(chat, max_tokens, choose_view(exchanges, chat, max_tokens, load_view(parent)))
+        view = choose_view(exchanges, chat, max_tokens, load_view(parent), omitted)
+        return cls(chat, max_tokens, view)
 
     def samples(self, trajectory: LoggedTrajectory) -> list[Sample]:
         """Tokenise a trajectory's replies, which share its weight between them."""

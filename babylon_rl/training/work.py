@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
+from babylon_rl.game.sections import FOR_WRITING
 from babylon_rl.settings import JobSettings
 from babylon_rl.training.action_lists import ActionList
 from babylon_rl.training.learner import Learner
@@ -49,7 +50,10 @@ class Work:
         replies += (LoggedReply(env.prompt, "", 0) for env in recorded)
         max_tokens = settings.training.max_sample_tokens
         reserved = settings.online.max_reply_tokens if self.recorded else 0
-        fitted = SampleEncoder.for_logs([replies], learner.chat, max_tokens - reserved, self.parent)
+        omitted = FOR_WRITING if listed and settings.new_scope == "trades" else ()
+        fitted = SampleEncoder.for_logs(
+            [replies], learner.chat, max_tokens - reserved, self.parent, omitted
+        )
         return SampleEncoder(learner.chat, max_tokens, fitted.view)
 
     def sampled_prompts(self, encoder: SampleEncoder, reply_tokens: int) -> list[SampledPrompt]:

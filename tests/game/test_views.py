@@ -6,6 +6,7 @@ import pytest
 from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.layout import section
+from babylon_rl.game.sections import FOR_WRITING, TICK
 from babylon_rl.game.view_inference import infer_view
 from babylon_rl.game.views import PromptView, prompt_characters
 from tests.long_prompts import RULES, long_prompt
@@ -22,6 +23,15 @@ def shortened(prompt, characters, view=VIEW):
 def test_only_the_sections_that_never_change_are_left_out():
     before_the_rules = FRESH.user.partition("# Decision Rules")[0]
     assert VIEW.show(FRESH) == (replace(FRESH, user=before_the_rules), False)
+
+
+def test_a_version_that_forecasts_is_shown_the_news_and_nothing_that_is_for_writing():
+    prompt = long_prompt(77, rules=[*RULES, "- A rule of today's."])
+    shown = replace(VIEW, omitted=FOR_WRITING).apply(prompt).user
+    assert read_board(shown) == read_board(prompt.user)
+    assert "Acme's chief has resigned" in shown
+    assert "Deal 3 looks close" in shown
+    assert not any(text in shown for text in ("today's", "Your Recent Posts", "Output Format"))
 
 
 def test_news_that_stood_still_in_the_logs_is_kept():
@@ -113,6 +123,11 @@ def test_a_section_never_seen_before_is_kept_and_costs_the_others_nothing():
 )
 def test_short_prompts_and_other_layouts_are_left_alone(prompt):
     assert shortened(prompt, 5000) == prompt
+
+
+def test_a_decision_that_has_lost_most_of_its_sections_is_still_covered():
+    view = replace(VIEW, layout=(*VIEW.layout, TICK))
+    assert view.covers(Prompt("", section("Current Execution Context", RULES + RULES)))
 
 
 def test_a_flood_of_lines_cannot_stall_the_gateway():

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from babylon_rl import ingest
+from babylon_rl.envs.replay import perpetuals_of
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import write_reply
@@ -15,7 +16,6 @@ from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
-from babylon_rl.store.batches import read_members
 from babylon_rl.store.versions import get_version
 from tests.versions import add_placeholder
 
@@ -46,17 +46,16 @@ async def test_the_gate_pays_no_market_and_no_price_move_that_training_saw(store
     batch_id = await save_batch(store, await plan_training(store, settings))
     data = await load_training_data(store, settings, batch_id)
     shown = set().union(*(listed.markets for listed in [*data.action_lists, *data.validation]))
-    async with store.read() as db:
-        last_hour = (await read_members(db, batch_id))[-1].hour
     model = await get_version(store, await add_placeholder(store, batch_id=batch_id))
 
     steps = list(settled_probes(await gather_evidence(store, settings, [model], seed="")))
     bets = {step.cluster for _, step in steps if step.decision.trade.side.is_prediction}
     assert bets
     assert bets.isdisjoint(shown)
-    # A perpetual of training's last hour was paid by the prices of the hour after it.
+    # A perpetual is paid by the prices of the hour after it too.
     hours = {episode.hour for episode, step in steps if not step.decision.trade.side.is_prediction}
-    assert min(hours) > last_hour + timedelta(hours=1)
+    learnt = max(market for market in shown if "perpetuals" in market)
+    assert learnt.partition("/")[2] <= perpetuals_of(min(hours) - timedelta(hours=2))
 
 
 @pytest.mark.parametrize(("skipped", "warnings"), [(1, 0), (25, 1)])

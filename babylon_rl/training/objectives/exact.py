@@ -30,7 +30,13 @@ from babylon_rl.rewards.forecasts import (
 )
 from babylon_rl.settings import TrainingSettings
 from babylon_rl.training.action_lists import ActionList
-from babylon_rl.training.calibration import fit_to_prices, measure, with_evidence
+from babylon_rl.training.calibration import (
+    fit_to_prices,
+    load_results,
+    measure,
+    save_results,
+    with_evidence,
+)
 from babylon_rl.training.objectives.base import Metrics, Objective
 from babylon_rl.training.packing import distinct_tokens, in_order
 from babylon_rl.training.samples import Sample
@@ -88,8 +94,9 @@ class Exact(Objective[ActionTree]):
     """Learns to forecast each market, and to write the action that is best by those forecasts."""
 
     def __post_init__(self) -> None:
-        results = [result for listed in self.work.action_lists for result in listed.results]
-        self._by_prices = fit_to_prices(results, self.settings.training)
+        self._results = load_results(self.work.parent)
+        self._results += (result for listed in self.work.action_lists for result in listed.results)
+        self._by_prices = fit_to_prices(self._results, self.settings.training)
         parent = load_forecaster(self.work.parent)
         self.state["evidence"] = parent.evidence if parent else ()
         self.state["trained_on"] = sorted(self.work.known_markets)
@@ -147,6 +154,8 @@ class Exact(Objective[ActionTree]):
         forecaster = with_evidence(before, held_out)
         if self.gradient.ranks.leads:
             forecaster.save(adapter)
+            newest = (result for listed in self.work.validation for result in listed.results)
+            save_results([*self._results, *newest], adapter)
         return {
             "calibration": forecaster.model_dump(include={"bets", "perps"}),
             "held_out_forecasts": measure(before, held_out) if held_out else None,

@@ -1,0 +1,210 @@
+"""Do agents end with more money because of us, and is nothing else about them changed?
+
+A hundred scripted agents play the simulator in a closed loop. Every call goes through the real
+gateway, whose upstream gives the scripted reply. Between stretches of play the flow `train` reads
+the logs, and trains, judges, deploys and watches by itself, under the gate's default settings.
+The same world is then played without us.
+
+No text tells of a result in either world, so a version needs no model at play, and the one that
+is trained is tiny. The product's clock is the simulator's, and it trains in this process.
+"""
+
+import argparse
+import asyncio
+import json
+import math
+import os
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import chdir, contextmanager
+from datetime import datetime
+from pathlib import Path
+from statistics import stdev
+
+import httpx
+from fastapi import FastAPI
+from rig import own_services_only, services
+
+from babylon_rl import load_settings, open_store
+from babylon_rl.game.replies import read_reply
+from babylon_rl.gateway.app import gateway_app
+from babylon_rl.operations.server import prefect_server
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import Game, play
+from babylon_rl.store.deployments import deployment_history
+from babylon_rl.store.versions import list_versions
+from babylon_rl.training import launch, worker
+from tests import tiny
+
+AS_BUSY_AS_THE_GAME = {"agents": 100, "open_markets": 20, "market_minutes": (15, 135)}
+WORLDS = {
+    "economy": lambda **size: LiveOptions(perp_share=0.3, **size),
+    "no-edge": lambda **size: LiveOptions.headlines(idle_share=1, **size),
+}
+CHEAP_TRAINING = {
+    "training.max_passes": 1,
+    "training.prompts_per_step": 16,
+    "readiness.max_trajectories": 60,
+    "readiness.continue_from": 0,
+    "benchmark.max_reply_tokens": 8,
+}
+GATEWAY_SECONDS = 0.7
+"""Long enough for the gateway to save its calls, or to read a deploy."""
+
+
+class Clock(type):
+    """Stands in for the class `datetime` in the product's modules, and tells the game's time."""
+
+    __call__ = staticmethod(datetime)
+
+    def __instancecheck__(cls, value):
+        return isinstance(value, datetime)
+
+    def __getattr__(cls, name):
+        return getattr(datetime, name)
+
+
+def set_clock(game):
+    clock = Clock("datetime", (), {"now": lambda zone: game.exchange.now.astimezone(zone)})
+    for name, module in list(sys.modules.items()):
+        if name.startswith("babylon_rl.") and "datetime" in vars(module):
+            module.datetime = clock
+
+
+class Agents:
+    """Asks the gateway for each reply, and is the upstream that the gateway asks."""
+
+    def __init__(self, rules):
+        self.rules, self.turn, self.client = rules, None, None
+        self.answered_by, self.counts = {}, Counter()
+        self.upstream = FastAPI()
+        self.upstream.post("/v1/chat/completions")(self.scripted)
+
+    async def scripted(self):
+        message = {"role": "assistant", "content": self.turn.scripted}
+        return {"choices": [{"message": message, "finish_reason": "stop"}]}
+
+    def __call__(self, turn):
+        self.turn = turn
+        turns = {"system": turn.prompt.system, "user": turn.prompt.user}
+        messages = [{"role": role, "content": text} for role, text in turns.items()]
+        body = {"model": "default", "messages": messages, "user": turn.agent}
+        reply = self.client.post("/game/v1/chat/completions", json=body).raise_for_status()
+        text = reply.json()["choices"][0]["message"]["content"]
+        self.answered_by[turn.agent, turn.time] = reply.headers["x-babylon-version"]
+        if not read_reply(turn.scripted, self.rules).order:
+            self.counts["changed" if text != turn.scripted else "unchanged"] += 1
+        return text
+
+
+@contextmanager
+def gateway_for(agents, overrides):
+    with services.web_app(agents.upstream) as upstream:
+        overrides["serve.upstream_url"] = f"{upstream}/v1"
+        with (
+            services.web_app(gateway_app(load_settings(overrides))) as url,
+            httpx.Client(base_url=url, timeout=60) as agents.client,
+        ):
+            yield
+
+
+def money(game):
+    """Return what the mean agent has made, with open perpetuals closed and open bets at cost."""
+    open_gains = sum(
+        perp.quote.worth(held.holding, perp.quote.price) - held.holding.size
+        for perp in game.exchange.perps.values()
+        for held in perp.open.values()
+    )
+    return (sum(account.pnl for account in game.accounts) + open_gains) / len(game.accounts)
+
+
+def social_actions(played):
+    return sum(not read_reply(truth.reply, truth.options.rules).order for truth in played.truths)
+
+
+def estimate_and_result(model, played, answered_by):
+    """Return a version's profit for each call: by the gate that passed it, and in the books."""
+    calls = sum(version == model.version for version in answered_by.values())
+    by_market = defaultdict(float)
+    for truth in played.truths:
+        if truth.trade and answered_by[truth.scene.account.id, truth.time] == model.version:
+            is_bet = truth.trade.side.is_prediction
+            by_market[truth.trade.market if is_bet else f"{truth.time:%j %H}"] += truth.paid or 0
+    judged, paid = model.benchmark["summary"]["candidate"], list(by_market.values())
+    markets_a_call = judged["episodes"] / judged["decisions"]
+    return {
+        "calls": calls,
+        "gate": judged["pnl"] * markets_a_call,
+        "gate_margin": judged["margin"] * markets_a_call,
+        "got": sum(paid) / calls,
+        "got_margin": 1.96 * stdev(paid) * math.sqrt(len(paid)) / calls if paid[1:] else None,
+    }
+
+
+async def run_world(options, every, folder):
+    from babylon_rl.flows.train import train
+
+    sample = [truth.prompt.user + truth.reply for truth in play(options).truths[:200]]
+    model = tiny.save_with_words(folder / "tiny", sample)
+    overrides = CHEAP_TRAINING | {"home": folder / "home", "training.base_model": model}
+    game, agents = Game(options), Agents(options.rules)
+    set_clock(game)
+    with gateway_for(agents, overrides):
+        for hour in range(every, options.hours + 1, every):
+            write_folder(played := game.play(every, agents), folder / "logs", replace=True)
+            await asyncio.sleep(GATEWAY_SECONDS)
+            result = await train([str(folder / "logs")], overrides=overrides)
+            await asyncio.sleep(GATEWAY_SECONDS)
+            print(f"Hour {hour}: the mean agent has made {money(game):.2f}.", file=sys.stderr)
+            for one in (*result.others, result):
+                print(f"Hour {hour}, {one.version}: {one.outcome}. {one.reason}", file=sys.stderr)
+    async with open_store(load_settings(overrides)) as store:
+        versions, deploys = await list_versions(store), await deployment_history(store)
+
+    alone = Game(options)
+    without_us = alone.play(options.hours, lambda turn: turn.scripted)
+    serving = set(agents.answered_by.values())
+    return {
+        "money_with_us": money(game),
+        "money_without_us": money(alone),
+        "profit_a_call": {
+            model.version: estimate_and_result(model, played, agents.answered_by)
+            for model in versions
+            if model.version in serving
+        },
+        "social_replies": {name: agents.counts[name] for name in ("unchanged", "changed")},
+        "social_actions_without_us": social_actions(without_us),
+        "versions": Counter(model.state for model in versions),
+        "deploys": [
+            f"Hour {(one.created_at - game.exchange.start).total_seconds() / 3600:.0f}: "
+            f"{one.action} {one.canary or one.version} to {one.percent or 100}%"
+            for one in deploys
+        ],
+    }
+
+
+async def main(args):
+    launch.run_ranks = lambda folder, *_: worker.work(folder)
+    size = {"seed": args.seed, "hours": args.hours, "decisions": args.hours * args.calls}
+    print("The text adds nothing in these worlds, so the model is tiny, and is not asked at play.")
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        folder = Path(args.keep or scratch)
+        async with prefect_server(folder):
+            for name in args.worlds:
+                options = WORLDS[name](**AS_BUSY_AS_THE_GAME, **size)
+                figures = await run_world(options, args.every, folder / name)
+                print(json.dumps({"world": name} | figures, indent=2), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--worlds", nargs="+", choices=WORLDS, default=list(WORLDS))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hours", type=int, default=72)
+    parser.add_argument("--calls", type=int, default=100, help="The agents' calls in an hour.")
+    parser.add_argument("--every", type=int, default=1, help="The hours between runs of the loop.")
+    parser.add_argument("--keep", type=os.path.abspath, help="A new folder to leave the homes in.")
+    own_services_only()
+    asyncio.run(main(parser.parse_args()))
