@@ -331,6 +331,7 @@ class Gateway:
                 record.pair = Pair(
                     agent=call.agent,
                     version=answer.by,
+                    system=prompt.system,
                     prompt=prompt.user,
                     reply=storable(said.text),
                     upstream_reply=theirs and storable(theirs),
