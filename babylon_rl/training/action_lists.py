@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
-from babylon_rl.envs.env import action_refusal
+from babylon_rl.envs.env import action_refusal, listed_actions
 from babylon_rl.game.actions import TRADE, WAIT, Side, Trade, find_action
 from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.chat import Prompt, Reply
@@ -126,8 +126,9 @@ class ActionLister:
         env, mix = logged.env, self._mixes[logged.archetype]
         board, bankroll = env.call.board, env.logged.bankroll
         stakes = listed_stakes(self.training.stake_shares, board.balance or bankroll)
-        trades = filter(None, env.actions(stakes))
-        paid = {trade: logged.pay(Reply(write_reply(trade))) for trade in trades}
+        trades = filter(None, listed_actions(board, env.call.rules, stakes))
+        asked = ((trade, logged.pay(Reply(write_reply(trade)))) for trade in trades)
+        paid = {trade: decision for trade, decision in asked if not decision.refusal}
         trading = max(mix.get(TRADE.name, 0) + mix.get(WAIT.name, 0), _LEAST_TRADING)
         actions = [
             *self._waiting(logged, trading * (1 - self.training.trading_prior)),
