@@ -10,6 +10,7 @@ from babylon_rl.cli import (  # noqa: F401  They add their commands.
     console,
     custody,
     data,
+    edge,
     evaluation,
     experiment,
     generate,

@@ -18,6 +18,7 @@ async def status(call: Invocation) -> None:
     from babylon_rl.rewards.backlog import backlog_warnings, score_backlog
     from babylon_rl.rewards.lookup import reward_totals
     from babylon_rl.store.disk import disk_use
+    from babylon_rl.store.edge import last_edge
     from babylon_rl.store.runs import last_run
 
     settings = call.settings()
@@ -27,13 +28,14 @@ async def status(call: Invocation) -> None:
         counts["disk"] = await disk_use(store, counts["trajectories"])
         run = await last_run(store)
         async with store.read() as db:
-            books = await read_books(db, settings.rules)
+            books, edge = await read_books(db, settings.rules), await last_edge(db)
         statuses = [
             await archetype_status(store, settings, archetype)
             for archetype in settings.training.archetypes_in_turn
         ]
     counts["warnings"] += backlog_warnings(backlog) + books.warnings
     lines = [*_data_lines(counts), ("Rules", settings.rules.summary()), ("Books", books.summary)]
+    lines.append(("Edge", edge.summary if edge else "not looked for yet. `babylon-rl edge` does."))
     for found in statuses:
         if len(statuses) > 1:
             lines.append(("Archetype", found.archetype))
@@ -53,6 +55,7 @@ async def status(call: Invocation) -> None:
         | first.model_dump(include={"live_version", "canary", "shadow"})
         | {"pipelines": statuses, "score_backlog": backlog}
         | {"last_run": run, "rules": settings.rules, "books": books}
+        | {"edge": edge and edge.summary}
     )
 
 

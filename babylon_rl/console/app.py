@@ -6,7 +6,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from babylon_rl.console import data, decision, now, versions, week
+from babylon_rl.console import data, decision, edge, now, versions, week
 from babylon_rl.console.access import check_access
 from babylon_rl.console.pages import render
 from babylon_rl.errors import BabylonError, RegistryError
@@ -21,7 +21,7 @@ def console_app(settings: Settings) -> FastAPI:
     async def guard(request: Request) -> None:
         check_access(request, settings.console_key)
 
-    for pages in (now, week, versions, data, decision):
+    for pages in (now, edge, week, versions, data, decision):
         app.include_router(pages.router, dependencies=[Depends(guard)])
 
     @app.get("/health")

@@ -106,6 +106,10 @@ class ReplayEnv:
         decision = self._read(reply)
         if self._asks_as_logged(decision):
             decision = self._as_recorded(decision)
+        return self.settle(decision)
+
+    def settle(self, decision: Decision) -> Decision:
+        """Return a decision with its trade's profit, or with the market's refusal of it."""
         if (trade := decision.trade) is None:
             return decision
         settled = self._settle(trade)

@@ -30,6 +30,11 @@ _NEWEST_MOVES = 500
 _STANDARD_ERRORS = 2.5
 
 
+def names_in(question: str) -> set[str]:
+    """Return the people and companies that a question asks about."""
+    return set(_NAME.findall(question)) - _NOT_NAMES
+
+
 @dataclass(frozen=True, eq=False)
 class Market:
     """A traded prediction market, or an hour of the perpetuals that move together."""
@@ -58,7 +63,7 @@ class Market:
     @cached_property
     def subjects(self) -> set[str]:
         """The names in its question."""
-        return set(_NAME.findall(self.question or "")) - _NOT_NAMES
+        return names_in(self.question or "")
 
     def may_share_event(self, other: "Market") -> bool:
         """Tell whether two open markets end at one moment, or ask about the same name."""

@@ -24,9 +24,9 @@ _SERVERS = {
     NOT_SERVED: "Not via the gateway",
 }
 _TONES = {
-    "good": "promoted passed live deploy settled",
+    "good": "promoted passed edge live deploy settled",
     "bad": "rejected failed rolled_back tainted lost rollback withdraw unreadable",
-    "open": "inconclusive collecting open retrying held waiting force unsettled",
+    "open": "inconclusive unknown collecting open retrying held waiting force unsettled",
     "busy": "running canary widen shadow trained measured",
 }
 _TONE_OF = {name: tone for tone, names in _TONES.items() for name in names.split()}

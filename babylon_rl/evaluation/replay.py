@@ -107,7 +107,11 @@ class ReplayEpisode:
         self.done = True
         env = self.env
         decision = env.logged if reply.text == env.call.reply.text else env.pay(reply)
-        trade, own = decision.trade, reply.own if isinstance(reply, HandedBack) else None
+        return self.result_of(decision, reply.own if isinstance(reply, HandedBack) else None)
+
+    def result_of(self, decision: Decision, own: Reply | None = None) -> StepResult:
+        """Describe a paid decision. `own` is a version's reply that it was served in place of."""
+        env, trade = self.env, decision.trade
         cluster, unsettled = self.cluster_of(decision)
         pnl = (decision.profit or 0.0) if cluster else 0.0
         if_yes = if_no = at_risk = 0.0

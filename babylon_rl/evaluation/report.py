@@ -39,6 +39,7 @@ def player_names(evidence: str, version: str | None, incumbent: str | None) -> d
     names = {
         "nothing": "Doing nothing",
         "random": "Trading at random",
+        "rule": "Best simple rule",
         "base": "Base model",
         "incumbent": f"Live model {incumbent}" if incumbent else "Base model",
         "scripted": "Recorded replies" if evidence == "replay" else "Scripted agents",

@@ -7,6 +7,7 @@ from babylon_rl.evaluation.causes import replay_warnings
 from babylon_rl.evaluation.conduct import fault_in
 from babylon_rl.evaluation.eval_run import EvalRun
 from babylon_rl.evaluation.metrics import pnl_by_cluster, summarise
+from babylon_rl.evaluation.rules import add_best_rule
 from babylon_rl.evaluation.runner import StepResult
 from babylon_rl.evaluation.statistics import estimate, margin
 from babylon_rl.store.eval_results import (
@@ -17,6 +18,7 @@ from babylon_rl.store.eval_results import (
     PlayerSummary,
     TradeTotals,
 )
+from babylon_rl.store.scores import Traded
 
 StepsByPlayer = Mapping[str, Sequence[StepResult]]
 
@@ -28,7 +30,7 @@ _PRICE_BANDS = ("0 to 20%", "20 to 40%", "40 to 60%", "60 to 80%", "80 to 100%")
 
 def build_result(run: EvalRun, name: str, rival: str) -> EvalResult:
     """Play the baselines, and sum the run up with the player `name` measured against `rival`."""
-    evidence = run.evidence
+    evidence, best_rule = run.evidence, add_best_rule(run)
     for player in run.cards:
         card = run.catch_up(player, rounds=None if player in evidence.baselines else 1)
         for market in card.places:
@@ -51,12 +53,13 @@ def build_result(run: EvalRun, name: str, rival: str) -> EvalResult:
         evidence=evidence.kind,
         unit=evidence.unit,
         summary=summary,
+        best_rule=best_rule,
         gain=Interval(mean=gain.mean, margin=margin(gain)),
         differences=differences,
         by_scenario=_summaries_by(whole, lambda step: step.scenario),
         by_archetype=_summaries_by(whole, lambda step: step.archetype),
-        by_market_type=_totals_by(pair, _market_type),
-        by_price_band=_totals_by(pair, _price_band),
+        by_market_type=_totals_by(pair, kind_of_trade),
+        by_price_band=_totals_by(pair, price_band),
         disagreements=_disagreements(steps[name], steps[rival]),
         examples=_examples(steps[name]),
         left_out=run.left_out.total(),
@@ -87,36 +90,34 @@ def _summaries_by(
 
 
 def _totals_by(
-    steps: StepsByPlayer, label_of: Callable[[StepResult], str | None]
+    steps: StepsByPlayer, label_of: Callable[[Traded], str | None]
 ) -> dict[str, dict[str, TradeTotals]]:
     tables: dict[str, dict[str, TradeTotals]] = {}
     for player, made in steps.items():
         for step in made:
-            trade, label = step.decision.trade, label_of(step)
-            if not (trade and step.cluster and label):
+            trade = Traded.of(step.decision)
+            if not (trade and step.cluster and (label := label_of(trade))):
                 continue
             if label not in tables:
                 tables[label] = {name: TradeTotals() for name in steps}
             totals, profit = tables[label][player], step.decision.profit or 0
             totals.trades += 1
             totals.won += profit > 0
-            totals.staked += (trade.stake or 0) if trade.side.opens else 0
+            totals.staked += trade.stake
             totals.pnl += profit
     return dict(sorted(tables.items()))
 
 
-def _market_type(step: StepResult) -> str | None:
-    trade = step.decision.trade
-    if trade is None:
-        return None
+def kind_of_trade(trade: Traded) -> str:
+    """Return the kind that a trade is listed under."""
     if trade.side.is_prediction:
         return "Predictions bought" if trade.side.opens else "Predictions sold"
     return "Perpetuals opened" if trade.side.opens else "Perpetuals closed"
 
 
-def _price_band(step: StepResult) -> str | None:
-    bet = step.decision.settlement.bet
-    return _PRICE_BANDS[int(bet.price * len(_PRICE_BANDS))] if bet else None
+def price_band(trade: Traded) -> str | None:
+    """Return the range of prices that a bet is listed under."""
+    return _PRICE_BANDS[int(trade.price * len(_PRICE_BANDS))] if trade.price else None
 
 
 def _disagreements(ours: Sequence[StepResult], theirs: Sequence[StepResult]) -> list[Disagreement]:

@@ -110,6 +110,17 @@ async def replay_evidence(
     )
 
 
+async def sample_decisions(
+    db: Connection, loader: ReplayLoader, hours: Sequence[UnseenHour], most: int
+) -> tuple[list[ReplayEpisode], Counter[str]]:
+    """Return a few decisions of every hour, oldest first, and those that were skipped by cause."""
+    waits = _Waits(db, loader, None, None)
+    chooser = _Chooser(db, loader, set(), set(), "decisions", EarlierRuns(), most, waits)
+    for number, hour in enumerate(hours):
+        await chooser.choose_from(hour, chooser.budget // (len(hours) - number))
+    return sorted(chooser.chosen, key=lambda episode: episode.time), chooser.skipped
+
+
 def as_recorded(pair: Pair, rules: GameRules, callers: Mapping[str, LoggedAgent]) -> RecordedCall:
     """Return the version's side of a pair as the game would have logged it."""
     call = LLMCall(
@@ -189,9 +200,10 @@ class _Chooser:
         waits = await self.waits.begin(hour.hour) if self.scope == "trades" else []
         keys, groups = sorted([*hour.archetypes, *waits]), dict[str, str]()
         found, read = list[ReplayEpisode](), 0
+        at_once = min(_LOADED_AT_ONCE, share // 2 + 1)
         while read < len(keys) and len(found) < share and not self.complete_until:
-            found += await self._load(hour, keys[read : read + _LOADED_AT_ONCE], groups)
-            read = min(read + _LOADED_AT_ONCE, len(keys))
+            found += await self._load(hour, keys[read : read + at_once], groups)
+            read = min(read + at_once, len(keys))
         sample, population = found[:share], len(found) * len(keys) / max(read, 1)
         sample += filter(self._is_answered, found[share:])
         for page in pages([key for key in keys[read:] if key in self.earlier.keys]):

@@ -31,6 +31,7 @@ from babylon_rl.store.artifacts import sweep_scratch
 from babylon_rl.store.compaction import replace_dictionaries
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.disk import pruned_before
+from babylon_rl.store.edge import delete_edge
 from babylon_rl.store.forgotten import (
     Agent,
     Forgotten,
@@ -196,6 +197,7 @@ async def _erase_quotes(store: Store, agents: Sequence[Agent], forgotten: Forgot
     deleted = _delete_reports(store.home / "reports", unwanted - {""})
     async with store.write() as db:
         await erasure.delete_quotes(db, unwanted)
+        await delete_edge(db)
     return deleted
 
 

@@ -16,7 +16,7 @@ from babylon_rl.rewards.basis import is_single_tick, recorded_reward
 from babylon_rl.rewards.reward import Reward, advantages, reward
 from babylon_rl.settings import Settings
 from babylon_rl.store.score_queue import ScoredTrade
-from babylon_rl.store.scores import Basis, DecisionScore, DropReason, Opinions, Score
+from babylon_rl.store.scores import Basis, DecisionScore, DropReason, Opinions, Score, Traded
 
 _LONGEST_MARKET = 500
 """A reply can name anything as its market, and PostgreSQL cannot index a very long name."""
@@ -125,6 +125,7 @@ class ScoredTrajectory:
             lists_actions=in_hindsight and scored.lists_actions,
             demonstration=is_bare and self.dropped is DropReason.NO_REWARD,
             action=decision.intent.action.name if decision.intent else Refusal.UNREADABLE.value,
+            traded=Traded.of(decision) if in_hindsight else None,
             prompt_chars=len(decision.prompt.system) + len(decision.prompt.user),
         )
 

@@ -217,5 +217,7 @@ class EvalResult(BaseModel):
     examples: list[Example] = []
     forecasts: dict[str, Any] | None = None
     """The log loss and the calibration of a candidate that plays by forecasts."""
+    best_rule: str | None = None
+    """The simple rule that made the most, whose figures are those of the player `rule`."""
     trial: TrialState | None = None
     ruling: GateRuling | None = None

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter
 from sqlalchemy import select, update
 
-from babylon_rl.game.decision import MissingFact, TradeState
+from babylon_rl.game.actions import Side
+from babylon_rl.game.decision import Decision, MissingFact, TradeState
 from babylon_rl.game.orders import Refusal
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.hour_totals import mark_hours_of
@@ -48,6 +49,26 @@ def _is_none(value: object) -> bool:
     return value is None
 
 
+class Traded(NamedTuple):
+    """What a trade is listed and added up by."""
+
+    side: Side
+    stake: float
+    """The money put in, which is 0 in a sale or a close."""
+    leverage: float
+    bankroll: float
+    price: float | None
+    """The quote of the side that a settled bet bought."""
+
+    @classmethod
+    def of(cls, decision: Decision) -> "Traded | None":
+        """Describe a decision's trade, if it made one."""
+        if (trade := decision.trade) is None:
+            return None
+        stake, bet = (trade.stake or 0) if trade.side.opens else 0, decision.settlement.bet
+        return cls(trade.side, stake, trade.leverage, decision.bankroll, bet.price if bet else None)
+
+
 class DecisionScore(BaseModel):
     """One decision's reward, as it is stored with a score or a batch, and as it is explained."""
 
@@ -72,6 +93,7 @@ class DecisionScore(BaseModel):
     """Whether it can never have a reward, so that only imitation can learn from it."""
     action: str | None = Field(None, exclude_if=_is_none)
     """The name of the action that the reply asks for, or `unreadable`."""
+    traded: Traded | None = Field(None, exclude_if=_is_none)
     prompt_chars: int | None = Field(None, exclude_if=_is_none)
     listed_markets: list[str] | None = Field(None, exclude_if=_is_none)
     """In a batch of an earlier release, every cluster whose result training was shown."""
