@@ -31,11 +31,14 @@ from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
+from babylon_rl.store.hour_totals import count_hours
 from babylon_rl.store.window_stats import count_outstanding
 from tests import services
-from tests.console.week import HOURS, play_week
+from tests.console.week import CHOSEN, HOURS, play_week
 
 LIMIT_SECONDS = 0.5
+UNBOUNDED = "Every decision, by profit"
+"""It reads the whole week's scores, so the limit is not for it."""
 AGENTS = 1000
 BATCH_SIZE = 2000
 FULL_SIZE = "source LIKE '%/full/%'"
@@ -118,6 +121,7 @@ async def fill(settings: Settings, logs: Path, total: int) -> None:
             await db.exec_driver_sql("UPDATE windows SET scored_under = 'copied' WHERE closed")
         started = time.process_time()
         await count_outstanding(store)
+        await count_hours(store)
         print(f"Counting every window took {time.process_time() - started:.0f} s of CPU time.")
 
 
@@ -139,13 +143,16 @@ def pages_of(home: Path) -> dict[str, str]:
         "Decisions of one agent": "/decisions?agent_id=agent-7",
         "Decisions, where filters match nothing": "/decisions?action=LIKE&trade=settled",
         "Decisions of one agent, likewise": "/decisions?agent_id=agent-7&action=LIKE&trade=settled",
+        "Decisions, by a part of an id": "/decisions?agent_id=nt-777",
+        "Decisions of one agent, by profit": "/decisions?agent_id=agent-7&order=profit",
+        UNBOUNDED: "/decisions?order=profit",
         "A decision at full size": f"/decisions/{key}/1",
     }
 
 
 def measure(home: Path, repeats: int) -> float:
     """Print each page's times, and return the worst median of the wall time."""
-    port, medians = free_port(), []
+    port, medians = free_port(), {}
     command = [sys.executable, "-m", "babylon_rl", "console", f"--home={home}", f"--port={port}"]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
     with services.Server(command, port, cwd=Path(__file__).parent.parent) as running, client:
@@ -161,10 +168,10 @@ def measure(home: Path, repeats: int) -> float:
             replies = [client.get(path).raise_for_status() for _ in range(repeats)]
             walls = [reply.elapsed.total_seconds() for reply in replies]
             cpu = (sum(server.cpu_times()[:2]) - cpu_before) / repeats
-            medians.append(statistics.median(walls))
-            times = (f"{1000 * seconds:.0f} ms" for seconds in (medians[-1], max(walls), cpu))
+            medians[name] = statistics.median(walls)
+            times = (f"{1000 * seconds:.0f} ms" for seconds in (medians[name], max(walls), cpu))
             print(f"| {name} | {' | '.join(times)} |")
-    return max(medians)
+    return max(seconds for name, seconds in medians.items() if name != UNBOUNDED)
 
 
 def main() -> None:
@@ -175,8 +182,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)).resolve()
-        chosen = {"home": folder / "home", "benchmark.evidence": "scenarios"}
-        settings = load_settings(chosen, ambient=False)
+        settings = load_settings({"home": folder / "home"} | CHOSEN, ambient=False)
         if not settings.home.exists():
             asyncio.run(fill(settings, folder / "logs", arguments.trajectories))
         worst = measure(settings.home, arguments.repeats)

@@ -7,20 +7,14 @@ import os
 import sys
 
 from babylon_rl.cli import (  # noqa: F401  They add their commands.
-    console,
-    custody,
     data,
     edge,
     evaluation,
-    experiment,
     generate,
-    history,
     loop,
-    model_export,
     models,
     operations,
-    rewards,
-    serving,
+    servers,
     status,
     storage,
     training,

@@ -11,12 +11,31 @@ from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperGroup
 
 from babylon_rl.cli.output import Output, complain
 from babylon_rl.errors import BabylonError, SettingsError
 from babylon_rl.settings import Settings, load_settings
 
+SECTIONS = {
+    "Start here": "demo edge run up status console doctor",
+    "Logs": "ingest score rejects trajectories windows export merge generate",
+    "Training and testing": "runs experiment gate benchmark ab-test evaluations",
+    "Serving agents": "serve models deploy rollback watch",
+    "Machines and settings": "settings profiles join bridge",
+    "Looking after the data": "backup restore forget archive compact",
+}
+"""How `--help` lists the commands."""
+_SECTION_OF = {name: section for section, names in SECTIONS.items() for name in names.split()}
+
+
+class _InSections(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted(self.commands, key=list(_SECTION_OF).index)
+
+
 app = typer.Typer(
+    cls=_InSections,
     help="Turn Babylon agents' logs into a better model, and ship it only if it is better.",
     no_args_is_help=True,
     add_completion=False,
@@ -46,7 +65,7 @@ WINDOW_FLAGS: Flags = {"windows.hours": (int, Option("--window-hours", help="A w
 ARCHETYPE_FLAG: Flags = {"training.archetype": (str, Option(help="That archetype's own adapter."))}
 TRAINING_FLAGS: Flags = {
     **ARCHETYPE_FLAG,
-    "readiness.force": (bool, Option("--force", help="Train on whatever carries signal.")),
+    "readiness.force": (bool, Option("--force", help="Train, however little is new.")),
     "readiness.first_window": (str, Option(help="Train on no earlier window: 2025-01-15T10:00.")),
     "readiness.last_window": (str, Option(help="Train on no later window.")),
 }
@@ -101,7 +120,7 @@ def _before_the_command(
 def group(name: str, summary: str) -> typer.Typer:
     """Add a group of commands, such as `babylon-rl models`."""
     commands = typer.Typer(help=summary)
-    app.add_typer(commands, name=name)
+    app.add_typer(commands, name=name, rich_help_panel=_SECTION_OF[name])
     return commands
 
 
@@ -168,7 +187,8 @@ def command(
             under.callback(invoke_without_command=True)(invoke)
         else:
             spelt = name or function.__name__.replace("_", "-")
-            under.command(spelt, help=function.__doc__)(invoke)
+            section = _SECTION_OF[spelt] if under is app else None
+            under.command(spelt, help=function.__doc__, rich_help_panel=section)(invoke)
         return function
 
     return add

@@ -37,7 +37,7 @@ Limit = Annotated[int | None, Option(min=1, max=10**12, help="Stop after this ma
 
 @command(INGEST_FLAGS)
 async def ingest(call: Invocation, sources: Sources = None) -> None:
-    """Read, dedupe, validate and store trajectories."""
+    """Take in agents' logs from files, a bucket or the game's database."""
     from babylon_rl.ingestion import ingest as intake
     from babylon_rl.ingestion.listing import GAME_DATABASE
 
@@ -97,7 +97,7 @@ async def trajectories(
     archetype: Archetype = None,
     limit: Limit = None,
 ) -> None:
-    """List the accepted trajectories, oldest first."""
+    """List the trajectories that were taken in. Each is one agent's episode."""
     settings = call.settings()
     wanted = _filter(settings.windows, first_window, last_window, agent, archetype, limit)
     async with read_only_store(settings) as store:
@@ -107,7 +107,7 @@ async def trajectories(
 
 @command()
 async def rejects(call: Invocation) -> None:
-    """List what was set aside, and why."""
+    """List the records that ingest set aside, and why."""
     async with read_only_store(call.settings()) as store:
         await call.out.long_listing(catalogue.stream_rejects(store), "Nothing was set aside.")
 
@@ -148,7 +148,7 @@ async def windows(
     last_window: LastWindow = None,
     limit: Limit = None,
 ) -> None:
-    """Show each window's agents, trajectories, actions and range of P&L, oldest first."""
+    """Sum up each window of logs, by default an hour: its agents, actions and P&L."""
     settings = call.settings()
     wanted = _filter(settings.windows, first_window, last_window, limit=limit)
     async with read_only_store(settings) as store:

@@ -1,16 +1,20 @@
-"""Commands that measure and judge models."""
+"""Commands that measure, compare and judge models."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from babylon_rl.cli.app import Flags, Invocation, command
+from babylon_rl.cli.app import TRAINING_FLAGS, Flags, Invocation, command
+from babylon_rl.cli.models import Version
 from babylon_rl.cli.output import Output, progress_bars
+from babylon_rl.errors import SettingsError
+from babylon_rl.settings import load_settings
 from babylon_rl.store.database import open_store, read_only_store
 from babylon_rl.store.leases import TRAINING, lease
 
 if TYPE_CHECKING:
+    from babylon_rl.pipeline.experiment import Variant
     from babylon_rl.store.runs import RunResult
 
 EVIDENCE_FLAGS: Flags = {
@@ -23,6 +27,7 @@ EVIDENCE_FLAGS: Flags = {
 DEPLOY_FLAG: Flags = {"gate.judge_only": (bool, Option("--no-deploy", help="Only judge."))}
 _NAMED = "A registry version, a folder, a Hub name or a served name."
 OutputDir = Annotated[Path | None, Option(help="For the result and its report.")]
+_EXPERIMENT_FLAGS = {key: flag for key, flag in TRAINING_FLAGS.items() if key != "readiness.force"}
 
 
 @command(EVIDENCE_FLAGS)
@@ -48,7 +53,7 @@ async def ab_test(
     model_b: Annotated[str, Option(help="The challenger.")],
     output_dir: OutputDir = None,
 ) -> int:
-    """Play two models through the same evidence. Exits 1 if the baseline wins."""
+    """Compare two models on the same prompts. Exits 1 if the baseline wins."""
     from babylon_rl.pipeline import comparison
 
     settings = call.settings()
@@ -60,8 +65,8 @@ async def ab_test(
 
 
 @command({**EVIDENCE_FLAGS, **DEPLOY_FLAG})
-async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as v1.0.0.")]) -> None:
-    """Judge a version again, on the evidence there now is, and deploy it if it passes."""
+async def gate(call: Invocation, version: Version) -> None:
+    """Test a version against the live model again, and deploy it if it is better."""
     from babylon_rl.evaluation.report import write_run_report
     from babylon_rl.pipeline import trial
     from babylon_rl.pipeline.next_action import ActionKind, unfinished_action
@@ -87,7 +92,7 @@ async def gate(call: Invocation, version: Annotated[str, Argument(help="Such as 
 
 @command()
 async def evaluations(call: Invocation) -> None:
-    """List past benchmarks, A/B tests and trials, with the error budget that each spent."""
+    """List past benchmarks, A/B tests and trials at the gate."""
     from babylon_rl.store.evaluations import list_evaluations
 
     async with read_only_store(call.settings()) as store:
@@ -148,3 +153,59 @@ def _show_players(summary: dict[str, Any], names: dict[str, str], kind: str, out
     )
     where = {"scenarios": "in a simulated market", "replay": "on recorded prompts"}
     out.say(f"The decisions were made {where.get(kind, 'in snapshots')}, unseen in training.")
+
+
+@command(_EXPERIMENT_FLAGS)
+async def experiment(
+    call: Invocation,
+    tries: Annotated[
+        list[str],
+        Option("--try", metavar="'KEY=VALUE …'", help="A variant's settings. Give it for each."),
+    ],
+    validation_share: Annotated[
+        float, Option(min=0.01, max=0.9, help="The share of the batch's hours to compare on.")
+    ] = 0.2,
+) -> None:
+    """Train with several settings on the same data, and compare them. It deploys nothing."""
+    from babylon_rl.pipeline.experiment import BASELINE, run_experiment
+
+    variants = {BASELINE: call.settings()}
+    for text in tries:
+        variants[text] = load_settings(call.overrides | _changes(text), call.config)
+    async with open_store(variants[BASELINE]) as store:
+        with progress_bars():
+            result = await run_experiment(store, variants, validation_share)
+    call.out.table(_variant_row(variant) for variant in result.variants if variant.validation)
+    for variant in result.variants:
+        if variant.error:
+            call.out.say(f"{variant.name} failed. {variant.error}")
+    call.out.say(
+        f"Each was trained on {result.trained_on:,} trajectories, and answered "
+        f"{result.decisions:,} later prompts. They traded in {result.markets:,} unseen markets."
+    )
+    call.out.result(result)
+
+
+def _changes(text: str) -> dict[str, str]:
+    pairs = [word.partition("=") for word in text.split()]
+    if not pairs or not all(equals for _, equals, _ in pairs):
+        raise SettingsError(
+            "--try takes KEY=VALUE, or several with spaces between them, such as "
+            "--try 'training.learning_rate=1e-3 training.lora_rank=8'."
+        )
+    return {key: value for key, _, value in pairs}
+
+
+def _variant_row(variant: "Variant") -> dict[str, Any]:
+    figures, gain = variant.validation, variant.gain
+    assert figures
+    return {
+        "Settings": variant.name,
+        "Steps": variant.steps,
+        "Seconds": variant.seconds,
+        "Trades": figures.trades,
+        "P&L per market": float(figures.pnl),
+        "Growth per market over the first": gain and f"{gain.mean:+.3%}",
+        "95% interval": f"± {gain.margin:.3%}" if gain and gain.margin is not None else None,
+        "Readable replies": f"{figures.readable or 0:.0%}",
+    }

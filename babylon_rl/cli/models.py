@@ -1,4 +1,4 @@
-"""Commands for the registry and the settings."""
+"""Commands for the versions: looking at them, deploying them and rolling them back."""
 
 from typing import Annotated
 
@@ -9,15 +9,15 @@ from babylon_rl.store.database import open_store, read_only_store
 from babylon_rl.store.deployments import deployment_history, live_version
 from babylon_rl.store.shadows import start_shadow
 from babylon_rl.store.states import VersionState, transition_history
-from babylon_rl.store.versions import list_versions
+from babylon_rl.store.versions import get_version, list_versions, version_name
 
-MODELS = group("models", "List the model versions and their deployments, or work on them.")
+MODELS = group("models", "List the trained versions, or show, compare or export one.")
 STRATEGY_FLAGS: Flags = {
     "deploy.strategy": (str, Option(help="auto, immediate, gradual, test or shadow.")),
     "deploy.percent": (int, Option(help="For gradual: the share of agents to begin with.")),
     "deploy.agents": (str, Option(help="For test: their names or ids, with commas between.")),
 }
-Version = Annotated[str, Argument(help="Such as v1.0.0.")]
+Version = Annotated[str, Argument(help="Such as v1.0.0.", callback=version_name)]
 Reason = Annotated[str | None, Option(help="Why, for the history.")]
 
 
@@ -87,7 +87,7 @@ async def deploy(
     force: Annotated[bool, Option("--force", help="Even if it did not pass the gate.")] = False,
     reason: Reason = None,
 ) -> None:
-    """Make a version the live one, for all agents or for some, or make it a shadow."""
+    """Give a version to all agents or to some, or try it unseen as a shadow."""
     from babylon_rl.release import deployments
 
     for flag, strategy in {"deploy.percent": "gradual", "deploy.agents": "test"}.items():
@@ -112,12 +112,12 @@ async def rollback(
     version: Annotated[str | None, Argument(help="One that was live. Default: the last.")] = None,
     reason: Reason = None,
 ) -> None:
-    """Withdraw the canary, or go back to what was live before."""
+    """Take the last deployed version away from the agents."""
     from babylon_rl.release import deployments
 
     async with open_store(resolved := call.settings()) as store:
         deployment = await deployments.rollback(
-            store, resolved, reason, resolved.training.archetype, version
+            store, resolved, reason, resolved.training.archetype, version and version_name(version)
         )
         live = await live_version(store, deployment.archetype)
     call.out.say(f"Rolled back. {live or 'No version'} is live.")
@@ -129,20 +129,57 @@ async def rollback(
 
 @command()
 async def watch(call: Invocation) -> None:
-    """Look once at each version that serves agents, and widen it, wait, or roll it back."""
+    """Test each version that serves agents for harm, and widen it, wait, or roll it back."""
     from babylon_rl.release.watch import look_at_versions
 
     async with open_store(settings := call.settings()) as store:
         call.out.listing(await look_at_versions(store, settings), "No version serves agents.")
 
 
-@command()
-async def settings(call: Invocation) -> None:
-    """Show the settings as a run would resolve them, without secrets."""
-    resolved = call.settings()
+@command(under=MODELS)
+async def show(call: Invocation, version: Version) -> None:
+    """Show a version's lineage, figures, checks at the gate and history, and its report's path."""
+    from babylon_rl.pipeline.inspection import version_details
+
+    async with read_only_store(call.settings()) as store:
+        model = await version_details(store, version)
+    out = call.out
+    if out.as_json:
+        return out.result(model)
+    line = [model.base_model, *(ancestor.version for ancestor in model.ancestors), model.version]
+    if model.ancestors and model.ancestors[0].parent:
+        line.insert(1, "...")
+    out.say(f"{model.version} ({model.state}): {model.state_reason}")
+    out.say(f"Lineage: {' > '.join(line)}")
+    if model.children:
+        out.say(f"Trained from it: {', '.join(model.children)}")
+    out.table({"figure": name, "value": value} for name, value in model.figures.titled().items())
+    checks = (check.model_dump(exclude={"advice"}) for check in model.checks)
+    out.table(checks, "The gate has not ruled on it.")
+    out.table(
+        {"when": step.created_at, "state": step.state, "why": step.reason}
+        for step in model.transitions
+    )
+    for warning in model.warnings:
+        out.say(f"Warning: {warning}")
+    out.say(f"Adapter: {model.adapter_path}{'' if model.has_adapter else ' (not on this machine)'}")
+    out.say(f"Report: {model.report_path or 'none is kept'}")
+    return out.say("With --json it gives its settings and its training curve too.")
+
+
+@command(under=MODELS)
+async def diff(call: Invocation, first: Version, second: Version) -> None:
+    """Show two versions side by side, with the settings that differ."""
+    from babylon_rl.pipeline.inspection import compare_versions
+
+    async with read_only_store(call.settings()) as store:
+        pair = compare_versions(await get_version(store, first), await get_version(store, second))
     if call.out.as_json:
-        call.out.result(resolved.public())
-    else:
-        call.out.table(
-            {"setting": key, "value": str(value)} for key, value in resolved.dotted().items()
-        )
+        return call.out.result(pair)
+    left, right = (figures.titled() for figures in pair.figures)
+    call.out.table({"figure": name, first: left[name], second: right[name]} for name in left)
+    rows = (
+        {"setting": name, first: str(values[0]), second: str(values[1])}
+        for name, values in pair.settings.items()
+    )
+    return call.out.table(rows, "No setting differs.")

@@ -11,9 +11,9 @@ from typing import Annotated
 from typer import Option
 
 from babylon_rl.cli.app import Invocation, command
-from babylon_rl.cli.console import claim_console_port, console_process
 from babylon_rl.cli.data import Sources
 from babylon_rl.cli.loop import storable_sources
+from babylon_rl.cli.servers import claim_console_port, console_process
 from babylon_rl.errors import SettingsError
 from babylon_rl.operations import plan
 from babylon_rl.processes import kept_running
@@ -42,7 +42,7 @@ async def up(
         int | None, Option(min=1, max=65535, help="Of the console. Default: 4300, if it is free.")
     ] = None,
 ) -> None:
-    """Run every hour: start Prefect, its workers and the console, and apply the schedule."""
+    """Run the loop every hour, with Prefect and the console."""
     from babylon_rl.operations.server import prefect_server, server_url
 
     if unknown := set(worker or ()) - set(plan.POOLS):

@@ -1,17 +1,33 @@
-"""The command that says where things stand. It only reads."""
+"""Commands that say where things stand: the data, the scores, the runs and the settings."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from babylon_rl.cli.app import TRAINING_FLAGS, WINDOW_FLAGS, Invocation, command
-from babylon_rl.store.database import read_only_store
+from babylon_rl.cli.output import Output
+from babylon_rl.game.causes import describe
+from babylon_rl.settings import Settings
+from babylon_rl.store.database import Store, open_store, read_only_store
+from babylon_rl.store.score_listings import ListedGroup
 
 if TYPE_CHECKING:
     from babylon_rl.pipeline.status import ArchetypeStatus
 
+_TRADES = "{settled:.0%} settled, {waiting:.0%} waiting, {unsettled:.0%} unsettled"
+_LEARNS_FROM = {
+    "exact": "what every trade at each prompt would have paid",
+    "sampled": "what its own fresh replies to the prompts would have paid",
+    "tapered": "which logged replies did better than their peers",
+    "imitation": "the logged replies as they are, with no reward",
+}
+
 
 @command({**WINDOW_FLAGS, **TRAINING_FLAGS})
 async def status(call: Invocation) -> None:
-    """Show totals, what is live, which versions are waiting, and what a run would do next."""
+    """Say what data there is, what is live, and what a run would do next."""
     from babylon_rl.ingestion.catalogue import totals
     from babylon_rl.ingestion.markets.books import read_books
     from babylon_rl.pipeline.status import archetype_status
@@ -52,11 +68,143 @@ async def status(call: Invocation) -> None:
     call.out.result(
         counts
         | first.model_dump(include={"ready", "reason", "missing", "causes", "start"})
+        | first.model_dump(include={"objective", "unreplayable"})
         | first.model_dump(include={"live_version", "canary", "shadow"})
         | {"pipelines": statuses, "score_backlog": backlog}
         | {"last_run": run, "rules": settings.rules, "books": books}
         | {"edge": edge and edge.summary}
     )
+
+
+@command(WINDOW_FLAGS)
+async def score(
+    call: Invocation,
+    explain: Annotated[
+        str | None, Option(metavar="ID", help="Show one trajectory's reward.")
+    ] = None,
+    window: Annotated[str | None, Option(metavar="ID", help="List this window's groups.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="List the first this many groups.")] = None,
+) -> None:
+    """Work out what each logged decision earned, and say how much there is to learn from."""
+    from babylon_rl.ingestion.windows import Window
+    from babylon_rl.rewards import lookup, scoring
+
+    settings = call.settings()
+    window_id = Window.from_id(window, settings.windows.hours).id if window else None
+    async with open_store(settings) as store:
+        report = await scoring.score(store, settings)
+        if explain:
+            explained = await lookup.explain(store, settings, explain)
+            call.out.result(explained)
+            if not call.out.as_json:
+                for trajectory in explained:
+                    _explain(trajectory, call.out)
+        elif window or limit or call.out.as_json:
+            async with aclosing(lookup.list_groups(store, window_id, limit)) as groups:
+                if call.out.as_json:
+                    await call.out.stream(groups)
+                else:
+                    await call.out.long_listing(_members(groups), "No group's rewards differ.")
+        else:
+            scored = sum(window.trajectories for window in report.windows)
+            call.out.say(f"Scored {scored:,} trajectories." if scored else "No score was due.")
+            await _summarise(store, settings, call.out)
+    if report.judge:
+        call.out.say(report.judge.describe())
+
+
+@command()
+async def runs(
+    call: Invocation,
+    limit: Annotated[int, Option(min=1, max=10**6, help="List at most this many.")] = 50,
+) -> None:
+    """List the runs, newest first, each with its outcome and the reason for it."""
+    from babylon_rl.store.run_history import list_runs
+
+    async with read_only_store(call.settings()) as store:
+        listed = await list_runs(store, limit=limit)
+    if call.out.as_json:
+        return call.out.result(listed)
+    rows = (
+        {
+            "started": run.created_at,
+            "run": run.id[:8],
+            "profile": run.profile,
+            "minutes": run.seconds and run.seconds / 60,
+            "version": ", ".join(run.versions) or None,
+            "outcome": run.outcome.replace("_", " "),
+            "why": run.reason,
+        }
+        for run in listed
+    )
+    return call.out.table(rows, "No run yet. `babylon-rl run SOURCE` starts one.", decimals=1)
+
+
+@command()
+async def settings(call: Invocation) -> None:
+    """Show the settings as a run would resolve them, without secrets."""
+    resolved = call.settings()
+    if call.out.as_json:
+        call.out.result(resolved.public())
+    else:
+        call.out.table(
+            {"setting": key, "value": str(value)} for key, value in resolved.dotted().items()
+        )
+
+
+async def _summarise(store: Store, settings: Settings, out: Output) -> None:
+    from babylon_rl.pipeline.status import training_funnel
+    from babylon_rl.rewards.lookup import reward_totals
+
+    first = settings.for_archetype(settings.training.archetypes_in_turn[0])
+    out.table(
+        {"stage": name, "trajectories": reached, "the others": describe(lost, {})}
+        for name, reached, lost in await training_funnel(store, first)
+    )
+    totals = await reward_totals(store)
+    if totals["trades"]["count"]:
+        out.say(f"Trades: {_TRADES.format(**totals['trades'])}.")
+    for warning in totals["warnings"]:
+        out.say(f"Warning: {warning}")
+    out.say("--limit N or --window ID lists the rewards, and --explain ID shows the parts of one.")
+
+
+async def _members(groups: AsyncIterator[ListedGroup]) -> AsyncGenerator[dict[str, Any], None]:
+    number = 0
+    async for group in groups:
+        number += 1
+        for member in group.members:
+            yield {"group": number, "window_id": group.window_id, "basis": group.basis} | dict(
+                member
+            )
+
+
+def _explain(score: dict[str, Any], out: Output) -> None:
+    heading = "{trajectory_id} by {agent_id} ({archetype}) is rewarded on the {basis} basis."
+    out.say(heading.format(**score))
+    if score["basis"] in ("hindsight", "episode"):
+        weights = (f"{part} {weight:g}" for part, weight in score["weights"].items())
+        out.say(f"Weights: {', '.join(weights)}")
+    rows = (
+        {
+            "step": decision["place"][0],
+            "trade": decision["state"],
+            "profit": decision["profit"],
+            **decision["parts"],
+            "why": decision["refusal"] or decision["unknown"],
+            "reward": decision["reward"],
+            "advantage": decision["advantage"],
+        }
+        for decision in score["decisions"]
+    )
+    out.table(rows, decimals=3)
+    facts = score["opinions"] | {
+        name: score[name] for name in ("unjudged", "dropped", "reward", "advantage")
+    }
+    for name, value in facts.items():
+        if value is not None:
+            shown = round(value, 4) if isinstance(value, float) else value
+            out.say(f"{name.capitalize()}: {shown}")
 
 
 def _data_lines(counts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -66,8 +214,7 @@ def _data_lines(counts: dict[str, Any]) -> list[tuple[str, str]]:
     size, growth = counts["disk"].store_bytes / 1e6, counts["disk"].bytes_per_day / 1e6
     lines.append(("Store", f"{size:,.1f} MB, growing by about {growth:,.1f} MB a day"))
     if counts["trades"]["count"]:
-        trades = "{settled:.0%} settled, {waiting:.0%} waiting, {unsettled:.0%} unsettled"
-        lines.append(("Trades", trades.format(**counts["trades"])))
+        lines.append(("Trades", _TRADES.format(**counts["trades"])))
     if counts["judge_scores"]["scored"]:
         scores = "{scored:,}, from {min:.2f} to {max:.2f}, mean {mean:.2f}"
         lines.append(("Game's scores", scores.format(**counts["judge_scores"])))
@@ -88,9 +235,13 @@ def _archetype_lines(found: "ArchetypeStatus") -> list[tuple[str, str]]:
     lines += [(shown.version, f"{shown.state}: {shown.state_reason}") for shown in found.versions]
     if found.next_action in ("judge", "deploy", "resume"):
         lines.append(("Next", f"{found.next_action}: {found.next_reason}"))
+    verdict = "ready" if found.ready else "not ready"
+    if found.ready and found.unreplayable:
+        verdict = "a run would train, but no version could pass the gate"
     return [
         *lines,
-        ("Training", f"{'ready' if found.ready else 'not ready'}: {found.reason}"),
-        ("Starts from", f"{start.parent or 'the base model'} ({start.strategy}): {start.reason}"),
+        ("Training", f"{verdict}: {found.reason}"),
+        ("Objective", f"{found.objective}: it learns from {_LEARNS_FROM[found.objective]}"),
+        ("Starts from", f"{start.parent or 'the base model'}: {start.reason}"),
         ("Evidence", f"{found.evidence.kind}: {found.evidence.reason}"),
     ]

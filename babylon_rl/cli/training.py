@@ -41,7 +41,7 @@ TRAINER_FLAGS: Flags = {
 
 @command()
 async def profiles(call: Invocation) -> None:
-    """List the profiles, with estimates of their memory in GiB and of their pace."""
+    """List the ready-made settings for each kind of machine, with their GiB and pace."""
     list_profiles(call)
 
 
@@ -85,27 +85,12 @@ def _profile_row(settings: JobSettings) -> dict[str, Any]:
 
 
 @command()
-async def bridge(
-    call: Invocation,
-    host: Annotated[str, Option(help="Beyond loopback it needs a token.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535)] = 3001,
-) -> None:
-    """Serve the simulator on the game's bridge protocol."""
-    from babylon_rl.cli.http import serve_http
-    from babylon_rl.envs.bridge_server import bridge_app
-
-    token = (secret := call.settings().bridge_token) and secret.get_secret_value()
-    lacking = None if token else "SIMULATION_BRIDGE_TOKEN"
-    await serve_http(bridge_app(token or None), host, port, call.out, lacking)
-
-
-@command()
 async def join(
     call: Invocation,
     node: Annotated[int, Option(help="This machine's number. The one that runs the flow is 0.")],
     once: Annotated[bool, Option("--once", help="End after one job.")] = False,
 ) -> None:
-    """Lend this machine's ranks to the trainings of another machine that shares this home."""
+    """Lend this machine's GPUs to the trainings of another that shares this home."""
     from babylon_rl.training import launch
 
     await in_thread(launch.join, call.settings().for_job(), node, call.out.say, once=once)

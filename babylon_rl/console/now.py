@@ -1,25 +1,27 @@
 """The page Now: what is live, what the loop waits for, and how fresh the data is."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from fastapi import APIRouter, Response
 
 from babylon_rl.console.pages import PageSettings, PageStore, render
+from babylon_rl.console.versions import Serving, serving
+from babylon_rl.console.week import read_changes, undone_versions
+from babylon_rl.pipeline.status import training_funnel
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Deployment, current_routes, live_in
+from babylon_rl.store.hour_totals import hourly_counts
 from babylon_rl.store.run_history import StoredResult, latest_results, list_runs
 from babylon_rl.store.shadows import current_shadows
 from babylon_rl.store.states import WAITING, Standing, read_standings
 from babylon_rl.store.training_pool import newest_start
-from babylon_rl.store.versions import ModelVersion, get_version
-from babylon_rl.store.watches import Watch, read_watch
-from babylon_rl.store.window_stats import add_stats, counted_windows, grouped_trajectories
 
 router = APIRouter()
 _HOURS_SHOWN = 24
-_RUNS_SHOWN = 5
+_LATEST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,9 @@ class ArchetypeNow:
     """What serves an archetype's agents, and what is to come."""
 
     name: str
-    live: ModelVersion | None
     route: Deployment | None
-    live_watch: Watch | None
-    canary_watch: Watch | None
+    live: Serving | None
+    canary: Serving | None
     shadow: str | None
     waiting: list[Standing]
     latest: StoredResult | None
@@ -45,19 +46,22 @@ async def now(store: PageStore, settings: PageSettings) -> Response:
     hours = [this_hour - timedelta(hours=back) for back in reversed(range(_HOURS_SHOWN))]
     async with store.read() as db:
         newest = await newest_start(db)
-        total = await grouped_trajectories(db)
-        windows = await counted_windows(db, (hours[0], present))
-    arrivals = {window.start: window.trajectories for window in windows}
+        counts = await hourly_counts(db, hours[0])
+    arrivals = {hour: counts.get(hour, Counter()) for hour in hours}
+    first = settings.for_archetype(settings.training.archetypes_in_turn[0])
     stale_after = timedelta(hours=settings.alerts.stale_hours)
     return render(
         "now",
+        settings,
         archetypes=await _archetypes(store, settings),
-        runs=await list_runs(store, limit=_RUNS_SHOWN),
+        runs=await list_runs(store, limit=_LATEST_SHOWN),
         newest=newest,
         is_stale=newest is not None and present - newest > stale_after,
-        total=total,
-        arrivals={hour: arrivals.get(hour, 0) for hour in hours},
-        stats=add_stats(windows),
+        changes=(await read_changes(store))[:_LATEST_SHOWN],
+        undone=await undone_versions(store),
+        funnel=await training_funnel(store, first),
+        arrivals={hour: counted["trajectories"] for hour, counted in arrivals.items()},
+        day=sum(arrivals.values(), Counter[str]()),
     )
 
 
@@ -71,16 +75,12 @@ async def _archetypes(store: Store, settings: Settings) -> list[ArchetypeNow]:
     described = []
     for name in dict.fromkeys([*settings.training.archetypes_in_turn, *sorted(others)]):
         route, live = routes.get(name), live_in(routes, name)
-        async with store.read() as db:
-            live_watch = await read_watch(db, live) if live else None
-            canary_watch = await read_watch(db, route.canary) if route and route.canary else None
         described.append(
             ArchetypeNow(
                 name=name,
-                live=await get_version(store, live) if live else None,
                 route=route,
-                live_watch=live_watch,
-                canary_watch=canary_watch,
+                live=await serving(store, live) if live else None,
+                canary=await serving(store, route.canary) if route and route.canary else None,
                 shadow=shadows.get(name),
                 waiting=[standing for standing in waiting if standing.archetype == name],
                 latest=latest.get(name),

@@ -1,20 +1,23 @@
-"""The page The week: each run and its outcome, and the agents' P&L by version."""
+"""The page The week: the agents' P&L, each run and its outcome, and each deploy and rollback."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from fastapi import APIRouter, HTTPException, Response
 
-from babylon_rl.console.pages import PageStore, render
-from babylon_rl.console.period import Until, Week, today
+from babylon_rl.console.pages import PageSettings, PageStore, Until, Week, render, today
 from babylon_rl.evaluation.charts import Plot, plot
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import dotted_settings
-from babylon_rl.store.deployments import deployment_history
+from babylon_rl.store.database import Store
+from babylon_rl.store.deployments import Deployment, deployment_history
 from babylon_rl.store.run_history import ListedRun, list_runs, run_settings, waits_during
 from babylon_rl.store.runs import NOT_READY
+from babylon_rl.store.shadows import current_shadows
+from babylon_rl.store.states import DISTRUSTED, read_standings
 from babylon_rl.store.training_pool import newest_start
 from babylon_rl.store.versions import Verdict
 from babylon_rl.store.window_stats import (
@@ -27,21 +30,36 @@ from babylon_rl.store.window_stats import (
 router = APIRouter()
 
 
+class Change(NamedTuple):
+    """A deploy or a rollback, with the versions that stopped serving."""
+
+    event: Deployment
+    ended: list[str]
+
+
+class Totals(NamedTuple):
+    """What the agents did in some days."""
+
+    trajectories: int
+    pnl: float | None
+
+
 @router.get("/week")
-async def week(store: PageStore, until: Until = None) -> Response:
+async def week(store: PageStore, settings: PageSettings, until: Until = None) -> Response:
     """Show the seven days that end today, or on the day that is named."""
     period = Week(until or today())
     start, end = period.span
     runs = await list_runs(store, span=period.span)
     waits = await waits_during(store, period.span)
-    changes = [
-        event for event in await deployment_history(store) if start <= event.created_at < end
-    ]
+    changes = [one for one in await read_changes(store) if start <= one.event.created_at < end]
+    before = Week(period.earlier)
     async with store.read() as db:
         windows = await counted_windows(db, period.span)
+        earlier = await counted_windows(db, before.span)
         newest = await newest_start(db)
     return render(
         "week",
+        settings,
         week=period,
         runs=runs,
         outcomes=_count_outcomes(runs),
@@ -49,6 +67,13 @@ async def week(store: PageStore, until: Until = None) -> Response:
         run_at=_run_of_each_hour(runs),
         wait_at={Window.containing(wait.created_at).start: wait for wait in waits},
         changes=changes,
+        shadows=[] if period.later else await current_shadows(store),
+        undone=await undone_versions(store),
+        totals=(_totals(windows), _totals(earlier)),
+        days={
+            day: (_totals(windows, day), _totals(earlier, day_before))
+            for day, day_before in zip(period.days, before.days, strict=True)
+        },
         stats=add_stats(windows),
         uncounted=uncounted_trajectories(windows),
         chart=_pnl_chart(windows, period),
@@ -57,13 +82,37 @@ async def week(store: PageStore, until: Until = None) -> Response:
 
 
 @router.get("/runs/{run_id}")
-async def run(store: PageStore, run_id: str) -> Response:
+async def run(store: PageStore, settings: PageSettings, run_id: str) -> Response:
     """Show one run. Prefect links here."""
     found = await list_runs(store, run_id=storable(run_id))
     if not found:
         raise HTTPException(404, "There is no such run. Runs are kept for retention.log_days.")
-    settings = dotted_settings(await run_settings(store, found[0].id))
-    return render("run", run=found[0], settings=settings)
+    resolved = dotted_settings(await run_settings(store, found[0].id))
+    undone = await undone_versions(store)
+    return render("run", settings, run=found[0], settings=resolved, undone=undone)
+
+
+async def read_changes(store: Store) -> list[Change]:
+    """Return every deploy and rollback, newest first."""
+    changes, serving = [], defaultdict[str, set[str]](set)
+    for event in await deployment_history(store):
+        changes.append(Change(event, sorted(serving[event.archetype] - event.serving)))
+        serving[event.archetype] = event.serving
+    return changes[::-1]
+
+
+async def undone_versions(store: Store) -> dict[str, str]:
+    """Return the state of each version that was rolled back, or descends from one that was."""
+    async with store.read() as db:
+        return {found.version: found.state for found in await read_standings(db, states=DISTRUSTED)}
+
+
+def _totals(windows: Sequence[CountedWindow], day: datetime | None = None) -> Totals:
+    """Add up the windows that begin on a day, or all of them."""
+    if day:
+        windows = [found for found in windows if found.start and found.start.date() == day.date()]
+    pnls = [pnl for window in windows if window.stats for pnl in window.stats.pnl.values()]
+    return Totals(sum(window.trajectories for window in windows), sum(pnls) if pnls else None)
 
 
 def _count_outcomes(runs: Sequence[ListedRun]) -> Counter[str]:

@@ -3,6 +3,7 @@
 `templates/page.html` is the frame of every page, and `templates/parts.html` holds their pieces.
 """
 
+import shlex
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
@@ -26,7 +27,7 @@ _SERVERS = {
 _TONES = {
     "good": "promoted passed edge live deploy settled",
     "bad": "rejected failed rolled_back tainted lost rollback withdraw unreadable",
-    "open": "inconclusive unknown collecting open retrying held waiting force unsettled",
+    "open": "inconclusive unknown collecting open retrying held waiting force override unsettled",
     "busy": "running canary widen shadow trained measured",
 }
 _TONE_OF = {name: tone for tone, names in _TONES.items() for name in names.split()}
@@ -117,6 +118,7 @@ def _environment(package: str) -> Environment:
         **{write.__name__: write for write in (number, signed, share, when, duration, ago, figure)},
         "change": lambda value: _NOTHING if value is None else f"{signed(100 * value, 1)}%",
         "short": lambda name: name if len(name) <= 12 else f"\N{HORIZONTAL ELLIPSIS}{name[-6:]}",
+        "shell": lambda path: shlex.quote(str(path)),
         "words": lambda name: str(name).replace("_", " "),
         "causes": describe,
         "cause": lambda name: describe({name: 1}).removeprefix("1 ").replace(name, figure(name), 1),

@@ -1,8 +1,7 @@
 """One self-contained HTML page that says what a run decided, why, and what to try next."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from babylon_rl.settings.whole import dotted_settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.eval_results import EvalResult, TrialState
 from babylon_rl.store.evaluations import evaluation_result
-from babylon_rl.store.funnel import funnel_counts
+from babylon_rl.store.funnel import NOT_REACHED, Stage, funnel_counts
 from babylon_rl.store.runs import RunResult
 from babylon_rl.store.versions import ModelVersion, get_version, lineage_of, list_versions
 
@@ -23,15 +22,6 @@ _FAULTS = {
     CUT_OFF: "Cut off: it reached the length limit before it had written an action",
     MALFORMED: "Malformed: it ended, but holds no JSON action that the game can read",
 }
-
-
-@dataclass(frozen=True)
-class FunnelStage:
-    """How many records or trajectories reached one stage, and where the others went."""
-
-    name: str
-    count: int
-    others: str = ""
 
 
 def player_names(evidence: str, version: str | None, incumbent: str | None) -> dict[str, str]:
@@ -65,27 +55,36 @@ def comparison_names(evidence: str, models: Mapping[str, str]) -> dict[str, str]
     return player_names(evidence, None, "absent") | dict(models)
 
 
-async def funnel(store: Store, model: ModelVersion | None) -> list[FunnelStage]:
+def differing_settings(models: Sequence[ModelVersion]) -> dict[str, list[Any]]:
+    """Return each version's value of the settings on which they differ.
+
+    A setting that did not exist when one of them was trained is left out.
+    """
+    every = [dotted_settings(model.settings) for model in models]
+    shared = set.intersection(*map(set, every)) if every else set()
+    values = {name: [settings[name] for settings in every] for name in sorted(shared)}
+    return {name: found for name, found in values.items() if found.count(found[0]) < len(found)}
+
+
+async def _funnel(store: Store, model: ModelVersion | None) -> list[Stage]:
     """Follow the store's records to those that this version trained on."""
     counts = await funnel_counts(store)
-    stages = [
-        FunnelStage("Records found", counts.records),
-        FunnelStage("Trajectories accepted", counts.accepted, "copies, rejects or market rows"),
-        FunnelStage("Given a reward", counts.rewarded, "waiting for results, or not for training"),
-    ]
+    stages = [Stage("Records found", counts.records)]
+
+    def narrow(name: str, reached: int, others: str) -> None:
+        stages.append(Stage(name, reached, {others: stages[-1].reached - reached}))
+
+    narrow("Trajectories accepted", counts.accepted, "copies, rejects or market rows")
     objective = model.metrics.get("objective", "tapered") if model else None
-    if objective == "imitation":
-        stages.pop()  # It needs no reward.
+    if objective != "imitation":
+        narrow("Given a reward", counts.rewarded, "waiting for results, or not for training")
     if objective == "tapered":  # The other objectives need no peers.
-        others = "alone in a group, or tied"
-        stages.append(FunnelStage("In groups with signal", counts.with_signal, others))
+        narrow("In groups with signal", counts.with_signal, "alone in a group, or tied")
     if model:
         others = "held out, trained on before, or left for a later run"
-        stages.append(FunnelStage("In this version's batch", model.trajectories, others))
+        narrow("In this version's batch", model.trajectories, others)
     if model and "trained" in model.metrics:
-        count = model.metrics["trained"]["trajectories"]
-        others = "kept for validation, not reached before training ended, or with no usable sample"
-        stages.append(FunnelStage("Trajectories trained on", count, others))
+        narrow("Trajectories trained on", model.metrics["trained"]["trajectories"], NOT_REACHED)
     return stages
 
 
@@ -96,7 +95,7 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
     model = await get_version(store, run.version) if run.version else None
     archetype = model.archetype if model else None
     versions = await list_versions(store, archetype=archetype, last=_VERSIONS_SHOWN)
-    stages = await funnel(store, model)
+    stages = await _funnel(store, model)
     page: dict[str, Any] = {
         "title": run.version or "Run",
         "outcome": run.outcome,
@@ -115,13 +114,15 @@ async def write_run_report(store: Store, run: RunResult, name: str) -> dict[str,
             "curves": training_curves([model]),
             "lineage": await lineage_of(store, model, _VERSIONS_SHOWN),
             "evidence_chart": _evidence_chart(result.trial),
-            **_changed_settings(model, versions),
         }
+        if earlier := [version for version in versions if version.created_at < model.created_at]:
+            changes = differing_settings([earlier[-1], model])
+            page |= {"previous_version": earlier[-1].version, "changed_settings": changes}
         if result.ruling and result.ruling.reason in run.reason:
             advice = result.ruling.cause.advice
             page |= {"advice": advice, "reason": run.reason.replace(advice, "").strip()}
     _write(path, page)
-    return {stage.name: stage.count for stage in stages}
+    return {stage.name: stage.reached for stage in stages}
 
 
 def write_comparison_report(
@@ -154,20 +155,6 @@ def _results(result: EvalResult, names: Mapping[str, str], pair: list[str]) -> d
         "scale": scale,
         "histogram": histogram(result.differences, scale),
     }
-
-
-def _changed_settings(model: ModelVersion, versions: list[ModelVersion]) -> dict[str, Any]:
-    """Compare a version's settings with those of the version before it."""
-    earlier = [version for version in versions if version.created_at < model.created_at]
-    if not earlier:
-        return {}
-    before, after = dotted_settings(earlier[-1].settings), dotted_settings(model.settings)
-    changes = {
-        name: (before[name], value)
-        for name, value in after.items()
-        if name in before and before[name] != value
-    }
-    return {"previous_version": earlier[-1].version, "changed_settings": changes}
 
 
 def _evidence_chart(trial: TrialState | None) -> Plot | None:

@@ -20,12 +20,15 @@ from babylon_rl.game.views import PromptView
 from babylon_rl.gateway.adapters import ensure_adapter
 from babylon_rl.gateway.protocol import REPLY_LIMITS, ChatRequest, Json, RefusedError, Transcript
 from babylon_rl.gateway.replicas import Replicas
+from babylon_rl.ingestion.values import storable
 from babylon_rl.models.chat import turns_of
 from babylon_rl.models.view_file import load_view
 from babylon_rl.rewards.forecasts import Forecaster, Logits, choose_reply
 from babylon_rl.settings import Settings
 from babylon_rl.store.versions import ModelVersion
 
+FORECASTS = "forecasts"
+"""The key under which an answer holds its forecasts. They are for the record, not the caller."""
 NOTHING_TO_CHOOSE_BY = 422
 """The status with which a version that plays by forecasts declines a prompt."""
 
@@ -91,7 +94,9 @@ async def ask_as_judged(
         reason = f"{model.version} needs a prompt that shows its markets and its balance."
         raise RefusedError(NOTHING_TO_CHOOSE_BY, reason, "messages")
     message = {"role": "assistant", "content": text}
+    quotes = {storable(quote.market): quote for quote in read_board(prompt.user).quotes}
     return {
+        FORECASTS: {name: round(forecaster.chance(it, logits), 3) for name, it in quotes.items()},
         "id": f"chatcmpl-{uuid4().hex}",
         "object": "chat.completion",
         "created": int(time.time()),

@@ -27,6 +27,7 @@ from babylon_rl.game.replies import read_reply, with_older_replies
 from babylon_rl.game.scope import agent_name, is_trade, takes_over
 from babylon_rl.gateway.adapters import ensure_adapter
 from babylon_rl.gateway.backend import (
+    FORECASTS,
     NOTHING_TO_CHOOSE_BY,
     ask_as_judged,
     backend_for,
@@ -90,6 +91,7 @@ class Answer:
     fate: Fate | None = None
     """Set as soon as it is known to be other than what the transcript shows."""
     upstream_reply: str | None = None
+    forecasts: dict[str, float] | None = None
 
     @property
     def all_headers(self) -> dict[str, str]:
@@ -237,7 +239,7 @@ class Gateway:
         """Return the version's answer, or None whatever goes wrong, since the upstream is there."""
         answer.asked = call.model.version if call.model else None
         try:
-            return await self._ask(call)
+            return await self._ask(call, answer)
         except RefusedError as error:
             answer.fate = _FATES.get(error.status, "error")
         except Exception as error:
@@ -246,8 +248,10 @@ class Gateway:
                 logger.exception("%s failed.", answer.asked)
         return None
 
-    async def _ask(self, call: Call) -> Json:
-        return await ask_as_judged(self, call.model, call.chat.prompt, call.body, self._settings)
+    async def _ask(self, call: Call, answer: Answer) -> Json:
+        whole = await ask_as_judged(self, call.model, call.chat.prompt, call.body, self._settings)
+        answer.forecasts = whole.pop(FORECASTS, None)
+        return whole
 
     async def _without_upstream(
         self, call: Call, caller: Caller, answer: Answer
@@ -256,7 +260,7 @@ class Gateway:
         answer.asked = call.model.version if call.model else None
         answer.by, has_begun = answer.asked or BASE, False
         try:
-            async with aclosing(self._own_reply(call, caller)) as chunks:
+            async with aclosing(self._own_reply(call, caller, answer)) as chunks:
                 async for chunk in chunks:
                     has_begun = True
                     yield _written(chunk, call, answer)
@@ -270,13 +274,13 @@ class Gateway:
         if call.chat.stream:
             yield END_OF_STREAM
 
-    async def _own_reply(self, call: Call, caller: Caller) -> AsyncGenerator[Json]:
+    async def _own_reply(self, call: Call, caller: Caller, answer: Answer) -> AsyncGenerator[Json]:
         model, chat = call.model, call.chat
         is_game = caller.is_game or agent_name(chat.prompt)
         if is_game and (reason := self._kept_from_the_game(model)):
             raise UnavailableError(reason)
         if call.is_decision:
-            for chunk in as_chunks(await self._ask(call), chat):
+            for chunk in as_chunks(await self._ask(call, answer), chat):
                 yield chunk
             return
         chunks = chat_through_view(self, model, chat, call.body, self._settings)
@@ -322,19 +326,21 @@ class Gateway:
             asked=answer.asked,
             fate=answer.fate or ("answered" if is_readable else "unreadable"),
             tokens=pack_tokens((), said.token_ids, said.logprobs) if call.is_decision else None,
+            forecasts=answer.forecasts if call.is_decision else None,
             created_at=created_at,
         )
         if call.is_decision and said.text:
             theirs = answer.upstream_reply
             has_trade = is_trade(theirs or said.text, rules)
             if has_trade and answer.by == answer.asked:
+                record.upstream_reply = theirs and storable(theirs)
                 record.pair = Pair(
                     agent=call.agent,
                     version=answer.by,
                     system=prompt.system,
                     prompt=prompt.user,
                     reply=storable(said.text),
-                    upstream_reply=theirs and storable(theirs),
+                    upstream_reply=record.upstream_reply,
                     created_at=created_at,
                 )
             shadowed = ShadowedCall(call.archetype, prompt, record.digest, call.agent, has_trade)

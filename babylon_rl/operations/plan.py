@@ -41,7 +41,8 @@ def project(settings: Settings, sources: Sequence[str]) -> dict[str, Any]:
     entries = document["deployments"]
     profile = Path(settings.profile).name
     if all(entry["name"] != profile for entry in entries):
-        entries.append(_read("prefect.yaml")["definitions"]["train"] | {"name": profile})
+        own = {"name": profile, "description": f"Trains as {profile} says, and deploys if better."}
+        entries.append(_read("prefect.yaml")["definitions"]["train"] | own)
     for entry in entries:
         flow = entry["entrypoint"].rpartition(".")[2]
         pool = entry["work_pool"]

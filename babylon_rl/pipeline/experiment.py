@@ -29,6 +29,7 @@ from babylon_rl.ingestion.windows import Window
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.progress import in_thread
+from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import Settings
 from babylon_rl.store.batches import BatchMember, delete_batch, read_members
 from babylon_rl.store.database import Store
@@ -72,13 +73,14 @@ class ExperimentResult(BaseModel):
 async def run_experiment(
     store: Store, variants: Mapping[str, Settings], validation_share: float
 ) -> ExperimentResult:
-    """Train each variant from the base model, and replay the batch's newest hours with it.
+    """Score, train each variant from the base model, and replay the batch's newest hours with it.
 
     The first variant's settings choose the batch, and say how replies are paid.
     """
     settings = next(iter(variants.values()))
     for name, variant in variants.items():
         await in_thread(_check_variant, name, variant, settings)
+    await score(store, settings)
     async with lease(store, TRAINING):
         batch_id, held_out = await _split_batch(store, settings, validation_share)
         folder = _experiment_folder(settings, batch_id)

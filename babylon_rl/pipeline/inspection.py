@@ -1,13 +1,12 @@
 """One version in full, and two side by side, as `models show`, `models diff` and the console do."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from babylon_rl.settings import dotted_settings
+from babylon_rl.evaluation.report import differing_settings
 from babylon_rl.store.database import Store
 from babylon_rl.store.eval_results import GateCheck
 from babylon_rl.store.evaluations import evaluation_result
@@ -118,14 +117,3 @@ def compare_versions(first: ModelVersion, second: ModelVersion) -> VersionDiff:
         figures=[VersionFigures.of(first), VersionFigures.of(second)],
         settings=differing_settings([first, second]),
     )
-
-
-def differing_settings(models: Sequence[ModelVersion]) -> dict[str, list[Any]]:
-    """Return each version's value of the settings on which they differ.
-
-    A setting that did not exist when one of them was trained is left out.
-    """
-    every = [dotted_settings(model.settings) for model in models]
-    shared = set.intersection(*map(set, every)) if every else set()
-    values = {name: [settings[name] for settings in every] for name in sorted(shared)}
-    return {name: found for name, found in values.items() if found.count(found[0]) < len(found)}

@@ -100,8 +100,7 @@ class _Look:
             watch.stage, watch.settled_before_stage = self.route.id, watch.settled
         async for event in Pairs(self.store, self.settings, self.version).settle():
             bet_against(watch.gain, event.gain)
-            watch.pnl_gain += event.pnl_gain
-            watch.settled += event.settled
+            watch.add_settled(event.settled, event.pnl_gain)
             watch.unsettled = dict(Counter(watch.unsettled) + event.unsettled)
             if not await self._save(watch, event.markets):
                 return []

@@ -1,20 +1,28 @@
 """Browsing the scored decisions, a page at a time.
 
-A page takes a bounded amount of work. The windows' stats say which windows can hold a match, and a
-search that finds too few matches stops, and says where the next page goes on.
+A page of the newest takes a bounded amount of work. The windows' stats say which windows can hold a
+match, and a search that finds too few matches stops, and says where the next page goes on. A page
+by profit reads every score that passes its filter.
 """
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import JSON, ColumnElement, column, func, or_, select, true
 
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.scores import DecisionScore, read_decisions
-from babylon_rl.store.tables import batch_members, scores, trajectories, versions
-from babylon_rl.store.trajectories import in_span
+from babylon_rl.store.tables import (
+    batch_members,
+    calls,
+    scored_trades,
+    scores,
+    trajectories,
+    versions,
+)
+from babylon_rl.store.trajectories import Span, in_span
 from babylon_rl.store.window_stats import NOT_SERVED, CountedWindow, WindowStats
 
 PAGE_SIZE = 25
@@ -33,6 +41,10 @@ class DecisionFilter(BaseModel):
     archetype: str = ""
     agent_id: str = ""
     trajectory_id: str = ""
+    market: str = ""
+    """One that its trajectory traded. Each of the three may be only a part of an id."""
+    order: Literal["", "profit", "loss"] = ""
+    """What comes first: the newest, the largest profit or the largest loss."""
 
     def may_match(self, stats: WindowStats) -> bool:
         """Tell whether a window with these stats can hold a decision that passes."""
@@ -47,6 +59,21 @@ class DecisionFilter(BaseModel):
     def passes(self, decision: DecisionScore) -> bool:
         """Tell whether a decision passes the filters that its trajectory does not settle."""
         return self.action in ("", decision.action) and self.trade in ("", decision.state)
+
+
+class Named(NamedTuple):
+    """The trajectories that a filter's ids name, and the hours that hold them."""
+
+    conditions: list[ColumnElement[bool]]
+    hours: set[datetime | None]
+
+
+class ServedBeside(BaseModel):
+    """What the gateway noted of a call besides its reply."""
+
+    asked: str | None
+    upstream_reply: str | None
+    forecasts: dict[str, float] | None
 
 
 class DecisionOrigin(BaseModel):
@@ -76,11 +103,11 @@ class PageStart(NamedTuple):
     window: int
     """The start of a window in seconds since 1970, or 0 for the window with no time."""
     skip: int
-    """How many of that window's trajectories the pages before have covered."""
+    """How many of its trajectories the pages before have covered. By profit, how many decisions."""
 
 
 class DecisionPage(NamedTuple):
-    """Some decisions, newest first, and where the next page begins if there is one."""
+    """Some decisions, and where the next page begins if there is one."""
 
     decisions: list[ListedDecision]
     next: PageStart | None
@@ -93,10 +120,31 @@ _ORIGINS = select(
 )
 
 
+async def find_named(db: Connection, wanted: DecisionFilter) -> Named:
+    """Look up a filter's ids. One that is no whole id is a part, as pages show the long ones."""
+
+    async def matching(ids: ColumnElement[str], given: str) -> ColumnElement[bool]:
+        is_whole = await db.scalar(select(ids).where(ids == given).limit(1)) is not None
+        part = given.strip(".\N{HORIZONTAL ELLIPSIS}") or given
+        return ids == given if is_whole else ids.icontains(part, autoescape=True)
+
+    own = {
+        trajectories.c.agent_id: wanted.agent_id,
+        trajectories.c.trajectory_id: wanted.trajectory_id,
+    }
+    conditions = [await matching(ids, given) for ids, given in own.items() if given]
+    if wanted.market:
+        is_there = await matching(scored_trades.c.market, wanted.market)
+        conditions.append(trajectories.c.key.in_(select(scored_trades.c.key).where(is_there)))
+    hours = select(trajectories.c.hour).where(*conditions).distinct()
+    return Named(conditions, set(await db.scalars(hours)) if conditions else set())
+
+
 async def decision_page(
     db: Connection,
     windows: Sequence[CountedWindow],
     wanted: DecisionFilter,
+    named: Named,
     start: PageStart | None = None,
 ) -> DecisionPage:
     """Return a page of the decisions that pass a filter, from windows given newest first.
@@ -105,10 +153,16 @@ async def decision_page(
     """
     candidates = [
         window
-        for window in await _holding_the_ids(db, windows, wanted)
+        for window in windows
         if window.stats and wanted.may_match(window.stats)
-        if start is None or _number(window) <= start.window
+        if not named.conditions or not named.hours.isdisjoint(window.hour_starts)
     ]
+    kinds = [(_SERVED_BY, wanted.served_by), (trajectories.c.archetype, wanted.archetype)]
+    conditions = [*named.conditions, *(kind == value for kind, value in kinds if value)]
+    if wanted.order and candidates:
+        conditions.append(_within([window.span for window in candidates]))
+        return await _page_by_profit(db, wanted, conditions, start.skip if start else 0)
+    candidates = [window for window in candidates if not start or _number(window) <= start.window]
     found: list[ListedDecision] = []
     budget = _MOST_TRAJECTORIES
     for searched, window in enumerate(candidates):
@@ -117,7 +171,7 @@ async def decision_page(
             return DecisionPage(found, PageStart(_number(window), skip))
         query = (
             select(trajectories.c.key)
-            .where(in_span(window.span), *_conditions(wanted))
+            .where(in_span(window.span), *conditions)
             .order_by(trajectories.c.start_time.desc(), trajectories.c.key)
         )
         keys = list(await db.scalars(query.offset(skip).limit(budget + 1)))
@@ -137,6 +191,13 @@ async def decision_origin(db: Connection, key: str) -> DecisionOrigin | None:
     return DecisionOrigin(**row) if row else None
 
 
+async def served_beside(db: Connection, key: str, digest: str) -> ServedBeside | None:
+    """Return what the gateway noted of one of a trajectory's calls, until its record expires."""
+    query = select(*calls.c[tuple(ServedBeside.model_fields)])
+    row = (await db.execute(query.where(calls.c.key == key, calls.c.digest == digest))).first()
+    return ServedBeside(**row._asdict()) if row else None
+
+
 async def versions_given(db: Connection, key: str) -> list[str]:
     """Return the versions whose own batches held a trajectory, oldest first."""
     query = (
@@ -151,25 +212,37 @@ def _number(window: CountedWindow) -> int:
     return int(window.start.timestamp()) if window.start else 0
 
 
-def _id_conditions(wanted: DecisionFilter) -> list[ColumnElement[bool]]:
-    ids = {"agent_id": wanted.agent_id, "trajectory_id": wanted.trajectory_id}
-    return [trajectories.c[name] == value for name, value in ids.items() if value]
+def _within(spans: Sequence[Span | None]) -> ColumnElement[bool]:
+    """Select the hours from the first of these spans to the last."""
+    times = sorted(time for span in spans for time in span or ())
+    dated = [in_span((times[0], times[-1]))] if times else []
+    return or_(*dated, *(in_span(None) for span in spans if span is None))
 
 
-def _conditions(wanted: DecisionFilter) -> list[ColumnElement[bool]]:
-    kinds = [(_SERVED_BY, wanted.served_by), (trajectories.c.archetype, wanted.archetype)]
-    return [*_id_conditions(wanted), *(column == value for column, value in kinds if value)]
-
-
-async def _holding_the_ids(
-    db: Connection, windows: Sequence[CountedWindow], wanted: DecisionFilter
-) -> Sequence[CountedWindow]:
-    """Keep the windows that hold the agent or the trajectory. Stats name neither."""
-    conditions = _id_conditions(wanted)
-    if not conditions:
-        return windows
-    hours = set(await db.scalars(select(trajectories.c.hour).where(*conditions).distinct()))
-    return [window for window in windows if not hours.isdisjoint(window.hour_starts)]
+async def _page_by_profit(
+    db: Connection, wanted: DecisionFilter, conditions: list[ColumnElement[bool]], skip: int
+) -> DecisionPage:
+    each = func.json_each if db.dialect.name == "sqlite" else func.json_array_elements
+    elements = each(scores.c.decisions).table_valued(column("value", JSON))
+    made = elements.c.value
+    profit, place = made["profit"].as_float(), [made["place", at].as_integer() for at in (0, 1)]
+    asked = {"action": wanted.action, "state": wanted.trade}
+    query = (
+        select(scores.c.key, *place)
+        .select_from(trajectories.join(scores).join(elements, true()))
+        .where(*conditions, profit != 0)
+        .where(*(made[name].as_string() == value for name, value in asked.items() if value))
+        .order_by(profit.desc() if wanted.order == "profit" else profit, scores.c.key, *place)
+    )
+    rows = (await db.execute(query.offset(skip).limit(PAGE_SIZE + 1))).all()
+    listed = await _decisions_of(db, [row.key for row in rows])
+    found = [
+        decision
+        for key, step, call in rows[:PAGE_SIZE]
+        for decision in listed.get(key, ())
+        if decision.score.place == (step, call)
+    ]
+    return DecisionPage(found, PageStart(0, skip + PAGE_SIZE) if rows[PAGE_SIZE:] else None)
 
 
 async def _decisions_of(db: Connection, keys: Sequence[str]) -> dict[str, list[ListedDecision]]:

@@ -1,11 +1,25 @@
 """How many of the records that were found got through each stage before training."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from pydantic import BaseModel
 from sqlalchemy import select
 
 from babylon_rl.store.database import Store
 from babylon_rl.store.hour_totals import current_totals, total
 from babylon_rl.store.inputs import records_found
+
+NOT_REACHED = "kept for validation, not reached before training ended, or with no usable sample"
+
+
+class Stage(NamedTuple):
+    """How many reached one stage, and why the others of the stage before did not."""
+
+    name: str
+    reached: int
+    lost: Mapping[str, int] = {}
+    """By cause, in words."""
 
 
 class FunnelCounts(BaseModel):

@@ -4,6 +4,7 @@ Whatever changes a trajectory, its score or the versions trained on it marks its
 in the same transaction. `current_totals` counts such hours on the spot, so it is always exact.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
@@ -128,6 +129,15 @@ async def current_totals(db: Connection) -> Subquery:
         return stored.subquery()
     still_right = stored.where(_is_among(hour_totals.c.hour, uncounted).is_not(True))
     return union_all(still_right, _COUNTING.where(_is_among(_EVERY.hour, uncounted))).subquery()
+
+
+async def hourly_counts(db: Connection, since: datetime) -> dict[datetime, Counter[str]]:
+    """Count each hour's `trajectories`, and its `settled`, `waiting` and `unsettled` trades."""
+    totals = (await current_totals(db)).c
+    names = ("trajectories", "settled", "waiting", "unsettled")
+    query = select(totals.hour, *map(total, totals[names])).where(totals.hour >= since)
+    rows = await db.execute(query.group_by(totals.hour))
+    return {hour: Counter(dict(zip(names, counts, strict=True))) for hour, *counts in rows}
 
 
 def total(

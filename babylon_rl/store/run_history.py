@@ -123,6 +123,11 @@ async def results_of(store: Store, version: str) -> list[StoredResult]:
     return await _read(store, _RESULTS.where(run_results.c.version == version))
 
 
+async def result_reported_in(store: Store, report: str) -> StoredResult | None:
+    """Return the result whose report has this name, if that is known."""
+    return next(iter(await _read(store, _RESULTS.where(run_results.c.report == report))), None)
+
+
 async def _read(store: Store, query: Select[*tuple[Any, ...]]) -> list[StoredResult]:
     async with store.read() as db:
         rows = await db.execute(query.order_by(run_results.c.id))

@@ -1,10 +1,11 @@
 """Reading scores for people: the groups with signal, one trajectory's score, and the totals."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, func, select
 
 from babylon_rl.store.database import Connection
 from babylon_rl.store.hour_totals import SCORED, Columns, current_totals, total
@@ -139,3 +140,11 @@ async def recent_decisions(
         of_hour = matching.where(scored.hour == hour)
         stored += await db.scalars(of_hour.limit(trajectory_count - len(stored)))
     return [decision for decisions in stored for decision in read_decisions(decisions)]
+
+
+async def newest_scored(db: Connection, limit: int) -> tuple[datetime | None, list[str]]:
+    """Return the newest hour that has a score, and the keys of some of its scored trajectories."""
+    totals = (await current_totals(db)).c
+    hour = await db.scalar(select(func.max(totals.hour)).where(totals.rules.is_not(None)))
+    query = select(scores.c.key).join(trajectories).where(trajectories.c.hour == hour)
+    return hour, list(await db.scalars(query.order_by(scores.c.key).limit(limit)))

@@ -35,6 +35,10 @@ class ServedCall(BaseModel):
     """That of the version that was asked, if one was."""
     tokens: str | None
     """From `pack_tokens`."""
+    upstream_reply: str | None = None
+    """The upstream's trade, if the version answered in its place."""
+    forecasts: dict[str, float] | None = None
+    """By market, the chances that the version chose from."""
     created_at: datetime
     pair: Pair | None = Field(None, exclude=True)
 

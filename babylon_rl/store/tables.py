@@ -551,6 +551,8 @@ calls = Table(
     Column("key", Text, index=True),
     _required("created_at", UtcTime, index=True),
     Column("asked", Text),
+    Column("upstream_reply", Text),
+    Column("forecasts", JSON(none_as_null=True)),
 )
 
 # Each trade that a version answered, beside the upstream's reply to the same prompt. The watch

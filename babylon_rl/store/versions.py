@@ -1,5 +1,6 @@
 """The registry: each model version, with its parent, data, settings, metrics and verdict."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
@@ -232,6 +233,15 @@ async def is_unused(store: Store) -> bool:
     is_used = select(versions).exists() | select(trajectories).exists()
     async with store.read() as db:
         return not await db.scalar(select(is_used))
+
+
+def version_name(typed: str) -> str:
+    """Return a version's name as it is stored, however it was typed or pasted.
+
+    >>> version_name(" 1.0.3 "), version_name("V1.0.3"), version_name("latest")
+    ('v1.0.3', 'v1.0.3', 'latest')
+    """
+    return re.sub(r"^[vV]?(?=\d)", "v", typed.strip())
 
 
 async def get_version(store: Store, version: str) -> ModelVersion:

@@ -15,6 +15,8 @@ from babylon_rl.store.database import Connection
 from babylon_rl.store.eval_results import BettingRecord
 from babylon_rl.store.tables import calls, cursors
 
+_HISTORY_POINTS = 100
+
 Action = Literal["wait", "widen", "roll back", "warn"]
 """A harmful version gets only a warning if no other model could take its place."""
 
@@ -29,6 +31,8 @@ class Watch(BaseModel):
     pnl_gain: float = 0.0
     settled: int = 0
     """The number of trades, its own and the upstream's, that are in the test."""
+    history: list[tuple[int, float]] = []
+    """The two above as they have grown, at a bounded number of points."""
     unsettled: dict[str, int] = {}
     """The number of trades that were left out of it, by cause."""
     stage: int | None = None
@@ -38,6 +42,15 @@ class Watch(BaseModel):
     finding: str = ""
     """What the last look concluded, in words."""
     looked_at: datetime | None = None
+
+    def add_settled(self, trades: int, pnl_gain: float) -> None:
+        """Count the trades of one more market, or of one event's markets."""
+        self.settled += trades
+        self.pnl_gain += pnl_gain
+        if trades:
+            points = [*self.history, (self.settled, self.pnl_gain)]
+            thinned = {point[0] * _HISTORY_POINTS // self.settled: point for point in points}
+            self.history = list(thinned.values()) if len(points) > 2 * _HISTORY_POINTS else points
 
     @property
     def summary(self) -> str:

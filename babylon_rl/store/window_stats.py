@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel, Field
-from sqlalchemy import Row, func, select, update
+from sqlalchemy import Row, select, update
 
 from babylon_rl.game.decision import TradeState
 from babylon_rl.store.database import Connection, Store
@@ -151,11 +151,6 @@ async def counted_windows(
     query = _WINDOWS.where(is_wanted | start.is_(None) if with_timeless else is_wanted)
     rows = await db.execute(query.order_by(start.desc().nulls_last()))
     return [CountedWindow(**row) for row in rows.mappings()]
-
-
-async def grouped_trajectories(db: Connection) -> int:
-    """Count the trajectories of all windows, without reading the trajectories' own table."""
-    return await db.scalar(select(func.sum(windows.c.trajectories))) or 0
 
 
 def uncounted_trajectories(counted: Iterable[CountedWindow]) -> int:

@@ -54,7 +54,7 @@ def check_moved(before: Sequence[Tensor], after: Sequence[Tensor], steps: int) -
     if all(map(torch.equal, before, after)):
         raise TrainingError(
             "Training left the weights unchanged. Check training.learning_rate, and that "
-            "`babylon-rl score` lists groups whose rewards differ."
+            "`babylon-rl score` finds something to learn from."
         )
 
 

@@ -1,6 +1,7 @@
 """Commands that only look change nothing, whatever settings they are run under."""
 
 import asyncio
+import re
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -66,6 +67,29 @@ def test_they_make_no_home(cli, tmp_path):
 def test_status_says_when_the_scores_were_made_under_other_settings(cli, scored_home):
     status = cli("status", "--home", scored_home, "--window-hours", 24)
     assert any("2 scores were made under other settings" in text for text in status["warnings"])
+
+
+def test_score_sums_up_unless_a_list_is_asked_for(cli, logs):
+    cli("ingest", put(logs / "a.jsonl", lines(*(row(n, finalPnL=n) for n in range(40)))))
+    summary = cli("score", as_json=False).stdout
+    assert summary.startswith("Scored 40 trajectories.")
+    assert re.search(r"With something to learn from +40", summary)
+    assert len(summary.splitlines()) < 15
+    assert "t39" in cli("score", "--window", WINDOW, as_json=False).stdout
+
+
+def test_status_names_the_objective_and_is_not_simply_ready_without_replay(cli, scored_home):
+    shown = cli("status", "--home", scored_home, "--force", as_json=False).stdout
+    assert "Objective      tapered: it learns from which logged replies" in shown
+    assert "a run would train, but no version could pass the gate" in shown
+    assert "None of the newest 4 prompts can be replayed" in shown
+
+
+def test_help_begins_with_what_a_newcomer_needs(cli):
+    shown = cli("--help", as_json=False).stdout
+    places = [shown.index(f" {name} ") for name in ("Start here", "demo", "up", "Logs", "ingest")]
+    assert places == sorted(places)
+    assert "─ Commands ─" not in shown
 
 
 async def test_a_store_that_is_opened_for_looking_refuses_a_write(store, settings):

@@ -3,13 +3,14 @@
 import re
 import socket
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import httpx
 import pytest
 
 from babylon_rl import ingest
 from babylon_rl.cli.app import Invocation
-from babylon_rl.cli.console import claim_console_port
+from babylon_rl.cli.servers import claim_console_port
 from babylon_rl.console.app import console_app
 from babylon_rl.errors import SettingsError
 from babylon_rl.evaluation.charts import plot
@@ -27,6 +28,7 @@ from babylon_rl.store.run_history import list_runs
 from babylon_rl.store.runs import start_run
 from babylon_rl.store.served_calls import ServedCall, add_calls, delete_calls_before
 from babylon_rl.store.versions import get_version
+from babylon_rl.store.watches import Watch
 from babylon_rl.store.window_stats import add_stats, counted_windows
 from tests.records import WINDOW, lines, put, row
 from tests.versions import add_placeholder
@@ -65,13 +67,24 @@ def test_beyond_loopback_it_does_not_start_without_a_key(cli):
 
 def test_up_moves_the_console_off_a_taken_port_unless_that_was_asked_for(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr("babylon_rl.cli.console._USUAL_PORT", port := taken.getsockname()[1])
+        monkeypatch.setattr("babylon_rl.cli.servers._CONSOLE_PORT", port := taken.getsockname()[1])
         call = Invocation({}, None, None)
         with pytest.raises(SettingsError, match="--console-port"):
             claim_console_port(call, port)
         chosen = claim_console_port(call, None)
     assert chosen != port
     assert load_settings(call.overrides).console_url == f"http://127.0.0.1:{chosen}"
+
+
+def test_a_watch_keeps_its_whole_history_at_a_bounded_number_of_points():
+    watch = Watch(version="v1", calls_checked_until=END)
+    for _ in range(5000):
+        watch.add_settled(2, 1.0)
+    assert watch.history[-1] == (10_000, 5000.0)
+    assert len(watch.history) <= 200
+    assert (
+        max(after - before for (before, _), (after, _) in pairwise([(0, 0), *watch.history])) < 500
+    )
 
 
 async def test_a_wrong_address_gets_a_page_that_says_so(store, settings):

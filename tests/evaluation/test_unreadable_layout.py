@@ -61,6 +61,7 @@ async def test_the_verdict_the_report_and_status_name_the_layout(
     assert warning in Path(run.report_path).read_text()
     status = await asyncio.to_thread(cli, "status", "--home", store.home)
     assert f"{version}: {warning}" in status["warnings"]
+    assert "whose markets cannot be read" in status["unreplayable"]
 
 
 @pytest.mark.parametrize(("old", "new"), [("- Market #", "- Question #"), (" @ $", " at $")])

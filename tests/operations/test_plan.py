@@ -31,6 +31,8 @@ def test_every_profile_has_a_deployment_that_asks_for_its_gpus():
     for name in built_in_profiles():
         entry, gpus = found[f"train/{name}"], load_settings({"profile": name}).hardware.gpus
         assert entry["parameters"] == {"profile": name}
+        model = load_settings({"profile": name}).training.base_model
+        assert entry["description"].split()[1] in model
         assert entry["work_pool"]["name"] == (plan.GPU_POOL if gpus else plan.CPU_POOL)
         assert entry["work_pool"]["job_variables"].get("gpus", 0) == gpus
         memory = load_settings({"profile": name}).hardware.host_memory_gb
@@ -49,6 +51,7 @@ def test_the_plan_follows_a_users_own_profile_and_grace(tmp_path):
     for name in ("train/mine.toml", "benchmark/default", "ab-test/default"):
         pool = found[name]["work_pool"]
         assert (pool["name"], pool["job_variables"]["gpus"]) == (plan.GPU_POOL, 2)
+    assert len({entry["description"] for entry in found.values()}) == len(found)
     assert found["train/12gb"]["parameters"]["profile"] == "12gb"
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import select
 
-from babylon_rl import ingest, score
+from babylon_rl import ingest
 from babylon_rl.errors import TrainingError
 from babylon_rl.evaluation.players import ModelPool
 from babylon_rl.evaluation.runner import baseline
@@ -30,7 +30,6 @@ async def test_variants_share_a_batch_and_are_paid_on_unseen_markets(
     end = datetime(2026, 1, 2, tzinfo=UTC)
     write_folder(play(LiveOptions.headlines(hours=16, agents=2, decisions=80, end=end)), logs)
     await ingest(store, settings, [logs])
-    await score(store, settings)
     jobs, paid = [], []
 
     def run_job(job, folder, train=experiment.run_job):

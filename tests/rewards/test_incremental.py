@@ -167,4 +167,4 @@ def test_the_groups_can_be_listed_by_window_and_up_to_a_limit(cli, logs):
     assert [group["window_id"] for group in cli("score", "--limit", 1)] == [WINDOW]
     (group,) = cli("score", "--window", "2025-03-14T10:00")
     assert [member["trajectory_id"] for member in group["members"]] == ["t2", "t3"]
-    assert "t5" in cli("score", as_json=False).stdout
+    assert "t5" in cli("score", "--limit", 9, as_json=False).stdout

@@ -16,6 +16,8 @@ def upgrade() -> None:
         "versions", sa.Column("scope", sa.Text, nullable=False, server_default="decisions")
     )
     op.add_column("calls", sa.Column("asked", sa.Text))
+    op.add_column("calls", sa.Column("upstream_reply", sa.Text))
+    op.add_column("calls", sa.Column("forecasts", sa.JSON))
     op.create_table(
         "pairs",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),

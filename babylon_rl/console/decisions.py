@@ -1,24 +1,38 @@
-"""The page of one decision: its prompt, its reply, the other actions, and its reward."""
+"""The pages of decisions: a list, and one with its prompt, its alternatives and its reward."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
 
-from babylon_rl.console.pages import PageSettings, PageStore, render
+from babylon_rl.console.data import week_of_data
+from babylon_rl.console.pages import PageSettings, PageStore, Until, render
 from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.game.actions import Side
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.decision import Settlement
-from babylon_rl.game.replies import write_reply
+from babylon_rl.game.replies import read_reply, with_older_replies, write_reply
+from babylon_rl.ingestion.calls import digest_of
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.rewards.archetypes import load_archetype
 from babylon_rl.rewards.forecasts import listed_stakes
 from babylon_rl.rewards.reward import Reward
-from babylon_rl.store.decisions import decision_origin, versions_given
+from babylon_rl.settings import GameRules
+from babylon_rl.store.decisions import (
+    DecisionFilter,
+    PageStart,
+    decision_origin,
+    decision_page,
+    find_named,
+    served_beside,
+    versions_given,
+)
 from babylon_rl.store.scores import get_scores
+from babylon_rl.store.training_pool import newest_start
+from babylon_rl.store.window_stats import add_stats, uncounted_trajectories
 
 router = APIRouter()
 
@@ -30,7 +44,6 @@ class Alternative:
     market: str
     title: str
     side: Side
-    was_chosen: bool
     paid: dict[float | None, Settlement] = field(default_factory=dict)
     """By stake, smallest first. None is leaving the whole position."""
 
@@ -38,6 +51,42 @@ class Alternative:
     def profit(self) -> float | None:
         """What the largest stake would have made."""
         return [*self.paid.values()][-1].profit
+
+
+@router.get("/decisions")
+async def decisions(
+    store: PageStore,
+    settings: PageSettings,
+    given: Annotated[DecisionFilter, Depends()],
+    until: Until = None,
+    window: int | None = None,
+    skip: Annotated[int, Query(ge=0, le=10**9)] = 0,
+) -> Response:
+    """List a page of a week's decisions. An id opens the last week in which it appears."""
+    wanted = DecisionFilter(**{name: storable(value.strip()) for name, value in given})
+    start = None if window is None else PageStart(window, skip)
+    async with store.read() as db:
+        named = await find_named(db, wanted)
+        newest = max(filter(None, named.hours), default=None) or await newest_start(db)
+        week, windows = await week_of_data(db, until, newest)
+        page = await decision_page(db, windows, wanted, named, start)
+        logs = await load_trajectories(db, list({made.origin.key for made in page.decisions}))
+    gists, rules = [], with_older_replies(settings.rules)
+    for made in page.decisions:
+        step, call = made.score.place
+        gists.append(_gist(logs[made.origin.key].steps[step].llm_calls[call].response, rules))
+    return render(
+        "decisions",
+        settings,
+        week=week,
+        until=until,
+        stats=add_stats(windows),
+        uncounted=uncounted_trajectories(windows),
+        wanted=wanted.model_dump(),
+        rows=list(zip(page.decisions, gists, strict=True)),
+        start=start,
+        following=page.next,
+    )
 
 
 @router.get("/decisions/{key}/{number}")
@@ -53,8 +102,9 @@ async def decision(store: PageStore, settings: PageSettings, key: str, number: i
         window = Window.containing(origin.hour, settings.windows.hours) if origin.hour else None
         envs = (await loader.load(db, logs, window))[key]
         trained = await versions_given(db, key)
-    made = score.decisions[number - 1]
-    step, call = made.place
+        made = score.decisions[number - 1]
+        call = logs[key].steps[made.place[0]].llm_calls[made.place[1]]
+        served = await served_beside(db, key, digest_of(call))
     env = next((env for env in envs if env.call.place == made.place), None)
     shares = settings.training.stake_shares
     stakes = listed_stakes(shares, env.logged.bankroll) if env else []
@@ -62,11 +112,17 @@ async def decision(store: PageStore, settings: PageSettings, key: str, number: i
     weights = {"recorded": 1.0, **archetype.weights.model_dump()}
     return render(
         "decision",
+        settings,
         origin=origin,
         position=number,
         score=score,
         made=made,
-        call=logs[key].steps[step].llm_calls[call],
+        call=call,
+        served=served,
+        quotes=env.call.board.quotes if env else [],
+        theirs=env.pay(Reply(served.upstream_reply))
+        if env and served and served.upstream_reply
+        else None,
         trade=env.logged.trade if env else None,
         stakes=stakes,
         alternatives=_alternatives(env, stakes) if env else [],
@@ -75,17 +131,22 @@ async def decision(store: PageStore, settings: PageSettings, key: str, number: i
     )
 
 
+def _gist(reply: str, rules: GameRules) -> str:
+    """Return a reply's parameters and its thought, or the reply itself if it has neither."""
+    intent = read_reply(reply, rules)
+    parts = [*map(str, intent.parameters.values()), intent.thought] if intent else []
+    return " \N{MIDDLE DOT} ".join(filter(None, parts)) or reply
+
+
 def _alternatives(env: ReplayEnv, stakes: list[float]) -> list[Alternative]:
     """Pay every trade that the prompt allowed, as training does, and put the best first."""
-    chosen = env.logged.trade
     found: dict[tuple[str, Side], Alternative] = {}
     for trade in filter(None, env.actions(stakes)):
         bet = (trade.market.upper(), trade.side)
         if bet not in found:
             quote = env.call.board.quote(trade.market, trade.side.is_prediction)
             title = quote.title.strip(' "') if quote else ""
-            was_chosen = chosen is not None and bet == (chosen.market.upper(), chosen.side)
-            found[bet] = Alternative(trade.market, title, trade.side, was_chosen)
+            found[bet] = Alternative(trade.market, title, trade.side)
         stake = trade.stake if trade.side.opens else None
         found[bet].paid[stake] = env.pay(Reply(write_reply(trade))).settlement
     return sorted(found.values(), key=lambda other: (other.profit is None, -(other.profit or 0)))
