@@ -112,7 +112,7 @@ class ForecastPlayer:
 
     def measured(self, episodes: Sequence[Episode]) -> dict[str, Any] | None:
         """Return its log loss and calibration on the prediction markets that are held out."""
-        rows = []
+        rows: list[UnseenForecast] = []
         for episode, said in zip(episodes, self.ask(episodes), strict=True):
             if said and isinstance(episode, ReplayEpisode):
                 rows += self._unseen_forecasts(episode, json.loads(said.text))

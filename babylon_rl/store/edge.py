@@ -177,7 +177,7 @@ class SettledTrade(NamedTuple):
 async def settled_trades(db: Connection, since: datetime) -> AsyncIterator[SettledTrade]:
     """Yield the scored trades from an hour on whose profit is known."""
     query = (
-        select(*trajectories.c["agent_id", "served_by"], scores.c.decisions)
+        select(trajectories.c.agent_id, trajectories.c.served_by, scores.c.decisions)
         .join_from(trajectories, scores)
         .where(trajectories.c.hour >= since, scores.c.settled > 0)
     )

@@ -92,7 +92,9 @@ async def test_one_profit_has_one_value(store, configure, logs, chosen, worth, w
 def test_a_fresh_rollout_is_valued_alike(configure, tmp_path):
     settings = configure({"training.archetype": "trader"})
     env = SimulatorRollouts(settings.online, settings.rules, "trader").envs("0")[0]
-    made = env.pay(Reply(write_reply(env.actions([50])[1]), tokens=(2,), logprobs=(-1.0,), prompt=(1,)))
+    made = env.pay(
+        Reply(write_reply(env.actions([50])[1]), tokens=(2,), logprobs=(-1.0,), prompt=(1,))
+    )
     even = replace(made, settlement=replace(made.settlement, profit=0.0))
     paid, unpaid = Rollouts(settings, tmp_path, None).samples([[made, even]])
     weight = load_archetype("trader", None).weights.pnl * settings.rewards.pnl_scale

@@ -61,7 +61,10 @@ def chance_of_a_low_token(base_model, adapter):
 
 def test_a_prompt_pays_alike_after_a_trip_through_json():
     logged = Reply(write_reply(Trade("31", Side.BUY_YES, 50)))
-    history = {"markets": {"31": market(is_proven=True)}, "window_outcomes": {("ACME", False): {HOUR: 110.0}}}
+    history = {
+        "markets": {"31": market(is_proven=True)},
+        "window_outcomes": {("ACME", False): {HOUR: 110.0}},
+    }
     env = replay(history, logged, done(logged, shares=190))
     (saved,) = bundle([RecordedPrompt(env, "a"), RecordedPrompt(env, "b")])
     loaded = unbundle([ReplayBundle.model_validate_json(saved.model_dump_json())], env.options)
