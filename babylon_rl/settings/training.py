@@ -295,7 +295,8 @@ class WandbSettings(Section):
     """These say where [metrics](training.md#metrics) go in Weights & Biases."""
 
     mode: Literal["online", "offline", "off"] | None = None
-    """By default W&B is online where `WANDB_API_KEY` is set, and off elsewhere."""
+    """By default W&B is online where `WANDB_API_KEY` is set, and off elsewhere. W&B's own
+    `WANDB_MODE` and `WANDB_DISABLED` can only make it send less."""
     project: str = "babylon-training"
     """The project that the run goes in."""
     entity: str | None = None
