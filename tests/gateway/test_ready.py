@@ -3,7 +3,7 @@
 import asyncio
 
 from babylon_rl import deploy
-from babylon_rl.cli import http
+from babylon_rl.cli import servers
 from tests.services import until, web_app
 from tests.versions import add_version
 
@@ -20,7 +20,7 @@ async def test_serve_names_the_live_version_once_it_is_loaded(store, cli, vllm, 
         with web_app(app):
             until(lambda: said)
 
-    monkeypatch.setattr(http, "serve_http", serve_until_ready)
+    monkeypatch.setattr(servers, "_serve_http", serve_until_ready)
     words = ("serve", "--home", store.home, "--vllm-url", vllm.url)
     await asyncio.to_thread(cli, *words, as_json=False)
     text = "Ready. v1.0.0 is live. v1.0.0 is live for degen, and v1.0.1 serves 10% of agents."

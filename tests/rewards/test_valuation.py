@@ -19,6 +19,7 @@ from babylon_rl.ingestion.ingest import ingest
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.rewards import scorer
 from babylon_rl.rewards.archetypes import load_archetype
+from babylon_rl.rewards.forecasts import Terms
 from babylon_rl.rewards.lookup import explain
 from babylon_rl.rewards.scoring import score
 from babylon_rl.rewards.valuation import value
@@ -27,6 +28,7 @@ from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
 from babylon_rl.store.eval_results import TrialState
 from babylon_rl.training.action_lists import ActionLister
+from babylon_rl.training.calibration import fit_to_prices
 from babylon_rl.training.rollouts import Rollouts
 
 END = datetime(2026, 1, 2, tzinfo=UTC)
@@ -52,8 +54,8 @@ async def take_in(store, settings, logs, **options):
     ],
 )
 @pytest.mark.parametrize("won", [True, False])
-async def test_one_profit_has_one_value(store, configure, logs, chosen, worth, won):
-    settings = configure(chosen | {"benchmark.evidence": "replay"})
+async def test_one_profit_has_one_value(store, configure, logs, monkeypatch, chosen, worth, won):
+    settings = configure(chosen | {"benchmark.evidence": "replay", "training.min_edge": 0})
     await take_in(store, settings, logs, hours=12, decisions=24, agents=24, stakes=(50,))
     evidence = await gather_evidence(store, settings, [], seed="")
     episode = next(
@@ -72,7 +74,10 @@ async def test_one_profit_has_one_value(store, configure, logs, chosen, worth, w
 
     prompt = RecordedPrompt(env)
     listed = ActionLister([prompt], settings.training, settings.rewards).list_actions(prompt)
-    (trained,) = (it for it in listed.actions if env.pay(Reply(it.reply)).trade == logged.trade)
+    (trained,) = (it for it in listed.actions if it.trade == logged.trade)
+    monkeypatch.setattr(Terms, "profit", lambda *_: logged.profit)  # It foresees this very profit.
+    forecaster = fit_to_prices([], settings.training)
+    foreseen = forecaster.worth(trained.trade, listed.board, {}, settings.rules, listed.bankroll)
 
     def only_this_bet(episodes):
         waits = Reply(write_reply(None, ""))
@@ -84,7 +89,7 @@ async def test_one_profit_has_one_value(store, configure, logs, chosen, worth, w
     )
 
     in_scoring = scored["parts"]["pnl"] / settings.rewards.pnl_scale
-    in_training = trained.reward * max(settings.training.stake_shares)
+    in_training = listed.scale * foreseen * max(settings.training.stake_shares)
     expected = worth(logged.profit / logged.bankroll)
     assert [in_scoring, in_training, state.over_nothing.total] == pytest.approx([expected] * 3)
 
