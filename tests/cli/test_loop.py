@@ -59,7 +59,7 @@ def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, wheel, 
         BABYLON_RL_STORE_URL=nowhere,
         DATABASE_URL=nowhere,
     )
-    assert result["outcome"] == "rejected"
+    assert result["outcome"] == "inconclusive"
     assert Path(result["adapter_path"]).is_relative_to(tmp_path / ".babylon-rl-demo")
     assert len(cli("trajectories", "--home", "real")) == 1
 
@@ -68,7 +68,7 @@ def test_the_demo_runs_from_a_wheel_and_keeps_to_itself(cli, tiny_model, wheel, 
         states = prefect.execute(
             "SELECT state_name FROM flow_run UNION ALL SELECT state_name FROM task_run"
         )
-        assert states.fetchall() == [("Rejected",)] + [("Completed",)] * 13
+        assert states.fetchall() == [("Inconclusive",)] + [("Completed",)] * 14
     cli("deploy", "v1.0.0", "--force", "--reason", "To see.", *home)
     assert [(one["version"], one["live"]) for one in cli("models", *home)] == [("v1.0.0", True)]
     assert "To see." in cli("models", *home, as_json=False).stdout

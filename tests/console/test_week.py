@@ -10,10 +10,16 @@ from urllib.parse import urlencode
 import pytest
 from sqlalchemy import select
 
-from babylon_rl import deploy, open_store, rollback
+from babylon_rl import deploy, ingest, open_store, rollback
 from babylon_rl.console.app import console_app
+from babylon_rl.pipeline.readiness import plan_training
+from babylon_rl.rewards.scoring import score
 from babylon_rl.settings import load_settings
+from babylon_rl.sim.live.options import LiveOptions
+from babylon_rl.sim.live.output import write_folder
+from babylon_rl.sim.live.play import play
 from babylon_rl.store import tables
+from babylon_rl.store.run_history import record_wait
 from babylon_rl.store.watches import read_watch
 from tests.console.week import CALLS, CHOSEN, HOLDING_OUT, MARKED_AGENT, MARKUP, changed, play_week
 from tests.services import web_app
@@ -322,10 +328,21 @@ def test_the_funnel_ends_at_what_was_trained_on_and_agrees_with_now(tour):
     assert accepted == len(tour.stored.trajectories)
     assert accepted - sum(map(int, re.findall(r"less (\d+)", funnel))) == left == 31
     assert f"In the store {accepted} Trained on by v1.0.7 31" in words(now["freshness"])
-    assert re.search(r"less (\d+ held out for the gate)", funnel)[1] in now["archetypes"]
+    assert re.search(r"less (\d+ waiting for their markets)", funnel)[1] in now["archetypes"]
     assert "invalid_json" in parts["rejects"]
     assert "Trade" in parts["actions"]
     assert "Median" in parts["lengths"]
+
+
+async def test_the_funnel_counts_what_a_first_run_holds_out(store, configure, logs, browser):
+    settings = configure({"readiness.min_groups": 50})
+    write_folder(play(LiveOptions.headlines(hours=30, decisions=90)), logs)
+    await ingest(store, settings, [logs])
+    await score(store, settings)
+    await record_wait(store, "default", (await plan_training(store, settings)).reason)
+    with web_app(console_app(settings)) as url:
+        data, now = (browser(url + path, look)[0].parts for path in ("/data", "/"))
+    assert re.search(r"less (\d+ held out for the gate)", data["funnel"])[1] in now["archetypes"]
 
 
 def test_decisions_are_filtered_and_paged(tour):

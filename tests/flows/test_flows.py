@@ -175,6 +175,7 @@ async def test_a_run_that_failed_in_the_benchmark_does_not_train_again(run, stor
         "validate-llm-calls",
         "group-windows",
         "score",
+        "watch-versions",
         "find-work",
         "archive",
         "benchmark",
