@@ -215,11 +215,12 @@ def _p_value(profit_C: Array, risked_C: Array) -> float:
 
     The gate's bettors can lose either way, and so must cut large results short. These can lose
     only the player's stakes, so they keep the whole of a win, which is where a pool's edge lies.
+    Only their last wealth counts, so an early run of luck that was lost again is no edge.
     """
     usual_C = np.cumsum(risked_C) / np.arange(1, len(risked_C) + 1)
     bet_BC = np.minimum(np.outer(_BOLDNESS, 1 / usual_C), max(_BOLDNESS) / risked_C)
-    log_wealth_BC = np.cumsum(np.log1p(np.maximum(bet_BC * profit_C, -0.99)), axis=1)
-    return math.exp(-logsumexp(log_wealth_BC, axis=0, b=1 / len(_BOLDNESS)).max())
+    log_wealth_B = np.log1p(np.maximum(bet_BC * profit_C, -0.99)).sum(axis=1)
+    return math.exp(-max(logsumexp(log_wealth_B, b=1 / len(_BOLDNESS)), 0))
 
 
 def _trial_clusters(stakes: Sequence[Sequence[Stake]], gate: GateSettings) -> float:

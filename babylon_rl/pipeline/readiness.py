@@ -127,7 +127,7 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
         async with store.read() as db:
             causes = await count_not_new(db, pool, _SIGNALS[objective], past)
         lacks.append(
-            f"{new} new groups carry signal, {missing['groups']} too few (readiness.min_groups)."
+            f"New groups of logs: {new}, or {missing['groups']} too few (readiness.min_groups)."
         )
         if causes:
             lacks.append(f"The other trajectories: {describe(causes, _WHY_NOT_NEW)}.")
@@ -143,8 +143,8 @@ async def plan_training(store: Store, settings: Settings) -> Plan:
 
     most = min(needs.max_trajectories, await _affordable(store, settings))
     keys = _fill_batch(groups, most, objective, settings)
-    count = new if has_every_new else f"More than {new}"
-    reason = f"{count} new groups carry signal, and {len(keys)} trajectories will be trained on."
+    count = new if has_every_new else f"more than {new}"
+    reason = f"New groups of logs: {count}. Trajectories to train on: {len(keys)}."
     return Plan(True, reason, start, {}, keys, objective)
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from babylon_rl.evaluation.edge import gather_offers, try_rules
+from babylon_rl.evaluation.betting import Exposure
+from babylon_rl.evaluation.edge import Stake, gather_offers, try_rules, weigh
 from babylon_rl.evaluation.edge_text import try_text
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.settings import GateSettings
@@ -29,6 +30,12 @@ def test_fair_prices_have_no_edge():
 def test_a_few_markets_leave_the_answer_unknown():
     numbers, text = answers("fair", hours=3, decisions=100)
     assert (numbers.verdict, text.verdict) == ("unknown", "unknown")
+
+
+def test_a_run_of_luck_that_was_lost_again_is_no_edge():
+    won, lost = ([Stake(1, 10, 10, Exposure(profit, 10, -10))] for profit in (10, -10))
+    assert weigh("lucky", [won] * 20, 1, GATE).verdict == "edge"
+    assert weigh("lucky", [won] * 20 + [won, lost] * 200 + [lost] * 15, 1, GATE).verdict != "edge"
 
 
 def test_telling_headlines_are_an_edge_in_the_text_alone():

@@ -65,10 +65,10 @@ async def test_new_groups_come_first_however_old_they_are(store, configure, logs
     few = await plan_training(
         store, configure({"readiness.max_trajectories": 8, "readiness.min_groups": 1})
     )
-    assert few.reason.startswith("More than 5 new groups")
+    assert few.reason.startswith("New groups of logs: more than 5.")
     await add_placeholder(store, batch_id=await save_batch(store, few))
     plan = await plan_training(store, configure({"readiness.min_groups": 1}))
-    assert plan.reason.startswith("4 new groups")
+    assert plan.reason.startswith("New groups of logs: 4.")
     assert plan.keys[8:] == few.keys
 
 

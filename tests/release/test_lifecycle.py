@@ -75,7 +75,7 @@ async def test_a_child_trains_only_on_what_its_ancestors_did_not(loop, store):
     first = await loop.new_version()
     await deployments.promote(store, store.opened_with, first)
     await loop.log_hours(1)
-    assert "1 new groups" in (await loop.plan()).reason
+    assert "New groups of logs: 1," in (await loop.plan()).reason
     await loop.log(row(3, finalPnL=9))  # Late, and its peers are trained already.
     second = await get_version(store, await loop.train())
     assert (first, second.version, second.parent, second.trajectories) == (
