@@ -31,7 +31,9 @@ class Output:
     def result(self, document: Any) -> None:
         """Print the command's JSON document, if `--json` was given."""
         if self.as_json:
-            sys.stdout.buffer.write(to_json(document, by_alias=False, inf_nan_mode="null") + b"\n")
+            text = to_json(document, by_alias=False, inf_nan_mode="null")
+            with self.writing():
+                sys.stdout.buffer.write(text + b"\n")
 
     async def stream(self, items: AsyncIterable[Any]) -> None:
         """Print a JSON array an item at a time, so that it is never all in memory."""
@@ -43,7 +45,8 @@ class Output:
 
     def say(self, text: str = "") -> None:
         """Print a line for people."""
-        print(_plain(text), file=sys.stderr if self.as_json else sys.stdout)
+        with self.writing():
+            print(_plain(text), file=sys.stderr if self.as_json else sys.stdout)
 
     def table(
         self, rows: Iterable[Mapping[str, Any]], if_empty: str = "", decimals: int = 2

@@ -46,15 +46,16 @@ def test_a_long_table_is_printed_in_pages(cli, monkeypatch):
     assert (printed.count("trajectory id"), printed.count("agent-")) == (2, 3)
 
 
-def export_to(destination):
-    command = [sys.executable, "-m", "babylon_rl", "export"]
+def print_to(destination, *words):
+    command = [sys.executable, "-m", "babylon_rl", *words]
     return subprocess.run(command, stdout=destination, stderr=subprocess.PIPE, text=True)
 
 
-def test_export_ends_quietly_when_its_reader_has_gone():
+@pytest.mark.parametrize("words", [["export"], ["status"], ["status", "--json"]])
+def test_a_command_ends_quietly_when_its_reader_has_gone(words):
     reading, writing = os.pipe()
     os.close(reading)
-    done = export_to(writing)
+    done = print_to(writing, *words)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, "")
 
@@ -64,7 +65,7 @@ def test_export_ends_quietly_when_its_reader_has_gone():
 )
 def test_export_to_a_full_disk_says_so():
     with open("/dev/full", "wb") as full:
-        done = export_to(full)
+        done = print_to(full, "export")
     assert done.returncode == 2
     assert done.stderr.startswith("Error: Cannot write the output: No space left")
     assert "Traceback" not in done.stderr
