@@ -51,7 +51,7 @@ def print_to(destination, *words):
     return subprocess.run(command, stdout=destination, stderr=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize("words", [["export"], ["status"], ["status", "--json"]])
+@pytest.mark.parametrize("words", [["export"], ["status"], ["settings", "--json"]])
 def test_a_command_ends_quietly_when_its_reader_has_gone(words):
     reading, writing = os.pipe()
     os.close(reading)
