@@ -91,6 +91,6 @@ def _rule(rule: Payoff) -> dict[str, Any]:
         "Markets": rule.markets,
         "Gain": f"{rule.gain:+.1%}",
         "±": None if rule.margin is None else f"{rule.margin:.1%}",
-        "p": rule.p_value,
+        "p": f"{rule.p_value:.2g}",
         "Edge": rule.verdict,
     }

@@ -4,7 +4,7 @@ import math
 
 from fastapi import APIRouter, Response
 
-from babylon_rl.console.pages import PageStore, render
+from babylon_rl.console.pages import PageSettings, PageStore, render
 from babylon_rl.evaluation.charts import Plot, plot
 from babylon_rl.store.edge import EdgeReport, last_edge
 
@@ -12,16 +12,16 @@ router = APIRouter()
 
 
 @router.get("/edge")
-async def edge(store: PageStore) -> Response:
+async def edge(store: PageStore, settings: PageSettings) -> Response:
     """Show what `babylon-rl edge` last found."""
     async with store.read() as db:
         report = await last_edge(db)
     if report is None:
-        return render("edge", report=None)
+        return render("edge", settings, report=None)
     quotes = [(100 * band.quoted, 100 * band.came_true) for band in report.numbers.calibration]
     calibration = plot({"Ended on YES": quotes}, (0, 100), guide=[(0, 0), (100, 100)])
-    shown = report.model_dump()
-    return render("edge", report=shown, calibration=calibration, capacity=_capacity(report))
+    charts = {"calibration": calibration, "capacity": _capacity(report)}
+    return render("edge", settings, report=report.model_dump(), **charts)
 
 
 def _capacity(report: EdgeReport) -> Plot | None:

@@ -252,7 +252,7 @@ def try_rules(evidence: Evidence, gate: GateSettings, *, with_capacity: bool = T
 
 def best_first(payoffs: Iterable[Payoff | None]) -> list[Payoff]:
     """Sort the ways that traded by the strength of their evidence."""
-    return sorted(filter(None, payoffs), key=lambda it: (it.p_value, -_lower_end(it)))
+    return sorted(filter(None, payoffs), key=lambda it: (it.p_value, -_lower_end(it), -it.gain))
 
 
 def overall(payoffs: Sequence[Payoff], gate: GateSettings) -> EdgeVerdict:

@@ -47,7 +47,8 @@ async def find_edge(store: Store, settings: Settings, hours: int) -> EdgeReport:
     await score(store, settings)
     loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
     async with store.read() as db:
-        newest = sorted(await unseen_amounts(db, None, None))[-hours:]
+        stored = sorted(await unseen_amounts(db, None, None))
+        newest = stored[-hours:]
         since = newest[0] if newest else datetime.now(UTC)
         logged = [it for it in await unseen_hours(db, since - _HOUR, None) if it.hour >= since]
         trades = [trade async for trade in settled_trades(db, since)]
@@ -65,7 +66,7 @@ async def find_edge(store: Store, settings: Settings, hours: int) -> EdgeReport:
         agents=_agents(trades, edges, settings.rules),
         numbers=numbers,
         text=text,
-        next=_advice(episodes, evidence, numbers, text, settings),
+        next=_advice(episodes, evidence, numbers, text, settings, len(newest), len(stored)),
     )
     async with store.write() as db:
         await save_edge(db, report)
@@ -95,8 +96,8 @@ def _agents(trades: Sequence[SettledTrade], edges: Sequence[Payoff], rules: Game
     if best:
         usual = total.staked / len({trade.market for trade in trades})
         finding += (
-            f" They left about ${best.profit:,.0f} on the table. That edge takes "
-            f"${best.staked_per_market:,.0f} in a market, and they stake ${usual:,.0f}."
+            f" They left at most ${best.profit:,.0f} on the table, which would have taken "
+            f"${best.staked_per_market:,.0f} in each market, where they stake ${usual:,.0f}."
         )
     return Agents(
         finding=finding,
@@ -139,13 +140,19 @@ def _advice(
     numbers: Numbers,
     text: Text,
     settings: Settings,
+    hours_read: int,
+    hours_stored: int,
 ) -> Advice:
     markets = sum(map(len, evidence))
+    read_more = f"Ask again with `--hours {hours_stored}`, to read the older logs too."
     if not markets:
-        finding = (
-            "No prompt shows a market with a result. Ingest the game's market tables with its "
-            "logs, and see `babylon-rl status` for trades that are waiting."
+        finding = "No prompt shows a market with a result. " + (
+            read_more
+            if hours_read < hours_stored
+            else "`babylon-rl status` says whether trades are waiting or market tables are missing."
         )
+        if not hours_stored:
+            finding = "There are no scored logs yet. `babylon-rl ingest` takes them in."
         return Advice(finding=finding, markets=0, markets_per_day=0, days_to_verdict=None)
     days = (episodes[-1].hour - episodes[0].hour + _HOUR) / _DAY
     found = Advice(
@@ -168,9 +175,11 @@ def _advice(
         least = settings.gate.min_clusters
         more = max([2, *(_evidence_needed(it, least) for it in tried if it.verdict != "none")])
         found.days_to_verdict = days * (more - 1)
-        step = (
-            f"Rent no GPU yet. Ask again after about {_duration(days * (more - 1))} more of logs."
+        wait = (
+            f"Ask again after about {_duration(days * (more - 1))} more of logs, "
+            f"with `--hours {math.ceil(hours_read * more)}`."
         )
+        step = f"Rent no GPU yet. {read_more if hours_read < hours_stored else wait}"
     else:
         step = "No profile suits these logs: training could only teach the agents to trade less."
     found.finding = f"{markets:,} markets have resolved, about {markets / days:,.0f} a day. {step}"

@@ -40,7 +40,7 @@ async def choose_evidence(
     async with store.read() as db:
         if await has_logs_to_replay(db):
             return EvidenceChoice("replay", "The store holds real logs, or a game's market tables.")
-    return EvidenceChoice("scenarios", "The store holds only the simulator's episodes.")
+    return EvidenceChoice("scenarios", "The store holds no real logs, and no market tables.")
 
 
 async def held_out_from(store: Store, settings: Settings) -> datetime | None:

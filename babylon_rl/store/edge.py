@@ -161,7 +161,8 @@ class EdgeReport(BaseModel):
     def summary(self) -> str:
         """The answer, in a line."""
         verdicts = f"numbers: {self.numbers.verdict}, text: {self.text.verdict}"
-        return f"{verdicts} ({self.next.markets:,} markets, {self.created_at:%Y-%m-%d %H:%M} UTC)"
+        extent = f"{self.next.markets:,} markets in {self.hours:,} hours of logs"
+        return f"{verdicts} ({extent}, {self.created_at:%Y-%m-%d %H:%M} UTC)"
 
 
 class SettledTrade(NamedTuple):

@@ -31,9 +31,9 @@ def test_the_command_its_page_and_status_give_the_same_answer(
     write_folder(played, tmp_path / "logs")
 
     with web_app(console_app(settings)) as url:
-        assert "babylon-rl edge" in browser(f"{url}/edge", look)[0].text
+        assert f"babylon-rl edge --home {settings.home}" in browser(f"{url}/edge", look)[0].text
         assert cli("status")["edge"] is None
-        assert cli("edge")["numbers"]["verdict"] == "unknown"
+        assert "no scored logs yet" in cli("edge")["next"]["finding"]
         cli("ingest", tmp_path / "logs")
         report = cli("edge")
         page, _ = browser(f"{url}/edge", look)
@@ -54,12 +54,15 @@ def test_the_command_its_page_and_status_give_the_same_answer(
     for part in ("agents", "numbers", "text"):
         assert report[part]["finding"] in page.parts[part]
     assert report["text"]["phrases"][0]["example"] in page.parts["phrases"]
+    assert report["next"]["finding"].replace("`", "") in page.parts["next"]
+    assert str(settings.home) in page.parts["home"]
     assert MARKUP in page.parts["phrases"]
     assert (page.injected, page.phone_width) == (0, 360)
     assert {"calibration", "capacity"} <= set(page.parts)
 
     assert "TEXT: edge" in cli("edge", as_json=False).stdout
-    assert cli("edge", "--hours", 2)["hours"] == 2
+    assert f"with `--hours {report['hours']}`" in cli("edge", "--hours", 2)["next"]["finding"]
+    assert "in 2 hours of logs" in cli("status")["edge"]
     cli("forget", report["agents"]["by_agent"][0]["name"])
     assert cli("status")["edge"] is None
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from babylon_rl.evaluation.betting import Exposure
-from babylon_rl.evaluation.edge import Stake, gather_offers, try_rules, weigh
+from babylon_rl.evaluation.edge import Stake, best_first, gather_offers, try_rules, weigh
 from babylon_rl.evaluation.edge_text import try_text
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.settings import GateSettings
@@ -36,6 +36,12 @@ def test_a_run_of_luck_that_was_lost_again_is_no_edge():
     won, lost = ([Stake(1, 10, 10, Exposure(profit, 10, -10))] for profit in (10, -10))
     assert weigh("lucky", [won] * 20, 1, GATE).verdict == "edge"
     assert weigh("lucky", [won] * 20 + [won, lost] * 200 + [lost] * 15, 1, GATE).verdict != "edge"
+
+
+def test_with_one_market_the_best_rule_is_the_one_that_won():
+    won, lost = ([[Stake(1, 10, 10, Exposure(profit, 10, -10))]] for profit in (10, -10))
+    rules = [weigh("lost", lost, 2, GATE), weigh("won", won, 2, GATE)]
+    assert [rule.name for rule in best_first(rules)] == ["won", "lost"]
 
 
 def test_telling_headlines_are_an_edge_in_the_text_alone():

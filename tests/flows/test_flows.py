@@ -271,7 +271,7 @@ async def test_one_run_trains_each_archetype_on_a_share_of_the_days_budget(run, 
     outcomes = {result.archetype: result.outcome for result in (*last.others, last)}
     assert (outcomes["nobody"], outcomes["default"]) == ("not_ready", "promoted")
     assert sorted(trial.level for trial in await list_evaluations(store)) == [0.0125, 0.025]
-    assert last.evidence_reason == "The store holds only the simulator's episodes."
+    assert last.evidence_reason == "The store holds no real logs, and no market tables."
 
 
 async def test_one_archetypes_failure_does_not_hold_up_the_next(run, store, monkeypatch):
