@@ -96,7 +96,7 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
             last = {"step": optimizer.taken, "validation_reward": validation["last_reward"]}
             work.on_step(last | {"steps": optimizer.steps})
         learner.save(work.folder / "adapter")
-    checks = objective.finish(work.folder / "adapter")
+    checks = objective.finish(work.folder / "adapter", optimizer.taken / len(steps))
     if work.check_packing:
         checks |= {"packing": packed_against_unpacked(learner), "largest_gap": largest_gap(learner)}
     trained = [example for step in steps[: optimizer.taken] for example in step.examples]

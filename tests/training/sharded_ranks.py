@@ -68,7 +68,7 @@ def findings(folder, ranks):
     objective = load(folder, ranks)
     found = {name: taken(step, objective) for name, step in STEPS.items()}
     found["upper layers"] = taken(STEPS["exact"], load(folder, ranks, depth=0.5))
-    objective.finish(folder)
+    objective.finish(folder, 1)
     ranks.any(False)
     return found | {"validation": [row.logit for row in load_forecaster(folder).evidence]}
 

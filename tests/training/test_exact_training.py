@@ -60,6 +60,13 @@ def test_it_learns_to_forecast_and_to_write_the_best_action(train, tiny_model, t
     assert [it["came_true"] for it in held_out["calibration"]] == [0, 1]
 
 
+def test_a_run_that_is_cut_short_reads_as_small_a_share_of_the_held_out_prompts(train):
+    out_of_time = {"training.minutes": 1e-9, "training.max_passes": 1}
+    metrics = train(telling(8), changes=out_of_time, validation=telling(8, "new"))
+    assert (metrics["steps"], metrics["planned_steps"]) == (1, 4)
+    assert metrics["held_out_forecasts"]["markets"] == 2
+
+
 def test_results_that_were_learnt_by_heart_are_no_edge(train, tiny_model, tmp_path):
     metrics = train([choices(UP, "a", True), choices(DOWN, "b", False)] * 50)
     assert metrics["curve"][-1]["critic_loss"] < 0.1

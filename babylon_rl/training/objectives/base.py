@@ -58,7 +58,7 @@ class Objective(ABC, Generic[Example]):
         """Return the prompts by which training may stop early. By default there are none."""
         return HeldOut(0, 0, list)
 
-    def finish(self, adapter: Path) -> dict[str, Any]:
+    def finish(self, adapter: Path, share_taken: float) -> dict[str, Any]:
         """Add any files of its own to the saved adapter, and return its own metrics."""
         return {}
 

@@ -8,6 +8,7 @@ by cross-entropy. docs/learning.md has the formula.
 Axes: A actions, Q quotes.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -142,9 +143,14 @@ class Exact(Objective[ActionTree]):
         means = {name: fmean(prompt[name] for prompt in shown) for name in shown[0]}
         return passes.metrics | means | {"logit_weight": forecaster.bets.b}
 
-    def finish(self, adapter: Path) -> dict[str, Any]:
-        """Measure the forecasts on the held-out markets, and then let those calibrate them too."""
+    def finish(self, adapter: Path, share_taken: float) -> dict[str, Any]:
+        """Measure the forecasts on the held-out markets, and then let those calibrate them too.
+
+        A run that had time for only a share of its steps reads that share of the held-out prompts.
+        """
         trees = self._encode(self.work.validation)
+        count = math.ceil(share_taken * len(trees))
+        trees = [trees[place * len(trees) // count] for place in range(count)]
         found = self.gradient.read_trees(
             [tree.asked() for tree in trees],
             lambda number, logprobs: (number, trees[number].forecasts(_logits(logprobs))),
