@@ -84,7 +84,11 @@ class Section(BaseModel):
     """A group of settings. The string under each one is its description in docs/settings.md."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_default=True,  # A default of 1 and a given 1.0 must have one digest.
     )
 
 

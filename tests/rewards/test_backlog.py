@@ -17,6 +17,12 @@ async def test_a_late_trajectory_is_counted_as_unscored(pipeline, store, logs):
     assert (await score_backlog(store, pipeline.settings)).unscored == 1
 
 
+async def test_a_default_that_is_spelt_out_is_no_other_setting(pipeline, store, configure):
+    await pipeline(row(1), row(2))
+    backlog = await score_backlog(store, configure({"training.risk_aversion": 1}))
+    assert backlog_warnings(backlog) == []
+
+
 async def test_other_settings_are_noticed_without_a_write(pipeline, store, configure):
     async def forbid(_):
         raise AssertionError("It wrote to the store.")
