@@ -28,6 +28,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from babylon_rl import ingest, load_settings, open_store
+from babylon_rl.game.board import read_board
 from babylon_rl.game.replies import read_reply
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
@@ -148,7 +149,7 @@ def chosen_replies(settings, adapter, truths):
     )
     replies = []
     for truth in truths:
-        questions = forecaster.questions(truth.board)
+        questions = forecaster.questions(read_board(truth.prompt.user))
         logits = model.logits("trained", view.apply(truth.prompt), questions, forecaster.answers)
         replies.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
     return replies
@@ -236,7 +237,7 @@ def brier_replies(folder, settings, data, truths):
     forecaster = by_prices.model_copy(update={"bets": Calibration(a=0, b=1)})
     replies = []
     for truth in truths:
-        quotes = truth.board.quotes
+        quotes = read_board(truth.prompt.user).quotes
         logits = {forecaster.question_about(it): log_odds(truth.prompt, it) for it in quotes}
         replies.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
     return replies, {"steps": trainer.state.global_step}

@@ -5,9 +5,7 @@ So markets that may hang on one event are counted together, and neither a cluste
 its turn depend on a result.
 """
 
-import calendar
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,23 +14,17 @@ from functools import cached_property
 from itertools import combinations, pairwise
 from statistics import StatisticsError, correlation
 
+from babylon_rl.game.board import names_in
+
 Cluster = tuple[str, ...]
 """The names of markets that share their luck, or the name of one episode."""
 
 _SAME_MOMENT = timedelta(minutes=1)
-_NAME = re.compile(r"(?<=\W)[A-Z]\w{2,}")
-"""A capitalised word that does not begin the question."""
-_NOT_NAMES = {"The", "CEO", *calendar.month_name, *calendar.month_abbr, *calendar.day_name}
 
 _FEWEST_MOVES = 48
 """With fewer moves in common, two perpetuals are assumed to move together."""
 _NEWEST_MOVES = 500
 _STANDARD_ERRORS = 2.5
-
-
-def names_in(question: str) -> set[str]:
-    """Return the people and companies that a question asks about."""
-    return set(_NAME.findall(question)) - _NOT_NAMES
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +55,7 @@ class Market:
     @cached_property
     def subjects(self) -> set[str]:
         """The names in its question."""
-        return names_in(self.question or "")
+        return set(names_in(self.question or ""))
 
     def may_share_event(self, other: "Market") -> bool:
         """Tell whether two open markets end at one moment, or ask about the same name."""

@@ -24,7 +24,6 @@ from sklearn.preprocessing import normalize
 
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.evaluation.betting import Exposure
-from babylon_rl.evaluation.clusters import names_in
 from babylon_rl.evaluation.edge import (
     Evidence,
     Offer,
@@ -37,7 +36,7 @@ from babylon_rl.evaluation.edge import (
     pay,
     weigh,
 )
-from babylon_rl.game.board import Quote
+from babylon_rl.game.board import Quote, names_in
 from babylon_rl.game.sections import Kind, split_sections
 from babylon_rl.rewards.forecasts import quoted_log_odds
 from babylon_rl.settings import GateSettings
