@@ -149,7 +149,7 @@ def chosen_replies(settings, adapter, truths):
     )
     replies = []
     for truth in truths:
-        questions = forecaster.questions(read_board(truth.prompt.user))
+        questions = forecaster.questions(truth.prompt)
         logits = model.logits("trained", view.apply(truth.prompt), questions, forecaster.answers)
         replies.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
     return replies
@@ -238,7 +238,7 @@ def brier_replies(folder, settings, data, truths):
     replies = []
     for truth in truths:
         quotes = read_board(truth.prompt.user).quotes
-        logits = {forecaster.question_about(it): log_odds(truth.prompt, it) for it in quotes}
+        logits = {it.market: log_odds(truth.prompt, it) for it in quotes}
         replies.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
     return replies, {"steps": trainer.state.global_step}
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from babylon_rl.cli.app import Invocation
 from babylon_rl.cli.output import Output
 from babylon_rl.errors import SettingsError
-from babylon_rl.game.board import read_board
 from babylon_rl.game.replies import write_reply
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.view_file import load_view
@@ -84,7 +83,7 @@ def show_both_ways(adapter: Path, settings: Settings, seed: int, out: Output) ->
     if forecaster := load_forecaster(adapter):
         chosen = players["The version, choosing from its forecasts"] = []
         for truth, prompt in zip(truths, shown, strict=True):
-            questions = forecaster.questions(read_board(truth.prompt.user))
+            questions = forecaster.questions(truth.prompt)
             logits = model.logits("version", prompt, questions, forecaster.answers)
             chosen.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
     written = model.answer("version", shown, Sampling(settings.benchmark.reply_tokens))

@@ -11,10 +11,8 @@ Axes: N offers, S distinct sentences, V phrases.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate, pairwise
-from string import digits
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -22,7 +20,6 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
-from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.evaluation.betting import Exposure
 from babylon_rl.evaluation.edge import (
     Evidence,
@@ -36,13 +33,12 @@ from babylon_rl.evaluation.edge import (
     pay,
     weigh,
 )
-from babylon_rl.game.board import Quote, names_in
-from babylon_rl.game.sections import Kind, split_sections
+from babylon_rl.game.board import Quote
+from babylon_rl.game.mentions import Mention, mentions
 from babylon_rl.rewards.forecasts import quoted_log_odds
 from babylon_rl.settings import GateSettings
 from babylon_rl.store.edge import Phrase, Text, TextSection
 
-_NUMBERS_ONLY = "market trends"
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _FOLDS = 5
 _FREEDOM = 5.0
@@ -51,22 +47,8 @@ _UNPENALISED = 10
 """The numbers are scaled up by this, so that the penalty falls on the words alone."""
 _LEAST_TILT = 0.02
 _PHRASES = 10
-_LONGEST_SENTENCE = 400
-_SHORTEST_QUESTION = 15
 
-
-class _Sentence(NamedTuple):
-    section: str
-    text: str
-    names: frozenset[str] = frozenset()
-    """Those of the market that it is about. They are left out, so that no market is memorised."""
-
-    def phrases(self) -> list[tuple[str, str]]:
-        words = [word.lower() for word in _WORD.findall(self.text) if word not in self.names]
-        return [(self.section, phrase) for phrase in (*words, *map(" ".join, pairwise(words)))]
-
-
-_Said = Sequence[tuple[Offer, _Sentence]]
+_Said = Sequence[tuple[Offer, Mention]]
 
 
 def try_text(evidence: Evidence, gate: GateSettings, *, with_capacity: bool = True) -> Text:
@@ -78,7 +60,7 @@ def try_text(evidence: Evidence, gate: GateSettings, *, with_capacity: bool = Tr
         "The lines that name a prediction": [it for it in lines if it[0].quote.is_prediction],
         "The lines that name a perpetual": [it for it in lines if not it[0].quote.is_prediction],
         "A market's question": [
-            (offer, _Sentence("the question", offer.quote.title))
+            (offer, Mention("the question", offer.quote.title))
             for offer in offers
             if offer.quote.is_prediction
         ],
@@ -214,52 +196,27 @@ class _Reader:
         return model.fit(features[:count], self._up_N[:count], self._weight_N[:count])
 
 
-def _read(offers: Sequence[Offer]) -> Iterator[tuple[Offer, _Sentence]]:
+def _read(offers: Sequence[Offer]) -> Iterator[tuple[Offer, Mention]]:
     """Yield the lines about each offer, reading each prompt once."""
     by_prompt = defaultdict[int, dict[Quote, Offer]](dict)
     for offer in offers:
         by_prompt[id(offer.episode)][offer.quote] = offer
     for shown in by_prompt.values():
         call = next(iter(shown.values())).episode.env.call
-        yield from ((shown[quote], line) for quote, line in _lines(call) if quote in shown)
+        lines = mentions(call.prompt.user, call.board.quotes)
+        yield from ((shown[quote], line) for quote, line in lines if quote in shown)
 
 
-def _lines(call: RecordedCall) -> Iterator[tuple[Quote, _Sentence]]:
-    """A line that repeats a question is about that market, whoever else has the same names."""
-    quotes = call.board.quotes
-    bets = [it for it in quotes if it.is_prediction and len(it.title) >= _SHORTEST_QUESTION]
-    named = defaultdict[str, list[Quote]](list)
-    for quote in quotes:
-        for name in _names(quote.market, quote.title, quote.is_prediction):
-            named[name].append(quote)
-    for section in split_sections(call.prompt.user):
-        if section.kind is not Kind.NEWS or section.name == _NUMBERS_ONLY:
-            continue
-        for line in section.lines[section.has_heading :]:
-            text = line.strip().removeprefix("- ")[:_LONGEST_SENTENCE]
-            about = [quote for quote in bets if quote.title in text]
-            names = () if about else sorted(named.keys() & _tokens(text))
-            for quote in about or (quote for name in names for quote in named[name]):
-                own = _names(quote.market, quote.title, quote.is_prediction)
-                yield quote, _Sentence(section.name or "the opening", text, own)
+def _phrases(line: Mention) -> list[tuple[str, str]]:
+    """Return its words and pairs of words, less the market's names, so that none is memorised."""
+    words = [word.lower() for word in _WORD.findall(line.text) if word not in line.names]
+    return [(line.section, phrase) for phrase in (*words, *map(" ".join, pairwise(words)))]
 
 
-@lru_cache(maxsize=1024)
-def _names(market: str, title: str, is_prediction: bool) -> frozenset[str]:
-    """Return what a market may be called: its id, with or without a number, or a name in it."""
-    names = {market, market.rstrip(digits), *names_in(title if is_prediction else f" {title}")}
-    return frozenset(name for name in names if len(name) > 2)
-
-
-@lru_cache(maxsize=8192)
-def _tokens(text: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", text))
-
-
-def _count_phrases(sentences: list[_Sentence]) -> tuple[sparse.csr_array, list[tuple[str, str]]]:
+def _count_phrases(sentences: list[Mention]) -> tuple[sparse.csr_array, list[tuple[str, str]]]:
     """Return each sentence's words and pairs of words, as a vector of length 1, and their names."""
-    counter = CountVectorizer(analyzer=_Sentence.phrases, binary=True)
-    if not any(map(_Sentence.phrases, sentences)):
+    counter = CountVectorizer(analyzer=_phrases, binary=True)
+    if not any(map(_phrases, sentences)):
         return sparse.csr_array((len(sentences), 0)), []
     counts_SV = sparse.csr_array(normalize(counter.fit_transform(sentences)))
     return counts_SV, sorted(counter.vocabulary_)

@@ -15,7 +15,6 @@ from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.replay import ReplayEpisode, in_scope_of_trades
 from babylon_rl.evaluation.runner import Episode, Player
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.scope import TEMPERATURE, takes_over
 from babylon_rl.models.backend import InferenceBackend, prove_effect
@@ -121,7 +120,7 @@ class ForecastPlayer:
     def _unseen_forecasts(self, episode: ReplayEpisode, logits: Logits) -> Iterator[UnseenForecast]:
         env = episode.env
         for quote in env.call.board.quotes:
-            name, logit = quote.market.upper(), logits.get(self.forecaster.question_about(quote), 0)
+            name, logit = quote.market.upper(), logits.get(quote.market, 0)
             if not quote.is_prediction or name in episode.trained_on or not math.isfinite(logit):
                 continue
             if outcome := env.outcome(Trade(name, Side.BUY_YES)):
@@ -180,7 +179,7 @@ class ModelPool:
 
         def ask(episode: Episode) -> Reply | None:
             prompt, logits = episode.prompt(), {}
-            if questions := forecaster.questions(read_board(prompt.user)):
+            if questions := forecaster.questions(prompt):
                 host, name = load()
                 try:
                     logits = host.logits(name, view.apply(prompt), questions, forecaster.answers)

@@ -21,6 +21,7 @@ from babylon_rl.gateway.adapters import ensure_adapter
 from babylon_rl.gateway.protocol import REPLY_LIMITS, ChatRequest, Json, RefusedError, Transcript
 from babylon_rl.gateway.replicas import Replicas
 from babylon_rl.ingestion.values import storable
+from babylon_rl.models.backend import Questions
 from babylon_rl.models.chat import turns_of
 from babylon_rl.models.view_file import load_view
 from babylon_rl.rewards.forecasts import Forecaster, Logits, choose_reply
@@ -51,7 +52,7 @@ class Models(Protocol):
         """Yield the whole reply, or the chunks of a stream, with token ids as vLLM gives them."""
 
     async def logits(
-        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, model: ModelVersion, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> Logits:
         """Return the log-odds of the first answer against the second, after each question."""
 
@@ -130,7 +131,7 @@ async def _forecast(
     models: Models, model: ModelVersion, forecaster: Forecaster, prompt: Prompt, settings: Settings
 ) -> Logits:
     """Return a version's logits. With no question to ask, no back end is troubled."""
-    if not (questions := forecaster.questions(read_board(prompt.user))):
+    if not (questions := forecaster.questions(prompt)):
         return {}
     shown = await _as_shown(model, prompt, settings)
     return await models.logits(model, shown, questions, forecaster.answers)

@@ -13,7 +13,7 @@ from babylon_rl.game.chat import Prompt
 from babylon_rl.gateway.adapters import AdapterCache
 from babylon_rl.gateway.protocol import ChatMessage, ChatRequest, Json, RefusedError, role_ignored
 from babylon_rl.gateway.scheduler import GenerationRequest, Scheduler
-from babylon_rl.models.backend import prove_effect
+from babylon_rl.models.backend import Questions, prove_effect
 from babylon_rl.models.chat import ChatFormat, Sampling, TemplateRefusedError
 from babylon_rl.models.generation import Completion, for_reply
 from babylon_rl.models.hub import revision_to_serve
@@ -94,7 +94,7 @@ class InProcess:
             yield chunk | {"choices": [], "usage": usage}
 
     async def logits(
-        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, model: ModelVersion, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> Logits:
         """Return the log-odds of the first answer against the second, after each question."""
         async with self._adapters.using(model):

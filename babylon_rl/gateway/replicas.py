@@ -14,6 +14,7 @@ from babylon_rl.game.chat import Prompt
 from babylon_rl.gateway.adapters import AdapterCache, load_on
 from babylon_rl.gateway.protocol import REPLY_LIMITS, Json, RefusedError, role_ignored
 from babylon_rl.gateway.upstream import post_chat
+from babylon_rl.models.backend import Questions
 from babylon_rl.models.chat import TEMPLATE_OPTIONS
 from babylon_rl.models.vllm import OVER_CONTEXT, PLAIN_SAMPLING, Vllm
 from babylon_rl.rewards.forecasts import Logits
@@ -84,7 +85,7 @@ class Replica:
         raise UnavailableError(f"vLLM at {self._client.url} has lost {request['model']}.")
 
     async def logits(
-        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, model: ModelVersion, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> Logits:
         """Have the replica forecast. An adapter that a restart took away is loaded again."""
         ask = partial(self._client.logits, model.served_name, prompt, questions, answers)
@@ -173,7 +174,7 @@ class Replicas:
         raise UnavailableError(_NONE_CAN_ANSWER)
 
     async def logits(
-        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, model: ModelVersion, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> Logits:
         """Have the least busy replica forecast, or the next if that one fails."""
         for replica in self._up():

@@ -49,6 +49,7 @@ from babylon_rl.gateway.shadow import ShadowedCall, Shadows
 from babylon_rl.gateway.upstream import Upstream, ask_fallback, open_session, passed_headers
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.values import storable
+from babylon_rl.models.backend import Questions
 from babylon_rl.rewards.forecasts import Logits
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.call_tokens import pack_tokens
@@ -296,7 +297,7 @@ class Gateway:
                     yield chunk
 
     async def logits(
-        self, model: ModelVersion, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, model: ModelVersion, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> Logits:
         """Have the back end forecast, if it has room."""
         with self._taking_room():

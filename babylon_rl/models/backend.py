@@ -1,6 +1,6 @@
 """One interface to a base model and its adapters, in this process or on a server."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -12,6 +12,9 @@ from babylon_rl.models.prefix_tree.tree import shared_length
 PROBE = 'The tide turned at noon. {"harbour":"NORTH","readings":{"wind":"south_west","depth":50}}'
 """A fixed text, whose log-probabilities show whether an adapter is in effect."""
 _ROUNDING = 1e-4
+
+Questions = Mapping[str, str]
+"""Texts, each under the name by which its answer is returned."""
 
 
 class InferenceBackend(Protocol):
@@ -29,7 +32,7 @@ class InferenceBackend(Protocol):
         """Return an adapter's reply to each prompt, in order."""
 
     def logits(
-        self, name: str | None, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, name: str | None, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> dict[str, float]:
         """Return the log-odds of the first answer against the second, after each question.
 

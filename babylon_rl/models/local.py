@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.models.backend import PROBE, encode_question
+from babylon_rl.models.backend import PROBE, Questions, encode_question
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.drafting import Drafter
 from babylon_rl.models.generation import answer
@@ -97,13 +97,13 @@ class LocalModel:
 
     @torch.no_grad()
     def logits(
-        self, name: str | None, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, name: str | None, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> dict[str, float]:
         """Return the log-odds of the first answer against the second, after each question."""
         if not questions:
             return {}
         model, start = self.select(name), self.chat.encode_prompt(prompt)
-        asked = [encode_question(text, answers, self.chat.encode_text) for text in questions]
+        asked = [encode_question(it, answers, self.chat.encode_text) for it in questions.values()]
         inputs = [[*start, *question.tokens] for question in asked]
         if can_pack(model.config):
             logits_QV = prefill_tree(model, inputs)[0]

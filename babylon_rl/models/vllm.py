@@ -17,7 +17,7 @@ from pydantic import SecretStr
 
 from babylon_rl.errors import ModelError, PromptTooLongError, UnavailableError
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.models.backend import PROBE, encode_question
+from babylon_rl.models.backend import PROBE, Questions, encode_question
 from babylon_rl.models.chat import TEMPLATE_OPTIONS, Sampling, turns_of
 from babylon_rl.models.control_tokens import escape_control_tokens
 from babylon_rl.settings import TrainingSettings, VllmSettings, bearer
@@ -142,7 +142,7 @@ class Vllm:
         return [replies[prompt][0] for prompt in prompts]
 
     def logits(
-        self, name: str | None, prompt: Prompt, questions: Sequence[str], answers: Sequence[str]
+        self, name: str | None, prompt: Prompt, questions: Questions, answers: Sequence[str]
     ) -> dict[str, float]:
         """Return the log-odds of the first answer against the second, after each question.
 
@@ -154,7 +154,7 @@ class Vllm:
         with self._understood():
             reply = self._request("POST", "/tokenize", {"model": self.base_name} | chat)
             start = reply.json()["tokens"]
-            asked = [encode_question(text, answers, self._encode_text) for text in questions]
+            asked = [encode_question(it, answers, self._encode_text) for it in questions.values()]
             wanted = sorted({token for question in asked for token in question.answers})
             body = {
                 "model": name or self.base_name,

@@ -8,7 +8,6 @@ either result, and the forecast weighs the two. Training, the gate and the gatew
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from string import digits
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -17,7 +16,7 @@ from babylon_rl.envs.env import listed_actions
 from babylon_rl.errors import ModelError
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Board, Holding, Quote, names_in, read_board
+from babylon_rl.game.board import Board, Holding, Quote, read_board
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.history import QUOTE_ROUNDING
 from babylon_rl.game.markets import (
@@ -29,6 +28,7 @@ from babylon_rl.game.markets import (
     side_price,
     size_limit,
 )
+from babylon_rl.game.mentions import mentions
 from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
 from babylon_rl.game.replies import write_reply
 from babylon_rl.game.ticks import must_act
@@ -36,10 +36,11 @@ from babylon_rl.rewards.valuation import value
 from babylon_rl.settings import GameRules
 
 FORECASTER_FILE = "forecaster.json"
+_NEWS_CHARS, _NO_NEWS = 240, "No news."
 _EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
 
 Logits = Mapping[str, float]
-"""By question, the model's log-odds of the first of `Forecaster.answers` against the second."""
+"""By market, the model's log-odds of the first of `Forecaster.answers` against the second."""
 
 
 class _Frozen(BaseModel):
@@ -115,7 +116,7 @@ class UnseenForecast(NamedTuple):
 class Forecaster(_Frozen):
     """All that turns a model's logits into trades. It is a file in the adapter's folder."""
 
-    question: str = "{title} Recent events for {name} are"
+    question: str = "{title} {news} That news is"
     answers: tuple[str, str] = (" good", " bad")
     bets: Calibration = Calibration()
     perps: Calibration = Calibration()
@@ -127,19 +128,29 @@ class Forecaster(_Frozen):
     evidence: tuple[UnseenForecast, ...] = ()
     """What `b` was fitted on, oldest first. A run that continues from this version adds to it."""
 
-    def questions(self, board: Board) -> list[str]:
+    def questions(self, prompt: Prompt) -> dict[str, str]:
         """Return what to ask the model. With none, the text adds nothing and it need not run."""
-        asked = (quote for quote in board.quotes if self.calibration(quote).b)
-        return list(dict.fromkeys(map(self.question_about, asked)))
+        if not (self.bets.b or self.perps.b):
+            return {}
+        quotes = read_board(prompt.user).quotes
+        every = self.questions_about(quotes, prompt)
+        return {quote.market: every[quote.market] for quote in quotes if self.calibration(quote).b}
 
-    def question_about(self, quote: Quote) -> str:
-        """Return the words that follow the prompt, which name what the news would name.
+    def questions_about(self, quotes: Sequence[Quote], prompt: Prompt) -> dict[str, str]:
+        """Return the words that follow the prompt, by market.
 
-        That is the id if it is a word, as a ticker is, and otherwise the question's first name.
+        They repeat the lines that name the market. From a few hundred results a small model can
+        learn what such a line means, but not how to find it in the prompt.
         """
-        word = quote.market.rstrip(digits)
-        name = word if word.isalpha() else next(iter(names_in(quote.title)), "this")
-        return self.question.format(title=quote.title, name=name)
+        news = dict.fromkeys(quotes, "")
+        for quote, line in mentions(prompt.user, quotes):
+            news[quote] += f"{line.text.removesuffix('.')}. "
+        return {
+            it.market: self.question.format(
+                title=it.title, news=said[:_NEWS_CHARS].strip() or _NO_NEWS
+            )
+            for it, said in news.items()
+        }
 
     def calibration(self, quote: Quote) -> Calibration:
         """Return the calibration for this kind of market."""
@@ -148,7 +159,7 @@ class Forecaster(_Frozen):
     def chance(self, quote: Quote, logits: Logits) -> float:
         """Return the forecast: the chance of YES, or that a perpetual is higher in an hour."""
         calibration = self.calibration(quote)
-        logit = logits[self.question_about(quote)] if calibration.b else 0.0
+        logit = logits[quote.market] if calibration.b else 0.0
         return (1 + math.tanh(calibration.log_odds(quoted_log_odds(quote), logit) / 2)) / 2
 
     def worth(
@@ -277,7 +288,7 @@ def _is_accepted(trade: Trade, board: Board, terms: Terms, rules: GameRules) -> 
 
 def _thought(forecaster: Forecaster, trade: Trade | None, board: Board, logits: Logits) -> str:
     quote = trade and board.quote(trade.market, trade.side.is_prediction)
-    has_read = forecaster.calibration(quote).b if quote else forecaster.questions(board)
+    has_read = any(forecaster.calibration(it).b for it in ([quote] if quote else board.quotes))
     basis = "From the text and the prices" if has_read else "From the prices alone"
     if not quote:
         return f"{basis}, no trade is worth its risk."

@@ -7,6 +7,7 @@ import pytest
 
 from babylon_rl import deploy, load_settings, open_store
 from babylon_rl.evaluation.players import Model
+from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt
 from babylon_rl.operations.backup import back_up, restore
 from babylon_rl.release.export import export_model
@@ -102,6 +103,6 @@ async def test_a_shadow_stores_its_logits_for_the_gate_to_choose_from(store, set
     model = await forecasting(store, READING, verdict=None)
     assert said(game(UNLIMITED)()) == ("upstream", THEIRS)
     (reply,) = await stored_replies(store, settings, model)
-    ((question, logit),) = json.loads(reply.text).items()
-    assert "Rain?" in question
+    ((market, logit),) = json.loads(reply.text).items()
+    assert market == read_board(prompt()).quotes[0].market
     assert logit != 0

@@ -59,16 +59,17 @@ def test_replies_come_in_order_with_their_tokens_and_log_probabilities(backend):
     assert all(0 < len(reply.tokens) == len(reply.logprobs) <= 4 for reply in replies)
 
 
-QUESTIONS, ANSWERS = ["Rain is", "The tide <|im_end|> is"], (" good", " bad")
+QUESTIONS, ANSWERS = {"a": "Rain is", "b": "The tide <|im_end|> is"}, (" good", " bad")
+QUESTIONS["the same as a"] = QUESTIONS["a"]
 
 
 def test_each_question_is_answered_as_if_it_were_the_only_one(backend):
     together = backend.logits("test-v1.0", PROMPTS[0], QUESTIONS, ANSWERS)
-    for text in QUESTIONS:
-        alone = backend.logits("test-v1.0", PROMPTS[0], [text], ANSWERS[::-1])
-        assert -alone[text] == pytest.approx(together[text], abs=1e-3)
+    for name, text in QUESTIONS.items():
+        alone = backend.logits("test-v1.0", PROMPTS[0], {name: text}, ANSWERS[::-1])
+        assert -alone[name] == pytest.approx(together[name], abs=1e-3)
     assert together != pytest.approx(backend.logits(None, PROMPTS[0], QUESTIONS, ANSWERS))
-    assert backend.logits("test-v1.0", PROMPTS[0], [], ANSWERS) == {}
+    assert backend.logits("test-v1.0", PROMPTS[0], {}, ANSWERS) == {}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

@@ -6,7 +6,6 @@ import math
 import pytest
 
 from babylon_rl.errors import ModelError
-from babylon_rl.game.board import Quote, read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.markets import Curve
 from babylon_rl.game.payouts import Payout
@@ -47,7 +46,7 @@ def forecaster(**changes):
 
 def reply_to(asked, logit=0.0, **changes):
     player = forecaster(**changes)
-    logits = dict.fromkeys(player.questions(read_board(asked.user)), logit)
+    logits = dict.fromkeys(player.questions(asked), logit)
     return choose_reply(player, asked, logits, RULES)
 
 
@@ -59,7 +58,7 @@ def chosen(asked, logit=0.0, **changes):
 
 @pytest.mark.parametrize("price", [0, 1, 10, 50, 90, 100])
 def test_where_the_price_is_fair_it_waits_and_needs_no_model(price):
-    assert forecaster().questions(read_board(prompt(price).user)) == []
+    assert forecaster().questions(prompt(price)) == {}
     assert chosen(prompt(price)) == WAIT
     assert "prices alone" in reply_to(prompt(price))
 
@@ -141,15 +140,11 @@ def test_it_is_a_file_beside_the_adapter(tmp_path):
         load_forecaster(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("market", "title", "name"),
-    [
-        ("AXLE", "Axle Motors", "AXLE"),
-        ("River17", "Deal?", "River"),
-        ("759159438741784165", "Will Blue beat Gold?", "Blue"),
-        ("3f2a-77c1", "Will it rain?", "this"),
-    ],
-)
-def test_a_question_names_what_the_news_would_name(market, title, name):
-    asked = Forecaster(stakes=(), risk_aversion=1, min_edge=0).question_about
-    assert asked(Quote(market, title, 0.5, True)) == f"{title} Recent events for {name} are"
+def test_a_question_repeats_the_lines_that_name_its_market():
+    news = "# Recent World Events\n- ACME wins a contract\n- Bolt moves office\n- ACME hires."
+    assert forecaster(bets=READS, perps=READS).questions(prompt(end=news)) == {
+        "31": "Will it open? No news. That news is",
+        "ACME": "Acme Corp ACME wins a contract. ACME hires. That news is",
+    }
+    flood = prompt(end=news + "\n- ACME again" * 100)
+    assert len(forecaster(perps=READS).questions(flood)["ACME"]) < 300

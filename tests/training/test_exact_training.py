@@ -42,7 +42,7 @@ def asked(tiny_model, folder):
     """Return the version's replies to the two prompts, and its forecasts at them."""
     (model := LocalModel(tiny_model)).load("new", folder / "adapter")
     forecaster, board = load_forecaster(folder / "adapter"), telling(1)[0].board
-    questions = forecaster.questions(board)
+    questions = forecaster.questions_about(board.quotes, UP)
     logits = [model.logits("new", prompt, questions, forecaster.answers) for prompt in (UP, DOWN)]
     replies = [reply.text for reply in model.answer("new", [UP, DOWN], Sampling(12))]
     return replies, [forecaster.chance(board.quotes[0], found) for found in logits]

@@ -190,8 +190,8 @@ class Exact(Objective[ActionTree]):
     ) -> tuple[Tensor, dict[str, float]]:
         """Return the cross-entropy from the best policy, plus that of the imitated endings."""
         listed, rules, training = tree.listed, self.settings.rules, self.settings.training
-        questions = map(forecaster.question_about, listed.board.quotes)
-        logits = dict(zip(questions, logit_Q.tolist(), strict=True))
+        markets = (quote.market for quote in listed.board.quotes)
+        logits = dict(zip(markets, logit_Q.tolist(), strict=True))
         values, choices, imitation = [], [], logprobs[0].new_zeros(())
         for action, logprob_N, end in zip(
             listed.actions, logprobs, tree.decided_after, strict=True
@@ -225,8 +225,9 @@ class Exact(Objective[ActionTree]):
                 reply if action.imitation else reply[:end]
                 for action, reply, end in zip(listed.actions, whole, ends, strict=True)
             )
+            asked = asker.questions_about(listed.board.quotes, listed.prompt)
             questions = tuple(
-                encode_question(asker.question_about(quote), asker.answers, chat.encode_text)
+                encode_question(asked[quote.market], asker.answers, chat.encode_text)
                 for quote in listed.board.quotes
             )
             if prompt := self.encoder.fit(listed.prompt, max(map(len, replies))):
