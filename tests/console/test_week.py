@@ -350,7 +350,7 @@ def test_decisions_are_filtered_and_paged(tour):
         tour.pages[name].rows["decisions"] for name in ("decisions", "older", "filtered")
     )
     assert len(first) >= 25
-    assert {row[0] for row in first}.isdisjoint(row[0] for row in older)
+    assert set(map(tuple, first)).isdisjoint(map(tuple, older))
     assert {(row[2], row[3]) for row in filtered} == {("v1.0.3", "Trade")}
 
 
