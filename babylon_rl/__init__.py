@@ -34,6 +34,7 @@ __all__ = [  # noqa: F405
     "ingest",
     "live_version",
     "load_settings",
+    "load_trader",
     "open_store",
     "parse_trajectory",
     "read_decisions",

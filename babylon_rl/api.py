@@ -24,6 +24,7 @@ from babylon_rl.pipeline.decisions import LoggedDecision as LoggedDecision
 from babylon_rl.pipeline.decisions import read_decisions as read_decisions
 from babylon_rl.pipeline.decisions import read_scores as read_scores
 from babylon_rl.release import deployments
+from babylon_rl.release.trader import load_trader as load_trader
 from babylon_rl.rewards.scoring import score as score
 from babylon_rl.settings import DEFAULT_ARCHETYPE
 from babylon_rl.settings import Settings as Settings

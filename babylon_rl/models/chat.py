@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -74,6 +75,7 @@ class ChatFormat:
         added = tokenizer.added_tokens_decoder
         special = sorted(token.content for token in added.values() if token.special)
         self._special = re.compile("|".join(map(re.escape, special)))
+        self._control = {number for number, token in added.items() if token.special}
 
         self._opening, closing = self._around_a_reply()
         ends = [token for token in self._encode(closing) if token in added]
@@ -119,13 +121,19 @@ class ChatFormat:
         return cast(str, self.tokenizer.decode(list(tokens)))
 
     def read(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Reply:
-        """Return the reply that a model wrote, without the tokens that open and close it."""
+        """Return the reply that a model wrote, without its opening or any control token.
+
+        vLLM and transformers drop those too, wherever in a reply they are.
+        """
         is_closed = bool(tokens) and tokens[-1] in self.stop_token_ids
-        text = self.decode(tokens[:-1] if is_closed else tokens)
-        if self._opening.strip():  # What comes before it is the model's reasoning.
-            text = text.split(self._opening, maxsplit=1)[-1]
-        else:
-            text = text.removeprefix(self._opening)
+        written = tokens[:-1] if is_closed else tokens
+        if self._opening.strip() and self.has_opened(written):  # Before it is the reasoning.
+            start = bisect_left(
+                range(len(written)), True, key=lambda count: self.has_opened(written[:count])
+            )
+            written = written[start:]
+        text = self.decode([token for token in written if token not in self._control])
+        text = text.removeprefix(self._opening)
         return Reply(text, not is_closed, tuple(tokens), tuple(logprobs))
 
     def has_opened(self, tokens: Sequence[int]) -> bool:

@@ -1,5 +1,6 @@
 """Taking a version out of the registry, as an adapter or as merged weights, with a model card."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from pydantic import BaseModel
 
 from babylon_rl.evaluation.players import Model
 from babylon_rl.evaluation.report import player_names
+from babylon_rl.models.chat import TEMPLATE_OPTIONS
 from babylon_rl.models.hub import recorded_revision
 from babylon_rl.models.view_file import VIEW_FILE, load_view
 from babylon_rl.progress import in_thread
+from babylon_rl.release.trader import RULES_FILE
 from babylon_rl.rewards.forecasts import FORECASTER_FILE
+from babylon_rl.settings import BenchmarkSettings
 from babylon_rl.store.adapters import fetch_adapter
 from babylon_rl.store.artifacts import appearing
 from babylon_rl.store.batches import describe_batch
@@ -47,6 +51,8 @@ async def export_model(
     with appearing(target) as folder:
         card = await model_card(store, model, is_merged=merge_as is not None)
         (folder / "README.md").write_text(card, encoding="utf-8")
+        if Model.of(model).forecaster():
+            (folder / RULES_FILE).write_text(json.dumps(model.settings["rules"], indent=2))
         rounding = await in_thread(_write_weights, model, folder, merge_as)
     return ExportedModel(
         version=version,
@@ -80,7 +86,7 @@ async def model_card(store: Store, model: ModelVersion, *, is_merged: bool) -> s
         (each, await describe_batch(store, each.batch_id)) for each in lineage[:_LINEAGE_SHOWN]
     ]
     is_folder = Path(model.base_model).is_absolute()
-    training = model.settings["training"]
+    training, limit = model.settings["training"], model.settings["benchmark"]["max_reply_tokens"]
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         undefined=StrictUndefined,
@@ -99,6 +105,8 @@ async def model_card(store: Store, model: ModelVersion, *, is_merged: bool) -> s
         players=_players(model),
         view=load_view(model.adapter_path),
         view_file=VIEW_FILE,
+        template_options=TEMPLATE_OPTIONS,
+        reply_tokens=BenchmarkSettings(max_reply_tokens=limit).reply_tokens,
         forecaster_file=Model.of(model).forecaster() and FORECASTER_FILE,
     )
 

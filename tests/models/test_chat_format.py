@@ -51,6 +51,15 @@ def test_a_reply_is_read_back_as_its_text(family):
     assert (reply.text, reply.truncated) == ("Buy.", False)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_control_token_in_mid_reply_is_dropped_and_words_that_spell_one_are_kept(family):
+    chat = chat_format(family)
+    control = FAMILIES[family][2][0]
+    *start, last, closing = chat.encode_reply(f"Buy {control}.")
+    tokens = [*start, chat.tokenizer.convert_tokens_to_ids(control), last, closing]
+    assert chat.read(tokens, ()).text == f"Buy {control}."
+
+
 def test_reasoning_before_the_opening_is_not_part_of_the_reply():
     chat = chat_format("gptoss")
     reasoning = chat.tokenizer.encode("<|channel|>analysis<|message|>Sell?")

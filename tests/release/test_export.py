@@ -1,27 +1,30 @@
 """An exported version answers as it did at home, by the code in its own model card."""
 
 import asyncio
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 
-from babylon_rl import ingest, score
+from babylon_rl import BabylonError, ingest, load_trader, score
+from babylon_rl.evaluation.players import Model
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.views import PromptView
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.models.view_file import load_view, save_view
 from babylon_rl.release.export import export_model, model_card
+from babylon_rl.rewards.forecasts import Calibration, Forecaster
 from babylon_rl.store.batches import create_batch
 from babylon_rl.store.training_pool import Signal
 from babylon_rl.store.trajectories import all_keys
 from babylon_rl.store.versions import get_version
+from tests.gateway.test_served_view import at_the_gate
 from tests.records import lines, put, row
 from tests.versions import add_placeholder, add_version, judge
-
-PROMPT = Prompt("You trade.", "Will the bridge open?")
 
 
 @pytest.fixture
@@ -30,33 +33,67 @@ def store_server():
 
 
 @pytest.fixture
-def settings(configure, tiny_model):
-    return configure({"training.base_model": tiny_model})
+def settings(configure, tiny_model, tmp_path):
+    """Its base model samples, bans repeats and ends on another token than its template does."""
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    own = {"do_sample": True, "repetition_penalty": 3.0, "no_repeat_ngram_size": 1}
+    put(base / "generation_config.json", own | {"eos_token_id": list(range(200))})
+    return configure({"training.base_model": str(base), "benchmark.max_reply_tokens": 24})
 
 
-def reply_by_the_card(folder):
-    code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
-    names = {"folder": folder, "system": PROMPT.system, "user": PROMPT.user, "max_new_tokens": 24}
-    exec(code, names)
-    return names["reply"], code
+def run_the_card(folder, monkeypatch):
+    """Run each block as a reader in that folder would, and return what it has left defined."""
+    blocks = re.findall(r"```py\w*\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(folder)
+    names, left = {}, []
+    for code in blocks:
+        exec(code, names)
+        left.append(dict(names))
+    return left
+
+
+async def export(cli, store, model, folder, flags):
+    words = ("models", "export", model.version, folder, "--home", store.home, *flags)
+    exported = await asyncio.to_thread(cli, *words)
+    base = Path(model.base_model)
+    (folder / base.name).symlink_to(base)  # The card leaves out our paths.
+    return exported
 
 
 @pytest.mark.parametrize("flags", [[], ["--merged"]])
-async def test_the_cards_code_gives_the_adapters_reply(store, cli, tiny_model, tmp_path, flags):
+async def test_the_cards_code_gives_the_adapters_reply(store, cli, tmp_path, monkeypatch, flags):
     model = await add_version(store)
     save_view(view := PromptView(("rules",), {"rules": ("Be kind.",)}), model.adapter_path)
-    (local := LocalModel(tiny_model)).load("new", model.adapter_path)
-    adapted, base = (local.answer(name, [PROMPT], Sampling(24))[0].text for name in ("new", None))
-    assert adapted != base
-    (tmp_path / Path(tiny_model).name).symlink_to(tiny_model)  # The card leaves out our paths.
+    exported = await export(cli, store, model, tmp_path / "out", flags)
+    _, names = run_the_card(tmp_path / "out", monkeypatch)
 
-    words = ("models", "export", model.version, tmp_path / "out", "--home", store.home, *flags)
-    exported = await asyncio.to_thread(cli, *words)
-    reply, code = reply_by_the_card(tmp_path / "out")
-    assert reply == adapted
-    assert ("peft" in code) == ("adapter_config.json" in exported["files"]) == (not flags)
+    (local := LocalModel(model.base_model)).load("new", model.adapter_path)
+    prompts = [Prompt(names["system"], names["user"])]
+    adapted, base = (local.answer(name, prompts, Sampling(24))[0].text for name in ("new", None))
+    assert names["reply"] == adapted != base
+    assert ("PeftModel" in names) == ("adapter_config.json" in exported["files"]) == (not flags)
     assert load_view(tmp_path / "out") == view
     assert view.describe() in (tmp_path / "out/README.md").read_text()
+    with pytest.raises(BabylonError, match="no export of a version that plays by forecasts"):
+        load_trader(tmp_path / "out")
+
+
+@pytest.mark.parametrize("flags", [[], ["--merged"]])
+async def test_the_card_of_a_forecaster_gives_the_gates_trade(
+    store, settings, cli, tmp_path, monkeypatch, flags
+):
+    model = await add_version(store, scope="trades", calibration={})
+    forecaster = Forecaster(bets=Calibration(b=1), stakes=(0.05,), risk_aversion=1, min_edge=0)
+    forecaster.save(model.adapter_path)
+    config = model.adapter_path / "adapter_config.json"  # A trained one names its base.
+    put(config, json.loads(config.read_text()) | {"base_model_name_or_path": model.base_model})
+    await export(cli, store, model, tmp_path / "out", flags)
+    _, names, _ = run_the_card(tmp_path / "out", monkeypatch)
+
+    (step,) = at_the_gate(settings, Model.of(model), [Prompt(names["system"], names["user"])])
+    assert names["reply"] == step.decision.text
+    assert "From the text and the prices, I put YES on 7" in names["reply"]
+    assert names["trade"]("", "No markets.") is None
 
 
 async def test_rounding_the_merged_weights_is_measured(store, settings, tmp_path):
