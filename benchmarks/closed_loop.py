@@ -17,18 +17,15 @@ import os
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from datetime import datetime
 from pathlib import Path
 from statistics import stdev
 
-import httpx
-from fastapi import FastAPI
-from rig import own_services_only, services
+from rig import GATEWAY_SECONDS, Agents, gateway_for, own_services_only
 
 from babylon_rl import load_settings, open_store
 from babylon_rl.game.replies import read_reply
-from babylon_rl.gateway.app import gateway_app
 from babylon_rl.operations.server import prefect_server
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
@@ -50,8 +47,6 @@ CHEAP_TRAINING = {
     "readiness.continue_from": 0,
     "benchmark.max_reply_tokens": 8,
 }
-GATEWAY_SECONDS = 0.7
-"""Long enough for the gateway to save its calls, or to read a deploy."""
 
 
 class Clock(type):
@@ -73,41 +68,19 @@ def set_clock(game):
             module.datetime = clock
 
 
-class Agents:
-    """Asks the gateway for each reply, and is the upstream that the gateway asks."""
+class Players(Agents):
+    """Plays the game's turns, and notes who answered each and whether a social reply changed."""
 
     def __init__(self, rules):
-        self.rules, self.turn, self.client = rules, None, None
-        self.answered_by, self.counts = {}, Counter()
-        self.upstream = FastAPI()
-        self.upstream.post("/v1/chat/completions")(self.scripted)
-
-    async def scripted(self):
-        message = {"role": "assistant", "content": self.turn.scripted}
-        return {"choices": [{"message": message, "finish_reason": "stop"}]}
+        super().__init__()
+        self.rules, self.answered_by, self.counts = rules, {}, Counter()
 
     def __call__(self, turn):
-        self.turn = turn
-        turns = {"system": turn.prompt.system, "user": turn.prompt.user}
-        messages = [{"role": role, "content": text} for role, text in turns.items()]
-        body = {"model": "default", "messages": messages, "user": turn.agent}
-        reply = self.client.post("/game/v1/chat/completions", json=body).raise_for_status()
-        text = reply.json()["choices"][0]["message"]["content"]
-        self.answered_by[turn.agent, turn.time] = reply.headers["x-babylon-version"]
+        text, by = self.ask(turn.prompt, turn.agent, turn.scripted)
+        self.answered_by[turn.agent, turn.time] = by
         if not read_reply(turn.scripted, self.rules).order:
             self.counts["changed" if text != turn.scripted else "unchanged"] += 1
         return text
-
-
-@contextmanager
-def gateway_for(agents, overrides):
-    with services.web_app(agents.upstream) as upstream:
-        overrides["serve.upstream_url"] = f"{upstream}/v1"
-        with (
-            services.web_app(gateway_app(load_settings(overrides))) as url,
-            httpx.Client(base_url=url, timeout=60) as agents.client,
-        ):
-            yield
 
 
 def money(game):
@@ -149,7 +122,7 @@ async def run_world(options, every, folder):
     sample = [truth.prompt.user + truth.reply for truth in play(options).truths[:200]]
     model = tiny.save_with_words(folder / "tiny", sample)
     overrides = CHEAP_TRAINING | {"home": folder / "home", "training.base_model": model}
-    game, agents = Game(options), Agents(options.rules)
+    game, agents = Game(options), Players(options.rules)
     set_clock(game)
     with gateway_for(agents, overrides):
         for hour in range(every, options.hours + 1, every):

@@ -2,7 +2,8 @@
 
 The model is trained on simulated logs in the live game's shape, with short prompts, and then
 answers prompts from another world. By default that is the exact objective, from the base model and
-at the default settings. It is measured choosing from its forecasts, and writing in plain PEFT.
+at the default settings. It is measured choosing from its forecasts, through the gateway, and
+writing in plain PEFT.
 
 With --method, objectives are compared. All start from one adapter, which imitated the logs for a
 few steps, since sampling needs a model that can write an action. Each gets the same minutes, and
@@ -16,6 +17,8 @@ add --set training.base_model=HuggingFaceTB/SmolLM2-360M-Instruct.
 import argparse
 import asyncio
 import json
+import shutil
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -25,14 +28,15 @@ from unittest.mock import patch
 
 import torch
 from peft import AutoPeftModelForCausalLM
+from rig import GATEWAY_SECONDS, Agents, gateway_for, own_services_only
 from transformers import AutoTokenizer
 
-from babylon_rl import ingest, load_settings, open_store
+from babylon_rl import deploy, ingest, load_settings, open_store
+from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import read_board
-from babylon_rl.game.replies import read_reply
+from babylon_rl.game.replies import read_reply, write_reply
 from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
-from babylon_rl.models.view_file import load_view
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.processes import collect_garbage_seldom
@@ -43,6 +47,7 @@ from babylon_rl.sim.live.output import write_folder
 from babylon_rl.sim.live.play import play
 from babylon_rl.sim.live.truth import share_of_oracle
 from babylon_rl.sim.live.words import News
+from babylon_rl.store.versions import register
 from babylon_rl.training.calibration import fit_to_prices
 from babylon_rl.training.job import Job
 from babylon_rl.training.learner import load_learner
@@ -131,33 +136,44 @@ def train(folder, name, settings, data, parent=None):
     return folder / name / "adapter", {"cpu_seconds": round(time.process_time() - started)} | found
 
 
-def loaded(settings, adapter):
+def written_replies(settings, adapter, prompts, sampling):
     model = LocalModel(settings.training.base_model, settings.hardware)
     model.load("trained", adapter)
-    return model
+    return [reply.text for reply in model.answer("trained", prompts, sampling)]
 
 
-def written_replies(settings, adapter, prompts, sampling):
-    return [reply.text for reply in loaded(settings, adapter).answer("trained", prompts, sampling)]
+async def put_live(settings, adapter):
+    async with open_store(settings) as store:
+        batch = await save_batch(store, await plan_training(store, settings))
+        copy = shutil.copytree(adapter, settings.home / "models" / ".copy" / "adapter")
+        version = await register(store, settings.public(), batch, copy, {})
+        await deploy(store, version, force=True, reason="To be measured.")
+    return version
 
 
 def chosen_replies(settings, adapter, truths):
-    model, forecaster, view = (
-        loaded(settings, adapter),
-        load_forecaster(adapter),
-        load_view(adapter),
-    )
-    replies = []
-    for truth in truths:
-        questions = forecaster.questions(truth.prompt)
-        logits = model.logits("trained", view.apply(truth.prompt), questions, forecaster.answers)
-        replies.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
-    return replies
+    """Ask the real gateway. Its upstream always trades, so the version is asked every time."""
+    home = shutil.copytree(settings.home, adapter.parent / "home")
+    agents = Agents()
+    overrides = {"home": home, "hardware": settings.hardware.model_dump()}
+    overrides |= {"training": settings.training.model_dump(), "serve.scope": "trades"}
+    with gateway_for(agents, overrides):
+        version = asyncio.run(put_live(load_settings(overrides), adapter))
+        time.sleep(GATEWAY_SECONDS)
+        answers = [agents.ask(it.prompt, "agent", write_reply(any_bet(it))) for it in truths]
+    if missed := sum(by != version for _, by in answers):
+        sys.exit(f"The gateway passed {missed} calls to the upstream, so there is no figure.")
+    return [text for text, _ in answers]
+
+
+def any_bet(truth):
+    return Trade(truth.board.quotes[0].market, Side.BUY_YES, 10)
 
 
 def peft_replies(settings, adapter, prompts):
     """Answer greedily with PEFT and transformers alone, in float32, which every CPU is fast at."""
     model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
+    model.to("cuda" if settings.hardware.gpus else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(settings.training.base_model, padding_side="left")
     chats = [
         [{"role": "system", "content": prompt.system}, {"role": "user", "content": prompt.user}]
@@ -165,7 +181,7 @@ def peft_replies(settings, adapter, prompts):
     ]
     inputs = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    ).to(model.device)
     output = model.generate(**inputs, max_new_tokens=REPLY_TOKENS, do_sample=False)
     written = output[:, inputs["input_ids"].shape[1] :]
     return tokenizer.batch_decode(written, skip_special_tokens=True)
@@ -345,6 +361,7 @@ if __name__ == "__main__":
     worlds = args.world or list(WORLDS)[: 5 if args.headlines else 4]
     if "real-headlines" in worlds and not args.headlines:
         parser.error("the world real-headlines needs --headlines")
+    own_services_only()
     collect_garbage_seldom()
     torch.set_flush_denormal(True)  # As a training process does.
     for world in worlds:

@@ -1,4 +1,4 @@
-"""What the benchmarks of the whole loop share: real services, and `train` in its own process.
+"""What the benchmarks of the whole loop share: real services, the gateway, and `train` on its own.
 
 The model is tiny and cannot learn to trade, so in the benchmark the oracle plays for any adapter.
 """
@@ -15,12 +15,17 @@ from pathlib import Path
 from uuid import uuid4
 
 import boto3
+import httpx
+from fastapi import FastAPI
 
-from babylon_rl.settings import as_environment
+from babylon_rl.gateway.app import gateway_app
+from babylon_rl.settings import as_environment, load_settings
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests import game_database, services
 
+GATEWAY_SECONDS = 0.7
+"""Long enough for the gateway to save its calls, or to read a deploy."""
 _QUIET = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",
@@ -59,6 +64,39 @@ class Rig:
         with (site["home"] / "flow.log").open("a") as log:
             command = [sys.executable, script, "--drive", *arguments]
             return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log)
+
+
+class Agents:
+    """Asks the gateway for each reply, and is the upstream that the gateway asks."""
+
+    def __init__(self):
+        self.own_reply = self.client = None
+        self.upstream = FastAPI()
+        self.upstream.post("/v1/chat/completions")(self.scripted)
+
+    async def scripted(self):
+        message = {"role": "assistant", "content": self.own_reply}
+        return {"choices": [{"message": message, "finish_reason": "stop"}]}
+
+    def ask(self, prompt, agent, own_reply):
+        """Return the gateway's reply and who gave it, where the upstream would say `own_reply`."""
+        self.own_reply = own_reply
+        turns = {"system": prompt.system, "user": prompt.user}
+        messages = [{"role": role, "content": text} for role, text in turns.items()]
+        body = {"model": "default", "messages": messages, "user": agent}
+        reply = self.client.post("/game/v1/chat/completions", json=body).raise_for_status()
+        return reply.json()["choices"][0]["message"]["content"], reply.headers["x-babylon-version"]
+
+
+@contextmanager
+def gateway_for(agents, overrides):
+    with services.web_app(agents.upstream) as upstream:
+        overrides["serve.upstream_url"] = f"{upstream}/v1"
+        with (
+            services.web_app(gateway_app(load_settings(overrides))) as url,
+            httpx.Client(base_url=url, timeout=60) as agents.client,
+        ):
+            yield
 
 
 def own_services_only():
