@@ -6,6 +6,13 @@ from typing import Any
 
 from babylon_rl.errors import BabylonError as BabylonError
 from babylon_rl.errors import TrainingError
+from babylon_rl.game.actions import Side as Side
+from babylon_rl.game.board import Board as Board
+from babylon_rl.game.board import Holding as Holding
+from babylon_rl.game.board import Quote as Quote
+from babylon_rl.game.replies import Order as Order
+from babylon_rl.game.venues import Game as Game
+from babylon_rl.game.venues import Venue as Venue
 from babylon_rl.ingestion.catalogue import read_trajectories as read_trajectories
 from babylon_rl.ingestion.formats import parse_trajectory as parse_trajectory
 from babylon_rl.ingestion.ingest import ingest as ingest

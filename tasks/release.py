@@ -17,7 +17,7 @@ from babylon_rl.tasks.policy import HOUR, MINUTE, publish, stage
 async def archive(settings: Settings, version: str) -> None:
     """Store the windows that a version was trained on and, given a `storage.url`, its adapter."""
     async with open_store(settings) as store:
-        archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+        archiver = Archiver(store, archive_storage(settings), settings)
         windows = await archiver.archive_batch((await get_version(store, version)).batch_id)
         if settings.storage.url:
             await upload_model(store, settings, version)

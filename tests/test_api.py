@@ -17,7 +17,7 @@ from tests.records import lines, put, row
         "game.actions",
         "game.board",
         "game.replies",
-        "rewards.quotes",
+        "game.venues",
         "ingestion.formats",
         "ingestion.windows",
     ],

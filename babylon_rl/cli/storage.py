@@ -89,7 +89,7 @@ async def save(call: Invocation, window: WindowId) -> None:
     from babylon_rl.ingestion.archive import Archiver
 
     async with open_store(settings := call.settings()) as store:
-        archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+        archiver = Archiver(store, archive_storage(settings), settings)
         await archiver.archive_window(window)
     _done(call, "archived", window)
 

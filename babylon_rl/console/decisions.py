@@ -12,7 +12,7 @@ from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.game.actions import Side
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.decision import Settlement
-from babylon_rl.game.replies import read_reply, with_older_replies, write_reply
+from babylon_rl.game.replies import read_reply, with_older_replies
 from babylon_rl.ingestion.calls import digest_of
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.values import storable
@@ -107,7 +107,8 @@ async def decision(store: PageStore, settings: PageSettings, key: str, number: i
         served = await served_beside(db, key, digest_of(call))
     env = next((env for env in envs if env.call.place == made.place), None)
     shares = settings.training.stake_shares
-    stakes = listed_stakes(shares, env.logged.bankroll) if env else []
+    stakes = listed_stakes(shares, env.logged.bankroll, env.call.board.least_stake) if env else []
+    leg = sum(earlier.place == made.place for earlier in score.decisions[: number - 1])
     archetype = load_archetype(origin.archetype, settings.rewards.archetypes_file)
     weights = {"recorded": 1.0, **archetype.weights.model_dump()}
     return render(
@@ -123,7 +124,7 @@ async def decision(store: PageStore, settings: PageSettings, key: str, number: i
         theirs=env.pay(Reply(served.upstream_reply))
         if env and served and served.upstream_reply
         else None,
-        trade=env.logged.trade if env else None,
+        trade=env.logged.leg(leg).trade if env else None,
         stakes=stakes,
         alternatives=_alternatives(env, stakes) if env else [],
         reward=Reward(made.parts, weights, score.opinions.bonus),
@@ -148,5 +149,5 @@ def _alternatives(env: ReplayEnv, stakes: list[float]) -> list[Alternative]:
             title = quote.title.strip(' "') if quote else ""
             found[bet] = Alternative(trade.market, title, trade.side)
         stake = trade.stake if trade.side.opens else None
-        found[bet].paid[stake] = env.pay(Reply(write_reply(trade))).settlement
+        found[bet].paid[stake] = env.pay(env.call.asking_for(trade)).settlement
     return sorted(found.values(), key=lambda other: (other.profit is None, -(other.profit or 0)))

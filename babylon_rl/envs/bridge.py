@@ -12,12 +12,13 @@ import httpx
 from pydantic import SecretStr
 
 from babylon_rl.envs.bridge_protocol import BridgeScenario
-from babylon_rl.envs.env import Policy, listed_actions, read_decision
+from babylon_rl.envs.env import Policy, listed_actions
 from babylon_rl.errors import SettingsError, UnavailableError
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.game.orders import Refusal
+from babylon_rl.game.venues import read_decision
 from babylon_rl.settings import DEFAULT_ARCHETYPE, GameRules, OnlineSettings, bearer
 from babylon_rl.sim.episodes import show
 

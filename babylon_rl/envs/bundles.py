@@ -45,10 +45,13 @@ class RecordedPrompt:
         decision = self.env.pay(reply)
         if self.bonus and decision.acts_like(self.env.logged):
             decision = replace(decision, bonus=self.bonus)
-        market = decision.settlement.cluster
-        if market and self.paid_markets is not None and market not in self.paid_markets:
-            decision = replace(decision, settlement=_HIDDEN)
-        return decision
+        if self.paid_markets is None or not decision.trade:
+            return decision
+        shown = (None, *self.paid_markets)
+        paid = (leg.settlement for leg in decision.legs)
+        return decision.with_trades(
+            decision.trades, [it if it.cluster in shown else _HIDDEN for it in paid]
+        )
 
 
 class BundledCall(NamedTuple):

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from babylon_rl.game.actions import ActionType, Side, Trade
+from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.board import Board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
-from babylon_rl.game.orders import Refusal, carry_out
-from babylon_rl.game.replies import Order, read_reply
-from babylon_rl.game.ticks import count_targets, is_switched_off, must_act
+from babylon_rl.game.orders import carry_out
+from babylon_rl.game.replies import Order
 from babylon_rl.settings import GameRules
 
 Policy = Callable[[Sequence[Prompt]], list[Reply]]
@@ -45,36 +44,6 @@ def sample_groups(envs: Sequence[Env], size: int, policy: Policy) -> list[list[D
     """Ask the policy for `size` replies to each prompt, in one batch, and pay them."""
     replies = iter(policy([env.prompt for env in envs for _ in range(size)]))
     return [[env.pay(next(replies)) for _ in range(size)] for env in envs]
-
-
-def read_decision(
-    prompt: Prompt, reply: Reply, board: Board, rules: GameRules, default_bankroll: float
-) -> Decision:
-    """Return what the game makes of a reply. A trade in it is not yet settled."""
-    bankroll = board.wealth or default_bankroll
-    if (intent := read_reply(reply.text, rules)) is None:
-        return Decision(prompt, reply, bankroll, None, Refusal.UNREADABLE)
-    if refusal := action_refusal(intent.action, prompt):
-        return Decision(prompt, reply, bankroll, intent, refusal)
-    if intent.order is None:
-        game_finds_ids = count_targets(intent.action, prompt)
-        lacks = any(not (game_finds_ids and name.endswith("Id")) for name in intent.missing)
-        return Decision(
-            prompt, reply, bankroll, intent, Refusal.MISSING_PARAMETER if lacks else None
-        )
-    result = carry_out(intent.order, board, rules)
-    if isinstance(result, Refusal):
-        return Decision(prompt, reply, bankroll, intent, result)
-    return Decision(prompt, reply, bankroll, intent, trade=result)
-
-
-def action_refusal(action: ActionType, prompt: Prompt) -> Refusal | None:
-    """Return why the game would refuse this action at this prompt, whatever its parameters."""
-    if action.ends_tick:
-        return Refusal.MUST_ACT if must_act(prompt) else None
-    if is_switched_off(action, prompt):
-        return Refusal.SWITCHED_OFF
-    return Refusal.NO_TARGET if count_targets(action, prompt) == 0 else None
 
 
 def listed_actions(board: Board, rules: GameRules, stakes: Sequence[float]) -> list[Trade | None]:

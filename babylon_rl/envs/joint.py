@@ -44,6 +44,13 @@ class Play:
     env: ReplayEnv
     decision: Decision
     sample: Sample = field(default_factory=Sample)
+    leg: int = 0
+    """Which of a reply's orders it is. It takes the place of the recorded one of that number."""
+
+    @property
+    def recorded(self) -> Decision:
+        """The recorded decision, with only the trade whose place it takes."""
+        return self.env.logged.leg(self.leg)
 
 
 def settle_together(plays: Sequence[Play]) -> list[Decision]:
@@ -52,12 +59,12 @@ def settle_together(plays: Sequence[Play]) -> list[Decision]:
     A market is settled from the plays in which either the player or the recorded agent traded it.
     A player that repeats every recorded trade changes nothing, in the sample or outside it.
     """
-    if all(play.decision.trade == play.env.logged.trade for play in plays):
-        plays = [Play(play.env, play.decision) for play in plays]
+    if all(play.decision.trade == play.recorded.trade for play in plays):
+        plays = [replace(play, sample=Sample()) for play in plays]
     books = defaultdict[tuple[str | None, str], _Book](_Book)
     fills: list[tuple[_Book, _Fill | None] | None] = []
     for play in plays:
-        ours, recorded = play.decision, play.env.logged
+        ours, recorded = play.decision, play.recorded
         fills.append(None)
         if ours.trade and ours.settlement.cluster:
             book = books[ours.settlement.cluster, ours.trade.market.upper()]
@@ -91,7 +98,7 @@ class MovedQuotes:
 
     def enter(self, play: Play) -> None:
         """Put the player's next decision in place of the recorded one."""
-        ours, recorded = play.decision.trade, play.env.logged.trade
+        ours, recorded = play.decision.trade, play.recorded.trade
         if ours and ours.side.is_prediction:
             self._book(play.env, ours.market).enter(play, ours)
         if recorded and recorded.side.is_prediction:
@@ -219,8 +226,8 @@ def _fill_perpetual(
     holding, outcome = env.holding(trade), env.perp_outcome(trade)
     size = size_change(trade, holding)
     if holding and holding.size and not trade.side.opens:
-        left = max(1 - exited / holding.size, 0)
-        return _Fill(left * profit, left * size, left * holding.size)
+        left = min(max(holding.size - exited, 0) / abs(size), 1)
+        return _Fill(left * profit, left * size, left * abs(size))
     if outcome and outcome.curve:
         curve = outcome.curve.after(flow + (copies - 1) * size / 2)
         profit = perp_profit(trade, holding, replace(outcome, curve=curve), env.call.rules)

@@ -11,22 +11,13 @@ from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import GameRules, IngestSettings, RewardSettings
-from babylon_rl.settings.plugins import Plugin
 from babylon_rl.store.database import Connection
 
 
 def replay_options(rewards: RewardSettings) -> ReplayOptions:
     """Return the options for paying recorded prompts, as of the present time."""
     horizon = timedelta(hours=rewards.horizon_hours)
-    return ReplayOptions(
-        horizon, rewards.default_bankroll, datetime.now(UTC), _quote_parser(rewards)
-    )
-
-
-def _quote_parser(rewards: RewardSettings) -> Plugin | None:
-    if rewards.quote_parser == RewardSettings().quote_parser:
-        return None
-    return Plugin("rewards.quote_parser", rewards.quote_parser)
+    return ReplayOptions(horizon, rewards.default_bankroll, datetime.now(UTC))
 
 
 class ReplayLoader:
@@ -36,7 +27,6 @@ class ReplayLoader:
         self.rules = rules
         self.min_call_chars = ingest.min_call_chars
         self.options = replay_options(rewards)
-        self.quote_parser = _quote_parser(rewards)
         self._reader = HistoryReader(rules, self.options.horizon)
 
     async def load(

@@ -6,11 +6,13 @@ from datetime import datetime
 from typing import Any
 
 from babylon_rl.game.actions import Side, Trade, positive
-from babylon_rl.game.board import Board, Holding, read_board
+from babylon_rl.game.board import Board, Holding
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.orders import as_made, carry_out
+from babylon_rl.game.orders import Refusal, as_made, carry_out
 from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_older_replies
 from babylon_rl.game.sections import Kind, split_sections
+from babylon_rl.game.venues import PLAIN_RULES, Game, board_of, intent_of, venue_of
+from babylon_rl.ingestion.neutral import prompt_of, stated_in
 from babylon_rl.ingestion.schema import Action, LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import decision_calls
 from babylon_rl.settings import GameRules
@@ -47,7 +49,18 @@ class RecordedCall:
     """The trade that the game says it made."""
     result: Mapping[str, Any]
     is_live_format: bool = False
-    """Whether the live game's service asked it, and so would read the replies that we write."""
+    """Whether the live game or a venue asked it, and so would read the replies that we write."""
+    more: tuple[Trade, ...] = ()
+    """The trades that were made after the first."""
+
+    @property
+    def trades(self) -> tuple[Trade, ...]:
+        """All the trades that were made."""
+        return (self.trade, *self.more) if self.trade else ()
+
+    def asking_for(self, trade: Trade | None, thought: str | None = None) -> Reply:
+        """Return the reply that would have asked for a trade here, or waited."""
+        return Reply(venue_of(self.board).write_reply(trade, self.board, thought))
 
     @property
     def shares(self) -> float | None:
@@ -96,40 +109,56 @@ def _read_call(
     action: Action | None,
     rules: GameRules,
 ) -> RecordedCall:
-    is_from_live_service = _is_from_live_service(call, rules)
-    if not is_from_live_service:
+    stated = stated_in(call)
+    prompt = prompt_of(call, rules, stated)
+    board = board_of(prompt)
+    venue, rules = venue_of(board), board.rules or rules
+    is_games = isinstance(venue, Game)
+    is_live_format = not is_games or _is_from_live_service(call, rules)
+    if not is_live_format:
         rules = with_older_replies(rules)
-    board = read_board(call.user_prompt)
     if board.balance is None and step.environment_state:
         balance = step.environment_state.agent_balance
         is_broke = balance is not None and balance <= 0
         board = replace(board, balance=0.0 if is_broke else positive(balance))
     action = action or Action()
     result = action.result if isinstance(action.result, dict) else {}
-    intent = read_reply(call.response, rules)
+    reply, intent = call.response, venue.read_reply(call.response, rules)
     if intent and not intent.thought and call.reasoning:
         intent = replace(intent, thought=call.reasoning)
-    done = read_older(action.action_type or "?", result | action.parameters, rules)
-    carried_out = _was_carried_out(intent, done, action)
-    trade = None
-    if intent and intent.order and carried_out is not False:
-        order = _corrected(intent.order, done, result)
-        made = (as_made if carried_out else carry_out)(order, board, rules)
-        trade = made if isinstance(made, Trade) else None
+    carried_out: bool | None = None
+    trades: list[Trade] = []
+    if is_games:
+        done = read_older(action.action_type or "?", result | action.parameters, rules)
+        carried_out = _was_carried_out(intent, done, action)
+        if intent and intent.order and carried_out is not False:
+            order = _corrected(intent.order, done, result)
+            made = (as_made if carried_out else carry_out)(order, board, rules)
+            trades = [made] if isinstance(made, Trade) else []
+    elif stated and (orders := stated.listed_orders) is not None:
+        # They were made, whatever the limits say. The reply may be any text, so ours stands in.
+        if intent != intent_of(orders):
+            reply = venue.write_orders(orders, "")
+            intent = venue.read_reply(reply, rules)
+        filled = venue.carry_out(orders, replace(board, balance=None), PLAIN_RULES)
+        trades, carried_out = ([], None) if isinstance(filled, Refusal) else (filled, True)
+    elif action.success is False:
+        carried_out = False
     return RecordedCall(
         place=place,
         agent=trajectory.agent_id,
         time=step.timestamp or trajectory.start_time or trajectory.hour,
         hour=trajectory.hour,
-        prompt=Prompt(call.system_prompt, call.user_prompt),
-        reply=Reply(call.response),
+        prompt=prompt,
+        reply=Reply(reply),
         board=board,
         rules=rules,
         intent=intent,
         carried_out=carried_out,
-        trade=trade,
+        trade=trades[0] if trades else None,
         result=result,
-        is_live_format=is_from_live_service,
+        is_live_format=is_live_format,
+        more=tuple(trades[1:]),
     )
 
 

@@ -4,13 +4,13 @@ The logged reply is paid as any other is. The game's record of it only adds to w
 that moment, and holds for every reply that asks for the same thing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from zlib import crc32
 
-from babylon_rl.envs.env import listed_actions, read_decision
+from babylon_rl.envs.env import listed_actions
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Trade
@@ -36,10 +36,9 @@ from babylon_rl.game.markets import (
 )
 from babylon_rl.game.orders import Refusal
 from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
-from babylon_rl.game.replies import write_reply
+from babylon_rl.game.venues import board_after, read_decision
 
-QuoteParser = Callable[[str, str, str], float | None]
-
+PERPETUALS = "perpetuals/"
 _HOUR = timedelta(hours=1)
 _PRICE_DELAY = timedelta(hours=2)
 """How long after its window a perpetual waits for a price. One that comes later still counts."""
@@ -54,8 +53,6 @@ class ReplayOptions:
     """How long after its window a trade waits for its market."""
     default_bankroll: float
     now: datetime
-    quote_parser: QuoteParser | None = None
-    """The user's own, for prompts in a layout of their own."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,8 @@ class ReplayEnv:
 
     @property
     def unpriced(self) -> Unpriced | None:
-        """Why the prompt cannot be replayed, if it cannot. A user's parser reads any layout."""
-        cause = self.call.board.unpriced
-        return None if self.options.quote_parser and cause is Unpriced.UNREADABLE else cause
+        """Why the prompt cannot be replayed, if it cannot."""
+        return self.call.board.unpriced
 
     @property
     def has_quotes(self) -> bool:
@@ -90,7 +86,7 @@ class ReplayEnv:
     @property
     def markets_traded(self) -> set[tuple[str, bool]]:
         """The markets whose history is needed to pay the logged reply."""
-        trades = filter(None, (self.call.trade, self._logged_trade))
+        trades = (*self.call.trades, *self._logged_trades)
         traded = {(trade.market.upper(), trade.side.is_prediction) for trade in trades}
         if all(is_prediction for _, is_prediction in traded):
             return traded
@@ -99,7 +95,7 @@ class ReplayEnv:
     def actions(self, stakes: Sequence[float]) -> list[Trade | None]:
         """List the trades that the game would have carried out at these stakes."""
         listed = listed_actions(self.call.board, self.call.rules, stakes)
-        return [trade for trade in listed if not self.pay(Reply(write_reply(trade))).refusal]
+        return [trade for trade in listed if not self.pay(self.call.asking_for(trade)).refusal]
 
     def pay(self, reply: Reply) -> Decision:
         """Return what the game would have made of a reply, and its profit if that is known."""
@@ -109,13 +105,17 @@ class ReplayEnv:
         return self.settle(decision)
 
     def settle(self, decision: Decision) -> Decision:
-        """Return a decision with its trade's profit, or with the market's refusal of it."""
-        if (trade := decision.trade) is None:
+        """Return a decision with its trades' profits, or with a market's refusal of one."""
+        if not decision.trade:
             return decision
-        settled = self._settle(trade)
-        if isinstance(settled, Refusal):
-            return replace(decision, refusal=settled, trade=None)
-        return replace(decision, settlement=settled)
+        env, settlements = self, []
+        for trade in decision.trades:
+            if isinstance(settled := env._settle(trade), Refusal):
+                return replace(decision.with_trades(()), refusal=settled)
+            settlements.append(settled)
+            if decision.more:
+                env = replace(env, call=replace(env.call, board=board_after(env.call.board, trade)))
+        return decision.with_trades(decision.trades, settlements)
 
     def outcome(self, trade: Trade) -> SideOutcome | None:
         """Return how the side of a bet or a sale fared, if it is settled by a YES or a NO."""
@@ -148,9 +148,9 @@ class ReplayEnv:
         return self._perpetual(ticker).curve_at(self.call.time)
 
     def perp_outcome(self, trade: Trade) -> PerpOutcome | None:
-        """Return how a trade's perpetual fared in the next hour, if that is known."""
+        """Return how a trade's perpetual fared until it was valued, if that is known."""
         call, ticker = self.call, trade.market.upper()
-        quote, later = self.price(trade), self._price_an_hour_on(ticker)
+        quote, later = self.price(trade), self._later_price(ticker)
         if quote is None or later is None:
             return None
         record, made = self._perpetual(ticker), call.trade
@@ -170,6 +170,8 @@ class ReplayEnv:
         """Return when the result that pays a trade here was decided, if the tables tell."""
         call, name = self.call, market.upper()
         if not is_prediction:
+            if due := self.due(name):
+                return due
             start = call.time if call.time and name in self.history.prices else call.hour
             return start and start + _HOUR
         if record := self.history.markets.get(name):
@@ -177,6 +179,11 @@ class ReplayEnv:
         results = self.history.window_outcomes.get((name, True), {})
         hours = [hour for hour, yes in results.items() if yes is not None]
         return min((hour + _HOUR for hour in hours if hour >= (call.hour or hour)), default=None)
+
+    def due(self, ticker: str) -> datetime | None:
+        """Return when a trade in a price is valued, where its venue says."""
+        quote = self.call.board.quote(ticker, is_prediction=False)
+        return quote.due if quote else None
 
     def cut_down(self) -> "ReplayEnv":
         """Return an environment that pays alike, and holds only the market rows that it needs."""
@@ -187,17 +194,16 @@ class ReplayEnv:
         return replace(self, history=replace(self.history, markets=markets))
 
     def _read(self, reply: Reply) -> Decision:
-        call = self.call
-        board = replace(call.board, quotes=()) if self.options.quote_parser else call.board
-        return read_decision(call.prompt, reply, board, call.rules, self.options.default_bankroll)
+        call, bankroll = self.call, self.options.default_bankroll
+        return read_decision(call.prompt, reply, call.board, call.rules, bankroll)
 
     @cached_property
-    def _logged_trade(self) -> Trade | None:
+    def _logged_trades(self) -> tuple[Trade, ...]:
         intent = self.call.intent
-        return self._read(self.call.reply).trade if intent and intent.order else None
+        return self._read(self.call.reply).trades if intent and intent.order else ()
 
     def _asks_as_logged(self, decision: Decision) -> bool:
-        if decision.trade and decision.trade == self._logged_trade:
+        if decision.trade and decision.trades == self._logged_trades:
             return True
         return decision.intent is not None and decision.intent == self.call.intent
 
@@ -207,20 +213,16 @@ class ReplayEnv:
             decision = replace(decision, intent=call.intent)  # With reasoning logged beside it.
         if call.carried_out is False:
             refusal = decision.refusal or Refusal.REFUSED_BY_GAME
-            return replace(decision, refusal=refusal, trade=None)
+            return replace(decision.with_trades(()), refusal=refusal)
         if call.trade or (call.carried_out and decision.intent and not decision.intent.order):
-            return replace(decision, refusal=None, trade=call.trade)
+            return replace(decision.with_trades(call.trades), refusal=None)
         return decision
 
     def _settle(self, trade: Trade) -> Settlement | Refusal:
         price = self.price(trade)
         if price is None:
-            if self.unpriced is Unpriced.DROPPED:
-                return _never(MissingFact.DROPPED)
-            is_unlisted = self.options.quote_parser and trade != self.call.trade
-            if is_unlisted and trade.side.opens:
-                return Refusal.UNKNOWN_MARKET
-            return _never(MissingFact.QUOTE)
+            is_dropped = self.unpriced is Unpriced.DROPPED
+            return _never(MissingFact.DROPPED if is_dropped else MissingFact.QUOTE)
         holding = self.holding(trade)
         if not (trade.side.opens or holding):
             return _never(MissingFact.HOLDING)
@@ -231,11 +233,9 @@ class ReplayEnv:
     def price(self, trade: Trade) -> float | None:
         """Return the price of the trade's side, or of its perpetual, when the agent decided."""
         call, is_prediction = self.call, trade.side.is_prediction
-        if parser := self.options.quote_parser:
-            price = parser(call.prompt.user, trade.market, trade.side.value)
-        elif quote := call.board.quote(trade.market, is_prediction):
+        if quote := call.board.quote(trade.market, is_prediction):
             price = side_price(quote.price, trade.side) if is_prediction else quote.price
-            if is_prediction:  # A quote of 0% or 100% is rounded.
+            if is_prediction and not (quote.label and 0 < price < 1):  # 0% and 100% are rounded.
                 price = min(max(price, QUOTE_ROUNDING / 2), 1 - QUOTE_ROUNDING / 2)
         else:
             price = None
@@ -262,7 +262,7 @@ class ReplayEnv:
         self, trade: Trade, price: float, holding: Holding | None
     ) -> Settlement | Refusal:
         call, market = self.call, trade.market.upper()
-        if trade != call.trade and (refusal := self._market_refusal(trade, price)):
+        if trade not in call.trades and (refusal := self._market_refusal(trade, price)):
             return refusal
         resolution, cluster = self._resolution(market)
         if resolution is Resolution.OPEN:
@@ -372,17 +372,20 @@ class ReplayEnv:
 
     def _settle_perp(self, trade: Trade, holding: Holding | None) -> Settlement | Refusal:
         call, ticker = self.call, trade.market.upper()
-        if trade != call.trade and self._is_above_limit(trade):
+        if trade not in call.trades and self._is_above_limit(trade):
             return Refusal.ABOVE_LIMIT
-        outcome = self.perp_outcome(trade)
+        outcome, due = self.perp_outcome(trade), self.due(ticker)
         if outcome is None or call.hour is None:
-            return self._unknown(MissingFact.PRICE, min(self.options.horizon, _PRICE_DELAY))
+            patience = _PRICE_DELAY + (due - call.hour if due and call.hour else timedelta())
+            return self._unknown(MissingFact.PRICE, min(self.options.horizon, patience))
         if self._is_out_of_time or self._is_stale(ticker, outcome.quote):
             return _never(MissingFact.TRUE_QUOTE)
         if not self._perpetual(ticker).adds_up:
             return _never(MissingFact.BOOKS)
         profit = payouts.perp_profit(trade, holding, outcome, call.rules)
-        return Settlement(TradeState.SETTLED, profit, self._cluster(perpetuals_of(call.hour)))
+        return Settlement(
+            TradeState.SETTLED, profit, self._cluster(perpetuals_of(due or call.hour))
+        )
 
     def _is_stale(self, ticker: str, quote: float) -> bool:
         return bool(self.call.time and self.history.contradicts(ticker, quote, self.call.time))
@@ -406,9 +409,11 @@ class ReplayEnv:
         limit = size_limit(self._perpetual(trade.market).open_interest_at(call.time), call.rules)
         return trade.side.opens and (trade.stake or 0) * trade.leverage + sum(held) > limit
 
-    def _price_an_hour_on(self, ticker: str) -> float | None:
-        """Return the last price within an hour of the decision, else its window's closing price."""
+    def _later_price(self, ticker: str) -> float | None:
+        """Return the price when it was due, or the last within an hour, or the window's last."""
         call, history = self.call, self.history
+        if self.due(ticker):
+            return next(iter(history.window_outcomes.get((ticker, False), {}).values()), None)
         if call.time and history.prices.get(ticker):
             due = call.time + _HOUR
             if history.priced_until is None or history.priced_until < due:
@@ -436,7 +441,7 @@ def _never(what: MissingFact) -> Settlement:
 
 def perpetuals_of(hour: datetime) -> str:
     """Return the name of the cluster of an hour's perpetuals, without its source."""
-    return f"perpetuals/{hour:%Y-%m-%dT%H}"
+    return f"{PERPETUALS}{hour:%Y-%m-%dT%H}"
 
 
 def same_markets(cluster: str) -> set[str]:

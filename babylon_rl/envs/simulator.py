@@ -4,11 +4,12 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from babylon_rl.envs.env import Policy, listed_actions, read_decision, sample_groups
+from babylon_rl.envs.env import Policy, listed_actions, sample_groups
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import PromptForm, Reply
 from babylon_rl.game.decision import Decision, Settlement, TradeState
 from babylon_rl.game.replies import write_reply
+from babylon_rl.game.venues import read_decision
 from babylon_rl.settings import GameRules, OnlineSettings
 from babylon_rl.sim.episodes import CAST, Episode, episode_world
 

@@ -28,5 +28,5 @@ def unreadable_layout(skipped: Mapping[str, int], played: int) -> str | None:
         return None
     return (
         f"The markets in {unreadable:,} recorded prompts are in a layout that cannot be read, so "
-        "no reply to them can be paid. Set rewards.quote_parser to a function that reads it."
+        "no reply to them can be paid. Set rules.venues to a venue that reads it."
     )

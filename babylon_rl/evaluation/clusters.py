@@ -41,6 +41,8 @@ class Market:
     """None while it has no result."""
     question: str | None = None
     """None for perpetuals, which their prices have grouped already."""
+    event: str | None = None
+    """What its venue says that it hangs on."""
 
     @property
     def turn(self) -> datetime:
@@ -58,7 +60,9 @@ class Market:
         return set(names_in(self.question or ""))
 
     def may_share_event(self, other: "Market") -> bool:
-        """Tell whether two open markets end at one moment, or ask about the same name."""
+        """Tell whether two open markets name one event, end at one moment, or share a name."""
+        if self.event and self.event == other.event:
+            return True
         if self.question is None or other.question is None:
             return False
         return abs(self.end - other.end) <= _SAME_MOMENT or bool(self.subjects & other.subjects)

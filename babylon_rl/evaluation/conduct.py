@@ -19,24 +19,23 @@ def fault_in(decision: Decision) -> str | None:
 def count_step(conduct: Conduct, step: StepResult) -> None:
     """Add one step to a player's counts."""
     decision, intent = step.decision, step.decision.intent
-    conduct.decisions += 1
-    fault = fault_in(step.handed_back or decision)
-    conduct.cut_off += fault == CUT_OFF
-    conduct.malformed += fault == MALFORMED
-    if intent is None:
-        return
-    if decision.refusal:
-        conduct.refused += 1
-    if decision.trade:
-        conduct.trades += 1
-    if step.unsettled:
-        conduct.unsettled += 1
+    conduct.trades += bool(decision.trade)
+    conduct.unsettled += bool(step.unsettled)
     if step.risked:
         share = step.risked / step.bankroll
         percent = round(100 * share)
         conduct.stakes[percent] = conduct.stakes.get(percent, 0) + 1
         conduct.risked += share
         conduct.risked_unsettled += share if step.unsettled else 0
+    if step.is_further_order:
+        return
+    conduct.decisions += 1
+    fault = fault_in(step.handed_back or decision)
+    conduct.cut_off += fault == CUT_OFF
+    conduct.malformed += fault == MALFORMED
+    if intent is None:
+        return
+    conduct.refused += bool(decision.refusal)
     if has_acted(decision.prompt):
         conduct.could_end_tick += 1
         conduct.ends_tick += intent.action.ends_tick

@@ -142,7 +142,9 @@ def _as_newcomer(episode: ReplayEpisode) -> ReplayEpisode:
     """Return the same moment for one more player, whose trade takes no recorded one's place."""
     call = episode.env.call
     board = replace(call.board, holdings=())
-    call = replace(call, reply=_NO_REPLY, intent=None, trade=None, carried_out=None, board=board)
+    call = replace(
+        call, reply=_NO_REPLY, intent=None, trade=None, more=(), carried_out=None, board=board
+    )
     return replace(episode, env=replace(episode.env, call=call), sample=Sample())
 
 

@@ -203,7 +203,7 @@ def _read(offers: Sequence[Offer]) -> Iterator[tuple[Offer, Mention]]:
         by_prompt[id(offer.episode)][offer.quote] = offer
     for shown in by_prompt.values():
         call = next(iter(shown.values())).episode.env.call
-        lines = mentions(call.prompt.user, call.board.quotes)
+        lines = mentions(call.prompt, call.board.quotes)
         yield from ((shown[quote], line) for quote, line in lines if quote in shown)
 
 

@@ -29,6 +29,8 @@ class Scorecard:
     player: Player
     accounts: Accounts
     steps: list[StepResult] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    """Where each decision's steps begin. It has one for each order."""
     conduct: Conduct = field(default_factory=Conduct)
     rounds: int = 0
     seconds: float = 0.0
@@ -49,12 +51,22 @@ class Scorecard:
         for index, step in enumerate(steps):
             if index in left_out:
                 continue
-            for market in filter(None, dict.fromkeys((step.cluster, step.replaces))):
-                self.places[market].append(len(self.steps))
-            if not step.cluster:
-                self.accounts.add(step)
-            self.steps.append(step)
-            count_step(self.conduct, step)
+            self.starts.append(len(self.steps))
+            for leg in (step, *step.more):
+                for market in filter(None, dict.fromkeys((leg.cluster, leg.replaces))):
+                    self.places[market].append(len(self.steps))
+                if not leg.cluster:
+                    self.accounts.add(leg)
+                self.steps.append(leg)
+                count_step(self.conduct, leg)
+
+    def first_steps(self, since: int = 0) -> list[StepResult]:
+        """Return each decision's first step. These pair up with those of any other player."""
+        return [self.steps[start] for start in self.starts[since:]]
+
+    def steps_of(self, decisions: int) -> list[StepResult]:
+        """Return all the steps of its first so many decisions."""
+        return self.steps[: self.starts[decisions] if decisions < len(self.starts) else None]
 
     def settle(self, market: str) -> Accounts:
         """Settle a market's trades together, enter them in the accounts, and return those."""
@@ -126,7 +138,8 @@ class EvalRun:
         for card, steps in zip(cards, steps_of_each, strict=True):
             card.add_round(steps, set(causes))
         for index, steps_at_once in enumerate(zip(*steps_of_each, strict=True)):
-            for step in steps_at_once if index not in causes else ():
+            legs = (leg for step in steps_at_once for leg in (step, *step.more))
+            for step in legs if index not in causes else ():
                 if step.market:
                     self._markets.add(step.market)
                 elif step.cluster:

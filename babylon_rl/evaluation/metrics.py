@@ -26,7 +26,7 @@ def summarise(
     for step in steps:
         accounts.add(step)
         count_step(conduct, step)
-    decisions = [step.decision for step in steps]
+    decisions = [step.decision for step in steps if not step.is_further_order]
     intents = [decision.intent for decision in decisions if decision.intent]
     bets_won, perps_won, staked = list[bool](), list[bool](), 0.0
     for step in steps:
@@ -44,8 +44,8 @@ def summarise(
         pnl=pnl.mean,
         margin=margin(pnl),
         episodes=len(clusters),
-        decisions=len(steps),
-        readable=_ratio(len(steps) - conduct.cut_off - conduct.malformed, len(steps)),
+        decisions=len(decisions),
+        readable=_ratio(len(decisions) - conduct.cut_off - conduct.malformed, len(decisions)),
         accuracy=accuracy,
         perp_win_rate=_ratio(sum(perps_won), len(perps_won)),
         optimality=optimality,

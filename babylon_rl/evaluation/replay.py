@@ -1,5 +1,6 @@
 """One recorded decision as an episode. Any reply to it is paid by what the markets did."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,6 @@ from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision, MissingFact, TradeState
 from babylon_rl.game.markets import side_price
 from babylon_rl.game.payouts import shares_sold
-from babylon_rl.game.replies import write_reply
 from babylon_rl.game.scope import is_trade, takes_over
 from babylon_rl.settings.plugins import Plugin
 
@@ -80,7 +80,7 @@ class ReplayEpisode:
     @property
     def was_trade(self) -> bool:
         """Tell whether the agent's own model asked for a trade."""
-        return is_trade(self.env.call.reply.text, self.env.call.rules)
+        return is_trade(self.env.prompt, self.env.call.reply.text, self.env.call.rules)
 
     def prompt(self) -> Prompt:
         """Return the recorded prompt."""
@@ -94,13 +94,13 @@ class ReplayEpisode:
         if name == "oracle" and self.oracle:
             return Reply(self.oracle.text(call.prompt.user))
         if name == "nothing" or call.trade is None:
-            return Reply(write_reply(None, ""))
+            return call.asking_for(None, "")
         sides = (Side.OPEN_LONG, Side.OPEN_SHORT)
         if call.trade.side.is_prediction:
             sides = (Side.BUY_YES, Side.BUY_NO)
         side = random.Random(f"{self.key}{call.place}").choice(sides)
         stake = call.trade.stake or call.rules.default_stake
-        return Reply(write_reply(replace(call.trade, side=side, stake=stake), ""))
+        return call.asking_for(replace(call.trade, side=side, stake=stake), "")
 
     def step(self, reply: Reply) -> StepResult:
         """Pay a reply alone. A trade that cannot be settled makes nothing, and says why."""
@@ -111,7 +111,14 @@ class ReplayEpisode:
 
     def result_of(self, decision: Decision, own: Reply | None = None) -> StepResult:
         """Describe a paid decision. `own` is a version's reply that it was served in place of."""
-        env, trade = self.env, decision.trade
+        legs = range(max(len(decision.trades), len(self.env.logged.trades), 1))
+        first, *more = (
+            self._leg_result(Play(self.env, decision.leg(n), self.sample, n)) for n in legs
+        )
+        return replace(first, more=more, handed_back=self.env.pay(own) if own else None)
+
+    def _leg_result(self, play: Play) -> StepResult:
+        env, decision, trade = self.env, play.decision, play.decision.trade
         cluster, unsettled = self.cluster_of(decision)
         pnl = (decision.profit or 0.0) if cluster else 0.0
         if_yes = if_no = at_risk = 0.0
@@ -134,9 +141,8 @@ class ReplayEpisode:
             risked=self._risked(trade),
             time=self.time,
             market=self._market(decision, cluster),
-            play=Play(env, decision, self.sample),
-            replaces=self.cluster_of(env.logged)[0],
-            handed_back=env.pay(own) if own else None,
+            play=play,
+            replaces=self.cluster_of(play.recorded)[0],
             unsettled=unsettled,
         )
 
@@ -163,23 +169,24 @@ class ReplayEpisode:
         if not (trade and (cluster or decision.settlement.unknown is MissingFact.OUTCOME)):
             return None
         if cluster and not trade.side.is_prediction:
+            if due := self.env.due(trade.market):  # Prices that are held at once move together.
+                return Market(cluster, self.time, due, due, due, event="prices")
             return Market(cluster, self.time, hour_end, hour_end, hour_end)
         name, quote = trade.market.upper(), self.env.call.board.quote(trade.market, True)
-        record, question = history.markets.get(name), quote.title if quote else ""
+        record = history.markets.get(name)
+        about = (quote.title, quote.event) if quote else ("", None)
         ends_at = record.ends_at if record else None
         if cluster is None:
             is_expected = decision.settlement.state is TradeState.WAITING
             if not (ends_at or (is_expected and history.knows(name, True))):
                 return None
             waits_until = ends_at + _HOUR if ends_at else _NEVER
-            return Market(
-                f"{history.source}/{name}", self.time, ends_at, waits_until, None, question
-            )
+            return Market(f"{history.source}/{name}", self.time, ends_at, waits_until, None, *about)
         if record:
             resolved_at = record.resolved_at or min(ends_at or hour_end, hour_end)
         else:
             resolved_at = self.env.known_at(name, True) or hour_end
-        return Market(cluster, self.time, ends_at, ends_at or resolved_at, resolved_at, question)
+        return Market(cluster, self.time, ends_at, ends_at or resolved_at, resolved_at, *about)
 
     def _at_the_quote(self, decision: Decision, trade: Trade) -> tuple[float, float]:
         """Return what a trade makes on YES and on NO, from what was known when it was made.
@@ -212,7 +219,7 @@ class ReplayEpisode:
         if trade.side.opens:
             return (trade.stake or 0) * min(1, trade.leverage * PERPETUAL_MOVE)
         held = self.env.call.board.held(trade.market, False)
-        return PERPETUAL_MOVE * sum(holding.size for holding in held)
+        return PERPETUAL_MOVE * min(sum(holding.size for holding in held), trade.stake or math.inf)
 
     def _shares_prices_with_training(self, trade: Trade) -> bool:
         """Tell whether training saw this hour's prices through a neighbouring hour's perpetuals.

@@ -42,12 +42,13 @@ def build_result(run: EvalRun, name: str, rival: str) -> EvalResult:
     gain = estimate(differences)
     summary = {}
     for player, card in run.cards.items():
-        count = len(card.steps)  # The base model may have played only the first round.
-        played = _clusters(others[:count] for others in steps.values())
+        count = len(card.starts)  # The base model may have played only the first round.
+        played = _clusters(other.steps_of(count) for other in run.cards.values())
         summary[player] = summarise(
             card.steps, played, 1000 * card.seconds / count if count else None
         )
-    whole = {player: made for player, made in steps.items() if len(made) == len(steps[name])}
+    firsts = {player: card.first_steps() for player, card in run.cards.items()}
+    whole = {player: steps[player] for player in steps if len(firsts[player]) == len(firsts[name])}
     pair = {name: steps[name], rival: steps[rival]}
     return EvalResult(
         evidence=evidence.kind,
@@ -60,8 +61,8 @@ def build_result(run: EvalRun, name: str, rival: str) -> EvalResult:
         by_archetype=_summaries_by(whole, lambda step: step.archetype),
         by_market_type=_totals_by(pair, kind_of_trade),
         by_price_band=_totals_by(pair, price_band),
-        disagreements=_disagreements(steps[name], steps[rival]),
-        examples=_examples(steps[name]),
+        disagreements=_disagreements(firsts[name], firsts[rival]),
+        examples=_examples(firsts[name]),
         left_out=run.left_out.total(),
         left_out_by_cause=run.left_out,
         skipped=evidence.skipped,
@@ -159,4 +160,4 @@ def _excerpt(text: str) -> str:
 
 
 def _profit(step: StepResult) -> float:
-    return (step.decision.profit or 0.0) if step.cluster else 0.0
+    return sum(leg.decision.profit or 0.0 for leg in (step, *step.more) if leg.cluster)

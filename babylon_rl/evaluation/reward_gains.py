@@ -1,5 +1,6 @@
 """The gain in an archetype's reward, by cluster. An archetype's adapter is tested on this."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +33,7 @@ class RewardGains:
 
     def take_closed_hours(self) -> list[str]:
         """Enter the decisions played since the last call, and return the hours that have closed."""
-        candidate, rival = (card.steps[self._entered :] for card in self._cards)
+        candidate, rival = (card.first_steps(self._entered) for card in self._cards)
         for ours, theirs in zip(candidate, rival, strict=True):
             self._enter(ours, theirs)
         self._entered += len(candidate)
@@ -52,8 +53,8 @@ class RewardGains:
             card.settle(market)
         for card, other, sign in ((candidate, rival, 1), (rival, candidate, -1)):
             for place in card.places.get(market, ()):
-                step, theirs = card.steps[place], other.steps[place].decision
-                ours = step.decision
+                step, start = card.steps[place], other.starts[bisect(card.starts, place) - 1]
+                ours, theirs = step.decision, other.steps[start].decision
                 is_alike = (ours.prompt, ours.trade, ours.profit) == (
                     theirs.prompt,
                     theirs.trade,

@@ -11,10 +11,10 @@ from babylon_rl.evaluation.eval_run import EvalRun, Scorecard
 from babylon_rl.evaluation.replay import ReplayEpisode
 from babylon_rl.evaluation.runner import Episode
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Quote, read_board
+from babylon_rl.game.board import Quote
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.markets import Curve
-from babylon_rl.game.replies import write_reply
+from babylon_rl.game.venues import board_of, venue_of
 from babylon_rl.settings import GameRules
 
 Rule = Callable[[Quote, Curve | None], float]
@@ -77,15 +77,16 @@ def _reply(rule: Rule, episode: Episode) -> Reply:
         if call.trade is None:
             return call.reply
         stake = call.trade.stake or call.rules.default_stake
+        board = call.board
         leanings = {
             quote: rule(quote, None if quote.is_prediction else env.curve(quote.market))
             for quote in call.board.quotes
         }
     else:
-        stake = GameRules().default_stake
-        leanings = {quote: rule(quote, None) for quote in read_board(episode.prompt().user).quotes}
-    if not any(leanings.values()):
-        return Reply(write_reply(None, ""))
-    quote = max(leanings, key=lambda quote: abs(leanings[quote]))
-    trade = Trade(quote.market, side_backed(quote, leanings[quote] > 0), stake)
-    return Reply(write_reply(trade, ""))
+        stake, board = GameRules().default_stake, board_of(episode.prompt())
+        leanings = {quote: rule(quote, None) for quote in board.quotes}
+    trade = None
+    if any(leanings.values()):
+        quote = max(leanings, key=lambda quote: abs(leanings[quote]))
+        trade = Trade(quote.market, side_backed(quote, leanings[quote] > 0), stake)
+    return Reply(venue_of(board).write_reply(trade, board, ""))

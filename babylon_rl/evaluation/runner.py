@@ -50,6 +50,13 @@ class StepResult:
     """Why the player could not be asked, if it could not."""
     optimal_listed: int = 0
     optimal_taken: int = 0
+    more: Sequence["StepResult"] = ()
+    """A step for each further order in the reply, or in the recorded one that it replaces."""
+
+    @property
+    def is_further_order(self) -> bool:
+        """Whether it is among another step's `more`, and so no decision of its own."""
+        return bool(self.play and self.play.leg)
 
 
 class Episode(Protocol):
@@ -92,6 +99,8 @@ class EvalSet:
     """If the budget of decisions ran out, the start of the first hour that was left for later."""
     skipped: Counter[str] = field(default_factory=Counter)
     """The recorded decisions that were looked at and cannot be used, by cause."""
+    venues: Sequence[str] = ("",)
+    """The names of those that the decisions were made at. The game's is empty."""
 
     @property
     def is_replay(self) -> bool:

@@ -21,12 +21,12 @@ from babylon_rl.evaluation.replay import ReplayEpisode
 from babylon_rl.evaluation.runner import EvalSet
 from babylon_rl.evaluation.stored_replies import prompt_digest
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.chat import Reply
 from babylon_rl.game.decision import MissingFact
 from babylon_rl.game.history import Resolution
 from babylon_rl.game.markets import Pool
-from babylon_rl.game.replies import write_reply
+from babylon_rl.game.venues import venue_name
 from babylon_rl.ingestion.catalogue import load_trajectories
+from babylon_rl.ingestion.chat_rows import STATED
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.settings import DEFAULT_ARCHETYPE, BenchmarkSettings, GameRules
@@ -107,6 +107,7 @@ async def replay_evidence(
         times=[episode.time for episode in episodes],
         complete_until=chooser.complete_until,
         skipped=chooser.skipped,
+        venues=sorted({venue_name(episode.prompt()) for episode in episodes}),
     )
 
 
@@ -123,9 +124,8 @@ async def sample_decisions(
 
 def as_recorded(pair: Pair, rules: GameRules, callers: Mapping[str, LoggedAgent]) -> RecordedCall:
     """Return the version's side of a pair as the game would have logged it."""
-    call = LLMCall(
-        system_prompt=pair.system, user_prompt=pair.prompt, response=pair.reply, purpose="action"
-    )
+    texts = {"systemPrompt": pair.system, "userPrompt": pair.prompt, "response": pair.reply}
+    call = LLMCall.model_validate(texts | {STATED: pair.stated or {}})
     step = Step(timestamp=pair.created_at, llm_calls=[call])
     agent = callers[pair.agent].id if pair.agent in callers else pair.agent
     trajectory = Trajectory(
@@ -229,12 +229,11 @@ class _Chooser:
             return True
         offered = _probe_markets(episode, probes)
         markets = {market for market, _ in offered if market}
-        only_the_parser_knows = not offered and episode.env.history.source
-        if not (markets or only_the_parser_knows):
+        if not markets:
             causes = (cause for _, cause in offered if cause)
             self.skipped[next(causes, MissingFact.OUTCOME.value)] += 1
             return False
-        if markets and markets <= self.earlier.counted:
+        if markets <= self.earlier.counted:
             return False
         if not self.budget:
             self.complete_until = self.complete_until or episode.hour
@@ -291,8 +290,9 @@ def _probe_markets(episode: ReplayEpisode, probes: _Probes) -> list[tuple[str | 
             side = Side.OPEN_LONG
             if is_prediction:  # Buying the cheaper side cannot push the price past its limit.
                 side = Side.BUY_NO if quote and quote.price > 0.5 else Side.BUY_YES
-            trade = Trade(market, side, max(call.rules.min_stake, call.rules.min_perp_size, 1))
-            found = episode.cluster_of(episode.env.pay(Reply(write_reply(trade, ""))))
+            stake = max(call.rules.min_stake, call.rules.min_perp_size, call.board.least_stake)
+            reply = call.asking_for(Trade(market, side, stake), "")
+            found = episode.cluster_of(episode.env.pay(reply))
             if found[0]:  # A refusal or a stale quote says something of this prompt alone.
                 probes[name] = found
         offered.append(found)

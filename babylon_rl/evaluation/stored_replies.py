@@ -13,7 +13,10 @@ from babylon_rl.store.replies import StoredReply
 
 def prompt_digest(prompt: Prompt) -> str:
     """Return the digest under which replies to a prompt are stored."""
-    return sha256(ascii([prompt.system.strip(), prompt.user.strip()]).encode()).hexdigest()[:32]
+    parts: list[object] = [prompt.system.strip(), prompt.user.strip()]
+    if prompt.board:  # Its text may not show what the model is asked about.
+        parts += [(quote.market, quote.title) for quote in prompt.board.quotes]
+    return sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def remembering(

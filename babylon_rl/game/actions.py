@@ -45,7 +45,8 @@ class Trade:
     """A prediction market's id, or a perpetual's ticker."""
     side: Side
     stake: float | None = None
-    """The money put in, which for a perpetual is the margin. None sells or closes everything."""
+    """The money put in, which for a perpetual is the margin. Or the money taken out, and then
+    None sells or closes everything."""
     leverage: float = 1.0
 
 

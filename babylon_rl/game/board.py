@@ -5,12 +5,14 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
 from itertools import chain
 
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.sections import MARKETS, TICK, Kind, PromptSection, split_sections
+from babylon_rl.settings import GameRules
 
 _NUMBER = r"\d[\d,]{0,19}(?![\d,])(?:\.\d+)?"
 """A longer figure is no price or balance, and could overflow."""
@@ -59,6 +61,17 @@ class Quote:
     price: float
     """The chance of YES, or the perpetual's price."""
     is_prediction: bool
+    event: str | None = None
+    """Markets that hang on one event share their luck."""
+    due: datetime | None = None
+    """When a trade in a price is valued, if that is not an hour on."""
+    label: str = ""
+    """Its venue's own id for it, where `market` has the venue's name too."""
+
+    @property
+    def name(self) -> str:
+        """What its prompt and a reply call it."""
+        return self.label or self.market
 
 
 @dataclass(frozen=True)
@@ -88,6 +101,17 @@ class Board:
     """None where the prompt does not say what the agent holds."""
     balance: float | None = None
     unpriced: Unpriced | None = field(default=None, compare=False)
+    news: tuple[str, ...] | None = None
+    """The lines that may tell of results. With None, they are looked for in the prompt."""
+    venue: str | None = None
+    """What `venues.venue_of` finds its venue by. None is the game, in its own layout."""
+    rules: GameRules | None = None
+    """Its venue's, where those are not the game's."""
+
+    @property
+    def least_stake(self) -> float:
+        """The smallest stake that is worth listing."""
+        return max(self.rules.min_stake, 0.01) if self.rules else 1
 
     @property
     def wealth(self) -> float | None:
@@ -126,8 +150,8 @@ def read_board(prompt: str) -> Board:
 
     Only the game's own words are read, so a post that imitates them changes nothing.
 
-    >>> read_board('- [7] "Rain?" (YES: 41.0%)').quotes
-    (Quote(market='7', title='Rain?', price=0.41, is_prediction=True),)
+    >>> [(it.market, it.title, it.price) for it in read_board('- [7] "Rain?" (YES: 41.0%)').quotes]
+    [('7', 'Rain?', 0.41)]
     """
     sections = [section for section in split_sections(prompt) if section.kind is Kind.BOARD]
     text = "".join(section.text for section in sections)

@@ -24,9 +24,9 @@ _CAUSES = {
     "stale_quote": "at a quote that the game's prices do not show then (a stale prompt, or a dump "
     "whose times are not UTC)",
     "refused_by_game": "refused or replaced by the game",
-    "no_quote": "with no price that can be read from the prompt (see rewards.quote_parser)",
+    "no_quote": "with no price that can be read from the prompt (see rules.venues)",
     "no_outcome": "on a market with no result yet",
-    "no_price": "on a perpetual with no price an hour on",
+    "no_price": "on a perpetual with no price an hour on, or at its result_at",
     "no_holding": "leaving a position whose size the prompt does not give",
     "trained_on": "on a market that a model was trained on",
     "unreadable_prompt": "with a prompt whose markets cannot be read",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from babylon_rl.game.board import Board
+
 PromptForm = Literal["compact", "full"]
 """How much a simulated prompt shows: one market in few words, or all that the game would."""
 
@@ -13,6 +15,8 @@ class Prompt:
 
     system: str
     user: str
+    board: Board | None = None
+    """Its markets, where it is not in the game's layout. `venues.at_venue` adds them."""
 
 
 @dataclass(frozen=True)

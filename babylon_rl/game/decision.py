@@ -1,6 +1,7 @@
 """A decision: one prompt, one reply, and what came of it. Every reward is worked out from one."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
@@ -82,11 +83,42 @@ class Decision:
     settlement: Settlement = NO_TRADE
     bonus: float = 0.0
     """What a fresh reply gets from the opinions of the logged one, for taking the same action."""
+    more: tuple[tuple[Trade, Settlement], ...] = ()
+    """The trades after the first, where a reply has several orders."""
+
+    @property
+    def legs(self) -> list["Decision"]:
+        """The decision once for each of its trades, as if that were its only one."""
+        if not self.more:
+            return [self]
+        made = ((self.trade, self.settlement), *self.more)
+        return [replace(self, trade=trade, settlement=paid, more=()) for trade, paid in made]
+
+    def leg(self, number: int) -> "Decision":
+        """Return one of its legs, or past the last of them the decision with no trade."""
+        legs = self.legs
+        return legs[number] if number < len(legs) else replace(self.with_trades(()), refusal=None)
+
+    @property
+    def trades(self) -> tuple[Trade, ...]:
+        """All the trades that were carried out."""
+        return (self.trade, *(trade for trade, _ in self.more)) if self.trade else ()
+
+    def with_trades(
+        self, trades: Sequence[Trade], settlements: Sequence[Settlement] = ()
+    ) -> "Decision":
+        """Return it with these trades in place of its own."""
+        made = list(zip(trades, settlements or [NO_TRADE] * len(trades), strict=True))
+        trade, settlement = made[0] if made else (None, NO_TRADE)
+        return replace(self, trade=trade, settlement=settlement, more=tuple(made[1:]))
 
     @property
     def profit(self) -> float | None:
-        """What it made beside doing nothing, or None while that is unknown."""
-        return self.settlement.profit
+        """What its trades made beside doing nothing, or None while any of that is unknown."""
+        total = self.settlement.profit
+        for _, paid in self.more:
+            total = None if total is None or paid.profit is None else total + paid.profit
+        return total
 
     @property
     def is_readable(self) -> bool:

@@ -166,6 +166,11 @@ def deposit_of(stake: float, rules: GameRules) -> float:
     return stake * (1 - rules.prediction_fee)
 
 
+def fee_share(side: Side, leverage: float, rules: GameRules) -> float:
+    """Return the share of a stake that a bet costs, or opening a perpetual and closing it again."""
+    return rules.prediction_fee if side.is_prediction else 2 * leverage * rules.perp_fee
+
+
 def side_price(chance: float, side: Side) -> float:
     """Return the quoted price of one side of a prediction market."""
     return chance if side.is_yes else 1 - chance

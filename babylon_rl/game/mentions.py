@@ -8,9 +8,10 @@ from string import digits
 from typing import NamedTuple
 
 from babylon_rl.game.board import Quote, names_in
+from babylon_rl.game.chat import Prompt
 from babylon_rl.game.sections import Kind, split_sections
 
-_NUMBERS_ONLY = "market trends"
+_NUMBERS_ONLY, _NEWS = "market trends", "the news"
 _LONGEST_LINE = 400
 _SHORTEST_QUESTION = 15
 
@@ -24,7 +25,7 @@ class Mention(NamedTuple):
     """What that market may be called."""
 
 
-def mentions(prompt: str, quotes: Sequence[Quote]) -> Iterator[tuple[Quote, Mention]]:
+def mentions(prompt: Prompt, quotes: Sequence[Quote]) -> Iterator[tuple[Quote, Mention]]:
     """Yield the lines that hold a market's id, or a name from its question, in the prompt's order.
 
     A line that repeats a question is about that market, whoever else has the same names.
@@ -32,18 +33,33 @@ def mentions(prompt: str, quotes: Sequence[Quote]) -> Iterator[tuple[Quote, Ment
     bets = [it for it in quotes if it.is_prediction and len(it.title) >= _SHORTEST_QUESTION]
     named = defaultdict[str, list[Quote]](list)
     for quote in quotes:
-        for name in _names(quote.market, quote.title, quote.is_prediction):
+        for name in _names(quote.name, quote.title, quote.is_prediction):
             named[name].append(quote)
-    for section in split_sections(prompt):
-        if section.kind is not Kind.NEWS or section.name == _NUMBERS_ONLY:
-            continue
-        for line in section.lines[section.has_heading :]:
-            text = line.strip().removeprefix("- ")[:_LONGEST_LINE]
-            about = [quote for quote in bets if quote.title in text]
-            names = () if about else sorted(named.keys() & _tokens(text))
-            for quote in dict.fromkeys(about or (it for name in names for it in named[name])):
-                own = _names(quote.market, quote.title, quote.is_prediction)
-                yield quote, Mention(section.name or "the opening", text, own)
+    for section, line in _news(prompt):
+        text = line.strip().removeprefix("- ")[:_LONGEST_LINE]
+        about = [quote for quote in bets if quote.title in text]
+        names = () if about else sorted(named.keys() & _tokens(text))
+        for quote in dict.fromkeys(about or (it for name in names for it in named[name])):
+            yield (
+                quote,
+                Mention(section, text, _names(quote.name, quote.title, quote.is_prediction)),
+            )
+
+
+def _news(prompt: Prompt) -> Iterator[tuple[str, str]]:
+    """Yield each line of news with its section. At a venue that names none, any line may be one."""
+    board = prompt.board
+    if board and board.news is not None:
+        yield from ((_NEWS, line) for line in board.news)
+    elif board and any(quote.label for quote in board.quotes):
+        listed = [quote.title for quote in board.quotes if quote.title != quote.name]
+        lines = prompt.user.splitlines()
+        yield from ((_NEWS, it) for it in lines if not any(title in it for title in listed))
+    else:
+        for section in split_sections(prompt.user):
+            if section.kind is Kind.NEWS and section.name != _NUMBERS_ONLY:
+                name = section.name or "the opening"
+                yield from ((name, line) for line in section.lines[section.has_heading :])
 
 
 @lru_cache(maxsize=1024)

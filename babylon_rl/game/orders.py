@@ -55,8 +55,11 @@ _IS_PREDICTION = {
 def carry_out(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
     """Return the trade that the game would make of an order, or why it would make none."""
     trade = _as_meant(order, board, rules)
-    if isinstance(trade, Refusal):
-        return trade
+    return trade if isinstance(trade, Refusal) else within_limits(trade, board, rules)
+
+
+def within_limits(trade: Trade, board: Board, rules: GameRules) -> Trade | Refusal:
+    """Return a trade as the balance, the holdings and the rules let it be made."""
     if not trade.side.opens:
         is_held = board.holdings is None or board.held(trade.market, trade.side.is_prediction)
         return trade if is_held else Refusal.NOT_HELD

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from math import inf
 
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Holding
@@ -109,7 +110,7 @@ def size_change(trade: Trade, holding: Holding | None) -> float:
     """Return what a trade in a perpetual adds to the net size."""
     if trade.side.opens:
         return signed_size(trade.side, (trade.stake or 0) * trade.leverage)
-    return -signed_size(holding.side, holding.size) if holding else 0.0
+    return -signed_size(holding.side, min(holding.size, trade.stake or inf)) if holding else 0.0
 
 
 def perp_profit(

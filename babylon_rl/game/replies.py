@@ -34,7 +34,7 @@ _OLDER_NAMES = {"hold": "WAIT", "respond": "COMMENT"}
 
 @dataclass(frozen=True)
 class Order:
-    """A trade as a reply words it. `orders.carry_out` says what the game makes of it."""
+    """A trade as a reply words it. Its venue says what comes of it."""
 
     market: str
     side: str
@@ -55,6 +55,13 @@ class Intent:
     thought: str = field(default="", compare=False)
     bare: bool = field(default=True, compare=False)
     """Whether the reply is a JSON object with an action and nothing else, as the game asks."""
+    more: tuple[Order, ...] = ()
+    """The orders after the first. The game takes only one."""
+
+    @property
+    def orders(self) -> tuple[Order, ...]:
+        """All of its orders."""
+        return (self.order, *self.more) if self.order else ()
 
     @property
     def missing(self) -> list[str]:
@@ -68,7 +75,7 @@ def read_reply(text: str, rules: GameRules = _DEFAULT_RULES) -> Intent | None:
     >>> read_reply('Well: {"action": "TRADE", "parameters": {"marketId": 7, "side": "yes"}}').order
     Order(market='7', side='yes', market_type='', amount=None, leverage=1.0)
     """
-    if (fields := _first_object(text)) is None:
+    if (fields := first_object(text)) is None:
         return None
     spelt = fields.get("action") or ""
     if not isinstance(spelt, str):
@@ -180,7 +187,7 @@ def _read_live(spelt: str, parameters: Mapping[str, Any], rules: GameRules) -> I
     return Intent(TRADE, Order(market, side, market_type, amount, leverage), parameters)
 
 
-def _first_object(text: str) -> dict[str, Any] | None:
+def first_object(text: str) -> dict[str, Any] | None:
     """Decode the object at the first brace, outside any thinking and inside any code fence."""
     without_thinking = _THINKING.sub(lambda block: "" if block["end"] else block[0], text)
     answer = _THINK_TAG.sub("", without_thinking)

@@ -5,11 +5,10 @@ The gate and the gateway both come here, so that a version is served as it was j
 
 import re
 
-from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.orders import Refusal, carry_out
-from babylon_rl.game.replies import read_reply
+from babylon_rl.game.orders import Refusal
 from babylon_rl.game.ticks import must_act
+from babylon_rl.game.venues import board_of, venue_of
 from babylon_rl.settings import GameRules
 from babylon_rl.settings.serve import Scope
 
@@ -36,9 +35,9 @@ def lists_markets(prompt: Prompt) -> bool:
     return bool(_MARKETS_HEADING.search(prompt.user))
 
 
-def is_trade(text: str, rules: GameRules) -> bool:
+def is_trade(prompt: Prompt, text: str, rules: GameRules) -> bool:
     """Tell whether a reply asks for a trade. A version of trades is asked only after one."""
-    intent = read_reply(text, rules)
+    intent = venue_of(prompt.board).read_reply(text, rules)
     return intent is not None and intent.order is not None
 
 
@@ -49,8 +48,9 @@ def takes_over(prompt: Prompt, reply: Reply | None, rules: GameRules) -> bool:
     other the game would ask again, and might end by posting a stock comment in the agent's name.
     None is a reply that failed or came late.
     """
-    if reply is None or reply.truncated or (intent := read_reply(reply.text, rules)) is None:
+    venue, board = venue_of(prompt.board), board_of(prompt)
+    if reply is None or reply.truncated or (intent := venue.read_reply(reply.text, rules)) is None:
         return False
     if intent.order is None:
         return intent.action.ends_tick and not must_act(prompt)
-    return not isinstance(carry_out(intent.order, read_board(prompt.user), rules), Refusal)
+    return not isinstance(venue.carry_out(intent.orders, board, board.rules or rules), Refusal)

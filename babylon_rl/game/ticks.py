@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from babylon_rl.game.actions import GAME_ACTIONS, ActionType
 from babylon_rl.game.chat import Prompt
+from babylon_rl.game.orders import Refusal
 from babylon_rl.game.sections import ACTED, ACTIONS, FORMAT, Kind, split_sections, text_of
 
 _DEMAND = "\nCRITICAL: You MUST choose exactly one concrete non-FINISH"
@@ -28,6 +29,15 @@ def must_act(prompt: Prompt) -> bool:
 def has_acted(prompt: Prompt) -> bool:
     """Tell whether the prompt shows that the agent has already done something in this tick."""
     return bool(_HAS_ACTED.search(text_of(prompt.user, Kind.BOARD)))
+
+
+def action_refusal(action: ActionType, prompt: Prompt) -> Refusal | None:
+    """Return why the game would refuse this action at this prompt, whatever its parameters."""
+    if action.ends_tick:
+        return Refusal.MUST_ACT if must_act(prompt) else None
+    if is_switched_off(action, prompt):
+        return Refusal.SWITCHED_OFF
+    return Refusal.NO_TARGET if count_targets(action, prompt) == 0 else None
 
 
 def is_switched_off(action: ActionType, prompt: Prompt) -> bool:

@@ -13,9 +13,9 @@ import aiohttp
 
 from babylon_rl.errors import UnavailableError
 from babylon_rl.evaluation.players import Model
-from babylon_rl.game.board import read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.scope import TEMPERATURE
+from babylon_rl.game.venues import board_of
 from babylon_rl.game.views import PromptView
 from babylon_rl.gateway.adapters import ensure_adapter
 from babylon_rl.gateway.protocol import REPLY_LIMITS, ChatRequest, Json, RefusedError, Transcript
@@ -95,7 +95,7 @@ async def ask_as_judged(
         reason = f"{model.version} needs a prompt that shows its markets and its balance."
         raise RefusedError(NOTHING_TO_CHOOSE_BY, reason, "messages")
     message = {"role": "assistant", "content": text}
-    quotes = {storable(quote.market): quote for quote in read_board(prompt.user).quotes}
+    quotes = {storable(quote.market): quote for quote in board_of(prompt).quotes}
     return {
         FORECASTS: {name: round(forecaster.chance(it, logits), 3) for name, it in quotes.items()},
         "id": f"chatcmpl-{uuid4().hex}",

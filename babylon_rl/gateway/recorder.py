@@ -96,4 +96,4 @@ class CallRecorder:
 
 
 def _size(call: ServedCall) -> int:
-    return _RECORD_BYTES + len(call.tokens or "") + (2 * len(call.pair.prompt) if call.pair else 0)
+    return _RECORD_BYTES + len(call.tokens or "") + sum(2 * len(it.prompt) for it in call.pairs)

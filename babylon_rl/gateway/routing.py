@@ -1,23 +1,31 @@
 """Which calls are decisions, whose they are, and which version that agent gets."""
 
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import NamedTuple
 
-from babylon_rl.errors import StoreError
+from babylon_rl.errors import SettingsError, StoreError
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.scope import agent_name, lists_markets
+from babylon_rl.game.venues import Game, own_venues, venue_name
 from babylon_rl.gateway.protocol import ChatRequest, Json, RefusedError, read_chat
 from babylon_rl.ingestion.calls import caller_names
+from babylon_rl.ingestion.formats import read_stated
+from babylon_rl.ingestion.neutral import Stated
+from babylon_rl.ingestion.refusals import RecordError
 from babylon_rl.ingestion.values import storable
-from babylon_rl.settings import DEFAULT_ARCHETYPE, archetype_name, comma_separated
+from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings, archetype_name, comma_separated
 from babylon_rl.settings.serve import ServeSettings
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.deployments import Routes, current_routes
 from babylon_rl.store.versions import ModelVersion, get_version, is_unused
 
+logger = logging.getLogger(__name__)
+
+_STATED = ("venue", "rules", "cash", "markets", "holdings")
 _STALE_SECONDS = 5
 _NAMES_SECONDS = 60
 
@@ -35,11 +43,24 @@ class Call(NamedTuple):
 
     chat: ChatRequest
     body: Json
+    prompt: Prompt
+    """At its venue."""
+    stated: Stated | None
     is_decision: bool
     agent: str
     archetype: str
     model: ModelVersion | None
     """The version that is deployed for the agent."""
+
+
+def take_stated(sent: Json) -> Stated | None:
+    """Take out of a request what it says of its markets, which no server of models would know."""
+    if not sent.keys() & {"markets", "venue"}:
+        return None
+    try:
+        return read_stated({key: sent.pop(key) for key in _STATED if key in sent})
+    except RecordError as error:
+        raise RefusedError(400, error.reason, "markets") from None
 
 
 def is_our_name(model: str) -> bool:
@@ -57,15 +78,20 @@ def archetype_asked_for(model: str, serve: ServeSettings) -> str | None:
     return archetype_name(storable(model).partition("-")[2]) if is_our_name(model) else None
 
 
-def _is_decision(chat: ChatRequest) -> bool:
+def _is_decision(chat: ChatRequest, prompt: Prompt) -> bool:
     """Tell whether a call asks for an agent's next action.
 
     Under a hosted model's name only the game's own first line shows that, since the game's other
     calls quote posts, and a post can imitate a heading.
     """
-    prompt = chat.prompt
     looks_so = agent_name(prompt) or (is_our_name(chat.model) and lists_markets(prompt))
-    return bool(looks_so) and chat.is_one_question
+    return bool(prompt.board or looks_so) and chat.is_one_question
+
+
+def _was_judged_at(model: ModelVersion, venue: str) -> bool:
+    """Tell whether its trial had that venue's prompts. One forced live with none goes anywhere."""
+    judged = model.benchmark.get("venues", [Game.name]) if model.benchmark else []
+    return venue in judged or not judged
 
 
 def version_for(routes: Routes, archetype: str, agent: str) -> str | None:
@@ -83,8 +109,9 @@ def version_for(routes: Routes, archetype: str, agent: str) -> str | None:
 class Routing:
     """Routes calls by what it last read, so that the gateway outlasts an outage of the store."""
 
-    def __init__(self, store: Store, serve: ServeSettings) -> None:
-        self._store, self._serve = store, serve
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store, self._serve, self._rules = store, settings.serve, settings.rules
+        own_venues(self._rules)  # One that cannot be used must stop the gateway, and not each call.
         self.routes: Routes = {}
         self.models: dict[str, ModelVersion] = {}
         """The live versions and the canaries."""
@@ -102,10 +129,16 @@ class Routing:
             return ["The store has no logs and no version. Check --home, or ingest some logs."]
         return []
 
-    def route(self, sent: Json, caller: Caller) -> Call | None:
+    def route(self, sent: Json, stated: Stated | None, caller: Caller) -> Call | None:
         """Return a request with its agent and its version, or None if it is to pass through."""
         chat, body = read_chat(sent)
-        decides, archetype = _is_decision(chat), archetype_asked_for(chat.model, self._serve)
+        try:
+            prompt = (stated or Stated()).place(chat.prompt, self._rules)
+        except SettingsError as error:
+            logger.warning("%s", error)
+            raise RefusedError(500, "A venue failed to read the prompt.") from error
+        decides = _is_decision(chat, prompt)
+        archetype = archetype_asked_for(chat.model, self._serve)
         if self._serve.upstream_url and not decides:
             return None
         if not (archetype or decides):
@@ -118,9 +151,10 @@ class Routing:
         archetype = archetype or DEFAULT_ARCHETYPE
         agent = self._agent(caller.keyed_agent or chat.user or caller.named_agent, chat.prompt)
         version = version_for(self.routes, archetype, agent)
-        return Call(
-            chat, body, decides, agent, archetype, self.models[version] if version else None
-        )
+        model = self.models[version] if version else None
+        if decides and model and not _was_judged_at(model, venue_name(prompt)):
+            model = None
+        return Call(chat, body, prompt, stated, decides, agent, archetype, model)
 
     async def read(self) -> None:
         """Read from the store which versions are live, which are canaries, and for whom."""

@@ -13,9 +13,17 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 import aiohttp
@@ -23,8 +31,9 @@ from pydantic_core import to_json
 
 from babylon_rl.errors import BabylonError, UnavailableError
 from babylon_rl.game.chat import Prompt
-from babylon_rl.game.replies import read_reply, with_older_replies
+from babylon_rl.game.replies import with_older_replies
 from babylon_rl.game.scope import agent_name, is_trade, takes_over
+from babylon_rl.game.venues import venue_of
 from babylon_rl.gateway.adapters import ensure_adapter
 from babylon_rl.gateway.backend import (
     FORECASTS,
@@ -44,18 +53,18 @@ from babylon_rl.gateway.protocol import (
     text_of,
 )
 from babylon_rl.gateway.recorder import CallRecorder, Metrics
-from babylon_rl.gateway.routing import Call, Caller, Routing, is_our_name
+from babylon_rl.gateway.routing import Call, Caller, Routing, is_our_name, take_stated
 from babylon_rl.gateway.shadow import ShadowedCall, Shadows
 from babylon_rl.gateway.upstream import Upstream, ask_fallback, open_session, passed_headers
 from babylon_rl.ingestion.calls import call_digest
 from babylon_rl.ingestion.values import storable
 from babylon_rl.models.backend import Questions
 from babylon_rl.rewards.forecasts import Logits
-from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
+from babylon_rl.settings import DEFAULT_ARCHETYPE, GameRules, Settings
 from babylon_rl.store.call_tokens import pack_tokens
 from babylon_rl.store.database import Store
 from babylon_rl.store.deployments import Routes, live_in
-from babylon_rl.store.pairs import Pair
+from babylon_rl.store.pairs import NO_ORDER, Pair
 from babylon_rl.store.served_calls import (
     BASE,
     FALLBACK,
@@ -120,7 +129,7 @@ class Gateway:
         self._upstream = Upstream(url, settings.upstream_api_key, session) if url else None
         self._in_flight = 0
         self.backend = backend_for(settings, session)
-        self.routing = Routing(store, self._serve)
+        self.routing = Routing(store, settings)
         self.metrics = Metrics()
         self.metrics.backend_up.set_function(lambda: self.backend.is_up)
         self.recorder = CallRecorder(store, self.metrics.unrecorded)
@@ -193,15 +202,20 @@ class Gateway:
     def _read(self, data: bytes, caller: Caller) -> tuple[Call | None, bytes]:
         """Return the call, unless it is only to pass through, and the upstream's request."""
         sent, call = {}, None
-        try:
-            call = self.routing.route(sent := read_json(data), caller)
-        except RefusedError:
-            if not self._upstream:
-                raise
+        with self._refusing_unless_upstream():
+            sent = read_json(data)
+        stated = take_stated(sent)
+        with self._refusing_unless_upstream():
+            call = self.routing.route(sent, stated, caller)
         name, wanted = str(sent.get("model")), self._serve.upstream_model
         if wanted and wanted != name and (call or is_our_name(name)):
             data = to_json(sent | {"model": wanted})
+        elif stated:
+            data = to_json(sent)
         return call, data
+
+    def _refusing_unless_upstream(self) -> AbstractContextManager[None]:
+        return suppress(RefusedError) if self._upstream else nullcontext()
 
     async def _decide(
         self, upstream: Upstream, call: Call, data: bytes, answer: Answer
@@ -213,7 +227,7 @@ class Gateway:
             async with upstream.post(data) as reply:
                 theirs = await reply.read()
             answer.upstream_reply = text = text_of(theirs) if reply.ok else ""
-            if model and model.scope == "trades" and is_trade(text, rules):
+            if model and model.scope == "trades" and is_trade(call.prompt, text, rules):
                 ours = await self._try_trade(call, answer)
         if model and ours:
             answer.by = model.version
@@ -230,9 +244,10 @@ class Gateway:
         if (whole := await self._try(call, answer)) is None:
             return None
         reply = Transcript().add(whole).reply
-        if takes_over(call.chat.prompt, reply, self._settings.rules):
+        if takes_over(call.prompt, reply, self._settings.rules):
             return whole
-        is_readable = not reply.truncated and read_reply(reply.text, self._settings.rules)
+        venue = venue_of(call.prompt.board)
+        is_readable = not reply.truncated and venue.read_reply(reply.text, self._settings.rules)
         answer.fate = "declined" if is_readable else "unreadable"
         return None
 
@@ -250,7 +265,7 @@ class Gateway:
         return None
 
     async def _ask(self, call: Call, answer: Answer) -> Json:
-        whole = await ask_as_judged(self, call.model, call.chat.prompt, call.body, self._settings)
+        whole = await ask_as_judged(self, call.model, call.prompt, call.body, self._settings)
         answer.forecasts = whole.pop(FORECASTS, None)
         return whole
 
@@ -277,7 +292,7 @@ class Gateway:
 
     async def _own_reply(self, call: Call, caller: Caller, answer: Answer) -> AsyncGenerator[Json]:
         model, chat = call.model, call.chat
-        is_game = caller.is_game or agent_name(chat.prompt)
+        is_game = caller.is_game or agent_name(chat.prompt) or (call.prompt.board and not model)
         if is_game and (reason := self._kept_from_the_game(model)):
             raise UnavailableError(reason)
         if call.is_decision:
@@ -317,8 +332,8 @@ class Gateway:
 
     def _record(self, call: Call, answer: Answer, created_at: datetime) -> Fate:
         """Queue a call's record. Of a call that is no decision, it holds no word and no token."""
-        prompt, said, rules = call.chat.prompt, answer.transcript, self._settings.rules
-        is_readable = read_reply(said.text, self._any_services_rules)
+        prompt, said, rules = call.prompt, answer.transcript, self._settings.rules
+        is_readable = venue_of(prompt.board).read_reply(said.text, self._any_services_rules)
         record = ServedCall(
             digest=call_digest(prompt.system, prompt.user, said.text),
             agent=call.agent,
@@ -332,22 +347,35 @@ class Gateway:
         )
         if call.is_decision and said.text:
             theirs = answer.upstream_reply
-            has_trade = is_trade(theirs or said.text, rules)
+            has_trade = is_trade(prompt, theirs or said.text, rules)
             if has_trade and answer.by == answer.asked:
                 record.upstream_reply = theirs and storable(theirs)
-                record.pair = Pair(
-                    agent=call.agent,
-                    version=answer.by,
-                    system=prompt.system,
-                    prompt=prompt.user,
-                    reply=storable(said.text),
-                    upstream_reply=record.upstream_reply,
-                    created_at=created_at,
-                )
+                orders = (_one_order_each(prompt, text, rules) for text in (said.text, theirs))
+                record.pairs = [
+                    Pair(
+                        agent=call.agent,
+                        version=answer.by,
+                        system=prompt.system,
+                        prompt=prompt.user,
+                        reply=ours or NO_ORDER,
+                        upstream_reply=replaced,
+                        stated=call.stated.dump() if call.stated else None,
+                        created_at=created_at,
+                    )
+                    for ours, replaced in zip_longest(*orders)
+                ]
             shadowed = ShadowedCall(call.archetype, prompt, record.digest, call.agent, has_trade)
             self.shadows.offer(shadowed)
         self.recorder.add(record)
         return record.fate
+
+
+def _one_order_each(prompt: Prompt, text: str | None, rules: GameRules) -> list[str]:
+    """Split a reply of several orders, since each is counted when its own market ends."""
+    venue = venue_of(prompt.board)
+    if text and (intent := venue.read_reply(text, rules)) and intent.more:
+        return [storable(venue.write_orders([order], "")) for order in intent.orders]
+    return [storable(text)] if text else []
 
 
 async def _pass_through(upstream: Upstream, data: bytes, answer: Answer) -> AsyncGenerator[bytes]:

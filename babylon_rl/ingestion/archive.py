@@ -21,7 +21,7 @@ from babylon_rl.ingestion.markets.dump import as_dumps, markets_named
 from babylon_rl.ingestion.markets.lookup import trading_rows, window_rows
 from babylon_rl.ingestion.scopes import MarketScopes, worlds_of
 from babylon_rl.ingestion.windows import Window, window_id_of
-from babylon_rl.settings import RewardSettings, WindowSettings
+from babylon_rl.settings import GameRules, Settings
 from babylon_rl.store.artifacts import ArtifactStore
 from babylon_rl.store.database import Connection, Store
 from babylon_rl.store.disk import pruned_before
@@ -43,21 +43,24 @@ class Archiver:
 
     store: Store
     storage: ArtifactStore
-    windows: WindowSettings
-    rewards: RewardSettings
+    settings: Settings
 
     async def archive_batch(self, batch_id: int) -> list[str]:
         """Archive every window that a batch draws on, and return their names."""
         async with self.store.read() as db:
             hours = await hours_of_batch(db, batch_id)
-        names = sorted({window_id_of(hour, self.windows.hours) or UNDATED for hour in hours})
+        names = sorted(
+            {window_id_of(hour, self.settings.windows.hours) or UNDATED for hour in hours}
+        )
         for name in names:
             await self.archive_window(name)
         return names
 
     async def archive_window(self, window_id: str) -> None:
         """Archive a window's original records, their groups, and the market rows they need."""
-        window = None if window_id == UNDATED else Window.from_id(window_id, self.windows.hours)
+        window = (
+            None if window_id == UNDATED else Window.from_id(window_id, self.settings.windows.hours)
+        )
         with TemporaryDirectory() as scratch:
             async with self.store.read() as db:
                 summaries = await summaries_in(db, window.span if window else None)
@@ -71,7 +74,7 @@ class Archiver:
                 for number, (world, members) in enumerate(by_world.items()):
                     folder = Path(scratch, f"source-{number}" if len(by_world) > 1 else "")
                     folder.mkdir(exist_ok=True)
-                    lines, markets = await _write_records(db, folder, members)
+                    lines, markets = await _write_records(db, folder, members, self.settings.rules)
                     await _write_groups(db, folder, members, lines)
                     if world and window:
                         await self._write_markets(db, folder, world, markets, window)
@@ -87,7 +90,7 @@ class Archiver:
         markets: set[tuple[str, bool]],
         window: Window,
     ) -> None:
-        horizon = timedelta(hours=self.rewards.horizon_hours)
+        horizon = timedelta(hours=self.settings.rewards.horizon_hours)
         rows = await window_rows(db, world, markets, window, horizon)
         ids = {market for market, is_prediction in markets if is_prediction}
         traded = await trading_rows(db, world, ids, window)
@@ -141,7 +144,7 @@ async def _by_world(
 
 
 async def _write_records(
-    db: Connection, folder: Path, members: Sequence[TrajectorySummary]
+    db: Connection, folder: Path, members: Sequence[TrajectorySummary], rules: GameRules
 ) -> tuple[dict[str, list[int]], set[tuple[str, bool]]]:
     """Write the trajectories' records. Return each key's lines, and the markets that they name."""
     lines = defaultdict[str, list[int]](list)
@@ -152,7 +155,7 @@ async def _write_records(
             file.write(as_line(as_filed(record.original, record.scenario_hint)))
             lines[record.key].append(number)
             number += 1
-            markets.update(markets_named(restore(record.original, record.scenario_hint)))
+            markets.update(markets_named(restore(record.original, record.scenario_hint), rules))
     return lines, markets
 
 

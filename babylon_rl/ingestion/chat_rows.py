@@ -17,6 +17,8 @@ NO_SYSTEM_TURN = "noSystemTurn"
 """Marks a call whose chat had no instructions, as against one whose logger lost them."""
 NOT_AN_EXAMPLE = "notAnExample"
 """Marks a reply that is not to be learnt from: its `weight` is 0, or its row's `label` is false."""
+STATED = "stated"
+"""Holds what a neutral record stated of a call's markets and orders."""
 
 _IDS = ("trajectoryid", "agentid")
 _LETTERS = {"system": "s", "user": "u", "assistant": "a"}

@@ -13,7 +13,14 @@ from babylon_rl.ingestion.raw_records import MAX_DOCUMENT_CHARS, RawRecord, as_o
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.values import BLANK, fold
 
-_HEADER_WORDS = {"trajectoryid", "stepsjson", "stockticker", "predictionmarketid"}
+_HEADER_WORDS = {
+    "trajectoryid",
+    "stepsjson",
+    "stockticker",
+    "predictionmarketid",
+    "resultat",
+    "orders",
+}
 _ESCAPES = {"\\": "\\", "n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "v": "\v"}
 _NULL = "\\N"
 
@@ -99,7 +106,7 @@ def _find_header(lines: Iterator[NumberedLine], table: str | None) -> tuple[str,
 
 
 def _market_columns(columns: list[str], table: str | None) -> list[str]:
-    """List the columns that are read, if these are of one of the game's market tables."""
+    """List the columns that are read, if these are of a market table, or of results."""
     model = TABLES.get(table_with_columns(tuple(columns)) or table or "")
-    read = set(map(fold, model.columns())) if model else set()
+    read = set(map(fold, model.columns())) if model else {"result"}
     return [name for name in columns if fold(name) in read]

@@ -13,9 +13,11 @@ from babylon_rl.ingestion.formats import (
     parse_market_row,
     parse_outcome,
     parse_trajectory,
+    results_in,
 )
 from babylon_rl.ingestion.identity import earlier_fingerprint, revision
 from babylon_rl.ingestion.markets.rows import UNUSED_TABLES, table_of_row
+from babylon_rl.ingestion.neutral import RESULTS, is_result
 from babylon_rl.ingestion.raw_records import RawRecord
 from babylon_rl.ingestion.refusals import Code, RecordError, unforeseen
 from babylon_rl.ingestion.schema import MarketOutcome
@@ -50,7 +52,7 @@ class ExaminedRecord:
     table: str | None = None
     """The game's table that it is a row of, if it is not a trajectory."""
     market_rows: list[MarketRow] | None = None
-    """What the store keeps of such a row."""
+    """What the store keeps of such a row, or of a neutral record's results."""
     refusal: RecordError | None = None
 
     def __reduce__(self) -> tuple[type["ExaminedRecord"], tuple[object, ...]]:
@@ -81,7 +83,7 @@ class Examiner:
             record.refusal = RecordError(refusal.code, refusal.reason)  # Without the traceback.
         except Exception as error:  # No one record may stop the stage, even through a bug of ours.
             record.refusal = unforeseen(error)
-        if raw.original is not None and record.market_rows is None:
+        if raw.original is not None and (record.parsed or record.market_rows is None):
             record.payload = self._compressor.compress(raw.original)
         return record
 
@@ -106,6 +108,7 @@ class Examiner:
         facts = gather_facts(trajectory, self.options.min_call_chars)
         if self.options.digest_calls:
             facts.call_digests = digests_of(trajectory)
+        record.market_rows = results_in(raw.value)
         record.hour = facts.summary.hour
         record.parsed = ParsedTrajectory(
             key=facts.summary.key,
@@ -123,7 +126,7 @@ def _table_of(raw: RawRecord) -> str | None:
         return StoredOutcome.table
     if raw.table in UNUSED_TABLES:
         return raw.table
-    return table_of_row(raw.value) or raw.table
+    return RESULTS if is_result(raw.value) else table_of_row(raw.value) or raw.table
 
 
 def _as_stored(outcome: MarketOutcome, payload: bytes) -> StoredOutcome:

@@ -18,7 +18,9 @@ from babylon_rl.store.forgotten import (
 from babylon_rl.store.market_rows import MarketRow, StoredPosition
 from babylon_rl.store.originals import decompress
 
-_OWNER_FIELD = re.compile(rb"""(?:agent|user)[_ ]?id\\*["']\s*:\s*\\*["']?([^"'\\,}]+)""", re.I)
+_OWNER_FIELD = re.compile(
+    rb"""(?:agent(?:[_ ]?id)?|user[_ ]?id)\\*["']\s*:\s*\\*["']?([^"'\\,}]+)""", re.I
+)
 
 
 def owners_of(original: bytes) -> set[str]:

@@ -10,6 +10,14 @@ from pydantic import ValidationError
 from babylon_rl.ingestion.chat_rows import TURN_KEYS, from_chat_row, group_name, is_chat_row
 from babylon_rl.ingestion.fields import Record, folded
 from babylon_rl.ingestion.markets.rows import TABLES, table_of_row
+from babylon_rl.ingestion.neutral import (
+    RESULTS,
+    NeutralRecord,
+    Result,
+    Stated,
+    is_neutral,
+    is_result,
+)
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.schema import MarketOutcome, Trajectory
 from babylon_rl.ingestion.values import EPOCH, fold, is_missing, parse_json, storable
@@ -40,7 +48,9 @@ def is_outcome(value: Any) -> bool:
 
 def is_record(value: Any) -> bool:
     """Tell whether a value is a trajectory, or a row of another of the game's tables."""
-    return is_trajectory(value) or is_outcome(value) or table_of_row(value) is not None
+    return bool(
+        is_trajectory(value) or is_outcome(value) or table_of_row(value) or is_result(value)
+    )
 
 
 def is_collection(value: Any) -> bool:
@@ -89,7 +99,9 @@ def parse_trajectory(record: Any, scenario: str | None = None) -> Trajectory:
         )
     outer = folded(record)
     body = outer["trajectory"] if isinstance(outer.get("trajectory"), dict) else record
-    if is_chat_row(record):
+    if is_neutral(record):
+        body = _validate(NeutralRecord, record).as_native()
+    elif is_chat_row(record):
         body = from_chat_row(record)
     trajectory = _validate(Trajectory, body)
 
@@ -132,7 +144,14 @@ def parse_outcome(record: Any) -> MarketOutcome:
 
 def parse_market_row(record: Any, table: str) -> list[MarketRow]:
     """Read a row of one of the game's market tables, as the rows that the store keeps for it."""
+    if table == RESULTS:
+        return _validate(Result, record).store_rows()
     return _validate(TABLES[table], record).store_rows()
+
+
+def results_in(record: Any) -> list[MarketRow] | None:
+    """Return the results that a trajectory's record holds, as only a neutral one can."""
+    return _validate(NeutralRecord, record).store_rows() if is_neutral(record) else None
 
 
 def as_recorder(trajectory: Trajectory) -> dict[str, Any]:
@@ -184,6 +203,11 @@ def _archetype(trajectory: Trajectory) -> str:
     return next((name for name in names if name not in ("", DEFAULT_ARCHETYPE)), DEFAULT_ARCHETYPE)
 
 
+def read_stated(fields: Any) -> Stated:
+    """Read what a live call says of its markets. Raises `RecordError`."""
+    return _validate(Stated, fields)
+
+
 def _validate(model: type[R], data: Any) -> R:
     try:
         return model.model_validate(data)
@@ -193,8 +217,9 @@ def _validate(model: type[R], data: Any) -> R:
         cause = first.get("ctx", {}).get("error")
         if first["type"] == "missing":
             raise RecordError(Code.MISSING_FIELD, f"It has no {field}. Add one.") from None
+        reason = str(cause or first["msg"]).rstrip(".")
         code = cause.code if isinstance(cause, RecordError) else Code.INVALID_FIELD
-        raise RecordError(code, f"{field}: {str(cause or first['msg']).rstrip('.')}.") from None
+        raise RecordError(code, f"{field}: {reason}." if field else f"{reason}.") from None
 
 
 def _holds_records(value: Any) -> bool:

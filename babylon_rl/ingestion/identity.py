@@ -7,8 +7,15 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from babylon_rl.ingestion.chat_rows import as_earlier_read, from_chat_row, has_ids, is_chat_row
+from babylon_rl.ingestion.chat_rows import (
+    STATED,
+    as_earlier_read,
+    from_chat_row,
+    has_ids,
+    is_chat_row,
+)
 from babylon_rl.ingestion.fields import folded, unpacked
+from babylon_rl.ingestion.neutral import is_neutral
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import distinct_calls
 from babylon_rl.ingestion.values import EPOCH, fold
@@ -45,6 +52,9 @@ def fingerprint(
                 # Looking for one character is many times as quick as looking for two.
                 plain = text.replace("\r\n", "\n") if "\r" in text else text
                 parts.append(plain.encode("utf-8", "replace"))
+            if stated := folded((call.model_extra or {}).get(STATED)):  # Its text may never vary.
+                ids = [folded(market).get("id") for market in stated.get("markets") or ()]
+                parts.append(ascii([stated.get("venue"), ids, stated.get("orders")]).encode())
     return sha256(b"\xff".join(parts)).hexdigest()[:32]  # No UTF-8 text holds that byte.
 
 
@@ -55,7 +65,7 @@ def earlier_fingerprint(trajectory: Trajectory) -> str | None:
     turn before each reply.
     """
     row = trajectory.original_record
-    if not is_chat_row(row):
+    if not is_chat_row(row) or is_neutral(row):
         return None
     if (less := as_earlier_read(row)) != row:
         steps = [Step.model_validate(step) for step in from_chat_row(less)["steps"]]

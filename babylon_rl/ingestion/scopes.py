@@ -13,6 +13,9 @@ from functools import cache
 from babylon_rl.store.database import Connection
 from babylon_rl.store.folders import Content, folders_holding, origins_of
 
+NEUTRAL_SCOPE = "neutral records"
+"""That of neutral records' results, which serve every log, since they name their venue."""
+
 
 @dataclass(frozen=True)
 class MarketScopes:
@@ -35,13 +38,15 @@ async def worlds_of(db: Connection, keys: Sequence[str]) -> dict[str, MarketScop
     scopes = await folders_holding(db, Content.MARKETS)
     if not scopes:
         return {}
-    world_at = cache(_Layout(await folders_holding(db, Content.LOGS), scopes).world_at)
+    everywhere = (NEUTRAL_SCOPE,) if NEUTRAL_SCOPE in scopes else ()
+    layout = _Layout(await folders_holding(db, Content.LOGS), set(scopes) - {NEUTRAL_SCOPE})
+    world_at = cache(layout.world_at)
     worlds = {}
     for key, origins in (await origins_of(db, keys)).items():
         places = (*map(folder_of, origins.sources), *origins.other_folders)
         world = world_at(places, origins.is_simulated)
-        if world.scopes:
-            worlds[key] = world
+        if world.scopes or everywhere:
+            worlds[key] = MarketScopes((*everywhere, *world.scopes), world.rivals)
     return worlds
 
 

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from babylon_rl.game.replies import is_decision
-from babylon_rl.ingestion.chat_rows import NO_SYSTEM_TURN, NOT_AN_EXAMPLE
+from babylon_rl.ingestion.chat_rows import NO_SYSTEM_TURN, NOT_AN_EXAMPLE, STATED
 from babylon_rl.ingestion.refusals import Code, RecordError
 from babylon_rl.ingestion.schema import LLMCall, Step, Trajectory
 from babylon_rl.settings import IngestSettings, archetype_name
@@ -67,6 +67,8 @@ def measure_call(step: int, call: LLMCall, short_reply_chars: int) -> CallFacts:
     system = call.system_prompt.strip()
     user = call.user_prompt.strip()
     reply = call.response.strip()
+    if STATED in (call.model_extra or {}):  # Its record says that it is a decision.
+        return CallFacts(step, False, max(len(user), short_reply_chars) if user else 0)
     lengths = [len(user)]
     if NO_SYSTEM_TURN not in (call.model_extra or {}):
         lengths.append(len(system))

@@ -149,17 +149,15 @@ class IngestWriter:
                     continue
                 if record.trajectory_id:
                     log_sources.add(source)
+                rows = record.market_rows or ()
+                market_rows += [(source, anonymise(row, forgotten)) for row in rows]
                 if record.parsed and record.payload:
                     place = (source, record.position, record.scenario_hint)
                     staged.append(NewRecord(*place, record.payload, record.parsed))
                     self.staged_hours.add(record.hour)
                     reading.written += 1
-                elif record.market_rows:
-                    market_rows += [
-                        (source, anonymise(row, forgotten)) for row in record.market_rows
-                    ]
                 elif record.refusal is None:
-                    self.report.skipped_rows[str(record.table)] += 1
+                    self.report.skipped_rows.update([] if rows else [str(record.table)])
                 elif record.trajectory_id or record.table or not _is_worker_log(source):
                     rejects.append(self._reject(source, record))
                     reading.written += 1

@@ -4,14 +4,19 @@ Each check returns what it found, or raises an error if too little of the sample
 """
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 
+from babylon_rl.envs.env import listed_actions
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.errors import SourceError
 from babylon_rl.game.board import Unpriced
 from babylon_rl.game.causes import describe
+from babylon_rl.game.chat import Prompt
 from babylon_rl.game.decision import MissingFact, TradeState
 from babylon_rl.game.sections import FORMAT, TICK, split_sections
+from babylon_rl.game.venues import read_decision
 from babylon_rl.ingestion.refusals import Code
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.operations.log_sample import LogSample
@@ -45,7 +50,7 @@ def check_accepted(sample: LogSample) -> str | None:
 
 
 def check_readable(sample: LogSample) -> str | None:
-    """Read replies and prompts. Only replies can fail it, since a log may bring its own rewards."""
+    """Read replies and prompts. A log may bring its own rewards, so unread prompts pass."""
     decisions = sample.decisions
     replies = len(decisions)
     readable = sum(env.logged.is_readable for env in decisions)
@@ -58,8 +63,24 @@ def check_readable(sample: LogSample) -> str | None:
     unpriced = Counter[str](env.unpriced for env in decisions if env.unpriced)
     lines.append(f"Not replayed: {describe(unpriced)}." if unpriced else "Every prompt is read.")
     if unpriced[Unpriced.UNREADABLE]:
-        lines.append("If the unread prompts show markets, set rewards.quote_parser.")
-    return _unless_failed(lines, failed=2 * readable < replies)
+        lines.append("If the unread prompts show markets, set rules.venues.")
+    faults = list(filter(None, (_venue_fault(path, decisions) for path in sample.venues)))
+    return _unless_failed([*lines, *faults], failed=2 * readable < replies or bool(faults))
+
+
+def _venue_fault(path: str, decisions: Sequence[ReplayEnv]) -> str | None:
+    """Say so if one of the user's venues reads no prompt, or cannot read what it writes."""
+    calls = [env.call for env in decisions if env.call.board.venue == path]
+    if not calls:
+        return f"{path} reads none of these prompts. Mend its read_board, or its name."
+    call, stake = calls[0], 10 * calls[0].board.least_stake
+    board = replace(call.board, balance=None)
+    for trade in listed_actions(board, call.rules, [stake]):
+        reply = call.asking_for(trade)
+        made = read_decision(Prompt("", ""), reply, board, call.rules, stake)
+        if made.refusal or made.trade != trade:
+            return f"{path} does not read {reply.text!r} as the order that it wrote it for."
+    return None
 
 
 def _lacks_format(env: ReplayEnv) -> bool:
@@ -82,11 +103,10 @@ def check_settled(sample: LogSample) -> str | None:
     trades = [env for env in sample.decisions if env.logged.trade]
     if not trades:
         return None
-    settlements = [env.logged.settlement for env in trades]
+    settlements = [leg.settlement for env in trades for leg in env.logged.legs]
+    count = len(settlements)
     states = Counter(settlement.state for settlement in settlements)
-    lines = [
-        f"{states[TradeState.SETTLED] / len(trades):.0%} of {len(trades):,} trades would settle."
-    ]
+    lines = [f"{states[TradeState.SETTLED] / count:.0%} of {count:,} trades would settle."]
     if not has_hindsight(trades):
         lines.append(
             "Few or none of their markets were found, so only the logs' own P&L or rewards could "
@@ -113,7 +133,7 @@ def check_settled(sample: LogSample) -> str | None:
             if until
             else "There is no StockPrice."
         )
-    return _unless_failed(lines, failed=2 * states[TradeState.UNSETTLED] > len(trades))
+    return _unless_failed(lines, failed=2 * states[TradeState.UNSETTLED] > count)
 
 
 def check_fit(sample: LogSample, settings: TrainingSettings) -> str | None:

@@ -38,6 +38,8 @@ class LogSample:
     books: Books
     of_another_kind: int
     """How many of the trajectories are real in a home of simulated ones, or the reverse."""
+    venues: list[str]
+    """The user's own."""
 
 
 async def sample_logs(settings: Settings, sources: Sequence[str]) -> LogSample:
@@ -83,4 +85,5 @@ async def _read_back(
                 decisions += envs
     sampled = list(loaded.values())
     others = sum(one.is_simulated not in kinds for one in sampled) if kinds else 0
-    return LogSample(report.accepted, report.reasons, by_code, sampled, decisions, books, others)
+    found = (sampled, decisions, books, others, comma_separated(settings.rules.venues))
+    return LogSample(report.accepted, report.reasons, by_code, *found)

@@ -17,6 +17,7 @@ from babylon_rl.evaluation.replay import ReplayEpisode
 from babylon_rl.evaluation.results import kind_of_trade, price_band
 from babylon_rl.evaluation.selection import sample_decisions
 from babylon_rl.evaluation.statistics import estimate, margin
+from babylon_rl.game.markets import fee_share
 from babylon_rl.rewards.scoring import score
 from babylon_rl.rewards.valuation import value
 from babylon_rl.settings import GameRules, Settings
@@ -113,7 +114,7 @@ def _agents(trades: Sequence[SettledTrade], edges: Sequence[Payoff], rules: Game
 def _record(name: str, trades: Sequence[SettledTrade], rules: GameRules) -> Record:
     profits, growths = defaultdict[str, float](float), defaultdict[str, float](float)
     for trade in trades:
-        profits[trade.market] += trade.profit
+        profits[trade.traded.event or trade.market] += trade.profit
         growths[trade.agent] += value(trade.profit / trade.traded.bankroll, 1)
     reach = margin(estimate(list(profits.values())))
     return Record(
@@ -129,9 +130,8 @@ def _record(name: str, trades: Sequence[SettledTrade], rules: GameRules) -> Reco
 
 
 def _fee(trade: Traded, rules: GameRules) -> float:
-    """Return the fee of a bet, or of opening a perpetual and closing it again."""
-    rate = rules.prediction_fee if trade.side.is_prediction else 2 * trade.leverage * rules.perp_fee
-    return trade.stake * rate
+    share = fee_share(trade.side, trade.leverage, rules) if trade.fee is None else trade.fee
+    return trade.stake * share
 
 
 def _advice(

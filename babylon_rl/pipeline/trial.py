@@ -98,6 +98,7 @@ async def benchmark(
     summary = result.model_dump(mode="json", include=_KEPT_WITH_THE_VERSION) | {
         "evaluation": evaluation_id,
         "evidence_reason": choice.reason,
+        "venues": list(evidence.venues),
         "incumbent_version": live,
         "judge_only": settings.gate.judge_only,
         "has_backlog": got_further and evidence.complete_until is not None,

@@ -13,7 +13,7 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from babylon_rl.envs.loading import ReplayLoader
-from babylon_rl.envs.replay import perpetuals_of
+from babylon_rl.envs.replay import PERPETUALS, ReplayEnv, perpetuals_of
 from babylon_rl.evaluation.betting import Exposure
 from babylon_rl.evaluation.clusters import Clusters
 from babylon_rl.evaluation.eval_run import EvalRun
@@ -22,13 +22,13 @@ from babylon_rl.evaluation.runner import EvalSet, baseline
 from babylon_rl.evaluation.selection import as_recorded
 from babylon_rl.game.actions import Trade
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.replies import write_reply
 from babylon_rl.ingestion.values import storable
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.progress import in_thread
 from babylon_rl.settings import DEFAULT_ARCHETYPE, Settings
 from babylon_rl.store.database import Store, pages
 from babylon_rl.store.pairs import (
+    NO_ORDER,
     Filing,
     LoggedAgent,
     StoredPair,
@@ -41,7 +41,6 @@ from babylon_rl.store.pairs import (
 )
 
 _PLAYERS = ("version", "upstream")
-_WAIT = Reply(write_reply(None))
 _PAIRS_AT_ONCE = 200
 
 
@@ -63,7 +62,7 @@ class _PairEpisode(ReplayEpisode):
     """By player, the market that its reply is filed under, and the reply."""
 
     def baseline(self, name: str) -> Reply:
-        return self.trades[name][1] if name in self.trades else _WAIT
+        return self.trades[name][1] if name in self.trades else self.env.call.asking_for(None)
 
 
 class Pairs:
@@ -99,12 +98,10 @@ class Pairs:
 
     def _filing(self, pair: StoredPair) -> Filing:
         env = self._loader.env_of(as_recorded(pair, self._loader.rules, {}))
-        ours, theirs = map(env.pay, _replies(pair))
-        return Filing(
-            _market_of(ours.trade, pair.created_at),
-            _market_of(theirs.trade, pair.created_at),
-            waited=bool(ours.intent and ours.intent.action.ends_tick),
-        )
+        ours, theirs = (env.pay(reply) for reply in _replies(pair))
+        waited = pair.reply != NO_ORDER and bool(ours.intent and ours.intent.action.ends_tick)
+        markets = (_market_of(it.trade, env, pair.created_at) for it in (ours, theirs))
+        return Filing(next(markets), next(markets), waited)
 
     async def _ended(self, filed: Mapping[str, Sequence[int]]) -> list[Sequence[str]]:
         """Return the markets that can be counted, by event, from their first and last pairs.
@@ -144,14 +141,14 @@ class Pairs:
         calls = [as_recorded(pair, loader.rules, self._callers) for pair in pairs]
         names = {name for pair in pairs for name, _ in _trades(pair, markets).values()}
         needed = {(name, True) for name in names}
-        if perpetuals_of(window.start) in names:
+        if any(name.startswith(PERPETUALS) for name in names):
             needed |= {market for call in calls for market in call.markets if not market[1]}
         async with self._store.read() as db:
             history = (await loader.histories(db, {self._key: needed}, window)).get(self._key)
         episodes = []
         for pair, call in zip(pairs, calls, strict=True):
             # A busy market has thousands of pairs, and their boards hold all that is paid by.
-            lean = call if loader.quote_parser else replace(call, prompt=Prompt("", ""))
+            lean = replace(call, prompt=Prompt("", "", call.prompt.board))
             env, trades = loader.env_of(lean, history).cut_down(), _trades(pair, markets)
             episodes.append(_PairEpisode("", env, DEFAULT_ARCHETYPE, window.start, trades=trades))
         return episodes
@@ -178,11 +175,13 @@ class Pairs:
             return await read_pairs(db, ids)
 
 
-def _market_of(trade: Trade | None, time: datetime) -> str | None:
+def _market_of(trade: Trade | None, env: ReplayEnv, time: datetime) -> str | None:
     """Name the market that a trade is filed under. An hour's perpetuals are one market."""
     if trade is None:
         return None
-    return storable(trade.market.upper()) if trade.side.is_prediction else perpetuals_of(time)
+    if trade.side.is_prediction:
+        return storable(trade.market.upper())
+    return perpetuals_of(env.due(trade.market) or time)
 
 
 def _trades(pair: StoredPair, markets: Set[str]) -> dict[str, tuple[str, Reply]]:
@@ -192,4 +191,4 @@ def _trades(pair: StoredPair, markets: Set[str]) -> dict[str, tuple[str, Reply]]
 
 def _replies(pair: StoredPair) -> tuple[Reply, Reply]:
     """Where the upstream was not asked, the version is held against not trading."""
-    return Reply(pair.reply), Reply(pair.upstream_reply) if pair.upstream_reply else _WAIT
+    return Reply(pair.reply), Reply(pair.upstream_reply or "")

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from babylon_rl.errors import ModelError
 from babylon_rl.game.chat import Prompt
+from babylon_rl.ingestion.formats import read_stated
 from babylon_rl.models.backend import InferenceBackend
 from babylon_rl.models.view_file import load_view
 from babylon_rl.rewards.forecasts import choose_reply, load_forecaster
@@ -14,11 +16,12 @@ from babylon_rl.settings import GameRules
 RULES_FILE = "rules.json"
 
 
-def load_trader(folder: str | Path) -> Callable[[str, str], str | None]:
+def load_trader(folder: str | Path) -> Callable[..., str | None]:
     """Load an exported version that plays by its forecasts.
 
-    The result takes a system text and a user's text, and returns the reply that the gateway would,
-    or None if the prompt does not show its markets and its balance.
+    The result takes a system text, a user's text, and any `markets`, `cash` and so on as a live
+    call gives them. It returns the reply that the gateway would, or None if it is shown no markets
+    or no balance.
     """
     path = Path(folder).expanduser().resolve()
     if not (path / RULES_FILE).exists() or not (forecaster := load_forecaster(path)):
@@ -30,8 +33,8 @@ def load_trader(folder: str | Path) -> Callable[[str, str], str | None]:
     view = load_view(path)
     load = cache(lambda: _load(path))  # Where the prices are enough, no model is loaded.
 
-    def trade(system: str, user: str) -> str | None:
-        prompt, logits = Prompt(system, user), {}
+    def trade(system: str, user: str, **stated: Any) -> str | None:
+        prompt, logits = read_stated(stated).place(Prompt(system, user), rules), {}
         if questions := forecaster.questions(prompt):
             host, name = load()
             logits = host.logits(name, view.apply(prompt), questions, forecaster.answers)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from babylon_rl.envs.replay import ReplayEnv
+from babylon_rl.game.venues import has_due_time
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.store.scores import Basis
 
@@ -37,7 +38,11 @@ def has_hindsight(envs: Sequence[ReplayEnv]) -> bool:
 
     A stray outcome would otherwise leave nearly every trade without a reward.
     """
-    shown = {market: env.history.knows(*market) for env in envs for market in env.call.markets}
+    shown = {
+        market: env.history.knows(*market) or has_due_time(market[0])
+        for env in envs
+        for market in env.call.markets
+    }
     traded = [
         env.history.knows(trade.market, trade.side.is_prediction)
         for env in envs

@@ -16,7 +16,7 @@ from babylon_rl.envs.env import listed_actions
 from babylon_rl.errors import ModelError
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Side, Trade
-from babylon_rl.game.board import Board, Holding, Quote, read_board
+from babylon_rl.game.board import Board, Holding, Quote
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.history import QUOTE_ROUNDING
 from babylon_rl.game.markets import (
@@ -30,8 +30,8 @@ from babylon_rl.game.markets import (
 )
 from babylon_rl.game.mentions import mentions
 from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
-from babylon_rl.game.replies import write_reply
 from babylon_rl.game.ticks import must_act
+from babylon_rl.game.venues import board_of, venue_of
 from babylon_rl.rewards.valuation import value
 from babylon_rl.settings import GameRules
 
@@ -91,6 +91,11 @@ class Terms(_Frozen):
             return payouts.sale_profit(trade, held, outcome, rules)
         return payouts.bet_profit(trade, outcome, rules)
 
+    def at(self, board: Board) -> "Terms":
+        """Return the terms at a board. A venue that fills at its quotes has no pools to fit."""
+        is_plain = board.rules and board.rules.payout == "share"
+        return Terms(move=self.move) if is_plain and self.payout is not Payout.SHARE else self
+
     def reserves(self, quote: Quote) -> Reserves | None:
         """Return a usual market's reserves at this quote, unless shares are bought at the quote."""
         if self.payout is Payout.SHARE or not self.liquidity:
@@ -132,7 +137,7 @@ class Forecaster(_Frozen):
         """Return what to ask the model. With none, the text adds nothing and it need not run."""
         if not (self.bets.b or self.perps.b):
             return {}
-        quotes = read_board(prompt.user).quotes
+        quotes = board_of(prompt).quotes
         every = self.questions_about(quotes, prompt)
         return {quote.market: every[quote.market] for quote in quotes if self.calibration(quote).b}
 
@@ -143,7 +148,7 @@ class Forecaster(_Frozen):
         learn what such a line means, but not how to find it in the prompt.
         """
         news = dict.fromkeys(quotes, "")
-        for quote, line in mentions(prompt.user, quotes):
+        for quote, line in mentions(prompt, quotes):
             news[quote] += f"{line.text.removesuffix('.')}. "
         return {
             it.market: self.question.format(
@@ -174,13 +179,14 @@ class Forecaster(_Frozen):
         if quote is None or not (quote.is_prediction or quote.price):
             return 0.0
         holdings = board.held(quote.market, quote.is_prediction)
+        terms, rules = self.terms.at(board), board.rules or rules
         left = next((held for held in holdings if _exit(held).side is trade.side), None)
         amount = left.size * side_price(quote.price, left.side) if left else trade.stake or 0
         margin = self.min_edge * amount if quote.is_prediction else 0
         chance, total = self.chance(quote, logits), 0.0
         for up, weight in ((True, chance), (False, 1 - chance)):
-            kept = -sum(self.terms.profit(_exit(it), it, quote, up, rules) for it in holdings)
-            profit = self.terms.profit(trade, left, quote, up, rules) - margin
+            kept = -sum(terms.profit(_exit(it), it, quote, up, rules) for it in holdings)
+            profit = terms.profit(trade, left, quote, up, rules) - margin
             before, after = (
                 value(money / bankroll, self.risk_aversion) for money in (kept, kept + profit)
             )
@@ -215,22 +221,24 @@ def choose_reply(
     prompt forbids waiting, it is the trade that loses least. It is None where there is nothing to
     choose by: the prompt does not show its markets or its balance, or a logit is not finite.
     """
-    board = board or read_board(prompt.user)
+    board = board or board_of(prompt)
+    rules = board.rules or rules
     if board.unpriced or not board.wealth or not all(map(math.isfinite, logits.values())):
         return None
-    stakes = listed_stakes(forecaster.stakes, board.balance or 0)
+    stakes = listed_stakes(forecaster.stakes, board.balance or 0, board.least_stake)
+    terms = forecaster.terms.at(board)
     worth = {
         trade: forecaster.worth(trade, board, logits, rules, board.wealth) if trade else 0.0
         for trade in listed_actions(board, rules, stakes)
-        if (_is_accepted(trade, board, forecaster.terms, rules) if trade else not must_act(prompt))
+        if (_is_accepted(trade, board, terms, rules) if trade else not must_act(prompt))
     }
     if not worth:
         return None
     best = max(worth, key=worth.__getitem__)
-    return write_reply(best, _thought(forecaster, best, board, logits))
+    return venue_of(board).write_reply(best, board, _thought(forecaster, best, board, logits))
 
 
-def listed_stakes(shares: Sequence[float], balance: float) -> list[float]:
+def listed_stakes(shares: Sequence[float], balance: float, least: float = 1) -> list[float]:
     """Return these shares of a balance, each at the nearest of 1, 2, 5, 10, 20 and so on.
 
     Round stakes are easier for a model to learn to write.
@@ -239,7 +247,7 @@ def listed_stakes(shares: Sequence[float], balance: float) -> list[float]:
     [1, 50, 100, 200, 1000]
     """
     stakes = set[float]()
-    for amount in (max(share * balance, 1) for share in shares):
+    for amount in (max(share * balance, least) for share in shares):
         ladder = (step * 10 ** math.floor(math.log10(amount)) for step in (1, 2, 5, 10))
         stakes.add(min((abs(math.log(stake / amount)), stake) for stake in ladder)[1])
     return sorted(stakes)
@@ -294,7 +302,7 @@ def _thought(forecaster: Forecaster, trade: Trade | None, board: Board, logits: 
         return f"{basis}, no trade is worth its risk."
     chance = forecaster.chance(quote, logits)
     if quote.is_prediction:
-        return f"{basis}, I put YES on {quote.market} at {chance:.0%}, against {quote.price:.0%}."
+        return f"{basis}, I put YES on {quote.name} at {chance:.0%}, against {quote.price:.0%}."
     curve = forecaster.terms.curves.get(quote.market.upper())
     fill = f" It opens near ${curve.price:.2f}." if curve else ""
-    return f"{basis}, I put a rise of {quote.market} from ${quote.price:.2f} at {chance:.0%}.{fill}"
+    return f"{basis}, I put a rise of {quote.name} from ${quote.price:.2f} at {chance:.0%}.{fill}"

@@ -187,23 +187,23 @@ def score_trajectory(
     archetype: Archetype,
     settings: Settings,
 ) -> ScoredTrajectory:
-    """Reward each decision, and drop a trajectory that has nothing to be measured by yet."""
+    """Reward each order, and drop a trajectory that has nothing to be measured by yet."""
     scored = ScoredTrajectory(key, trajectory, basis, [])
     for env in envs:
-        decision = env.logged
-        if basis is Basis.EPISODE:  # Each decision is credited with the whole episode's P&L.
-            settlement = replace(decision.settlement, profit=trajectory.pnl)
-            decision = replace(decision, bankroll=envs[0].logged.bankroll, settlement=settlement)
-        if basis is Basis.RECORDED:
-            earned = Reward({"recorded": recorded_reward(trajectory)}, {"recorded": 1})
-        elif basis is Basis.OPINION:
-            earned = Reward({}, {})
-        else:
-            earned = reward(decision, archetype, settings)
         lists_actions = env.call.is_live_format and bool(env.call.board.quotes)
-        scored.decisions.append(
-            ScoredDecision(env.call.place, decision, earned, lists_actions=lists_actions)
-        )
+        for decision in env.logged.legs if basis is Basis.HINDSIGHT else [env.logged.leg(0)]:
+            if basis is Basis.EPISODE:  # Each decision is credited with the whole episode's P&L.
+                paid = replace(decision.settlement, profit=trajectory.pnl)
+                decision = replace(decision, bankroll=envs[0].logged.bankroll, settlement=paid)
+            if basis is Basis.RECORDED:
+                earned = Reward({"recorded": recorded_reward(trajectory)}, {"recorded": 1})
+            elif basis is Basis.OPINION:
+                earned = Reward({}, {})
+            else:
+                earned = reward(decision, archetype, settings)
+            scored.decisions.append(
+                ScoredDecision(env.call.place, decision, earned, lists_actions=lists_actions)
+            )
         scored.markets |= env.markets_traded if basis is Basis.HINDSIGHT else env.call.markets
     if scored.count(TradeState.WAITING):
         scored.dropped = DropReason.WAITING

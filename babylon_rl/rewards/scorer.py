@@ -12,6 +12,7 @@ from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.envs.replay import ReplayEnv
 from babylon_rl.errors import SettingsError
+from babylon_rl.game.venues import own_venues
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.scopes import worlds_of
@@ -85,7 +86,7 @@ class Scorer:
             settings.judge.model_dump_json(include=judging),
             settings.judge.url is None or settings.judge.use_recorded,
             self.archetypes,
-            self.loader.quote_parser and self.loader.quote_parser.version,
+            [Plugin("rules.venues", path).version for path in own_venues(settings.rules)],
             self.function and self.function.version,
         )
         self.rules = f"v{REWARD_VERSION}-{inputs}"

@@ -57,8 +57,6 @@ class RewardSettings(Section):
     """The balance that is assumed for logs that record none."""
     archetypes_file: AbsolutePath | None = None
     """A TOML file that overrides the archetypes' reward weights, or adds archetypes."""
-    quote_parser: str = "babylon_rl.rewards.quotes:parse_quote"
-    """The `module:function` that reads a market's price from a prompt."""
     function: str | None = None
     """Your own reward, as `module:function`. It takes a trajectory, and returns a number or
     `None`."""

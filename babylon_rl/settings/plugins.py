@@ -1,4 +1,4 @@
-"""A user's own function, named in a setting as `module:function`."""
+"""A user's own function or class, named in a setting as `module:function`."""
 
 import inspect
 import math
@@ -20,21 +20,21 @@ class Plugin:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         try:
-            self._function = pkgutil.resolve_name(path)
+            self.target = pkgutil.resolve_name(path)
         except Exception as error:
             raise SettingsError(
-                f"Cannot import {self.name} ({error!r}). Write it as module:function, with the "
+                f"Cannot import {self.name} ({error!r}). Write it as module:name, with the "
                 "module installed or in the current folder."
             ) from error
         self.version = path
         """Text that changes when the function's module does, so that windows are scored again."""
         with suppress(OSError, TypeError):
-            self.version += inspect.getsource(inspect.getmodule(self._function) or self._function)
+            self.version += inspect.getsource(inspect.getmodule(self.target) or self.target)
 
     def __call__(self, *arguments: Any) -> float | None:
         """Call a function that returns a number. One that is not finite counts as None."""
         try:
-            value = self._function(*arguments)
+            value = self.target(*arguments)
             return float(value) if value is not None and math.isfinite(value) else None
         except Exception as error:
             raise SettingsError(
@@ -45,6 +45,6 @@ class Plugin:
     def text(self, *arguments: Any) -> str:
         """Call a function that returns text."""
         try:
-            return str(self._function(*arguments))
+            return str(self.target(*arguments))
         except Exception as error:
             raise SettingsError(f"{self.name} failed ({error!r}). It must return text.") from error

@@ -33,6 +33,9 @@ Fee = Annotated[float, Field(ge=0, lt=1)]
 class GameRules(Section):
     """These are [the game's rules](game.md#rules), by which every trade is paid."""
 
+    venues: str | None = None
+    """[Your own venues](venues.md#a-venue-of-your-own), as `module:Class` with commas between. A
+    prompt that none of them reads is the game's."""
     payout: Literal["auto", "pool", "redeem", "share"] = "auto"
     """[How a winning bet is paid](markets.md#payouts). `auto` takes the rule that reproduces the
     game's books."""

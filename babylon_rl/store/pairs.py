@@ -9,7 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from sqlalchemy import bindparam, delete, func, insert, select, union, update
@@ -22,6 +22,8 @@ _MARKETS = (pairs.c.market, pairs.c.upstream_market)
 _HAS_NO_MARKET = pairs.c.market.is_(None) & pairs.c.upstream_market.is_(None)
 _IS_SPENT = pairs.c.filed & _HAS_NO_MARKET & ~pairs.c.waited
 _COMPRESSED = ("system", "prompt")
+NO_ORDER = "No further order."
+"""Replies of several orders make a pair for each. This stands in for one that has run out."""
 
 
 class Pair(BaseModel):
@@ -36,6 +38,8 @@ class Pair(BaseModel):
     """The version's, which the agent got."""
     upstream_reply: str | None
     """None if the version answers whole decisions."""
+    stated: dict[str, Any] | None = None
+    """What the call said of its markets, beside its text."""
     created_at: datetime
 
 

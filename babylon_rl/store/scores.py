@@ -10,6 +10,7 @@ from sqlalchemy import select, update
 
 from babylon_rl.game.actions import Side
 from babylon_rl.game.decision import Decision, MissingFact, TradeState
+from babylon_rl.game.markets import fee_share
 from babylon_rl.game.orders import Refusal
 from babylon_rl.store.database import Connection, pages
 from babylon_rl.store.hour_totals import mark_hours_of
@@ -59,6 +60,9 @@ class Traded(NamedTuple):
     bankroll: float
     price: float | None
     """The quote of the side that a settled bet bought."""
+    fee: float | None = None
+    """The share of it that a venue charged, where that was not the game."""
+    event: str | None = None
 
     @classmethod
     def of(cls, decision: Decision) -> "Traded | None":
@@ -66,7 +70,11 @@ class Traded(NamedTuple):
         if (trade := decision.trade) is None:
             return None
         stake, bet = (trade.stake or 0) if trade.side.opens else 0, decision.settlement.bet
-        return cls(trade.side, stake, trade.leverage, decision.bankroll, bet.price if bet else None)
+        price, board = bet.price if bet else None, decision.prompt.board
+        fee = fee_share(trade.side, trade.leverage, board.rules) if board and board.rules else None
+        quote = board.quote(trade.market, trade.side.is_prediction) if board else None
+        event = quote.event if quote else None
+        return cls(trade.side, stake, trade.leverage, decision.bankroll, price, fee, event)
 
 
 class DecisionScore(BaseModel):

@@ -40,7 +40,7 @@ class ServedCall(BaseModel):
     forecasts: dict[str, float] | None = None
     """By market, the chances that the version chose from."""
     created_at: datetime
-    pair: Pair | None = Field(None, exclude=True)
+    pairs: list[Pair] = Field([], exclude=True)
 
 
 async def add_calls(store: Store, served: Sequence[ServedCall]) -> None:
@@ -49,7 +49,7 @@ async def add_calls(store: Store, served: Sequence[ServedCall]) -> None:
         forgotten = await read_forgotten(db)
         if kept := [call for call in served if not forgotten.has_caller(call.agent)]:
             await db.execute(insert(calls), [call.model_dump() for call in kept])
-            await add_pairs(db, [call.pair for call in kept if call.pair])
+            await add_pairs(db, [pair for call in kept for pair in call.pairs])
 
 
 async def delete_calls_before(store: Store, time: datetime) -> None:

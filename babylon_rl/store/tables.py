@@ -568,6 +568,7 @@ pairs = Table(
     _required("prompt", LargeBinary),
     _required("reply", Text),
     Column("upstream_reply", Text),
+    Column("stated", JSON),
     Column("filed", Boolean, nullable=False, server_default=false()),
     Column("waited", Boolean, nullable=False, server_default=false()),
     Column("market", Text),

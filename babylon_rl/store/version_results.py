@@ -50,6 +50,8 @@ class TrialSummary(TypedDict, total=False):
     """The id under which the whole `EvalResult` is stored."""
     evidence: str
     evidence_reason: str
+    venues: list[str]
+    """The names of those that its prompts came from. The game's is empty."""
     unit: str
     incumbent_version: str | None
     summary: dict[str, dict[str, Any]]

@@ -12,14 +12,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
-from babylon_rl.envs.env import action_refusal, listed_actions
+from babylon_rl.envs.env import listed_actions
 from babylon_rl.game.actions import TRADE, WAIT, Side, Trade, find_action
 from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision
 from babylon_rl.game.orders import Refusal
 from babylon_rl.game.payouts import PerpOutcome, SideOutcome
-from babylon_rl.game.replies import compact_action, write_compact, write_reply
+from babylon_rl.game.replies import compact_action, write_compact
+from babylon_rl.game.ticks import action_refusal
 from babylon_rl.rewards.archetypes import Archetype
 from babylon_rl.rewards.forecasts import listed_stakes
 from babylon_rl.rewards.parts import behaviour_score
@@ -31,7 +32,6 @@ _LEAST_SHARE = 0.01
 """A rarer social action is listed only at the prompts where it was taken."""
 _POOLED_DECISIONS = 20
 """An archetype's mix counts this many decisions of the whole batch's, in case it has few."""
-_LEAST_STAKE = 1
 _LARGEST_BONUS = 10
 """In units of the largest stake, so that one wild reward cannot outweigh all the others."""
 
@@ -125,9 +125,10 @@ class ActionLister:
         """List waiting, every trade and the social actions at one prompt, and its results."""
         env, mix = logged.env, self._mixes[logged.archetype]
         board, bankroll = env.call.board, env.logged.bankroll
-        stakes = listed_stakes(self.training.stake_shares, board.balance or bankroll)
+        shares = self.training.stake_shares
+        stakes = listed_stakes(shares, board.balance or bankroll, board.least_stake)
         trades = filter(None, listed_actions(board, env.call.rules, stakes))
-        asked = ((trade, logged.pay(Reply(write_reply(trade)))) for trade in trades)
+        asked = ((trade, logged.pay(env.call.asking_for(trade))) for trade in trades)
         paid = {trade: decision for trade, decision in asked if not decision.refusal}
         trading = max(mix.get(TRADE.name, 0) + mix.get(WAIT.name, 0), _LEAST_TRADING)
         actions = [
@@ -147,7 +148,7 @@ class ActionLister:
 
     def _waiting(self, logged: RecordedPrompt, prior: float) -> list[ListedAction]:
         """List waiting, which the game never logs, unless the prompt forbids it."""
-        reply = write_compact(WAIT.name, {})
+        reply = logged.env.call.asking_for(None).text
         decision = logged.pay(Reply(reply))
         if decision.refusal is Refusal.MUST_ACT:
             return []
@@ -163,8 +164,9 @@ class ActionLister:
         shown_whole = self._rng.choice(like_logged or list(paid))
         actions = []
         for trade, decision in paid.items():
-            thought = self._thought(logged) if trade in like_logged else ""
-            reply = write_compact(*compact_action(trade), thought=thought)
+            reply = decision.reply.text
+            if trade in like_logged and (thought := self._thought(logged)):
+                reply = write_compact(*compact_action(trade), thought=thought)
             bonus, imitation = self._bonus(logged, decision), float(trade == shown_whole)
             actions.append(ListedAction(reply, prior / len(paid), trade, bonus, imitation))
         return actions
@@ -203,7 +205,7 @@ class ActionLister:
     def _unit(self, logged: RecordedPrompt) -> float:
         """Return the P&L score of the largest listed stake."""
         # Of a few dollars, the least stake is a larger share than any that is set.
-        least_share = min(_LEAST_STAKE / logged.env.logged.bankroll, 1)
+        least_share = min(logged.env.call.board.least_stake / logged.env.logged.bankroll, 1)
         largest_stake = max(*self.training.stake_shares, least_share)
         return self.rewards.pnl_scale * largest_stake
 

@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from babylon_rl.envs.env import action_refusal
 from babylon_rl.game.actions import GAME_ACTIONS, Side, Trade
 from babylon_rl.game.board import Unpriced, read_board
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.replies import write_reply
 from babylon_rl.game.sections import split_sections
-from babylon_rl.game.ticks import has_acted
+from babylon_rl.game.ticks import action_refusal, has_acted
 from babylon_rl.game.view_inference import infer_view
 from babylon_rl.game.views import PromptView, prompt_characters
 from tests.game.pasted import DEMAND, FEEDBACK, PLACES, QUOTED, board_of, pasted_prompt

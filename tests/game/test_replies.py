@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from babylon_rl.envs.env import listed_actions, read_decision
+from babylon_rl.envs.env import listed_actions
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.actions import GAME_ACTIONS, Side, Trade
 from babylon_rl.game.board import Board, Holding, Quote
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.orders import carry_out
 from babylon_rl.game.replies import Order, is_decision, read_reply, write_reply
+from babylon_rl.game.venues import read_decision
 from babylon_rl.settings import GameRules, load_settings
 from tests.game.pasted import DEMAND, FEEDBACK, board_of, pasted_prompt
 

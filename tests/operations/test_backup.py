@@ -45,7 +45,7 @@ async def contents(store):
 async def fill(store, settings, logs, versions):
     await ingest(store, settings, [put(logs / "a.jsonl", lines(row(1), row(2, finalPnL=1)))])
     await score(store, settings)
-    archiver = Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+    archiver = Archiver(store, archive_storage(settings), settings)
     await archiver.archive_window(WINDOW)
     version = None
     for _ in range(versions):

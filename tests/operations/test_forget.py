@@ -126,7 +126,7 @@ async def add_pair(store, agent):
 
 async def archive(store, settings):
     storage = archive_storage(settings)
-    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    await Archiver(store, storage, settings).archive_window(WINDOW)
 
 
 async def places_with_traces(store, bucket=None):

@@ -124,7 +124,7 @@ def test_replies_that_the_game_cannot_read_fail(doctor, logs, purpose):
 
 def test_a_layout_that_cannot_be_read_is_named_with_its_remedy(doctor, logs):
     records.put(logs / "a.json", records.row())
-    assert "rewards.quote_parser" in doctor(logs, code=1)["logs readable"]["detail"]
+    assert "rules.venues" in doctor(logs, code=1)["logs readable"]["detail"]
 
 
 @pytest.mark.parametrize(("minutes", "status"), [(1, "failed"), (30, "ok")])

@@ -58,7 +58,7 @@ def prompt(name, market):
 def call(version, fate="answered", pair=None):
     names = {"agent": "Ann", "archetype": "default", "version": version or "upstream"}
     made = {"digest": "d", "tokens": None, "created_at": datetime.now(UTC)}
-    return ServedCall(**names, **made, asked=version, fate=fate, pair=pair)
+    return ServedCall(**names, **made, asked=version, fate=fate, pairs=[pair] if pair else [])
 
 
 async def trades(store, version, markets, ours="buy_yes", theirs="buy_no", hours_ago=2):

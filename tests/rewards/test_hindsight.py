@@ -4,7 +4,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from babylon_rl.rewards.lookup import reward_totals
-from babylon_rl.rewards.quotes import parse_quote
 from tests import game_database
 from tests.records import START, WINDOW, call, put, row, steps
 
@@ -81,17 +80,6 @@ async def test_a_trade_is_settled_by_side_stake_and_quote(pipeline, action, resu
     assert (await pipeline.sheet(1))["decisions"][0]["profit"] == pytest.approx(profit)
 
 
-def test_quotes_are_read_in_the_games_layouts():
-    asked = [
-        ("31", "buy_no"),
-        ("310", "buy_yes"),
-        ("ACME", "open_long"),
-        ("3", "buy_yes"),
-        (".*", "open_long"),
-    ]
-    assert [parse_quote(PROMPT, *one) for one in asked] == [0.75, 0.4, 1000, None, None]
-
-
 async def test_outcomes_overturn_the_episodes_pnl_and_credit_each_decision(pipeline):
     by_episode = await pipeline(trader(1, YES, NO, finalPnL=-5), trader(2, NO, NO, finalPnL=5))
     assert by_episode == {1: [-1, -1], 2: [1, 1]}
@@ -153,9 +141,14 @@ async def test_each_folder_has_its_own_outcomes_and_no_group_mixes_bases(pipelin
     assert [(await pipeline.sheet(n))["basis"] for n in (1, 3)] == ["hindsight", "episode"]
 
 
-async def test_a_user_can_replace_the_quote_parser(pipeline, tmp_path):
-    put(tmp_path / "my_quotes.py", "def read(prompt, market, side):\n    return 0.1")
-    await pipeline(trader(1, YES), resolved(), settings={"rewards.quote_parser": "my_quotes:read"})
+async def test_a_user_can_read_the_games_prompts_in_another_layout(pipeline, tmp_path):
+    code = """from babylon_rl import Board, Game, Quote
+class Mine(Game):
+    def read_board(self, prompt):
+        return Board((Quote("31", "", 0.1, True),))
+"""
+    put(tmp_path / "my_layout.py", code)
+    await pipeline(trader(1, YES), resolved(), settings={"rules.venues": "my_layout:Mine"})
     assert (await pipeline.sheet(1))["decisions"][0]["profit"] == pytest.approx(89.9)
 
 

@@ -34,7 +34,7 @@ def live_records():
 
 @pytest.fixture
 def archiver(store, settings):
-    return Archiver(store, archive_storage(settings), settings.windows, settings.rewards)
+    return Archiver(store, archive_storage(settings), settings)
 
 
 async def test_live_records_are_compacted_to_a_twentieth_and_come_back_exactly(

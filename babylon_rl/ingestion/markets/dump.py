@@ -4,11 +4,13 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from babylon_rl.game.board import read_board
 from babylon_rl.game.history import Resolution
+from babylon_rl.game.venues import board_of
 from babylon_rl.ingestion.markets.lookup import TradingRows, WindowRows
+from babylon_rl.ingestion.neutral import prompt_of, stated_in
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.ingestion.values import storable
+from babylon_rl.settings import GameRules
 from babylon_rl.store.market_rows import MarketRow, StoredMarket
 from babylon_rl.store.originals import decompress
 
@@ -51,11 +53,11 @@ _COLUMNS = {
 _RESOLUTIONS = {Resolution.YES: True, Resolution.NO: False}
 
 
-def markets_named(trajectory: Trajectory) -> Iterator[tuple[str, bool]]:
+def markets_named(trajectory: Trajectory, rules: GameRules) -> Iterator[tuple[str, bool]]:
     """List every market that a trajectory's prompts show or its actions may name."""
     for step in trajectory.steps:
         for call in step.llm_calls:
-            for quote in read_board(call.user_prompt).quotes:
+            for quote in board_of(prompt_of(call, rules, stated_in(call))).quotes:
                 yield quote.market.upper(), quote.is_prediction
     for action in trajectory.actions:
         result = action.result if isinstance(action.result, dict) else {}

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from babylon_rl.ingestion.markets.changes import PRICE_REACH
 from babylon_rl.ingestion.markets.results import authority
-from babylon_rl.ingestion.scopes import MarketScopes
+from babylon_rl.ingestion.scopes import NEUTRAL_SCOPE, MarketScopes
 from babylon_rl.ingestion.values import EPOCH
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.store.cursors import read_cursor
@@ -105,7 +105,11 @@ async def window_rows(
 
 async def market_rows(db: Connection, world: MarketScopes, ids: Set[str]) -> list[StoredMarket]:
     """Fetch the row that applies to each of these prediction markets."""
-    return _applying(await find_market_rows(db, StoredMarket, world.scopes, ids), world)
+    rows = await find_market_rows(db, StoredMarket, world.scopes, ids)
+    ends = {row.market: row.ends_at for row in rows if row.ends_at and row.scope == NEUTRAL_SCOPE}
+    for row in rows:  # A result that comes later need not say again when its market was to end.
+        row.ends_at = row.ends_at or ends.get(row.market)
+    return _applying(rows, world)
 
 
 async def unread_tables(db: Connection, world: MarketScopes) -> dict[str, str]:

@@ -31,7 +31,7 @@ async def write_market_rows(
 ) -> Counter[str]:
     """Store rows, each given with its source, and count the new or changed ones by table."""
     for source, row in sourced_rows:
-        row.scope = folder_of(source)
+        row.scope = row.scope or folder_of(source)
         if isinstance(row, ResultRow):
             row.source = source
     rows = [row for _, row in sourced_rows]

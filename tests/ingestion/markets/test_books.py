@@ -196,7 +196,7 @@ async def test_books_that_arrive_later_score_a_perpetual_again(settle, logs):
 async def test_an_archive_keeps_the_books(settle, store, settings, logs, tmp_path):
     profits = await settle(game(logs, Position=BY_REDEEMING, **perpetual_tables()))
     storage = archive_storage(settings)
-    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    await Archiver(store, storage, settings).archive_window(WINDOW)
     fetch_archive(storage, WINDOW, tmp_path / "fetched")
     elsewhere = settings.model_copy(update={"home": tmp_path / "elsewhere"})
     async with open_store(elsewhere) as other:

@@ -150,7 +150,7 @@ async def test_an_archive_settles_the_same_in_another_home(
     assert await settle(dump(logs, **TABLES)) == SETTLED
     settings = configure()
     storage = archive_storage(settings)
-    await Archiver(store, storage, settings.windows, settings.rewards).archive_window(WINDOW)
+    await Archiver(store, storage, settings).archive_window(WINDOW)
     fetch_archive(storage, WINDOW, fetched := tmp_path / "fetched")
     elsewhere = configure(NO_FEES | {"home": tmp_path / "elsewhere"})
     async with open_store(elsewhere) as other_store:

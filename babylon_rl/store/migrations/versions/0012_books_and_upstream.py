@@ -27,6 +27,7 @@ def upgrade() -> None:
         sa.Column("prompt", sa.LargeBinary, nullable=False),
         sa.Column("reply", sa.Text, nullable=False),
         sa.Column("upstream_reply", sa.Text),
+        sa.Column("stated", sa.JSON),
         sa.Column("filed", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("waited", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("market", sa.Text),

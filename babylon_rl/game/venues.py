@@ -1,0 +1,341 @@
+"""Venues: how a prompt shows its markets, how a reply words its orders, and what the rules are.
+
+`at_venue` is called once, where a prompt enters from a log or a live call. Unless the prompt is in
+the game's own layout, it then carries its board, which names its venue. There a market goes by
+`venue:id`, so that two venues' ids never meet. A price that is valued at a set time goes by
+`venue:id@time`, since it has one result for each such time.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cache
+from typing import Any, ClassVar
+
+from babylon_rl.errors import SettingsError
+from babylon_rl.game import replies
+from babylon_rl.game.actions import TRADE, WAIT, Side, Trade, positive
+from babylon_rl.game.board import Board, Holding, Quote, read_board
+from babylon_rl.game.chat import Prompt, Reply
+from babylon_rl.game.decision import Decision
+from babylon_rl.game.markets import side_price
+from babylon_rl.game.orders import Refusal, carry_out, within_limits
+from babylon_rl.game.replies import Intent, Order
+from babylon_rl.game.ticks import action_refusal, count_targets
+from babylon_rl.settings import GameRules, comma_separated
+from babylon_rl.settings.plugins import Plugin
+
+NEUTRAL = "neutral"
+"""The name of a venue that is given none."""
+PLAIN_RULES = GameRules(
+    payout="share",
+    perp_fill="quote",
+    prediction_fee=0,
+    perp_fee=0,
+    max_leverage=1000,
+    min_stake=0,
+    min_perp_size=0,
+    max_perp_size=1e15,
+)
+"""Every order is filled at its quote, with no fee and no limit but the balance."""
+OPENING_SIDES = {
+    "yes": Side.BUY_YES,
+    "no": Side.BUY_NO,
+    "long": Side.OPEN_LONG,
+    "short": Side.OPEN_SHORT,
+}
+CLOSE = "close"
+_WORDS = {side: word for word, side in OPENING_SIDES.items()}
+_EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
+
+
+class Venue:
+    """A place to trade. As it stands, it is that of a neutral record, and its replies are JSON.
+
+    A venue of your own overrides `name`, `rules`, `read_board`, `read_orders` and `write_orders`.
+    """
+
+    name: ClassVar[str] = NEUTRAL
+    """What records and results call it. With an empty name it has the game's markets and rules."""
+    rules: ClassVar[Mapping[str, Any]] = {}
+    """Its fees and limits, under the names of the settings `rules.*`."""
+
+    def read_board(self, prompt: str) -> Board | None:
+        """Return what a prompt shows, or None if it is not one of this venue's."""
+        return None
+
+    def read_orders(self, reply: str) -> Sequence[Order] | None:
+        """Return a reply's orders. None is a reply that cannot be read, and no order is a wait."""
+        orders = (replies.first_object(reply) or {})["orders"]
+        return [
+            Order(str(it["market"]), it["side"], "", it.get("stake"), it.get("leverage") or 1)
+            for it in orders
+        ]
+
+    def write_orders(self, orders: Sequence[Order], thought: str) -> str:
+        """Return the reply that makes these orders. The thought, if any, may be left out."""
+        listed = [
+            {"market": order.market, "side": order.side}
+            | ({"stake": order.amount} if order.amount else {})
+            | ({"leverage": order.leverage} if order.leverage != 1 else {})
+            for order in orders
+        ]
+        reply = {"orders": listed} | ({"thought": thought} if thought else {})
+        return json.dumps(reply, separators=(",", ":"), ensure_ascii=False)
+
+    def read_reply(self, text: str, rules: GameRules) -> Intent | None:
+        """Return what a reply asks for. A model may write anything, so no failure is an error."""
+        try:
+            orders = self.read_orders(text)
+            return None if orders is None else intent_of(orders)
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            return None
+
+    def write_reply(self, trade: Trade | None, board: Board, thought: str | None = None) -> str:
+        """Return the reply that asks for one trade, or that waits."""
+        if trade is None:
+            return self.write_orders([], thought or "")
+        quote = board.quote(trade.market, trade.side.is_prediction)
+        market, side = quote.name if quote else trade.market, _WORDS.get(trade.side, CLOSE)
+        order = Order(market, side, amount=trade.stake, leverage=trade.leverage)
+        return self.write_orders([order], thought or "")
+
+    def decide(self, blank: Decision, board: Board, rules: GameRules) -> Decision:
+        """Fill in what comes of a decision's intent. Its orders are all carried out, or none is."""
+        trades = self.carry_out(blank.intent.orders if blank.intent else (), board, rules)
+        if isinstance(trades, Refusal):
+            return replace(blank, refusal=trades)
+        return blank.with_trades(trades)
+
+    def carry_out(
+        self, orders: Sequence[Order], board: Board, rules: GameRules
+    ) -> list[Trade] | Refusal:
+        """Return the trades that some orders make, one after another."""
+        trades = []
+        for order in orders:
+            trade = _as_named(order, board, rules)
+            trade = within_limits(trade, board, rules) if isinstance(trade, Trade) else trade
+            if isinstance(trade, Refusal):
+                return trade
+            trades.append(trade)
+            board = board_after(board, trade)
+        return trades
+
+
+class Game(Venue):
+    """Babylon. If you have changed only the layout of its prompts, override only `read_board`."""
+
+    name = ""
+
+    def read_board(self, prompt: str) -> Board | None:
+        """Read a prompt in any of the game's layouts."""
+        return read_board(prompt)
+
+    def read_reply(self, text: str, rules: GameRules) -> Intent | None:
+        """Read a reply as the game does, which may be a post and is never more than one order."""
+        return replies.read_reply(text, rules)
+
+    def write_reply(self, trade: Trade | None, board: Board, thought: str | None = None) -> str:
+        """Write a reply that the game would read."""
+        return replies.write_reply(trade, thought)
+
+    def decide(self, blank: Decision, board: Board, rules: GameRules) -> Decision:
+        """Hold an action to what the prompt allows at this point in the tick."""
+        intent = blank.intent
+        assert intent
+        if refusal := action_refusal(intent.action, blank.prompt):
+            return replace(blank, refusal=refusal)
+        if intent.order:
+            return super().decide(blank, board, rules)
+        game_finds_ids = count_targets(intent.action, blank.prompt)
+        lacks = any(not (game_finds_ids and name.endswith("Id")) for name in intent.missing)
+        return replace(blank, refusal=Refusal.MISSING_PARAMETER) if lacks else blank
+
+    def carry_out(
+        self, orders: Sequence[Order], board: Board, rules: GameRules
+    ) -> list[Trade] | Refusal:
+        """Return the trade that the game would take an order's words for."""
+        made = carry_out(orders[0], board, rules)
+        return made if isinstance(made, Refusal) else [made]
+
+
+_BUILT_IN = {None: Game(), NEUTRAL: Venue()}
+
+
+def venue_of(board: Board | None) -> Venue:
+    """Return the venue of a board, or of a prompt's. A prompt that carries none is the game's."""
+    path = board.venue if board else None
+    return _BUILT_IN.get(path) or _load(path)
+
+
+def board_of(prompt: Prompt) -> Board:
+    """Return what a prompt shows."""
+    return prompt.board or read_board(prompt.user)
+
+
+def read_decision(
+    prompt: Prompt, reply: Reply, board: Board, rules: GameRules, default_bankroll: float
+) -> Decision:
+    """Return what a board's venue makes of a reply. Its trades are not yet settled."""
+    venue, rules = venue_of(board), board.rules or rules
+    intent = venue.read_reply(reply.text, rules)
+    refusal = None if intent else Refusal.UNREADABLE
+    blank = Decision(prompt, reply, board.wealth or default_bankroll, intent, refusal)
+    return venue.decide(blank, board, rules) if intent else blank
+
+
+def intent_of(orders: Sequence[Order]) -> Intent:
+    """Return the intent to make these orders, with their words and numbers tidied."""
+    tidy = [
+        Order(
+            str(it.market).strip(),
+            it.side.strip().lower(),
+            amount=None if it.amount is None else positive(it.amount) or -1.0,
+            leverage=positive(it.leverage) or 1.0,
+        )
+        for it in orders
+    ]
+    return Intent(TRADE, tidy[0], more=tuple(tidy[1:])) if tidy else Intent(WAIT)
+
+
+def own_venues(rules: GameRules) -> dict[str, Venue]:
+    """Return the user's venues, by the names under which `rules.venues` lists them."""
+    return {path: _load(path) for path in comma_separated(rules.venues)}
+
+
+def at_venue(
+    prompt: Prompt,
+    rules: GameRules,
+    name: str | None = None,
+    board: Board | None = None,
+    stated_rules: Mapping[str, Any] | None = None,
+) -> Prompt:
+    """Return a prompt with its board, if it was given one or one of the user's venues reads it."""
+    name = name or (NEUTRAL if board else None)
+    for path, venue in own_venues(rules).items():
+        if name in (None, venue.name) and (shown := board or _read_board(path, prompt.user)):
+            changes = {**venue.rules, **(stated_rules or {})}
+            return replace(prompt, board=_placed(shown, path, venue.name, changes, rules))
+    if board and name:
+        return replace(prompt, board=_placed(board, NEUTRAL, name, stated_rules or {}, rules))
+    return prompt
+
+
+def market_name(venue: str, market: str, due: datetime | None = None) -> str:
+    """Return the name that one of a venue's markets goes by.
+
+    >>> market_name("desk", "BTC", datetime(2025, 11, 3))
+    'desk:BTC@2025-11-03T00:00:00'
+    """
+    return f"{venue}:{market}@{due:%Y-%m-%dT%H:%M:%S}" if due else f"{venue}:{market}"
+
+
+def venue_name(prompt: Prompt) -> str:
+    """Return the name of a prompt's venue. The game's is empty."""
+    quote = prompt.board.quotes[0] if prompt.board else None
+    return quote.market.partition(":")[0].lower() if quote and quote.label else Game.name
+
+
+def has_due_time(market: str) -> bool:
+    """Tell by its name whether a price is valued at a set time, and not an hour on."""
+    return "@" in market
+
+
+def changed_rules(rules: GameRules, changes: Mapping[str, Any]) -> GameRules:
+    """Return rules with some changed. Raises pydantic's error, which names the one at fault."""
+    return GameRules(**{**dict(rules), **changes}) if changes else rules
+
+
+def board_after(board: Board, trade: Trade) -> Board:
+    """Return the balance and the holdings that a trade leaves for a reply's next order."""
+    side, is_bet = trade.side, trade.side.is_prediction
+    quote = board.quote(trade.market, is_bet)
+    price = max(side_price(quote.price, side), 1e-9) if quote and is_bet else 1.0
+    own = [
+        held
+        for held in board.held(trade.market, is_bet)
+        if side in (held.side, _EXITS.get(held.side, Side.CLOSE_POSITION))
+    ]
+    size = sum(held.size for held in own)
+    spent = (trade.stake or 0) if side.opens else -min(trade.stake or math.inf, size * price)
+    size += spent * trade.leverage / price
+    left = replace(own[0], size=size) if own else Holding(trade.market, side, size)
+    others = (held for held in board.holdings or () if held not in own)
+    return replace(
+        board,
+        holdings=(*others, left) if size > 1e-9 else tuple(others),
+        balance=None if board.balance is None else board.balance - spent,
+    )
+
+
+def _as_named(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
+    """Return the trade that an order names. Unlike the game, nothing here guesses at one."""
+    quotes = [quote for quote in board.quotes if quote.name.upper() == order.market.upper()]
+    if not quotes:
+        return Refusal.UNKNOWN_MARKET
+    if (order.amount or 0) < 0:
+        return Refusal.BAD_STAKE
+    if order.side == CLOSE:
+        held = [it for quote in quotes for it in board.held(quote.market, quote.is_prediction)]
+        if not held:
+            return Refusal.NOT_HELD
+        return Trade(held[0].market, _EXITS.get(held[0].side, Side.CLOSE_POSITION), order.amount)
+    side = OPENING_SIDES.get(order.side)
+    quote = next((it for it in quotes if side and it.is_prediction == side.is_prediction), None)
+    if not (side and quote):
+        return Refusal.UNKNOWN_SIDE
+    leverage = 1.0 if side.is_prediction else min(max(order.leverage, 1.0), rules.max_leverage)
+    return Trade(quote.market, side, order.amount, leverage)
+
+
+def _placed(
+    board: Board, path: str, name: str, changes: Mapping[str, Any], games_rules: GameRules
+) -> Board:
+    """Put a venue's name and rules on a board. A holding with no quote there is left out."""
+    if not name:
+        rules = changed_rules(games_rules, changes) if changes else None
+        return replace(board, venue=path, rules=rules)
+
+    def renamed(quote: Quote) -> Quote:
+        market = market_name(name, quote.market, quote.due)
+        event = quote.event and market_name(name, quote.event)
+        return replace(quote, market=market, label=quote.market, event=event)
+
+    holdings = board.holdings and tuple(
+        replace(held, market=renamed(quote).market)
+        for held in board.holdings
+        if (quote := board.quote(held.market, held.side.is_prediction))
+    )
+    quotes, rules = tuple(map(renamed, board.quotes)), changed_rules(PLAIN_RULES, changes)
+    return replace(board, quotes=quotes, holdings=holdings, venue=path, rules=rules)
+
+
+def _read_board(path: str, prompt: str) -> Board | None:
+    try:
+        board = _load(path).read_board(prompt)
+        for quote in board.quotes if board else ():
+            if not 0 <= quote.price <= (1 if quote.is_prediction else 1e30):
+                raise ValueError(f"the price of {quote.market} is {quote.price:g}")
+    except Exception as error:
+        raise SettingsError(
+            f"rules.venues, {path}, failed to read a prompt ({error!r}). Its read_board must "
+            "return None, or a Board in which each chance is from 0 to 1."
+        ) from error
+    return board if board and board.quotes and not board.unpriced else None
+
+
+@cache
+def _load(path: str) -> Venue:
+    plugin = Plugin("rules.venues", path)
+    try:
+        if not isinstance(venue := plugin.target(), Venue):
+            raise TypeError("it is not a subclass of Venue")
+        changed_rules(PLAIN_RULES, venue.rules)
+    except Exception as error:
+        raise SettingsError(
+            f"Cannot use {plugin.name} as a venue ({error}). It must be a subclass of "
+            "babylon_rl.Venue, whose `rules` have the names of the settings rules.*."
+        ) from error
+    return venue

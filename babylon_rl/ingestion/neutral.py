@@ -1,0 +1,276 @@
+"""Neutral records: decisions from any venue, each with its markets, its quotes and its orders.
+
+A record becomes a trajectory of one call, which keeps what the record `Stated` beside its text.
+Its results become market rows, as do those that come later on lines of their own. They are stored
+under one scope, since a venue's ids mean the same in every folder.
+"""
+
+import json
+import re
+from dataclasses import replace
+from hashlib import sha256
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from babylon_rl.game.actions import TRADE, WAIT, Side
+from babylon_rl.game.board import Board, Holding, Quote
+from babylon_rl.game.chat import Prompt
+from babylon_rl.game.history import Resolution
+from babylon_rl.game.markets import side_price
+from babylon_rl.game.replies import Order
+from babylon_rl.game.venues import NEUTRAL, PLAIN_RULES, Venue, at_venue, changed_rules, market_name
+from babylon_rl.ingestion.chat_rows import STATED, from_chat_row, is_chat_row
+from babylon_rl.ingestion.fields import (
+    AS_LIST,
+    Id,
+    Name,
+    Number,
+    Record,
+    Text,
+    Time,
+    folded,
+    unpacked,
+)
+from babylon_rl.ingestion.markets.rows import GivenTime, Key, NotNegative
+from babylon_rl.ingestion.schema import LLMCall
+from babylon_rl.ingestion.scopes import NEUTRAL_SCOPE
+from babylon_rl.settings import GameRules
+from babylon_rl.store.market_rows import MarketRow, StoredMarket, StoredOutcome
+from babylon_rl.store.originals import Compressor
+
+RESULTS = "results"
+"""What stands for the table of a result that comes on a line of its own."""
+_RESOLUTIONS = {1.0: Resolution.YES, 0.0: Resolution.NO}
+
+
+def _checked_venue(name: str | None) -> str | None:
+    if name and not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError("it must be a name of letters, digits and dashes, such as kalshi")
+    return name or None
+
+
+def _checked_rules(changes: dict[str, Any] | None) -> dict[str, Any] | None:
+    try:
+        changed_rules(PLAIN_RULES, changes or {})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(
+            f"{first['loc'][0]}: {first['msg']}. Use the names and values of the settings rules.*"
+        ) from None
+    return changes
+
+
+_WORD = BeforeValidator(lambda word: (word.strip().lower() or None) if type(word) is str else word)
+_UNPACKED = BeforeValidator(unpacked)
+VenueName = Annotated[Name, AfterValidator(_checked_venue)]
+
+
+class _Part(Record):
+    model_config = ConfigDict(extra="ignore")
+
+
+class Result(_Part):
+    """What a unit of a market was worth, and when."""
+
+    venue: VenueName = None
+    id: Key
+    kind: Annotated[Literal["binary", "price"], _WORD] = "binary"
+    result: Number = None
+    result_at: Time = None
+    ends_at: Time = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.kind == "price" and not self.result_at:
+            raise ValueError("a price needs its result_at, the time at which trades are valued")
+        if self.result is None:
+            return self
+        if self.kind == "binary" and not 0 <= self.result <= 1:
+            raise ValueError("a binary market's result is 1 or 0. For a price, set its kind")
+        if self.kind == "price" and self.result <= 0:
+            raise ValueError("a price's result must be above zero")
+        return self
+
+    def store_rows(self, venue: str | None = None) -> list[MarketRow]:
+        """Return what the store keeps of it. A result that is neither YES nor NO is none."""
+        is_price = self.kind == "price"
+        due = self.result_at if is_price else None
+        market = market_name(venue or self.venue or NEUTRAL, self.id, due).upper()
+        said = [market, self.result, self.result_at, self.ends_at]
+        digest = sha256(ascii(said).encode()).hexdigest()[:32]
+        row: dict[str, Any] = {"scope": NEUTRAL_SCOPE, "market": market, "digest": digest}
+        if not is_price:
+            resolution = _RESOLUTIONS.get(-1 if self.result is None else self.result)
+            row |= {"ends_at": self.ends_at, "updated_at": resolution and self.result_at}
+            row |= {"yes_reserve": None, "no_reserve": None}
+            return [StoredMarket(**row, resolution=resolution or Resolution.OPEN)]
+        if not (due and self.result):
+            return []
+        hour = due.replace(minute=0, second=0, microsecond=0)
+        dumped = {"windowId": f"{hour:%Y-%m-%dT%H}:00", "stockTicker": market}
+        payload = Compressor().compress(json.dumps(dumped | {"endPrice": self.result}).encode())
+        row |= {"hour": hour, "is_prediction": False, "price": self.result, "payload": payload}
+        return [StoredOutcome(**row)]
+
+
+class _Market(Result):
+    quote: NotNegative
+    question: Text = ""
+    event: Name = None
+
+    @model_validator(mode="after")
+    def _has_a_quote(self) -> Self:
+        if self.kind == "binary" and self.quote > 1:
+            raise ValueError("a binary market's quote is from 0 to 1. For a price, set its kind")
+        return self
+
+    def as_quote(self) -> Quote:
+        is_bet = self.kind == "binary"
+        due = None if is_bet else self.result_at
+        return Quote(self.id, self.question or self.id, self.quote, is_bet, self.event, due)
+
+
+class _Holding(_Part):
+    market: Key
+    units: Number
+    side: Annotated[Literal["yes", "no", "long", "short"] | None, _WORD] = None
+
+    def at(self, quote: Quote) -> Holding:
+        """Return it as it is worth at a quote. With no side, negative units are NO or short."""
+        units = self.units or 0
+        is_up = self.side in ("yes", "long") if self.side else units > 0
+        if quote.is_prediction:
+            side = Side.BUY_YES if is_up else Side.BUY_NO
+            return Holding(quote.market, side, abs(units), side_price(quote.price, side))
+        side = Side.OPEN_LONG if is_up else Side.OPEN_SHORT
+        return Holding(quote.market, side, abs(units) * quote.price)
+
+
+class _Order(_Part):
+    market: Key
+    side: Annotated[Literal["yes", "no", "long", "short", "close"], _WORD]
+    stake: Number = None
+    leverage: Number = None
+
+
+class Stated(_Part):
+    """What a record or a live call says of a decision, beside its text."""
+
+    venue: VenueName = None
+    rules: Annotated[dict[str, Any] | None, _UNPACKED, AfterValidator(_checked_rules)] = None
+    cash: Number = None
+    markets: Annotated[list[_Market], AS_LIST] = []  # noqa: RUF012
+    holdings: Annotated[list[_Holding], AS_LIST] = []  # noqa: RUF012
+    orders: Annotated[list[_Order] | None, _UNPACKED] = None
+
+    @model_validator(mode="after")
+    def _orders_can_be_filled(self) -> Self:
+        kinds = {(market.id.upper(), market.kind == "binary") for market in self.markets}
+        if len(kinds) < len(self.markets):
+            raise ValueError("markets: one is listed twice. List each once")
+        for order in self.orders or ():
+            name, is_bet = order.market.upper(), order.side in ("yes", "no")
+            fitting = {(name, is_bet), (name, is_bet or order.side == "close")}
+            if kinds and kinds.isdisjoint(fitting):
+                raise ValueError(
+                    f"orders: no market {order.market} of a kind that has the side {order.side} "
+                    "is in markets. List it there, with its quote"
+                )
+            if (order.stake or 0) <= 0 and (order.stake is not None or order.side != "close"):
+                raise ValueError(f"orders: the stake on {order.market} must be above zero")
+        return self
+
+    @property
+    def listed_orders(self) -> list[Order] | None:
+        """The orders that were made, or None if only the reply says."""
+        if self.orders is None:
+            return None
+        return [Order(it.market, it.side, "", it.stake, it.leverage or 1) for it in self.orders]
+
+    def place(self, prompt: Prompt, rules: GameRules) -> Prompt:
+        """Return a prompt at its venue. With no markets stated, a venue must read them from it."""
+        quotes = {market.id.upper(): market.as_quote() for market in self.markets}
+        held = (it for it in self.holdings if it.units and it.market.upper() in quotes)
+        holdings = tuple(it.at(quotes[it.market.upper()]) for it in held)
+        board = Board(tuple(quotes.values()), holdings) if quotes else None
+        prompt = at_venue(prompt, rules, self.venue, board, self.rules)
+        if prompt.board and self.cash is not None:
+            return replace(prompt, board=replace(prompt.board, balance=self.cash))
+        return prompt
+
+    def dump(self) -> dict[str, Any]:
+        """Return it as JSON's values, less the results, which no decision knew."""
+        hidden = {"markets": {"__all__": {"result"}}}
+        return self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
+
+
+class NeutralRecord(Stated):
+    """One decision of one agent."""
+
+    agent: Id
+    time: GivenTime
+    messages: Annotated[list[Any], AS_LIST]
+    system: Text = ""
+    reply: Text = ""
+    archetype: Name = None
+
+    @model_validator(mode="after")
+    def _prices_are_valued_later(self) -> Self:
+        if not (self.reply.strip() or self.orders is not None):
+            raise ValueError("reply: it is empty. Give the reply, or its orders")
+        for market in self.markets:
+            if market.kind == "price" and market.result_at and market.result_at <= self.time:
+                raise ValueError(f"markets: the result_at of {market.id} must be after the time")
+        return self
+
+    def as_native(self) -> dict[str, Any]:
+        """Return it in the game's shape."""
+        orders = self.listed_orders
+        reply = self.reply if self.reply.strip() else Venue().write_orders(orders or (), "")
+        turns = [*self.messages, {"role": "assistant", "content": reply}]
+        chat = from_chat_row({"messages": turns, "system": self.system})
+        stated = Stated.model_construct(**{key: getattr(self, key) for key in Stated.model_fields})
+        call = chat["steps"][-1]["llmCalls"][0] | {STATED: stated.dump()}
+        step = {"timestamp": self.time, "llmCalls": [call]}
+        step["environmentState"] = {"agentBalance": self.cash}
+        if orders is not None:
+            step["action"] = {"actionType": (TRADE if orders else WAIT).name}
+        digest = sha256(ascii([self.agent, self.time, call]).encode()).hexdigest()[:16]
+        return {
+            "trajectoryId": f"neutral-{digest}",
+            "agentId": self.agent,
+            "archetype": self.archetype,
+            "scenarioId": self.venue,
+            "steps": [step],
+        }
+
+    def store_rows(self) -> list[MarketRow]:
+        """Return what the store keeps of its markets' results."""
+        return [row for market in self.markets for row in market.store_rows(self.venue)]
+
+
+def is_neutral(record: Any) -> bool:
+    """Tell whether a record is a chat with its reply beside it, and not among its turns."""
+    if not is_chat_row(record):
+        return False
+    keys = folded(record).keys()
+    has_reply = "reply" in keys or {"orders", "markets"} <= keys
+    return "messages" in keys and has_reply and not keys.isdisjoint({"agent", "time", "markets"})
+
+
+def is_result(record: Any) -> bool:
+    """Tell whether a record is a market's result alone."""
+    return {"id", "result", "resultat"} <= folded(record).keys()
+
+
+def stated_in(call: LLMCall) -> Stated | None:
+    """Return what a call's record stated, if that was a neutral one."""
+    stated = (call.model_extra or {}).get(STATED)
+    return None if stated is None else Stated.model_validate(stated)
+
+
+def prompt_of(call: LLMCall, rules: GameRules, stated: Stated | None) -> Prompt:
+    """Return a logged call's prompt, at its venue."""
+    prompt = Prompt(call.system_prompt, call.user_prompt)
+    return stated.place(prompt, rules) if stated else at_venue(prompt, rules)

@@ -1,0 +1,162 @@
+"""Neutral records are taken whole, and their orders are paid as their own results say."""
+
+import pytest
+
+from babylon_rl import ingest, load_settings, open_store, read_decisions, score
+from babylon_rl.ingestion.archive import Archiver
+from babylon_rl.ingestion.archive_files import fetch_archive
+from babylon_rl.ingestion.formats import parse_trajectory
+from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.operations.forget import forget
+from babylon_rl.pipeline.edge import find_edge
+from babylon_rl.store.archives import archive_storage
+from tests.ingestion.markets import world
+from tests.records import lines, put
+from tests.venues import at, bet, order, price, record
+
+
+@pytest.fixture
+def paid(store, settings, logs):
+    """Takes records in, and gives each order's profit, or why it has none."""
+
+    async def take(*records, name="a.jsonl"):
+        put(logs / name, lines(*records) if name.endswith(".jsonl") else records[0])
+        take.report = await ingest(store, settings, [logs])
+        await score(store, settings)
+        return await profits(store)
+
+    return take
+
+
+async def profits(store):
+    found = [made async for made in read_decisions(store)]
+    found.sort(key=lambda made: made.agent_id)
+    return [
+        made.refusal or made.unknown or (made.profit and round(made.profit, 6)) for made in found
+    ]
+
+
+async def test_each_of_several_orders_is_paid_at_its_quote_from_a_dollar(paid):
+    markets = [bet("7", 0.4, 1), bet("8", 0.999, 0), bet("9", 0.5, 0), bet("10", 0.5, None)]
+    orders = [order("7"), order("8", "no", 0.01), order("9", "yes", 0.3), order("10", "no", 0.1)]
+    assert await paid(record(markets, orders)) == [0.6, 9.99, -0.3, "no_outcome"]
+
+
+async def test_a_price_is_valued_at_its_own_time_and_a_close_can_be_partial(paid):
+    held = [{"market": "BTC", "units": 2}, {"market": "ETH", "units": -1}]
+    markets = [price(), price("ETH", 50, 40), price("SOL", 10, 12)]
+    orders = [order("BTC", "close", 50), order("ETH", "close", None), order("SOL", "long", 90)]
+    orders += [order("SOL", "close", 30), order("BTC", "long", 10, leverage=3)]
+    soon = record([price(hours=0.25, result=99)], [order("BTC", "short", 100)], agent="b")
+    assert await paid(record(markets, orders, holdings=held), soon) == [-5, -10, 18, -6, 3, 1]
+
+
+async def test_shares_are_sold_on_the_side_that_is_held(paid):
+    held = [{"market": "7", "units": 10, "side": "no"}]
+    assert await paid(record([bet()], [order("7", "close", 3)], holdings=held)) == [3]
+
+
+@pytest.mark.parametrize("form", ["line", "csv", "record"])
+async def test_results_may_come_later_and_in_another_folder(paid, form):
+    orders = [order(), order("BTC", "long", 10)]
+    waiting = record([bet(result=None), price(result=None)], orders, venue="x")
+    assert await paid(waiting, name="day1/a.jsonl") == ["no_outcome", "no_price"]
+    results = [{"venue": "x"} | market for market in (bet(), price())]
+    if form == "csv":
+        rows = [results[0], *(result.values() for result in results)]
+        later = await paid("\n".join(",".join(map(str, row)) for row in rows), name="day2/b.csv")
+    else:
+        whole = [waiting | {"markets": [bet(), price()]}]
+        later = await paid(*(results if form == "line" else whole), name="day2/b.jsonl")
+    assert later == [0.6, 1]
+
+
+async def test_venues_with_one_id_and_other_rules_share_a_home_with_the_game(
+    paid, store, settings, logs
+):
+    world.dump(logs, **world.TABLES, trajectories=[world.BET])
+    (games,) = await paid()
+    market = world.TABLES["Market"][0]["id"]
+    won, lost = ([bet(market, result=result)] for result in (1, 0))
+    fee = {"rules": {"prediction_fee": 0.1}}
+    others = [
+        record(won, [order(market)], agent="x", venue="one"),
+        record(won, [order(market)], agent="y", venue="two", **fee),
+        record(lost, [order(market)], agent="z"),
+    ]
+    assert await paid(*others) == [games, 0.6, 0.5, -0.4]
+    assert paid.report.conflicts == []
+    by_agent = (await find_edge(store, settings, 24)).agents.by_agent
+    fees = {row.name: row.fees for row in by_agent}
+    assert (fees["x"], fees["y"]) == (0, pytest.approx(0.04))
+
+
+async def test_with_no_orders_given_the_reply_is_read_and_held_to_the_rules(paid):
+    def saying(agent, *orders):
+        reply = f'<think>Hm.</think>{{"orders": {list(orders)}}}'.replace("'", '"')
+        return record([bet()], reply=reply, agent=agent)
+
+    found = await paid(
+        saying("a", order(stake=0.8), order(stake=0.8)),
+        saying("b", order(), order("77")),
+        saying("c", order(side="long")),
+        saying("d"),
+        record([bet()], agent="e"),
+    )
+    assert found == [1.2, 0.3, "unknown_market", "unknown_side", 0, "unreadable"]
+
+
+async def test_records_that_differ_only_in_their_markets_are_no_copies(paid):
+    first, second = (record([bet(name)], [order(name)], reply="") for name in "78")
+    assert await paid(first, second, first) == [0.6, 0.6]
+    assert (paid.report.accepted, paid.report.duplicates) == (2, 1)
+
+
+async def test_a_record_with_no_prompt_is_set_aside(paid):
+    assert await paid(record([bet()], [order()], text="")) == []
+    assert paid.report.reasons == {"calls_too_short": 1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"time": None}, "It has no time"),
+        ({"markets": [bet(quote=40)]}, "markets.0: a binary market's quote is from 0 to 1"),
+        ({"markets": [bet(result=104)]}, "result is 1 or 0"),
+        ({"markets": [bet(), bet()]}, "listed twice"),
+        ({"markets": [bet(), price(hours=-1)]}, "result_at of BTC must be after"),
+        ({"markets": [price() | {"result_at": None}]}, "a price needs its result_at"),
+        ({"orders": [order("8")]}, "no market 8"),
+        ({"orders": [order(side="long")]}, "has the side long"),
+        ({"orders": [order(side="buy")]}, "orders.0.side: Input should be 'yes', 'no'"),
+        ({"orders": [order(stake=0)]}, "must be above zero"),
+        ({"rules": {"fee": 1}}, "rules: fee: .* Use the names"),
+        ({"venue": "a:b"}, "venue: it must be a name"),
+        ({"reply": "", "orders": None}, "Give the reply, or its orders"),
+    ],
+)
+def test_a_faulty_record_is_refused_with_its_cause(changes, complaint):
+    with pytest.raises(RecordError, match=complaint):
+        parse_trajectory(record(**{"markets": [bet()], "orders": [order()]} | changes))
+
+
+async def test_an_archive_holds_the_results_that_came_later(paid, store, configure, tmp_path):
+    waiting = record([bet(result=None), price(result=None)], [order(), order("BTC", "long", 10)])
+    assert await paid(waiting, bet(), price()) == [0.6, 1]
+    settings = configure({"storage.url": str(tmp_path / "blobs")})
+    storage, window = archive_storage(settings), f"{at(0)[:13]}:00"
+    await Archiver(store, storage, settings).archive_window(window)
+    fetch_archive(storage, window, tmp_path / "fetched")
+
+    anew = load_settings({"home": tmp_path / "new"}, ambient=False)
+    async with open_store(anew) as other:
+        assert (await ingest(other, anew, [tmp_path / "fetched"])).reasons == {}
+        await score(other, anew)
+        assert await profits(other) == [0.6, 1]
+
+
+async def test_a_forgotten_agents_records_stay_out_even_if_they_are_faulty(paid, store, settings):
+    await paid(record([bet()], [order()], agent="annabel"))
+    await forget(store, settings, "annabel")
+    assert await paid(record([bet(quote=40)], [order()], agent="annabel")) == []
+    assert paid.report.reasons == {"forgotten": 1}
