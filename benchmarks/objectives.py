@@ -40,7 +40,13 @@ from babylon_rl.models.local import LocalModel
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.processes import collect_garbage_seldom
-from babylon_rl.rewards.forecasts import Calibration, choose_reply, load_forecaster, quoted_log_odds
+from babylon_rl.rewards.forecasts import (
+    BASELINE,
+    Calibration,
+    choose_reply,
+    load_forecaster,
+    quoted_log_odds,
+)
 from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.output import write_folder
@@ -254,7 +260,7 @@ def brier_replies(folder, settings, data, truths):
     replies = []
     for truth in truths:
         quotes = read_board(truth.prompt.user).quotes
-        logits = {it.market: log_odds(truth.prompt, it) for it in quotes}
+        logits = {it.market: log_odds(truth.prompt, it) for it in quotes} | {BASELINE: 0}
         replies.append(choose_reply(forecaster, truth.prompt, logits, settings.rules) or "")
     return replies, {"steps": trainer.state.global_step}
 

@@ -27,7 +27,7 @@ def groups(count, advantage=1.0):
 
 def result(cluster, up, price=0.5):
     outcome = SideOutcome(up, price, payout=Payout.SHARE)
-    return Result(Quote("m", "", price, True), cluster, outcome, 1000)
+    return Result(Quote("m", "Up?", price, True), cluster, outcome, 1000)
 
 
 def choices(prompt, cluster, up):
@@ -53,6 +53,7 @@ def paid(reply, profit):
 def settings(model, changes=None):
     quick = {
         "learning_rate": 0.01,
+        "exact_rate_factor": 1,
         "trajectories_per_step": 2,
         "max_passes": 1,
         "base_model": model,

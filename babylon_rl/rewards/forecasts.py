@@ -36,11 +36,13 @@ from babylon_rl.rewards.valuation import value
 from babylon_rl.settings import GameRules
 
 FORECASTER_FILE = "forecaster.json"
+BASELINE = ""
+"""Stands in place of a market, for the question that is about nothing."""
 _NEWS_CHARS, _NO_NEWS = 240, "No news."
 _EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
 
 Logits = Mapping[str, float]
-"""By market, the model's log-odds of the first of `Forecaster.answers` against the second."""
+"""By question, the model's log-odds of the first of `Forecaster.answers` against the second."""
 
 
 class _Frozen(BaseModel):
@@ -134,22 +136,23 @@ class Forecaster(_Frozen):
             return {}
         quotes = read_board(prompt.user).quotes
         every = self.questions_about(quotes, prompt)
-        return {quote.market: every[quote.market] for quote in quotes if self.calibration(quote).b}
+        wanted = [quote.market for quote in quotes if self.calibration(quote).b]
+        return {market: every[market] for market in (*wanted, BASELINE)} if wanted else {}
 
     def questions_about(self, quotes: Sequence[Quote], prompt: Prompt) -> dict[str, str]:
-        """Return the words that follow the prompt, by market.
+        """Return the words that follow the prompt, by market, and last those of the `BASELINE`.
 
         They repeat the lines that name the market. From a few hundred results a small model can
-        learn what such a line means, but not how to find it in the prompt.
+        learn what such a line means, but not how to find it in the prompt. A market's logit is
+        measured from the baseline's, which cancels whatever moves every answer alike.
         """
         news = dict.fromkeys(quotes, "")
         for quote, line in mentions(prompt.user, quotes):
             news[quote] += f"{line.text.removesuffix('.')}. "
+        parts = {it.market: (it.title, said[:_NEWS_CHARS].strip()) for it, said in news.items()}
         return {
-            it.market: self.question.format(
-                title=it.title, news=said[:_NEWS_CHARS].strip() or _NO_NEWS
-            )
-            for it, said in news.items()
+            market: self.question.format(title=title, news=said or _NO_NEWS).strip()
+            for market, (title, said) in (parts | {BASELINE: ("", "")}).items()
         }
 
     def calibration(self, quote: Quote) -> Calibration:
@@ -159,7 +162,7 @@ class Forecaster(_Frozen):
     def chance(self, quote: Quote, logits: Logits) -> float:
         """Return the forecast: the chance of YES, or that a perpetual is higher in an hour."""
         calibration = self.calibration(quote)
-        logit = logits[quote.market] if calibration.b else 0.0
+        logit = logits[quote.market] - logits[BASELINE] if calibration.b else 0.0
         return (1 + math.tanh(calibration.log_odds(quoted_log_odds(quote), logit) / 2)) / 2
 
     def worth(

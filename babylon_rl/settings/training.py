@@ -76,6 +76,8 @@ class TrainingSettings(Section):
     exact_depth: Annotated[float, Field(gt=0, le=1)] = 1
     """The share of the model's layers, from the top, that the exact objective trains. The `cpu`
     profile trains about half, which makes a step shorter."""
+    exact_rate_factor: PositiveFloat = 1
+    """The exact objective's steps take this multiple of the learning rate."""
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.08
     """The share of the prompts that is [held out](learning.md#held-out-markets) to measure
     progress."""
@@ -100,11 +102,11 @@ class TrainingSettings(Section):
     """Scale advantages by [the size of the stake](rewards.md#stakes), so that luck does not favour
     large bets."""
     gradient_history: NonNegativeInt = 12
-    """Each gradient is whitened against this many earlier steps. With 0, the optimiser is plain
-    AdamW."""
+    """Each gradient is [whitened](learning.md#the-optimiser) against this many earlier steps. The
+    exact objective does without."""
     averaged_share: Annotated[float, Field(ge=0, le=1)] = 0.3
-    """The adapter is the mean of the weights over this share of the steps, at the end. With 0, it
-    is the last step's."""
+    """The adapter is the mean of the weights over this share of the steps, at the end. With 0, or
+    the exact objective, it is the last step's."""
     trajectories_per_step: PositiveInt = 6
     """A step on logged replies takes whole groups until it has this many trajectories."""
     max_steps: PositiveInt = 1000

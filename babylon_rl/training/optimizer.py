@@ -1,6 +1,6 @@
-"""AdamW, with two additions that let a few dozen steps find a faint cue.
+"""AdamW, with two additions for objectives that learn from lucky and unlucky replies.
 
-A step's gradient points mostly one way: say "yes" more, or less, whatever the prompt, according to
+Their gradient points mostly one way: say "yes" more, or less, whatever the prompt, according to
 which happened to win in that batch. Adam sizes its steps to that swing, and the small part that
 depends on the prompt barely moves. So each gradient is first whitened against the last few, which
 damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that
@@ -30,7 +30,16 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 class Optimizer:
     """Applies gradients on a learning-rate schedule of `steps` steps, which may be shortened."""
 
-    def __init__(self, weights: Sequence[Tensor], steps: int, settings: TrainingSettings) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        steps: int,
+        settings: TrainingSettings,
+        *,
+        is_noisy: bool = True,
+    ) -> None:
+        if not is_noisy:
+            settings = settings.model_copy(update={"gradient_history": 0, "averaged_share": 0})
         self.weights = weights
         self.steps = steps
         self.settings = settings

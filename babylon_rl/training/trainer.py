@@ -48,7 +48,8 @@ def fit(work: Work, settings: JobSettings) -> dict[str, Any]:
     schedule = Schedule(objective)
     if not (steps := schedule.steps):
         raise nothing_to_train(encoder)
-    optimizer = Optimizer(gradient.weights, len(steps), training)
+    is_noisy = any(step.objective.is_noisy for step in steps)
+    optimizer = Optimizer(gradient.weights, len(steps), training, is_noisy=is_noisy)
     validator = Validator(objective.held_out(), gradient.weights, training.patience)
     revision = learner.adapter.active_peft_config.revision
     inputs = ([step.examples for step in steps], work.parent, revision, settings.learning_digest())

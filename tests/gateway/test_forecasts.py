@@ -12,7 +12,13 @@ from babylon_rl.game.chat import Prompt
 from babylon_rl.operations.backup import back_up, restore
 from babylon_rl.release.export import export_model
 from babylon_rl.release.stored_models import upload_model
-from babylon_rl.rewards.forecasts import FORECASTER_FILE, Calibration, Forecaster, load_forecaster
+from babylon_rl.rewards.forecasts import (
+    BASELINE,
+    FORECASTER_FILE,
+    Calibration,
+    Forecaster,
+    load_forecaster,
+)
 from babylon_rl.store.shadows import start_shadow
 from babylon_rl.store.versions import get_version
 from tests.gateway import test_upstream
@@ -103,6 +109,6 @@ async def test_a_shadow_stores_its_logits_for_the_gate_to_choose_from(store, set
     model = await forecasting(store, READING, verdict=None)
     assert said(game(UNLIMITED)()) == ("upstream", THEIRS)
     (reply,) = await stored_replies(store, settings, model)
-    ((market, logit),) = json.loads(reply.text).items()
-    assert market == read_board(prompt()).quotes[0].market
-    assert logit != 0
+    logits = json.loads(reply.text)
+    assert list(logits) == [read_board(prompt()).quotes[0].market, BASELINE]
+    assert len(set(logits.values())) == 2

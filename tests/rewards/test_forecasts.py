@@ -11,6 +11,7 @@ from babylon_rl.game.markets import Curve
 from babylon_rl.game.payouts import Payout
 from babylon_rl.game.scope import takes_over
 from babylon_rl.rewards.forecasts import (
+    BASELINE,
     FORECASTER_FILE,
     Calibration,
     Forecaster,
@@ -46,7 +47,7 @@ def forecaster(**changes):
 
 def reply_to(asked, logit=0.0, **changes):
     player = forecaster(**changes)
-    logits = dict.fromkeys(player.questions(asked), logit)
+    logits = dict.fromkeys(player.questions(asked), logit + 3) | {BASELINE: 3}
     return choose_reply(player, asked, logits, RULES)
 
 
@@ -145,6 +146,7 @@ def test_a_question_repeats_the_lines_that_name_its_market():
     assert forecaster(bets=READS, perps=READS).questions(prompt(end=news)) == {
         "31": "Will it open? No news. That news is",
         "ACME": "Acme Corp ACME wins a contract. ACME hires. That news is",
+        BASELINE: "No news. That news is",
     }
     flood = prompt(end=news + "\n- ACME again" * 100)
     assert len(forecaster(perps=READS).questions(flood)["ACME"]) < 300

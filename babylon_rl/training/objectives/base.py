@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
@@ -35,6 +35,8 @@ class Objective(ABC, Generic[Example]):
     gradient: Gradient
     state: dict[str, Any] = field(default_factory=dict)
     """All that it keeps from step to step, in a form that a checkpoint can save as JSON."""
+    is_noisy: ClassVar[bool] = True
+    """Whether luck swings its gradient, which the optimiser then whitens and averages away."""
 
     @staticmethod
     def depth(settings: TrainingSettings) -> float:

@@ -24,6 +24,7 @@ from torch.nn.functional import logsigmoid
 from babylon_rl.models.backend import Question, encode_question
 from babylon_rl.models.prefix_tree.tree import shared_length
 from babylon_rl.rewards.forecasts import (
+    BASELINE,
     Forecaster,
     UnseenForecast,
     load_forecaster,
@@ -56,7 +57,7 @@ class ActionTree:
     decided_after: tuple[int, ...]
     """How many tokens it takes to tell each reply from the others."""
     questions: tuple[Question, ...]
-    """One for each quote."""
+    """One for each quote, and then the baseline's."""
 
     @property
     def origin(self) -> str:
@@ -94,6 +95,8 @@ class ActionTree:
 class Exact(Objective[ActionTree]):
     """Learns to forecast each market, and to write the action that is best by those forecasts."""
 
+    is_noisy = False
+
     def __post_init__(self) -> None:
         self._results = load_results(self.work.parent)
         self._results += (result for listed in self.work.action_lists for result in listed.results)
@@ -106,6 +109,11 @@ class Exact(Objective[ActionTree]):
     def depth(settings: TrainingSettings) -> float:
         """Return `exact_depth`, unless rollouts share prefixes, which go through every layer."""
         return settings.exact_depth if settings.mode == "offline" else 1.0
+
+    @property
+    def learning_rate_share(self) -> float:
+        """Return the multiple of the learning rate that its steps take."""
+        return self.settings.training.exact_rate_factor
 
     def plan(self) -> list[list[ActionTree]]:
         """Divide the prompts into steps, shuffled so that one market's are spread out."""
@@ -191,7 +199,7 @@ class Exact(Objective[ActionTree]):
         """Return the cross-entropy from the best policy, plus that of the imitated endings."""
         listed, rules, training = tree.listed, self.settings.rules, self.settings.training
         markets = (quote.market for quote in listed.board.quotes)
-        logits = dict(zip(markets, logit_Q.tolist(), strict=True))
+        logits = dict(zip(markets, logit_Q.tolist(), strict=True)) | {BASELINE: 0.0}
         values, choices, imitation = [], [], logprobs[0].new_zeros(())
         for action, logprob_N, end in zip(
             listed.actions, logprobs, tree.decided_after, strict=True
@@ -227,8 +235,8 @@ class Exact(Objective[ActionTree]):
             )
             asked = asker.questions_about(listed.board.quotes, listed.prompt)
             questions = tuple(
-                encode_question(asked[quote.market], asker.answers, chat.encode_text)
-                for quote in listed.board.quotes
+                encode_question(asked[market], asker.answers, chat.encode_text)
+                for market in (*(quote.market for quote in listed.board.quotes), BASELINE)
             )
             if prompt := self.encoder.fit(listed.prompt, max(map(len, replies))):
                 trees.append(ActionTree(listed, prompt, replies, ends, questions))
@@ -236,9 +244,10 @@ class Exact(Objective[ActionTree]):
 
 
 def _logits(logprobs: Sequence[Tensor]) -> Tensor:
-    """Return each question's log-odds, from the log-probabilities of its two answers."""
-    logprob_Q2 = torch.cat(list(logprobs)).view(-1, 2)
-    return logprob_Q2[:, 0] - logprob_Q2[:, 1]
+    """Return each quote's log-odds less the baseline's, from the answers' log-probabilities."""
+    first, second = torch.cat(list(logprobs)).view(-1, 2).T
+    log_odds = first - second
+    return log_odds[:-1] - log_odds[-1]
 
 
 def _tokens_to_tell_apart(replies: Sequence[Tokens]) -> tuple[int, ...]:
