@@ -111,7 +111,7 @@ def check_settled(sample: LogSample) -> str | None:
         lines.append(
             "Few or none of their markets were found, so only the logs' own P&L or rewards could "
             "be learnt from. Grant SELECT on the game's market tables, or give dumps of them as "
-            "a source."
+            "a source. For another venue, ingest its results."
         )
         rewarded = sum(map(_brings_a_reward, sample.trajectories))
         return _unless_failed(lines, failed=2 * rewarded < len(sample.trajectories))
@@ -125,7 +125,7 @@ def check_settled(sample: LogSample) -> str | None:
             lines.append(f"{label}: {describe(causes)}.")
     never = {one.unknown for one in settlements if one.state is TradeState.UNSETTLED}
     if MissingFact.OUTCOME in never:
-        lines.append("Check that Market covers these hours.")
+        lines.append("Check that Market, or your venue's results, cover these hours.")
     if MissingFact.PRICE in never:
         until = max(filter(None, (env.history.priced_until for env in trades)), default=None)
         lines.append(
