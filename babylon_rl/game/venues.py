@@ -215,7 +215,9 @@ def at_venue(
     """Return a prompt with its board, if it was given one or one of the user's venues reads it."""
     name = name or (NEUTRAL if board else None)
     for path, venue in own_venues(rules).items():
-        if name in (None, venue.name) and (shown := board or _read_board(path, prompt.user)):
+        if name in (None, venue.name.lower()) and (
+            shown := board or _read_board(path, prompt.user)
+        ):
             changes = {**venue.rules, **(stated_rules or {})}
             return replace(prompt, board=_placed(shown, path, venue.name, changes, rules))
     if board and name:

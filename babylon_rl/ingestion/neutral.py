@@ -47,7 +47,7 @@ _RESOLUTIONS = {1.0: Resolution.YES, 0.0: Resolution.NO}
 def _checked_venue(name: str | None) -> str | None:
     if name and not re.fullmatch(r"[\w.-]+", name):
         raise ValueError("it must be a name of letters, digits and dashes, such as kalshi")
-    return name or None
+    return name.lower() if name else None
 
 
 def _checked_rules(changes: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -160,7 +160,13 @@ DESK_RESULTS = [{"venue": "desk", "id": name, "result": 1, "result_at": at(2)} f
 async def test_the_manuals_venue_reads_pays_and_teaches_its_own_form(take, store, configure):
     assert len(desk_code().splitlines()) < 60
     replies = ["YES 7 40; CLOSE 8", "PASS", "YES 7 0.5", "I would buy."]
-    await take(*(at_the_desk(it, hours=n / 10) for n, it in enumerate(replies)), *DESK_RESULTS)
+    await take(
+        *(
+            at_the_desk(it, hours=n / 10, venue="Desk" if n % 2 else None)
+            for n, it in enumerate(replies)
+        ),
+        *DESK_RESULTS,
+    )
     found = [made.refusal or made.profit async for made in read_decisions(store)]
     assert found == [pytest.approx(59.9), pytest.approx(9.99), 0, "bad_stake", "unreadable"]
 
