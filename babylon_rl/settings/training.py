@@ -58,11 +58,9 @@ class TrainingSettings(Section):
     risk_aversion: Annotated[float, Field(ge=0, le=20)] = 1
     """How cautiously [a profit is valued](rewards.md#what-a-profit-is-worth), in scoring, in
     training and at the gate. At 1 it is log growth, and a higher value favours smaller stakes."""
-    kl_weight: PositiveFloat = 0.1
+    kl_weight: PositiveFloat = 0.04
     """The weight of the exact objective's KL penalty, which holds the written replies near the
     logs' mix of actions."""
-    policy_weight: NonNegativeFloat = 0.25
-    """The weight of the written replies in the exact objective's loss, beside the forecasts' 1."""
     ending_tokens: NonNegativeFloat = 4
     """The rest of a reply, once its action is chosen, is imitated with the weight of at most this
     many tokens, since a post's words are mostly noise."""

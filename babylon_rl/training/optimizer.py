@@ -1,10 +1,12 @@
-"""AdamW, with two additions for objectives that learn from lucky and unlucky replies.
+"""Two ways to keep a step from being spent on one direction.
 
-Their gradient points mostly one way: say "yes" more, or less, whatever the prompt, according to
-which happened to win in that batch. Adam sizes its steps to that swing, and the small part that
-depends on the prompt barely moves. So each gradient is first whitened against the last few, which
-damps the directions that recur (full-matrix AdaGrad, on a short window). The swing that
-remains is taken out by ending on the mean of the last steps' weights.
+A step's gradient points mostly one way: say "yes" more, or less, whatever the prompt, according to
+what was right in that batch. Adam sizes its steps to that swing, and the small part that depends on
+the prompt barely moves.
+
+Muon gives each of a matrix's directions the same step. The objectives that learn from lucky and
+unlucky replies use AdamW, on gradients that are whitened against the last few (full-matrix AdaGrad,
+on a short window), and end on the mean of the last steps' weights.
 """
 
 import math
@@ -19,12 +21,36 @@ from babylon_rl.settings import TrainingSettings
 _DAMPING = 0.03
 """Directions weaker than this share of the strongest are left as they are."""
 _BETAS = (0.9, 0.95)
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+_ADAMS_STEP = 0.2
+"""The usual size of Adam's step in one weight, as a share of its rate."""
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "plateau": lambda left: min(1.0, 2 * left),
     "constant": lambda left: 1.0,
     "linear": lambda left: left,
     "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
 }
+
+
+class Muon(torch.optim.Optimizer):
+    """Steps along the orthogonalised Nesterov momentum, as far as Adam would at the same rate.
+
+    torch's own works in bfloat16, which takes far longer than the passes on a CPU without it.
+    """
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        super().__init__(weights, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> Any:
+        """Move each weight that has a gradient."""
+        (group,), decay = self.param_groups, _BETAS[0]
+        for weight in group["params"]:
+            if weight.grad is not None:
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - decay), decay)
+                move = _orthogonalised(ahead.reshape(len(weight), -1))
+                size = group["lr"] * _ADAMS_STEP * math.sqrt(max(move.shape))
+                weight.sub_(move.reshape_as(weight), alpha=size)
 
 
 class Optimizer:
@@ -44,7 +70,11 @@ class Optimizer:
         self.steps = steps
         self.settings = settings
         self.taken = 0
-        self._adam = torch.optim.AdamW(weights, betas=_BETAS, weight_decay=0.0, fused=True)
+        self._inner = (
+            torch.optim.AdamW(weights, betas=_BETAS, weight_decay=0.0, fused=True)
+            if is_noisy
+            else Muon(weights)
+        )
         size = sum(weight.numel() for weight in weights)
         self._history_KP = weights[0].new_zeros(settings.gradient_history, size)
         self._means = [weight.detach().clone() for weight in weights]
@@ -70,9 +100,9 @@ class Optimizer:
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if gradients and len(self._history_KP):
             self._whiten(gradients)
-        rate = self._adam.param_groups[0]["lr"] = share * self.learning_rate
-        self._adam.step()
-        self._adam.zero_grad()
+        rate = self._inner.param_groups[0]["lr"] = share * self.learning_rate
+        self._inner.step()
+        self._inner.zero_grad()
         self.taken += 1
         if self.taken > (1 - self.settings.averaged_share) * self.steps:
             self._averaged += 1
@@ -91,7 +121,7 @@ class Optimizer:
         """Return all that a resumed run needs, including the caller's own `train_state`."""
         tensors = {"history": self._history_KP, "random": torch.get_rng_state()}
         for number, (weight, mean) in enumerate(zip(self.weights, self._means, strict=True)):
-            saved = {"weight": weight.detach(), "mean": mean, **self._adam.state.get(weight, {})}
+            saved = {"weight": weight.detach(), "mean": mean, **self._inner.state.get(weight, {})}
             tensors |= {f"{number}.{name}": tensor for name, tensor in saved.items()}
         counts = {"taken": self.taken, "steps": self.steps, "averaged": self._averaged}
         return tensors, counts | {"place": train_state}
@@ -106,11 +136,11 @@ class Optimizer:
         for number, (weight, mean) in enumerate(zip(self.weights, self._means, strict=True)):
             weight.copy_(tensors[f"{number}.weight"])
             mean.copy_(tensors[f"{number}.mean"])
-            if f"{number}.step" in tensors:
-                self._adam.state[weight] = {
-                    name: tensors[f"{number}.{name}"].to(weight.device, copy=True)
-                    for name in ("step", "exp_avg", "exp_avg_sq")
-                }
+            self._inner.state[weight] = {
+                name: tensors[f"{number}.{name}"].to(weight.device, copy=True)
+                for name in ("step", "exp_avg", "exp_avg_sq", "momentum")
+                if f"{number}.{name}" in tensors
+            }
         return counts["place"]
 
     def _whiten(self, gradients: list[Tensor]) -> None:
@@ -129,3 +159,15 @@ class Optimizer:
         sizes = [gradient.numel() for gradient in gradients]
         for gradient, part in zip(gradients, white_P.split(sizes), strict=True):
             gradient.copy_(part.view_as(gradient))
+
+
+def _orthogonalised(x_RC: Tensor) -> Tensor:
+    """Bring a matrix's singular values near 1, by Newton-Schulz iteration. Zeros stay zero."""
+    if x_RC.shape[0] > x_RC.shape[1]:
+        return _orthogonalised(x_RC.T).T
+    a, b, c = _NEWTON_SCHULZ
+    x_RC = x_RC / x_RC.norm().clamp(min=1e-7)
+    for _ in range(_ITERATIONS):
+        gram_RR = x_RC @ x_RC.T
+        x_RC = x_RC.addmm(gram_RR.addmm(gram_RR, gram_RR, beta=b, alpha=c), x_RC, beta=a)
+    return x_RC

@@ -68,3 +68,21 @@ def test_the_adapter_is_the_mean_of_the_last_steps(changes, ends_on):
         optimizer.step()
     optimizer.finish()
     assert weight.item() == pytest.approx(ends_on)
+
+
+@pytest.mark.parametrize("shape", [(4, 48), (48, 4)])
+def test_muon_moves_as_torchs_own_does(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(2))
+    steady = TrainingSettings(learning_rate=0.1, schedule="constant", warmup_steps=0)
+    optimizers = (
+        Optimizer([ours], 10, steady, is_noisy=False),
+        torch.optim.Muon([theirs], 0.1, 0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    )
+    for step in range(10):
+        ours.grad = (-1) ** step + 0.1 * torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    optimizers[0].finish()
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()

@@ -36,7 +36,7 @@ class Objective(ABC, Generic[Example]):
     state: dict[str, Any] = field(default_factory=dict)
     """All that it keeps from step to step, in a form that a checkpoint can save as JSON."""
     is_noisy: ClassVar[bool] = True
-    """Whether luck swings its gradient, which the optimiser then whitens and averages away."""
+    """Whether it learns from lucky and unlucky replies, which decides its optimiser."""
 
     @staticmethod
     def depth(settings: TrainingSettings) -> float:

@@ -139,9 +139,8 @@ class Exact(Objective[ActionTree]):
             replies, logit_Q = logprobs[: len(tree.replies)], _logits(logprobs[len(tree.replies) :])
             critic = self._critic_loss(tree, logit_Q)
             policy, shown = self._policy_loss(tree, replies, forecaster, logit_Q)
-            total = critic + self.settings.training.policy_weight * policy
             shown |= {"critic_loss": critic.item()}
-            return total / len(examples), (number, shown, tree.forecasts(logit_Q))
+            return (critic + policy) / len(examples), (number, shown, tree.forecasts(logit_Q))
 
         passes = self.gradient.of_trees([tree.samples() for tree in examples], loss)
         _, shown, forecasts = zip(*sorted(passes.notes, key=lambda note: note[0]), strict=True)
@@ -245,8 +244,8 @@ class Exact(Objective[ActionTree]):
 
 def _logits(logprobs: Sequence[Tensor]) -> Tensor:
     """Return each quote's log-odds less the baseline's, from the answers' log-probabilities."""
-    first, second = torch.cat(list(logprobs)).view(-1, 2).T
-    log_odds = first - second
+    both = torch.cat(list(logprobs))
+    log_odds = both[::2] - both[1::2]
     return log_odds[:-1] - log_odds[-1]
 
 
