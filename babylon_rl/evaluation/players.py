@@ -30,6 +30,7 @@ from babylon_rl.rewards.forecasts import (
     UnseenForecast,
     choose_reply,
     load_forecaster,
+    logit_of,
     quoted_log_odds,
 )
 from babylon_rl.settings import BenchmarkSettings, GameRules, HardwareSettings
@@ -120,7 +121,8 @@ class ForecastPlayer:
     def _unseen_forecasts(self, episode: ReplayEpisode, logits: Logits) -> Iterator[UnseenForecast]:
         env = episode.env
         for quote in env.call.board.quotes:
-            name, logit = quote.market.upper(), logits.get(quote.market, 0)
+            name = quote.market.upper()
+            logit = logit_of(quote, logits) if quote.market in logits else 0
             if not quote.is_prediction or name in episode.trained_on or not math.isfinite(logit):
                 continue
             if outcome := env.outcome(Trade(name, Side.BUY_YES)):
@@ -210,9 +212,8 @@ class ModelPool:
             from babylon_rl.models.local import LocalModel  # A run with vLLM needs no torch.
 
             hardware, batch_size = self.settings.hardware, self.settings.benchmark.batch_size
-            self._local[model.base, revision] = LocalModel(
-                model.base, hardware, batch_size, revision
-            )
+            local = LocalModel(model.base, hardware, batch_size, revision)
+            self._local[model.base, revision] = self._stack.enter_context(closing(local))
         return self._local[model.base, revision], None
 
 

@@ -1,5 +1,6 @@
 """Generation in this process."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
@@ -48,6 +49,12 @@ class LocalModel:
         self._slots: dict[str, str] = {}  # PEFT's own names may have no dot in them.
         self._selected: str | None = _UNKNOWN
         self._numbers = count()
+
+    def close(self) -> None:
+        """Give its memory back, so that training can have the card. It cannot be used again."""
+        del self.model, self._adapted
+        gc.collect()  # A model's layers and hooks refer to each other.
+        torch.cuda.empty_cache()
 
     def load(self, name: str, folder: Path) -> None:
         """Load an adapter under a name, unless it is loaded already."""

@@ -167,7 +167,7 @@ class Forecaster(_Frozen):
     def chance(self, quote: Quote, logits: Logits) -> float:
         """Return the forecast: the chance of YES, or that a perpetual is higher in an hour."""
         calibration = self.calibration(quote)
-        logit = logits[quote.market] - logits[BASELINE] if calibration.b else 0.0
+        logit = logit_of(quote, logits) if calibration.b else 0.0
         return (1 + math.tanh(calibration.log_odds(quoted_log_odds(quote), logit) / 2)) / 2
 
     def worth(
@@ -254,6 +254,11 @@ def listed_stakes(shares: Sequence[float], balance: float, least: float = 1) -> 
         ladder = (step * 10 ** math.floor(math.log10(amount)) for step in (1, 2, 5, 10))
         stakes.add(min((abs(math.log(stake / amount)), stake) for stake in ladder)[1])
     return sorted(stakes)
+
+
+def logit_of(quote: Quote, logits: Logits) -> float:
+    """Return a market's logit, measured from the baseline's."""
+    return logits[quote.market] - logits[BASELINE]
 
 
 def quoted_chance(quote: Quote) -> float:

@@ -1,5 +1,6 @@
 """At the gate, a version that plays by forecasts meets the quotes that it would have made."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ from babylon_rl.evaluation.players import ForecastPlayer
 from babylon_rl.evaluation.stored_replies import remembering
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.payouts import Payout
-from babylon_rl.rewards.forecasts import Calibration, Forecaster, Terms, choose_reply
+from babylon_rl.rewards.forecasts import BASELINE, Calibration, Forecaster, Terms, choose_reply
 from tests import pools
 from tests.pools import RULES, START, World
 
@@ -54,3 +55,13 @@ def test_a_later_run_chooses_the_same_from_the_stored_logits(episodes):
     by_prompt = {reply.prompt: reply for reply in stored}
     later = remembering(ForecastPlayer(FORECASTER, RULES, pytest.fail), "it", by_prompt, None)
     assert later(episodes) == chosen
+
+
+def test_forecasts_are_measured_from_the_baseline_as_they_are_played(episodes):
+    def alike(shown):
+        names = ([BASELINE, *(it.market for it in one.env.call.board.quotes)] for one in shown)
+        return [Reply(json.dumps(dict.fromkeys(own, 3))) for own in names]
+
+    reads = FORECASTER.model_copy(update={"bets": Calibration(b=1)})
+    measured = ForecastPlayer(reads, RULES, alike).measured(episodes)
+    assert measured["log_loss"] == pytest.approx(measured["quote_log_loss"])

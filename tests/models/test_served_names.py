@@ -1,5 +1,7 @@
 """A server may serve several models. Each request must go to the one that was named."""
 
+import weakref
+
 import pytest
 from fastapi import FastAPI, Request
 
@@ -8,6 +10,7 @@ from babylon_rl.evaluation.players import Model, open_model_pool
 from babylon_rl.game.chat import Prompt
 from babylon_rl.models.vllm import Vllm
 from babylon_rl.settings import load_settings
+from tests import tiny
 from tests.services import web_app
 
 SERVED = [
@@ -79,3 +82,13 @@ def test_no_base_model_is_guessed_among_several(url):
     client = Vllm(url, load_settings({"training.base_model": "third"}))
     with pytest.raises(ModelError, match="It has first, second"):
         client.probe(None)
+
+
+def test_a_closed_pool_holds_no_weights_though_its_players_live_on(tiny_model, tmp_path):
+    model = Model(base=tiny_model, adapter=tiny.save_adapter(tmp_path / "a"))
+    with open_model_pool(load_settings({"training.base_model": tiny_model})) as pool:
+        player = pool.player(model)
+        weights = [weakref.ref(it) for it in pool._host(model)[0].model.parameters()]
+    assert player
+    assert weights
+    assert not [weight for weight in weights if weight() is not None]
