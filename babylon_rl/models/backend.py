@@ -1,5 +1,6 @@
 """One interface to a base model and its adapters, in this process or on a server."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -59,13 +60,18 @@ def encode_question(
     return Question(tuple(first[:fork]), (first[fork], second[fork]))
 
 
-def prove_effect(backend: InferenceBackend, name: str, label: str | None = None) -> None:
+def prove_effect(
+    backend: InferenceBackend, name: str, label: str | None = None, *, over_noise: float = 2
+) -> None:
     """Raise ModelError unless an adapter changes the model's log-probabilities.
 
-    A server can list an adapter and still answer as the base model.
+    A server can list an adapter and still answer as the base model. A busy one rounds differently
+    from batch to batch, so each is asked twice, and they must differ by more than their repeats do.
     """
-    pairs = zip(backend.probe(name), backend.probe(None), strict=True)
-    if not any(abs(adapted - base) > _ROUNDING for adapted, base in pairs):
+    adapted, base, adapted_again, base_again = map(backend.probe, (name, None, name, None))
+    noise = max(math.dist(adapted, adapted_again), math.dist(base, base_again))
+    effect = min(math.dist(adapted, base), math.dist(adapted_again, base_again))
+    if not effect > _ROUNDING + over_noise * noise:
         raise ModelError(
             f"The adapter {label or name} did not take effect: it answers as the base model does. "
             "Check that it was trained for this model, on layers that the server adapts."

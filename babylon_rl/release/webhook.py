@@ -1,5 +1,6 @@
 """Posting an alert to the operator's webhook, in a form that Slack accepts."""
 
+import asyncio
 import html
 import logging
 
@@ -7,6 +8,9 @@ import httpx
 from pydantic import SecretStr
 
 logger = logging.getLogger(__name__)
+
+_WAITS = (0, 0.5, 2)
+"""The seconds before each attempt."""
 
 
 def console_link(console_url: str | None, page: str) -> str | None:
@@ -17,7 +21,7 @@ def console_link(console_url: str | None, page: str) -> str | None:
 async def send_alert(
     url: SecretStr | None, event: str, text: str, link: str | None = None, **details: object
 ) -> bool:
-    """Post an alert if there is a webhook, and tell whether it arrived. A failure is only logged.
+    """Post an alert if there is a webhook, and tell whether it arrived. It is tried three times.
 
     The text is escaped as Slack asks, so that a reason cannot hold a link or ping a channel.
     """
@@ -26,11 +30,14 @@ async def send_alert(
     if link:
         text, details = f"{text} {link}", details | {"link": link}
     body = {**details, "event": event, "text": html.escape(text, quote=False)}
-    try:
-        async with httpx.AsyncClient() as client:
-            reply = await client.post(url.get_secret_value(), json=body)
-            reply.raise_for_status()
-    except (httpx.HTTPError, httpx.InvalidURL) as error:  # Their messages hold the secret URL.
-        logger.warning("The webhook failed (%s). Check its URL.", type(error).__name__)
-        return False
-    return True
+    for seconds in _WAITS:
+        await asyncio.sleep(seconds)
+        try:
+            async with httpx.AsyncClient() as client:
+                (await client.post(url.get_secret_value(), json=body)).raise_for_status()
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            failure = type(error).__name__  # Its message holds the secret URL.
+        else:
+            return True
+    logger.warning("The webhook failed (%s). Check its URL.", failure)
+    return False

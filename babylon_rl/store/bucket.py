@@ -73,10 +73,9 @@ def _client(_process: int) -> Any:
 
 @contextmanager
 def _explained(url: str, *, one_object: bool = False) -> Iterator[None]:
-    from boto3.exceptions import Boto3Error
+    from boto3.exceptions import Boto3Error, RetriesExceededError
     from botocore import exceptions
 
-    remedy = "Check the bucket's name, AWS_ENDPOINT_URL and the AWS credentials."
     try:
         yield
     except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error, ValueError) as error:
@@ -89,6 +88,12 @@ def _explained(url: str, *, one_object: bool = False) -> Iterator[None]:
             exceptions.ConnectionError,
             exceptions.HTTPClientError,
             exceptions.IncompleteReadError,
+            RetriesExceededError,
         )
-        kind = UnavailableError if status >= 500 or isinstance(error, network) else SourceError
-        raise kind(f"Cannot use {url}: {str(error).splitlines()[0]}. {remedy}") from error
+        problem = f"Cannot use {url}: {str(error).splitlines()[0]}."
+        is_slow = status in (408, 429) or reply.get("Error", {}).get("Code") == "RequestTimeout"
+        if is_slow or status >= 500 or isinstance(error, network):
+            raise UnavailableError(f"{problem} Try again, or check AWS_ENDPOINT_URL.") from error
+        raise SourceError(
+            f"{problem} Check the bucket's name, AWS_ENDPOINT_URL and the AWS credentials."
+        ) from error

@@ -163,6 +163,8 @@ def _environment(settings: JobSettings) -> dict[str, str]:
     environment = settings.secret_variables() | thread_variables()
     if not hardware.gpus:
         environment |= allocator_variables() | {"CUDA_VISIBLE_DEVICES": ""}
+    elif settings.training.engine == "trl":  # Its trainer would spread over every card it sees.
+        environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if hardware.ranks_per_node > 1:  # Or torchrun gives each rank a single thread.
         threads = max(1, (os.cpu_count() or 1) // hardware.ranks_per_node)
         environment["OMP_NUM_THREADS"] = os.getenv("OMP_NUM_THREADS") or str(threads)

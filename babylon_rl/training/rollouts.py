@@ -104,7 +104,7 @@ class Rollouts:
         learner.save(folder)
         try:
             self.vllm.load(name, folder)
-            prove_effect(self.vllm, name)
+            prove_effect(self.vllm, name, over_noise=0)  # A first step may be under the noise.
             yield name
         finally:
             self.vllm.unload(name)

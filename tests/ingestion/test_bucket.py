@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import os
 
 import pytest
+from botocore.stub import Stubber
 
 from babylon_rl.errors import SourceError, UnavailableError
 from babylon_rl.processes import free_port
@@ -38,3 +40,20 @@ async def test_a_wrong_bucket_lasts_and_an_outage_passes(intake, s3, monkeypatch
     bucket._client.cache_clear()
     with pytest.raises(UnavailableError, match="AWS_ENDPOINT_URL"):
         await intake(f"s3://{s3.name}")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind"),
+    [
+        (429, "TooManyRequests", UnavailableError),
+        (400, "RequestTimeout", UnavailableError),
+        (400, "InvalidBucketName", SourceError),
+    ],
+)
+def test_only_a_lasting_refusal_is_blamed_on_the_settings(s3, status, code, kind):
+    """MinIO cannot be made to give the first two, so botocore's own stand-in does."""
+    with Stubber(bucket._client(os.getpid())) as stub:
+        stub.add_client_error("list_objects_v2", code, http_status_code=status)
+        with pytest.raises(kind) as raised:
+            list(bucket.list_objects("s3://logs/"))
+    assert ("credentials" in str(raised.value)) == (kind is SourceError)

@@ -1,9 +1,11 @@
 """One contract for both back ends. TEST_VLLM_URL and TEST_VLLM_ADAPTER add a real vLLM."""
 
 import os
+import random
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +52,17 @@ def test_an_adapter_takes_effect_and_leaves_the_base_model_as_it_was(backend):
     before = backend.probe(None)
     prove_effect(backend, "test-v1.0")
     assert backend.probe(None) == pytest.approx(before, abs=1e-4)
+
+
+def test_a_busy_servers_noise_does_not_pass_for_an_adapters_effect():
+    def probe(name):
+        return [rng.gauss(0.2 * (name == "applied"), 0.02) for _ in range(35)]
+
+    rng, server = random.Random(0), SimpleNamespace(probe=probe)
+    for _ in range(100):
+        prove_effect(server, "applied")
+        with pytest.raises(ModelError, match="did not take effect"):
+            prove_effect(server, "ignored")
 
 
 def test_replies_come_in_order_with_their_tokens_and_log_probabilities(backend):

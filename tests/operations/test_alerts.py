@@ -20,12 +20,12 @@ from tests.versions import add_placeholder, judge
 @pytest.fixture
 def webhook():
     app = FastAPI()
-    app.heard, app.status = [], 200
+    app.heard, app.statuses = [], []
 
     @app.post("/secret")
     def hear(body: dict):
         app.heard.append(body)
-        return Response(status_code=app.status)
+        return Response(status_code=app.statuses.pop() if app.statuses else 200)
 
     with web_app(app) as app.url:
         yield app
@@ -64,10 +64,18 @@ async def test_an_alert_links_to_the_console(store, settings, webhook):
 async def test_a_webhook_that_fails_stops_no_deploy_and_its_url_is_not_logged(
     store, webhook, caplog
 ):
-    webhook.status = 500
+    webhook.statuses = [500] * 3
     assert (await deploy(store, await judge(store, await add_placeholder(store)))).version
     assert "The webhook failed" in caplog.text
     assert "/secret" not in caplog.text
+
+
+async def test_an_alert_outlasts_a_webhooks_brief_failure(store, webhook, caplog):
+    webhook.statuses = [503]
+    await deploy(store, await judge(store, await add_placeholder(store)))
+    first, second = webhook.heard
+    assert first == second
+    assert "The webhook failed" not in caplog.text
 
 
 async def test_every_third_rejection_in_a_row_is_posted(store, settings, webhook):

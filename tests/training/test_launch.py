@@ -198,3 +198,13 @@ def test_a_tracker_that_hangs_cannot_stall_training(
     start(tmp_path / "job", lessons.settings(tiny_model, changes), 3)
     assert (tmp_path / "job/adapter/adapter_model.safetensors").is_file()
     assert "did not get everything" in caplog.text
+
+
+@pytest.mark.parametrize(("visible", "given"), [(None, "0"), ("3,1", "3")])
+def test_trls_trainer_is_shown_one_card(visible, given, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    trl = {"training.engine": "trl", "training.objective": "sampled", "hardware.gpus": 1}
+    settings = lessons.settings("model", trl).for_job()
+    assert launch._environment(settings)["CUDA_VISIBLE_DEVICES"] == given
