@@ -14,7 +14,7 @@ from babylon_rl.envs.env import listed_actions
 from babylon_rl.envs.recorded import RecordedCall
 from babylon_rl.game import payouts
 from babylon_rl.game.actions import Trade
-from babylon_rl.game.board import Holding, Unpriced
+from babylon_rl.game.board import Holding, Quote, Unpriced
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import BetResult, Decision, MissingFact, Settlement, TradeState
 from babylon_rl.game.history import (
@@ -442,6 +442,11 @@ def _never(what: MissingFact) -> Settlement:
 def perpetuals_of(hour: datetime) -> str:
     """Return the name of the cluster of an hour's perpetuals, without its source."""
     return f"{PERPETUALS}{hour:%Y-%m-%dT%H}"
+
+
+def event_of(quote: Quote | None) -> str | None:
+    """Return the cluster of a market's event, if it has one. It is of no one source."""
+    return f"/event {quote.event.replace('/', ' ')}" if quote and quote.event else None
 
 
 def same_markets(cluster: str) -> set[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from babylon_rl.envs.joint import MovedQuotes, Play
+from babylon_rl.envs.replay import event_of
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.replay import ReplayEpisode, in_scope_of_trades
 from babylon_rl.evaluation.runner import Episode, Player
@@ -121,10 +122,16 @@ class ForecastPlayer:
         env = episode.env
         for quote in env.call.board.quotes:
             name, logit = quote.market.upper(), logits.get(quote.market, 0)
-            if not quote.is_prediction or name in episode.trained_on or not math.isfinite(logit):
+            if (
+                not quote.is_prediction
+                or episode.was_trained_on(name, quote)
+                or not math.isfinite(logit)
+            ):
                 continue
             if outcome := env.outcome(Trade(name, Side.BUY_YES)):
-                cluster = f"{env.history.source}/{name}/{env.known_at(name, True)}"
+                cluster = (
+                    event_of(quote) or f"{env.history.source}/{name}/{env.known_at(name, True)}"
+                )
                 yield UnseenForecast(cluster, True, quoted_log_odds(quote), logit, outcome.won)
 
     def _choose(self, episode: Episode, logits: Logits) -> Reply:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from babylon_rl.envs.joint import Play, Sample
-from babylon_rl.envs.replay import ReplayEnv, perpetuals_of
+from babylon_rl.envs.replay import ReplayEnv, event_of, perpetuals_of
 from babylon_rl.evaluation.causes import TRAINED_ON
 from babylon_rl.evaluation.clusters import Market
 from babylon_rl.evaluation.runner import Episode, Player, StepResult
 from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Quote
 from babylon_rl.game.chat import Prompt, Reply
 from babylon_rl.game.decision import Decision, MissingFact, TradeState
 from babylon_rl.game.markets import side_price
@@ -153,7 +154,8 @@ class ReplayEpisode:
             return None, None
         if cluster is None:
             return None, str(decision.settlement.unknown)
-        if cluster.partition("/")[2] in self.trained_on:
+        quote = self.env.call.board.quote(trade.market, trade.side.is_prediction)
+        if self.was_trained_on(cluster.partition("/")[2], quote):
             return None, TRAINED_ON
         if trade.side.is_prediction:
             return cluster, None
@@ -162,6 +164,13 @@ class ReplayEpisode:
         if not self._is_hour_priced():
             return None, MissingFact.PRICE.value
         return f"{cluster}/{self.perpetual_groups.get(trade.market.upper(), '')}", None
+
+    def was_trained_on(self, name: str, quote: Quote | None) -> bool:
+        """Tell whether a model has seen the result of a market, or of another of its event."""
+        return (
+            name in self.trained_on
+            or (event_of(quote) or name).removeprefix("/") in self.trained_on
+        )
 
     def _market(self, decision: Decision, cluster: str | None) -> Market | None:
         """Describe a trade's market. One with no result yet may hold up those that have one."""

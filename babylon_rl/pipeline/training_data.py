@@ -58,6 +58,7 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     lists = [listed for listed in lists if listed.origin not in old or listed.markets - known]
     # A judge, or a user's own reward, may have seen how a trajectory's trades ended.
     shown |= {it.market for row in members if row.opinions for it in row.decisions if it.market}
+    shown |= {result.market for listed in lists for result in listed.results}
     await save_seen(store, batch_id, SeenInTraining(clusters=shown, last_hour=last_hour))
     causes = (
         prompt.env.call.board.unpriced for prompt in prompts if not _shows_its_markets(prompt)
@@ -114,7 +115,8 @@ def _replays(
     for listed in lists:
         prompt = prompts[listed.number]
         bonus = lister.bounded_bonus(prompt, prompt.bonus)
-        replays.append(replace(prompt, bonus=bonus, paid_markets=frozenset(listed.markets)))
+        paid = frozenset(result.market for result in listed.results)
+        replays.append(replace(prompt, bonus=bonus, paid_markets=paid))
     return bundle(replays)
 
 

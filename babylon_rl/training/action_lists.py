@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from babylon_rl.envs.bundles import RecordedPrompt
 from babylon_rl.envs.env import listed_actions
+from babylon_rl.envs.replay import event_of
 from babylon_rl.game.actions import TRADE, WAIT, Side, Trade, find_action
 from babylon_rl.game.board import Board, Quote
 from babylon_rl.game.chat import Prompt, Reply
@@ -52,10 +53,16 @@ class Result(NamedTuple):
     """How a market that a prompt quotes ended, or how its perpetual fared in the next hour."""
 
     quote: Quote
-    cluster: str
+    market: str
+    """What trades in it are settled under."""
     outcome: SideOutcome | PerpOutcome
     """A prediction market's is that of its YES side."""
     bankroll: float
+
+    @property
+    def cluster(self) -> str:
+        """What it counts once as, and is held out with: its event, or else its market."""
+        return event_of(self.quote) or self.market
 
     @property
     def up(self) -> bool:
@@ -87,7 +94,7 @@ class ActionList(NamedTuple):
 
     @property
     def markets(self) -> set[str]:
-        """Return the markets whose results it has."""
+        """Return the markets whose results it has. Those of an event are one."""
         return {result.cluster for result in self.results}
 
     @property

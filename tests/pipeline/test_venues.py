@@ -20,6 +20,7 @@ from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
 from babylon_rl.rewards.forecasts import Forecaster
 from babylon_rl.store.versions import get_version
+from babylon_rl.training.calibration import fit_to_prices
 from tests.records import lines, put
 from tests.venues import DESK, at, bet, desk_code, desk_prompt, order, price, record
 
@@ -134,6 +135,40 @@ async def test_an_event_joins_its_markets_into_one_cluster(take, store, settings
     assert (margin > 1) == bool(event)  # Three like results have no spread, and two unlike have.
 
 
+async def training_data(store, settings):
+    batch = await save_batch(store, await plan_training(store, settings))
+    return await load_training_data(store, settings, batch)
+
+
+async def test_training_counts_an_event_once_and_holds_it_out_whole(take, store, configure):
+    """Each of 60 events has four markets that end alike. Three events in five end on YES."""
+    markets = [bet(n, 0.5, int(n // 4 % 5 < 3), event=f"e{n // 4}") for n in range(240)]
+    await take(*(record([it], [order(it["id"])], hours=it["id"] / 999) for it in markets))
+    settings = configure({"readiness.force": True, "training.validation_share": 0.21})
+    data = await training_data(store, settings)
+    trained, held_out = (
+        [result for listed in lists for result in listed.results]
+        for lists in (data.action_lists, data.validation)
+    )
+    events = [{result.quote.event for result in side} for side in (trained, held_out)]
+    assert events[0].isdisjoint(events[1])
+    assert len(events[0]) + len(events[1]) == 60 > len(events[0])
+    assert fit_to_prices(trained + held_out, settings.training).bets.c == 0  # 36 of 60 is luck.
+
+
+async def test_the_gate_leaves_out_a_new_market_of_an_event_that_was_trained_on(
+    take, store, settings, in_process
+):
+    markets = [bet("7", event="fed"), bet("8", hours=9, event="fed"), bet("9", hours=9)]
+    times = (0, 0.1, 5, 5.1)
+    shown = (markets[0], *markets)
+    await take(
+        *(record([it], [order(it["id"])], hours=n) for n, it in zip(times, shown, strict=True))
+    )
+    evidence = await gather_evidence(store, settings, [await train(store, settings)], "")
+    assert evidence.skipped == {"trained_on": 1}
+
+
 async def test_a_result_that_comes_early_waits_for_its_markets_turn(take, store, settings):
     markets = [bet("7", result=None, ends_at=at(50)), bet("8", hours=9, ends_at=at(9))]
     await take(record(markets, [order("7"), order("8")]), bet("7", hours=2))
@@ -170,9 +205,8 @@ async def test_the_manuals_venue_reads_pays_and_teaches_its_own_form(take, store
     found = [made.refusal or made.profit async for made in read_decisions(store)]
     assert found == [pytest.approx(59.9), pytest.approx(9.99), 0, "bad_stake", "unreadable"]
 
-    settings = configure(DESK | {"readiness.force": True})
-    batch = await save_batch(store, await plan_training(store, settings))
-    listed = (await load_training_data(store, settings, batch)).action_lists[0]
+    data = await training_data(store, configure(DESK | {"readiness.force": True}))
+    listed = data.action_lists[0]
     assert {"PASS", "YES 7 5", "NO 8 5", "CLOSE 8"} <= {action.reply for action in listed.actions}
     forecaster = Forecaster(stakes=(0.05,), risk_aversion=1, min_edge=0)
     asked = forecaster.questions_about(listed.board.quotes, listed.prompt)
