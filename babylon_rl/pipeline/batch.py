@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any
 
+from babylon_rl.envs.recorded import RecordedCall, recorded_calls
 from babylon_rl.game.chat import Prompt
+from babylon_rl.game.venues import venue_of
 from babylon_rl.ingestion.calls import digest_of
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.schema import LLMCall
@@ -31,6 +33,8 @@ class _Weighted:
     place: tuple[int, int]
     stake: float
     advantage: float
+    order: int | None
+    """Which of its reply's orders it is, if that has several."""
 
 
 async def load_batch(
@@ -49,14 +53,19 @@ async def load_batch(
 
     def episode(key: str) -> LoggedTrajectory:
         exchanges = []
+        recorded = recorded_calls(loaded[key], settings.rules, settings.ingest.min_call_chars)
+        at_venues = {call.place: call for call in recorded if call.prompt.board}
         for decision in trained[key]:
             step, index = decision.place
             call = loaded[key].steps[step].llm_calls[index]
             if tokens := served.get((key, digest_of(call))):
                 call = call.model_copy(update=vars(tokens))
             advantage = decision.advantage / scales[_size(decision)]
-            prompt = Prompt(call.system_prompt, call.user_prompt)
-            exchanges.append(LoggedReply(prompt, call.response, advantage, key, _logged(call)))
+            prompt, reply = Prompt(call.system_prompt, call.user_prompt), call.response
+            if at_venue := at_venues.get(decision.place):
+                prompt, reply = at_venue.prompt, _reply_of(at_venue, decision.order)
+            logged = _logged(call) if reply == call.response else ServedTokens()
+            exchanges.append(LoggedReply(prompt, reply, advantage, key, logged))
         return exchanges
 
     bundles = defaultdict[tuple[Any, ...], list[list[LoggedTrajectory]]](lambda: [[]])
@@ -69,19 +78,27 @@ async def load_batch(
     return [bundle for of_hour in bundles.values() for bundle in of_hour]
 
 
+def _reply_of(call: RecordedCall, order: int | None) -> str:
+    """Return the reply that asks for what was scored. Each order has an advantage of its own."""
+    if order is None or call.intent is None:
+        return call.reply.text
+    return venue_of(call.board).write_orders(call.intent.orders[order : order + 1], "")
+
+
+def _weighted(row: BatchMember) -> Iterator[_Weighted]:
+    for place, alike in groupby(row.decisions, lambda decision: decision.place):
+        orders = list(alike)
+        for number, it in enumerate(orders):
+            if it.advantage is not None:
+                yield _Weighted(place, it.stake, it.advantage, number if len(orders) > 1 else None)
+
+
 def _with_outliers_tamed(rows: Sequence[BatchMember]) -> dict[str, list[_Weighted]]:
     """Return each trajectory's decisions that have an advantage, with wild groups scaled down.
 
     One scale divides the whole batch, so a single reward of a billion would silence the rest.
     """
-    trained = {
-        row.key: [
-            _Weighted(decision.place, decision.stake, decision.advantage)
-            for decision in row.decisions
-            if decision.advantage is not None
-        ]
-        for row in rows
-    }
+    trained = {row.key: list(_weighted(row)) for row in rows}
     by_group = defaultdict[str, list[_Weighted]](list)
     for row in rows:
         by_group[row.group_id] += trained[row.key]

@@ -156,6 +156,16 @@ async def test_training_counts_an_event_once_and_holds_it_out_whole(take, store,
     assert fit_to_prices(trained + held_out, settings.training).bets.c == 0  # 36 of 60 is luck.
 
 
+async def test_tapered_learns_each_order_by_its_own_result(take, store, configure):
+    markets = [bet("7"), bet("8", result=0), bet("9")]
+    await take(record(markets, [order("7"), order("8")]), record(markets, [order("9")], agent="b"))
+    settings = configure({"readiness.force": True, "training.objective": "tapered"})
+    (group,) = (await training_data(store, settings)).groups
+    taught = {it.reply: it.advantage > 0 for trajectory in group for it in trajectory}
+    reply = '{"orders":[{"market":"%s","side":"yes","stake":0.4}]}'
+    assert taught == {reply % 7: True, reply % 8: False, reply % 9: True}
+
+
 async def test_the_gate_leaves_out_a_new_market_of_an_event_that_was_trained_on(
     take, store, settings, in_process
 ):
