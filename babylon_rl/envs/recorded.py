@@ -8,10 +8,10 @@ from typing import Any
 from babylon_rl.game.actions import Side, Trade, positive
 from babylon_rl.game.board import Board, Holding
 from babylon_rl.game.chat import Prompt, Reply
-from babylon_rl.game.orders import Refusal, as_made, carry_out
+from babylon_rl.game.orders import as_made, carry_out
 from babylon_rl.game.replies import Intent, Order, read_older, read_reply, with_older_replies
 from babylon_rl.game.sections import Kind, split_sections
-from babylon_rl.game.venues import PLAIN_RULES, Game, board_of, intent_of, venue_of
+from babylon_rl.game.venues import Game, as_filled, board_of, intent_of, venue_of
 from babylon_rl.ingestion.neutral import prompt_of, stated_in
 from babylon_rl.ingestion.schema import Action, LLMCall, Step, Trajectory
 from babylon_rl.ingestion.validation import decision_calls
@@ -77,7 +77,7 @@ class RecordedCall:
     def holding_left(self, price: float) -> Holding | None:
         """Infer from a logged sale or close the least that the agent held before it."""
         trade = self.trade
-        if trade is None or trade.side.opens:
+        if trade is None or trade.side.opens or not isinstance(venue_of(self.board), Game):
             return None
         if trade.side.is_prediction:
             shares = self.shares or (trade.stake and trade.stake / price)
@@ -140,8 +140,8 @@ def _read_call(
         if intent != intent_of(orders):
             reply = venue.write_orders(orders, "")
             intent = venue.read_reply(reply, rules)
-        filled = venue.carry_out(orders, replace(board, balance=None), PLAIN_RULES)
-        trades, carried_out = ([], None) if isinstance(filled, Refusal) else (filled, True)
+        trades = as_filled(orders, board)
+        carried_out = len(trades) == len(orders) or None
     elif action.success is False:
         carried_out = False
     return RecordedCall(

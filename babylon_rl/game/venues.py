@@ -272,7 +272,24 @@ def board_after(board: Board, trade: Trade) -> Board:
     )
 
 
-def _as_named(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
+def as_filled(orders: Sequence[Order], board: Board) -> list[Trade]:
+    """Return the trades of orders that were certainly made, or none if one cannot be understood.
+
+    A close of what the board does not show is kept. It has no profit, but the others have theirs.
+    """
+    trades = []
+    for order in orders:
+        trade = _as_named(order, board, PLAIN_RULES, is_made=True)
+        if isinstance(trade, Refusal):
+            return []
+        trades.append(trade)
+        board = board_after(board, trade)
+    return trades
+
+
+def _as_named(
+    order: Order, board: Board, rules: GameRules, is_made: bool = False
+) -> Trade | Refusal:
     """Return the trade that an order names. Unlike the game, nothing here guesses at one."""
     quotes = [quote for quote in board.quotes if quote.name.upper() == order.market.upper()]
     if not quotes:
@@ -282,7 +299,8 @@ def _as_named(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
     if order.side == CLOSE:
         held = [it for quote in quotes for it in board.held(quote.market, quote.is_prediction)]
         if not held:
-            return Refusal.NOT_HELD
+            way_out = Side.SELL_YES if quotes[0].is_prediction else Side.CLOSE_POSITION
+            return Trade(quotes[0].market, way_out, order.amount) if is_made else Refusal.NOT_HELD
         return Trade(held[0].market, _EXITS.get(held[0].side, Side.CLOSE_POSITION), order.amount)
     side = OPENING_SIDES.get(order.side)
     quote = next((it for it in quotes if side and it.is_prediction == side.is_prediction), None)

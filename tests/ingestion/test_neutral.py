@@ -56,6 +56,15 @@ async def test_shares_are_sold_on_the_side_that_is_held(paid):
     assert await paid(record([bet()], [order("7", "close", 3)], holdings=held)) == [3]
 
 
+async def test_a_close_of_what_is_not_listed_leaves_the_other_orders_paid(paid):
+    orders = [order("8", "close", 0.2), order(), order("BTC", "close", None)]
+    assert await paid(record([bet(), bet("8"), price()], orders)) == [
+        "no_holding",
+        0.6,
+        "no_holding",
+    ]
+
+
 @pytest.mark.parametrize("form", ["line", "csv", "record"])
 async def test_results_may_come_later_and_in_another_folder(paid, form):
     orders = [order(), order("BTC", "long", 10)]
