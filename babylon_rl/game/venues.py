@@ -8,6 +8,7 @@ the game's own layout, it then carries its board, which names its venue. There a
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -323,11 +324,11 @@ def _placed(
         event = quote.event and market_name(name, quote.event)
         return replace(quote, market=market, label=quote.market, event=event)
 
-    holdings = board.holdings and tuple(
-        replace(held, market=renamed(quote).market)
-        for held in board.holdings
-        if (quote := board.quote(held.market, held.side.is_prediction))
-    )
+    sizes = defaultdict[Holding, float](float)  # Lots that differ only in size are one holding.
+    for held in board.holdings or ():
+        if quote := board.quote(held.market, held.side.is_prediction):
+            sizes[replace(held, market=renamed(quote).market, size=0)] += held.size
+    holdings = board.holdings and tuple(replace(held, size=size) for held, size in sizes.items())
     quotes, rules = tuple(map(renamed, board.quotes)), changed_rules(PLAIN_RULES, changes)
     return replace(board, quotes=quotes, holdings=holdings, venue=path, rules=rules)
 

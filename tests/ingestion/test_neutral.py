@@ -65,6 +65,12 @@ async def test_a_close_of_what_is_not_listed_leaves_the_other_orders_paid(paid):
     ]
 
 
+async def test_a_close_sells_every_lot(paid):
+    lots = [{"market": market, "units": units} for market in ("BTC", "7") for units in (1, 2)]
+    orders = [order("BTC", "close", None), order("7", "close", None)]
+    assert await paid(record([price(), bet()], orders, holdings=lots)) == [-30, -1.8]
+
+
 @pytest.mark.parametrize("form", ["line", "csv", "record"])
 async def test_results_may_come_later_and_in_another_folder(paid, form):
     orders = [order(), order("BTC", "long", 10)]
