@@ -8,6 +8,7 @@ the game's own layout, it then carries its board, which names its venue. There a
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -48,6 +49,7 @@ OPENING_SIDES = {
     "short": Side.OPEN_SHORT,
 }
 CLOSE = "close"
+_DUE = re.compile(r"@(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)$")
 _WORDS = {side: word for word, side in OPENING_SIDES.items()}
 _EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
 
@@ -241,9 +243,10 @@ def venue_name(prompt: Prompt) -> str:
     return quote.market.partition(":")[0].lower() if quote and quote.label else Game.name
 
 
-def has_due_time(market: str) -> bool:
-    """Tell by its name whether a price is valued at a set time, and not an hour on."""
-    return "@" in market
+def due_time(market: str) -> datetime | None:
+    """Return by its name when a price is valued, if that is at a set time and not an hour on."""
+    found = _DUE.search(market)
+    return datetime.fromisoformat(f"{found[1]}Z") if found else None
 
 
 def changed_rules(rules: GameRules, changes: Mapping[str, Any]) -> GameRules:

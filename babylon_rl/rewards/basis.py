@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from babylon_rl.envs.replay import ReplayEnv
-from babylon_rl.game.venues import has_due_time
+from babylon_rl.game.venues import due_time
 from babylon_rl.ingestion.schema import Trajectory
 from babylon_rl.store.scores import Basis
 
@@ -39,7 +39,7 @@ def has_hindsight(envs: Sequence[ReplayEnv]) -> bool:
     A stray outcome would otherwise leave nearly every trade without a reward.
     """
     shown = {
-        market: env.history.knows(*market) or has_due_time(market[0])
+        market: env.history.knows(*market) or bool(due_time(market[0]))
         for env in envs
         for market in env.call.markets
     }

@@ -71,6 +71,13 @@ async def test_a_close_sells_every_lot(paid):
     assert await paid(record([price(), bet()], orders, holdings=lots)) == [-30, -1.8]
 
 
+async def test_a_price_may_be_due_long_after_the_horizon(paid):
+    markets = [price(hours=168), price("ETH", result=None, hours=720)]
+    longs = [order("BTC", "long", 10), order("ETH", "long", 10)]
+    assert await paid(record(markets, longs)) == [1, "no_price"]
+    assert await paid(price("ETH", result=80, hours=720), name="b.jsonl") == [1, -2]
+
+
 @pytest.mark.parametrize("form", ["line", "csv", "record"])
 async def test_results_may_come_later_and_in_another_folder(paid, form):
     orders = [order(), order("BTC", "long", 10)]

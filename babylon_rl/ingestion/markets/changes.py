@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from babylon_rl.game.venues import has_due_time
+from babylon_rl.game.venues import due_time
 from babylon_rl.ingestion.windows import Window
 from babylon_rl.store.database import Connection
 from babylon_rl.store.market_data import (
@@ -58,15 +58,14 @@ async def outdated_hours(
 def hours_reached(change: MarketChange, horizon: timedelta) -> tuple[datetime, datetime] | None:
     """Return the first and last hours whose scores a change can alter, or None for any hour.
 
-    A prediction's outcome settles the hours before it, as does a price that was due at a set time.
-    A closing price settles only its own hour.
+    A prediction's outcome settles the hours before it, and a closing price only its own. A price
+    that was due at a set time settles any.
     """
-    if not (change.first and change.last):
+    if not (change.first and change.last) or due_time(change.market or ""):
         return None
     if change.market is None:
         return change.first - PRICE_REACH, change.last + PRICE_REACH
-    reaches_back = change.is_prediction or has_due_time(change.market)
-    earliest = change.first - horizon if reaches_back else change.first
+    earliest = change.first - horizon if change.is_prediction else change.first
     return earliest, change.last
 
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 from operator import attrgetter
 from typing import TypeVar
 
+from babylon_rl.game.venues import due_time
 from babylon_rl.ingestion.markets.changes import PRICE_REACH
 from babylon_rl.ingestion.markets.results import authority
 from babylon_rl.ingestion.scopes import NEUTRAL_SCOPE, MarketScopes
@@ -94,7 +95,8 @@ async def window_rows(
     ids = {market for market, is_prediction in wanted if is_prediction}
     tickers = {market for market, is_prediction in wanted if not is_prediction}
     span = _reach(window)
-    first, last = window.previous().start, window.end + horizon
+    first = window.previous().start
+    last = max([window.end + horizon, *filter(None, map(due_time, tickers))])
     return WindowRows(
         outcomes=_applying(await outcomes_between(db, world.scopes, first, last), world),
         markets=await market_rows(db, world, ids),
