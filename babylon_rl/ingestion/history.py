@@ -53,6 +53,7 @@ class _Loaded:
             markets={**known.markets, **more.markets},
             prices={**known.prices, **more.prices},
             perpetuals={**known.perpetuals, **more.perpetuals},
+            window_outcomes={**more.window_outcomes, **known.window_outcomes},
         )
 
 

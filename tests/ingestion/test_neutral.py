@@ -3,16 +3,20 @@
 import pytest
 
 from babylon_rl import ingest, load_settings, open_store, read_decisions, score
+from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.ingestion.archive_files import fetch_archive
+from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.formats import parse_trajectory
 from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.operations.forget import forget
 from babylon_rl.pipeline.edge import find_edge
 from babylon_rl.store.archives import archive_storage
+from babylon_rl.store.trajectories import summaries_in
 from tests.ingestion.markets import world
 from tests.records import lines, put
-from tests.venues import at, bet, order, price, record
+from tests.venues import START, at, bet, order, price, record
 
 
 @pytest.fixture
@@ -76,6 +80,19 @@ async def test_a_price_may_be_due_long_after_the_horizon(paid):
     longs = [order("BTC", "long", 10), order("ETH", "long", 10)]
     assert await paid(record(markets, longs)) == [1, "no_price"]
     assert await paid(price("ETH", result=80, hours=720), name="b.jsonl") == [1, -2]
+
+
+async def test_a_price_that_is_due_later_than_those_read_before_is_found(paid, store, settings):
+    await paid(*(record([price(hours=n)], [order("BTC", "long", 10)], agent=n) for n in (1, 720)))
+    loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
+    window, found = Window.containing(START, 1), []
+    async with store.read() as db:
+        for key in (
+            it.key for it in sorted(await summaries_in(db, window.span), key=lambda it: it.agent_id)
+        ):
+            envs = await loader.load(db, await load_trajectories(db, [key]), window)
+            found.append(envs[key][0].logged.profit)
+    assert found == pytest.approx([1, 1])
 
 
 @pytest.mark.parametrize("form", ["line", "csv", "record"])
