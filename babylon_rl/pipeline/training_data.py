@@ -51,6 +51,7 @@ async def load_training_data(store: Store, settings: Settings, batch_id: int) ->
     ]
     last_hour = max(filter(None, (seen.last_hour, *(it.hour for it in members))), default=None)
     lists = _known_by(last_hour and await cut_after(store, settings, last_hour), lists, readable)
+    lists = _with_prices_joined(lists, readable)
     shown = {market for listed in lists for market in listed.markets}
     names = {name for cluster in seen.clusters for name in same_markets(cluster)}
     known = {market for market in shown if same_markets(market) & names}
@@ -105,6 +106,30 @@ def _known_by(
                 late.add(result.cluster)
     early = [listed.without(late) for listed in lists]
     return early if any(listed.markets for listed in early) else lists
+
+
+def _with_prices_joined(
+    lists: list[ActionList], prompts: Sequence[RecordedPrompt]
+) -> list[ActionList]:
+    """Make one cluster of the prices that were held at once, since their moves are mostly one."""
+    spans = (
+        (result.quote.due, prompts[listed.number].env.call.time, result.market)
+        for listed in lists
+        for result in listed.results
+        if result.quote.due
+    )
+    joined: dict[str, str] = {}
+    end, first = None, ""
+    for due, start, market in sorted(spans):
+        if market not in joined and not (end and start and start < end):
+            end, first = due, market
+        joined.setdefault(market, first)
+    return [
+        listed._replace(
+            results=[it._replace(held_with=joined.get(it.market)) for it in listed.results]
+        )
+        for listed in lists
+    ]
 
 
 def _replays(

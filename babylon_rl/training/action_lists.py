@@ -58,11 +58,13 @@ class Result(NamedTuple):
     outcome: SideOutcome | PerpOutcome
     """A prediction market's is that of its YES side."""
     bankroll: float
+    held_with: str | None = None
+    """For a price with a time of its own, the first to end of those that were held at once."""
 
     @property
     def cluster(self) -> str:
         """What it counts once as, and is held out with: its event, or else its market."""
-        return event_of(self.quote) or self.market
+        return self.held_with or event_of(self.quote) or self.market
 
     @property
     def up(self) -> bool:

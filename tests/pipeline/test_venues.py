@@ -3,6 +3,7 @@
 import asyncio
 import random
 import sys
+from collections import Counter
 
 import pytest
 
@@ -154,6 +155,17 @@ async def test_training_counts_an_event_once_and_holds_it_out_whole(take, store,
     assert events[0].isdisjoint(events[1])
     assert len(events[0]) + len(events[1]) == 60 > len(events[0])
     assert fit_to_prices(trained + held_out, settings.training).bets.c == 0  # 36 of 60 is luck.
+
+
+async def test_training_takes_one_fall_for_one_result_however_often_it_was_quoted(
+    take, store, configure
+):
+    times = (*range(10), 40)
+    await take(*(record([price(result=90, hours=n + 24)], [], hours=n) for n in times))
+    settings = configure({"readiness.force": True, "benchmark.evidence": "scenarios"})
+    lists = (await training_data(store, settings)).action_lists
+    results = [result for listed in lists for result in listed.results]
+    assert sorted(Counter(result.cluster for result in results).values()) == [1, 10]
 
 
 async def test_tapered_learns_each_order_by_its_own_result(take, store, configure):
