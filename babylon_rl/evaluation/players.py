@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -139,7 +139,10 @@ class ForecastPlayer:
         if not isinstance(episode, ReplayEpisode):
             return Reply(choose() or "")
         env = episode.env
-        reply = Reply(choose(self._quotes.board(env)) or "")
+        board = self._quotes.board(env)
+        if board.venue and board.balance is None:
+            board = replace(board, balance=env.options.default_bankroll)
+        reply = Reply(choose(board) or "")
         if takes_over(env.prompt, reply, self.rules):
             self._quotes.enter(Play(env, env.pay(reply), episode.sample))
         return reply

@@ -9,7 +9,7 @@ import pytest
 
 from babylon_rl import BabylonError, evaluate, ingest, read_decisions, score, train
 from babylon_rl.evaluation.eval_run import EvalRun
-from babylon_rl.evaluation.players import ModelPool
+from babylon_rl.evaluation.players import ForecastPlayer, ModelPool
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.evaluation.runner import baseline
 from babylon_rl.game import venues
@@ -19,7 +19,7 @@ from babylon_rl.pipeline.edge import find_edge
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
-from babylon_rl.rewards.forecasts import Forecaster
+from babylon_rl.rewards.forecasts import Calibration, Forecaster
 from babylon_rl.store.versions import get_version
 from babylon_rl.training.calibration import fit_to_prices
 from tests.records import lines, put
@@ -118,6 +118,15 @@ async def test_the_gate_pays_every_order_and_a_copy_gains_nothing(take, store, s
     result = build_result(await played(store, settings, one_bet), "model", "scripted")
     assert sum(result.differences) == pytest.approx(0.5 - 0.81)
     assert result.disagreements[0].gains == pytest.approx([0.5, 0.81])
+
+
+async def test_with_no_cash_given_the_gate_stakes_from_the_default_bankroll(take, store, configure):
+    await take(record([bet(quote=0.2)], [order()], cash=None))
+    settings = configure({"rewards.default_bankroll": 200, "benchmark.evidence": "replay"})
+    even = Forecaster(bets=Calibration(a=0), stakes=(0.05,), risk_aversion=1, min_edge=0)
+    player = ForecastPlayer(even, settings.rules, lambda episodes: [Reply("{}")] * len(episodes))
+    (step,) = (await played(store, settings, player)).cards["model"].steps
+    assert step.pnl == pytest.approx(40)
 
 
 async def test_the_logged_words_do_not_stand_for_the_logged_orders(take, store, settings):
