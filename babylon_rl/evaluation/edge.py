@@ -292,9 +292,9 @@ def describe_capacity(payoff: Payoff) -> str:
         return ""
     best, last = max(payoff.capacity, key=lambda point: point.profit), payoff.capacity[-1]
     if best is last and last.profit > 0:
-        return f"It still pays with ${last.staked_per_market:,.0f} in each market."
-    ending = f", and loses with ${last.staked_per_market:,.0f}" if last.profit <= 0 else ""
-    return f"It makes the most with about ${best.staked_per_market:,.0f} in each market{ending}."
+        return f"It still pays with {_staked(last)} in each market."
+    ending = f", and loses with {_staked(last)}" if last.profit <= 0 else ""
+    return f"It makes the most with about {_staked(best)} in each market{ending}."
 
 
 def _calibration(evidence: Evidence) -> list[QuoteBand]:
@@ -312,3 +312,7 @@ def _calibration(evidence: Evidence) -> list[QuoteBand]:
         )
         for _, firsts in sorted(bands.items())
     ]
+
+
+def _staked(point: Following) -> str:
+    return f"${point.staked_per_market:,.{2 if point.staked_per_market < 1 else 0}f}"

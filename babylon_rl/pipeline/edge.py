@@ -88,17 +88,19 @@ def _agents(trades: Sequence[SettledTrade], edges: Sequence[Payoff], rules: Game
     total = _record("All", trades, rules)
     points = (point for edge in edges for point in edge.capacity)
     best = max(points, key=lambda point: point.profit, default=None)
-    interval = "" if total.margin is None else f" ± ${total.margin:,.0f}"
+    is_venues = any(trade.traded.fee is not None for trade in trades)
+    money = ",.2f" if is_venues else ",.0f"  # A venue's bankroll may be a dollar.
+    interval = "" if total.margin is None else f" ± ${total.margin:{money}}"
     finding = (
-        f"Your agents {'lost' if total.profit < 0 else 'made'} ${abs(total.profit):,.0f}{interval} "
-        f"in {total.trades:,} settled trades, and won {total.hit_rate:.0%} of them. "
-        f"Fees took ${total.fees:,.0f}."
+        f"Your agents {'lost' if total.profit < 0 else 'made'} ${abs(total.profit):{money}}"
+        f"{interval} in {total.trades:,} settled trades, and won {total.hit_rate:.0%} of them. "
+        f"Fees took ${total.fees:{money}}."
     )
     if best:
         usual = total.staked / len({trade.market for trade in trades})
         finding += (
-            f" They left at most ${best.profit:,.0f} on the table, which would have taken "
-            f"${best.staked_per_market:,.0f} in each market, where they stake ${usual:,.0f}."
+            f" They left at most ${best.profit:{money}} on the table, which would have taken "
+            f"${best.staked_per_market:{money}} in each market, where they stake ${usual:{money}}."
         )
     return Agents(
         finding=finding,

@@ -95,6 +95,11 @@ async def test_a_price_that_is_due_later_than_those_read_before_is_found(paid, s
     assert found == pytest.approx([1, 1])
 
 
+async def test_edge_counts_a_dollars_profit_in_cents(paid, store, settings):
+    await paid(record([bet()], [order(stake=0.2)]))
+    assert "made $0.30 in" in (await find_edge(store, settings, 24)).agents.finding
+
+
 @pytest.mark.parametrize("form", ["line", "csv", "record"])
 async def test_results_may_come_later_and_in_another_folder(paid, form):
     orders = [order(), order("BTC", "long", 10)]
