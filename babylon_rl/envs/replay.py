@@ -36,7 +36,7 @@ from babylon_rl.game.markets import (
 )
 from babylon_rl.game.orders import Refusal
 from babylon_rl.game.payouts import Payout, PerpOutcome, SideOutcome
-from babylon_rl.game.venues import board_after, read_decision
+from babylon_rl.game.venues import board_after, decided, read_decision
 
 PERPETUALS = "perpetuals/"
 _HOUR = timedelta(hours=1)
@@ -81,12 +81,13 @@ class ReplayEnv:
     @cached_property
     def logged(self) -> Decision:
         """The decision that was logged, paid as any other reply would be."""
-        return self.pay(self.call.reply)
+        return self._paid(self._logged_as_read)
 
     @property
     def markets_traded(self) -> set[tuple[str, bool]]:
         """The markets whose history is needed to pay the logged reply."""
-        trades = (*self.call.trades, *self._logged_trades)
+        has_order = self.call.intent and self.call.intent.order
+        trades = (*self.call.trades, *(self._logged_as_read.trades if has_order else ()))
         traded = {(trade.market.upper(), trade.side.is_prediction) for trade in trades}
         if all(is_prediction for _, is_prediction in traded):
             return traded
@@ -99,7 +100,10 @@ class ReplayEnv:
 
     def pay(self, reply: Reply) -> Decision:
         """Return what the game would have made of a reply, and its profit if that is known."""
-        decision = self._read(reply)
+        call, bankroll = self.call, self.options.default_bankroll
+        return self._paid(read_decision(call.prompt, reply, call.board, call.rules, bankroll))
+
+    def _paid(self, decision: Decision) -> Decision:
         if self._asks_as_logged(decision):
             decision = self._as_recorded(decision)
         return self.settle(decision)
@@ -193,17 +197,15 @@ class ReplayEnv:
         }
         return replace(self, history=replace(self.history, markets=markets))
 
-    def _read(self, reply: Reply) -> Decision:
-        call, bankroll = self.call, self.options.default_bankroll
-        return read_decision(call.prompt, reply, call.board, call.rules, bankroll)
-
     @cached_property
-    def _logged_trades(self) -> tuple[Trade, ...]:
-        intent = self.call.intent
-        return self._read(self.call.reply).trades if intent and intent.order else ()
+    def _logged_as_read(self) -> Decision:
+        call = self.call
+        bankroll = call.board.wealth or self.options.default_bankroll
+        blank = Decision(call.prompt, call.reply, bankroll, call.intent)
+        return decided(blank, call.board, call.rules)
 
     def _asks_as_logged(self, decision: Decision) -> bool:
-        if decision.trade and decision.trades == self._logged_trades:
+        if decision.trade and decision.trades == self._logged_as_read.trades:
             return True
         return decision.intent is not None and decision.intent == self.call.intent
 

@@ -182,11 +182,15 @@ def read_decision(
     prompt: Prompt, reply: Reply, board: Board, rules: GameRules, default_bankroll: float
 ) -> Decision:
     """Return what a board's venue makes of a reply. Its trades are not yet settled."""
-    venue, rules = venue_of(board), board.rules or rules
-    intent = venue.read_reply(reply.text, rules)
-    refusal = None if intent else Refusal.UNREADABLE
-    blank = Decision(prompt, reply, board.wealth or default_bankroll, intent, refusal)
-    return venue.decide(blank, board, rules) if intent else blank
+    intent = venue_of(board).read_reply(reply.text, board.rules or rules)
+    return decided(Decision(prompt, reply, board.wealth or default_bankroll, intent), board, rules)
+
+
+def decided(blank: Decision, board: Board, rules: GameRules) -> Decision:
+    """Do as `read_decision` does, for a reply that has been read already."""
+    if blank.intent is None:
+        return replace(blank, refusal=Refusal.UNREADABLE)
+    return venue_of(board).decide(blank, board, board.rules or rules)
 
 
 def intent_of(orders: Sequence[Order]) -> Intent:
