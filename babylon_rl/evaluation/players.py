@@ -4,13 +4,14 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
 from babylon_rl.envs.joint import MovedQuotes, Play
+from babylon_rl.envs.replay import event_of
 from babylon_rl.errors import BabylonError, ModelError, PromptTooLongError
 from babylon_rl.evaluation.replay import ReplayEpisode, in_scope_of_trades
 from babylon_rl.evaluation.runner import Episode, Player
@@ -123,10 +124,16 @@ class ForecastPlayer:
         for quote in env.call.board.quotes:
             name = quote.market.upper()
             logit = logit_of(quote, logits) if quote.market in logits else 0
-            if not quote.is_prediction or name in episode.trained_on or not math.isfinite(logit):
+            if (
+                not quote.is_prediction
+                or episode.was_trained_on(name, quote)
+                or not math.isfinite(logit)
+            ):
                 continue
             if outcome := env.outcome(Trade(name, Side.BUY_YES)):
-                cluster = f"{env.history.source}/{name}/{env.known_at(name, True)}"
+                cluster = (
+                    event_of(quote) or f"{env.history.source}/{name}/{env.known_at(name, True)}"
+                )
                 yield UnseenForecast(cluster, True, quoted_log_odds(quote), logit, outcome.won)
 
     def _choose(self, episode: Episode, logits: Logits) -> Reply:
@@ -134,7 +141,10 @@ class ForecastPlayer:
         if not isinstance(episode, ReplayEpisode):
             return Reply(choose() or "")
         env = episode.env
-        reply = Reply(choose(self._quotes.board(env)) or "")
+        board = self._quotes.board(env)
+        if board.venue and board.balance is None:
+            board = replace(board, balance=env.options.default_bankroll)
+        reply = Reply(choose(board) or "")
         if takes_over(env.prompt, reply, self.rules):
             self._quotes.enter(Play(env, env.pay(reply), episode.sample))
         return reply

@@ -8,6 +8,8 @@ the game's own layout, it then carries its board, which names its venue. There a
 
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -47,6 +49,7 @@ OPENING_SIDES = {
     "short": Side.OPEN_SHORT,
 }
 CLOSE = "close"
+_DUE = re.compile(r"@(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)$")
 _WORDS = {side: word for word, side in OPENING_SIDES.items()}
 _EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
 
@@ -179,11 +182,15 @@ def read_decision(
     prompt: Prompt, reply: Reply, board: Board, rules: GameRules, default_bankroll: float
 ) -> Decision:
     """Return what a board's venue makes of a reply. Its trades are not yet settled."""
-    venue, rules = venue_of(board), board.rules or rules
-    intent = venue.read_reply(reply.text, rules)
-    refusal = None if intent else Refusal.UNREADABLE
-    blank = Decision(prompt, reply, board.wealth or default_bankroll, intent, refusal)
-    return venue.decide(blank, board, rules) if intent else blank
+    intent = venue_of(board).read_reply(reply.text, board.rules or rules)
+    return decided(Decision(prompt, reply, board.wealth or default_bankroll, intent), board, rules)
+
+
+def decided(blank: Decision, board: Board, rules: GameRules) -> Decision:
+    """Do as `read_decision` does, for a reply that has been read already."""
+    if blank.intent is None:
+        return replace(blank, refusal=Refusal.UNREADABLE)
+    return venue_of(board).decide(blank, board, board.rules or rules)
 
 
 def intent_of(orders: Sequence[Order]) -> Intent:
@@ -240,9 +247,10 @@ def venue_name(prompt: Prompt) -> str:
     return quote.market.partition(":")[0].lower() if quote and quote.label else Game.name
 
 
-def has_due_time(market: str) -> bool:
-    """Tell by its name whether a price is valued at a set time, and not an hour on."""
-    return "@" in market
+def due_time(market: str) -> datetime | None:
+    """Return by its name when a price is valued, if that is at a set time and not an hour on."""
+    found = _DUE.search(market)
+    return datetime.fromisoformat(f"{found[1]}Z") if found else None
 
 
 def changed_rules(rules: GameRules, changes: Mapping[str, Any]) -> GameRules:
@@ -272,7 +280,24 @@ def board_after(board: Board, trade: Trade) -> Board:
     )
 
 
-def _as_named(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
+def as_filled(orders: Sequence[Order], board: Board) -> list[Trade]:
+    """Return the trades of orders that were certainly made, or none if one cannot be understood.
+
+    A close of what the board does not show is kept. It has no profit, but the others have theirs.
+    """
+    trades = []
+    for order in orders:
+        trade = _as_named(order, board, PLAIN_RULES, is_made=True)
+        if isinstance(trade, Refusal):
+            return []
+        trades.append(trade)
+        board = board_after(board, trade)
+    return trades
+
+
+def _as_named(
+    order: Order, board: Board, rules: GameRules, is_made: bool = False
+) -> Trade | Refusal:
     """Return the trade that an order names. Unlike the game, nothing here guesses at one."""
     quotes = [quote for quote in board.quotes if quote.name.upper() == order.market.upper()]
     if not quotes:
@@ -282,7 +307,8 @@ def _as_named(order: Order, board: Board, rules: GameRules) -> Trade | Refusal:
     if order.side == CLOSE:
         held = [it for quote in quotes for it in board.held(quote.market, quote.is_prediction)]
         if not held:
-            return Refusal.NOT_HELD
+            way_out = Side.SELL_YES if quotes[0].is_prediction else Side.CLOSE_POSITION
+            return Trade(quotes[0].market, way_out, order.amount) if is_made else Refusal.NOT_HELD
         return Trade(held[0].market, _EXITS.get(held[0].side, Side.CLOSE_POSITION), order.amount)
     side = OPENING_SIDES.get(order.side)
     quote = next((it for it in quotes if side and it.is_prediction == side.is_prediction), None)
@@ -305,11 +331,11 @@ def _placed(
         event = quote.event and market_name(name, quote.event)
         return replace(quote, market=market, label=quote.market, event=event)
 
-    holdings = board.holdings and tuple(
-        replace(held, market=renamed(quote).market)
-        for held in board.holdings
-        if (quote := board.quote(held.market, held.side.is_prediction))
-    )
+    sizes = defaultdict[Holding, float](float)  # Lots that differ only in size are one holding.
+    for held in board.holdings or ():
+        if quote := board.quote(held.market, held.side.is_prediction):
+            sizes[replace(held, market=renamed(quote).market, size=0)] += held.size
+    holdings = board.holdings and tuple(replace(held, size=size) for held, size in sizes.items())
     quotes, rules = tuple(map(renamed, board.quotes)), changed_rules(PLAIN_RULES, changes)
     return replace(board, quotes=quotes, holdings=holdings, venue=path, rules=rules)
 

@@ -3,16 +3,20 @@
 import pytest
 
 from babylon_rl import ingest, load_settings, open_store, read_decisions, score
+from babylon_rl.envs.loading import ReplayLoader
 from babylon_rl.ingestion.archive import Archiver
 from babylon_rl.ingestion.archive_files import fetch_archive
+from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.formats import parse_trajectory
 from babylon_rl.ingestion.refusals import RecordError
+from babylon_rl.ingestion.windows import Window
 from babylon_rl.operations.forget import forget
 from babylon_rl.pipeline.edge import find_edge
 from babylon_rl.store.archives import archive_storage
+from babylon_rl.store.trajectories import summaries_in
 from tests.ingestion.markets import world
 from tests.records import lines, put
-from tests.venues import at, bet, order, price, record
+from tests.venues import START, at, bet, order, price, record
 
 
 @pytest.fixture
@@ -54,6 +58,46 @@ async def test_a_price_is_valued_at_its_own_time_and_a_close_can_be_partial(paid
 async def test_shares_are_sold_on_the_side_that_is_held(paid):
     held = [{"market": "7", "units": 10, "side": "no"}]
     assert await paid(record([bet()], [order("7", "close", 3)], holdings=held)) == [3]
+
+
+async def test_a_close_of_what_is_not_listed_leaves_the_other_orders_paid(paid):
+    orders = [order("8", "close", 0.2), order(), order("BTC", "close", None)]
+    assert await paid(record([bet(), bet("8"), price()], orders)) == [
+        "no_holding",
+        0.6,
+        "no_holding",
+    ]
+
+
+async def test_a_close_sells_every_lot(paid):
+    lots = [{"market": market, "units": units} for market in ("BTC", "7") for units in (1, 2)]
+    orders = [order("BTC", "close", None), order("7", "close", None)]
+    assert await paid(record([price(), bet()], orders, holdings=lots)) == [-30, -1.8]
+
+
+async def test_a_price_may_be_due_long_after_the_horizon(paid):
+    markets = [price(hours=168), price("ETH", result=None, hours=720)]
+    longs = [order("BTC", "long", 10), order("ETH", "long", 10)]
+    assert await paid(record(markets, longs)) == [1, "no_price"]
+    assert await paid(price("ETH", result=80, hours=720), name="b.jsonl") == [1, -2]
+
+
+async def test_a_price_that_is_due_later_than_those_read_before_is_found(paid, store, settings):
+    await paid(*(record([price(hours=n)], [order("BTC", "long", 10)], agent=n) for n in (1, 720)))
+    loader = ReplayLoader(settings.rewards, settings.rules, settings.ingest)
+    window, found = Window.containing(START, 1), []
+    async with store.read() as db:
+        for key in (
+            it.key for it in sorted(await summaries_in(db, window.span), key=lambda it: it.agent_id)
+        ):
+            envs = await loader.load(db, await load_trajectories(db, [key]), window)
+            found.append(envs[key][0].logged.profit)
+    assert found == pytest.approx([1, 1])
+
+
+async def test_edge_counts_a_dollars_profit_in_cents(paid, store, settings):
+    await paid(record([bet()], [order(stake=0.2)]))
+    assert "made $0.30 in" in (await find_edge(store, settings, 24)).agents.finding
 
 
 @pytest.mark.parametrize("form", ["line", "csv", "record"])

@@ -3,12 +3,13 @@
 import asyncio
 import random
 import sys
+from collections import Counter
 
 import pytest
 
 from babylon_rl import BabylonError, evaluate, ingest, read_decisions, score, train
 from babylon_rl.evaluation.eval_run import EvalRun
-from babylon_rl.evaluation.players import ModelPool
+from babylon_rl.evaluation.players import ForecastPlayer, ModelPool
 from babylon_rl.evaluation.results import build_result
 from babylon_rl.evaluation.runner import baseline
 from babylon_rl.game import venues
@@ -18,8 +19,9 @@ from babylon_rl.pipeline.edge import find_edge
 from babylon_rl.pipeline.evidence import gather_evidence
 from babylon_rl.pipeline.readiness import plan_training, save_batch
 from babylon_rl.pipeline.training_data import load_training_data
-from babylon_rl.rewards.forecasts import Forecaster
+from babylon_rl.rewards.forecasts import Calibration, Forecaster
 from babylon_rl.store.versions import get_version
+from babylon_rl.training.calibration import fit_to_prices
 from tests.records import lines, put
 from tests.venues import DESK, at, bet, desk_code, desk_prompt, order, price, record
 
@@ -118,6 +120,15 @@ async def test_the_gate_pays_every_order_and_a_copy_gains_nothing(take, store, s
     assert result.disagreements[0].gains == pytest.approx([0.5, 0.81])
 
 
+async def test_with_no_cash_given_the_gate_stakes_from_the_default_bankroll(take, store, configure):
+    await take(record([bet(quote=0.2)], [order()], cash=None))
+    settings = configure({"rewards.default_bankroll": 200, "benchmark.evidence": "replay"})
+    even = Forecaster(bets=Calibration(a=0), stakes=(0.05,), risk_aversion=1, min_edge=0)
+    player = ForecastPlayer(even, settings.rules, lambda episodes: [Reply("{}")] * len(episodes))
+    (step,) = (await played(store, settings, player)).cards["model"].steps
+    assert step.pnl == pytest.approx(40)
+
+
 async def test_the_logged_words_do_not_stand_for_the_logged_orders(take, store, settings):
     await take(record([bet()], [order()], reply="Done."))
     run = await played(store, settings, lambda episodes: [Reply("Done.")] * len(episodes))
@@ -132,6 +143,61 @@ async def test_an_event_joins_its_markets_into_one_cluster(take, store, settings
     assert list(map(len, run.take_closed_clusters())) == sizes
     margin = (await find_edge(store, settings, 24)).agents.total.margin
     assert (margin > 1) == bool(event)  # Three like results have no spread, and two unlike have.
+
+
+async def training_data(store, settings):
+    batch = await save_batch(store, await plan_training(store, settings))
+    return await load_training_data(store, settings, batch)
+
+
+async def test_training_counts_an_event_once_and_holds_it_out_whole(take, store, configure):
+    """Each of 60 events has four markets that end alike. Three events in five end on YES."""
+    markets = [bet(n, 0.5, int(n // 4 % 5 < 3), event=f"e{n // 4}") for n in range(240)]
+    await take(*(record([it], [order(it["id"])], hours=it["id"] / 999) for it in markets))
+    settings = configure({"readiness.force": True, "training.validation_share": 0.21})
+    data = await training_data(store, settings)
+    trained, held_out = (
+        [result for listed in lists for result in listed.results]
+        for lists in (data.action_lists, data.validation)
+    )
+    events = [{result.quote.event for result in side} for side in (trained, held_out)]
+    assert events[0].isdisjoint(events[1])
+    assert len(events[0]) + len(events[1]) == 60 > len(events[0])
+    assert fit_to_prices(trained + held_out, settings.training).bets.c == 0  # 36 of 60 is luck.
+
+
+async def test_training_takes_one_fall_for_one_result_however_often_it_was_quoted(
+    take, store, configure
+):
+    times = (*range(10), 40)
+    await take(*(record([price(result=90, hours=n + 24)], [], hours=n) for n in times))
+    settings = configure({"readiness.force": True, "benchmark.evidence": "scenarios"})
+    lists = (await training_data(store, settings)).action_lists
+    results = [result for listed in lists for result in listed.results]
+    assert sorted(Counter(result.cluster for result in results).values()) == [1, 10]
+
+
+async def test_tapered_learns_each_order_by_its_own_result(take, store, configure):
+    markets = [bet("7"), bet("8", result=0), bet("9")]
+    await take(record(markets, [order("7"), order("8")]), record(markets, [order("9")], agent="b"))
+    settings = configure({"readiness.force": True, "training.objective": "tapered"})
+    (group,) = (await training_data(store, settings)).groups
+    taught = {it.reply: it.advantage > 0 for trajectory in group for it in trajectory}
+    reply = '{"orders":[{"market":"%s","side":"yes","stake":0.4}]}'
+    assert taught == {reply % 7: True, reply % 8: False, reply % 9: True}
+
+
+async def test_the_gate_leaves_out_a_new_market_of_an_event_that_was_trained_on(
+    take, store, settings, in_process
+):
+    markets = [bet("7", event="fed"), bet("8", hours=9, event="fed"), bet("9", hours=9)]
+    times = (0, 0.1, 5, 5.1)
+    shown = (markets[0], *markets)
+    await take(
+        *(record([it], [order(it["id"])], hours=n) for n, it in zip(times, shown, strict=True))
+    )
+    evidence = await gather_evidence(store, settings, [await train(store, settings)], "")
+    assert evidence.skipped == {"trained_on": 1}
 
 
 async def test_a_result_that_comes_early_waits_for_its_markets_turn(take, store, settings):
@@ -170,9 +236,8 @@ async def test_the_manuals_venue_reads_pays_and_teaches_its_own_form(take, store
     found = [made.refusal or made.profit async for made in read_decisions(store)]
     assert found == [pytest.approx(59.9), pytest.approx(9.99), 0, "bad_stake", "unreadable"]
 
-    settings = configure(DESK | {"readiness.force": True})
-    batch = await save_batch(store, await plan_training(store, settings))
-    listed = (await load_training_data(store, settings, batch)).action_lists[0]
+    data = await training_data(store, configure(DESK | {"readiness.force": True}))
+    listed = data.action_lists[0]
     assert {"PASS", "YES 7 5", "NO 8 5", "CLOSE 8"} <= {action.reply for action in listed.actions}
     forecaster = Forecaster(stakes=(0.05,), risk_aversion=1, min_edge=0)
     asked = forecaster.questions_about(listed.board.quotes, listed.prompt)
