@@ -454,4 +454,4 @@ def event_of(quote: Quote | None) -> str | None:
 def same_markets(cluster: str) -> set[str]:
     """Return the names that a cluster may go by, whichever source and table it was settled from."""
     name = cluster.partition("/")[2]
-    return {name, name.rpartition("/")[0] or name}
+    return {name} if name.startswith(PERPETUALS) else {name, name.rpartition("/")[0] or name}

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from babylon_rl import ingest
-from babylon_rl.envs.replay import perpetuals_of
+from babylon_rl.envs.replay import perpetuals_of, same_markets
 from babylon_rl.game.actions import Side, Trade
 from babylon_rl.game.chat import Reply
 from babylon_rl.game.replies import write_reply
@@ -56,6 +56,12 @@ async def test_the_gate_pays_no_market_and_no_price_move_that_training_saw(store
     hours = {episode.hour for episode, step in steps if not step.decision.trade.side.is_prediction}
     learnt = max(market for market in shown if "perpetuals" in market)
     assert learnt.partition("/")[2] <= perpetuals_of(min(hours) - timedelta(hours=2))
+
+
+def test_an_hour_of_perpetuals_is_new_to_a_run_that_has_seen_only_another():
+    first, second = (perpetuals_of(datetime(2026, 1, 2, hour)) for hour in (1, 5))
+    assert same_markets(f"dump/{first}") & same_markets(f"game/{first}")
+    assert not same_markets(f"game/{first}") & same_markets(f"game/{second}")
 
 
 @pytest.mark.parametrize(("skipped", "warnings"), [(1, 0), (25, 1)])
