@@ -103,8 +103,8 @@ class TrainingSettings(Section):
     """Each gradient is [whitened](learning.md#the-optimiser) against this many earlier steps. The
     exact objective does without."""
     averaged_share: Annotated[float, Field(ge=0, le=1)] = 0.3
-    """The adapter is the mean of the weights over this share of the steps, at the end. With 0, or
-    the exact objective, it is the last step's."""
+    """The adapter is the mean of the weights over this share of the steps, at the end. With 0, it
+    is the last step's."""
     trajectories_per_step: PositiveInt = 6
     """A step on logged replies takes whole groups until it has this many trajectories."""
     max_steps: PositiveInt = 1000

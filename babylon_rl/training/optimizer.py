@@ -6,7 +6,7 @@ the prompt barely moves.
 
 Muon gives each of a matrix's directions the same step. The objectives that learn from lucky and
 unlucky replies use AdamW, on gradients that are whitened against the last few (full-matrix AdaGrad,
-on a short window), and end on the mean of the last steps' weights.
+on a short window). Both end on the mean of the last steps' weights, which has less of the swing.
 """
 
 import math
@@ -64,8 +64,6 @@ class Optimizer:
         *,
         is_noisy: bool = True,
     ) -> None:
-        if not is_noisy:
-            settings = settings.model_copy(update={"gradient_history": 0, "averaged_share": 0})
         self.weights = weights
         self.steps = steps
         self.settings = settings
@@ -76,7 +74,7 @@ class Optimizer:
             else Muon(weights)
         )
         size = sum(weight.numel() for weight in weights)
-        self._history_KP = weights[0].new_zeros(settings.gradient_history, size)
+        self._history_KP = weights[0].new_zeros(settings.gradient_history if is_noisy else 0, size)
         self._means = [weight.detach().clone() for weight in weights]
         self._averaged = 0
 

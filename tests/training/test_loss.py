@@ -84,5 +84,4 @@ def test_muon_moves_as_torchs_own_does(shape):
         theirs.grad = ours.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
-    optimizers[0].finish()
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
