@@ -59,7 +59,7 @@ async def test_the_gate_pays_no_market_and_no_price_move_that_training_saw(store
 
 
 def test_an_hour_of_perpetuals_is_new_to_a_run_that_has_seen_only_another():
-    first, second = (perpetuals_of(datetime(2026, 1, 2, hour)) for hour in (1, 5))
+    first, second = (perpetuals_of(datetime(2026, 1, 2, hour, tzinfo=UTC)) for hour in (1, 5))
     assert same_markets(f"dump/{first}") & same_markets(f"game/{first}")
     assert not same_markets(f"game/{first}") & same_markets(f"game/{second}")
 
