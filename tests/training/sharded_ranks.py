@@ -49,7 +49,8 @@ STEPS = {
 
 
 def load(folder, ranks, depth=1):
-    settings = lessons.settings(str(folder), {"hardware.gradient_checkpointing": True}).for_job()
+    changes = {"hardware.gradient_checkpointing": True, "training.prompts_per_step": 3}
+    settings = lessons.settings(str(folder), changes).for_job()
     parent = folder / "parent"
     learner = load_learner(settings, parent if parent.exists() else None, ranks)
     learner.train_only_the_top(depth)
