@@ -22,6 +22,12 @@ class Side(StrEnum):
     CLOSE_POSITION = "close_position"
 
     @property
+    def exit(self) -> "Side":
+        """The side that leaves a position that this one opened."""
+        sales = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
+        return sales.get(self, Side.CLOSE_POSITION)
+
+    @property
     def opens(self) -> bool:
         """Whether it opens a position, rather than leaving one."""
         return self.startswith(("buy", "open"))

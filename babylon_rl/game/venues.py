@@ -51,7 +51,6 @@ OPENING_SIDES = {
 CLOSE = "close"
 _DUE = re.compile(r"@(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)$")
 _WORDS = {side: word for word, side in OPENING_SIDES.items()}
-_EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
 
 
 class Venue:
@@ -263,11 +262,7 @@ def board_after(board: Board, trade: Trade) -> Board:
     side, is_bet = trade.side, trade.side.is_prediction
     quote = board.quote(trade.market, is_bet)
     price = max(side_price(quote.price, side), 1e-9) if quote and is_bet else 1.0
-    own = [
-        held
-        for held in board.held(trade.market, is_bet)
-        if side in (held.side, _EXITS.get(held.side, Side.CLOSE_POSITION))
-    ]
+    own = [held for held in board.held(trade.market, is_bet) if side in (held.side, held.side.exit)]
     size = sum(held.size for held in own)
     spent = (trade.stake or 0) if side.opens else -min(trade.stake or math.inf, size * price)
     size += spent * trade.leverage / price
@@ -309,7 +304,7 @@ def _as_named(
         if not held:
             way_out = Side.SELL_YES if quotes[0].is_prediction else Side.CLOSE_POSITION
             return Trade(quotes[0].market, way_out, order.amount) if is_made else Refusal.NOT_HELD
-        return Trade(held[0].market, _EXITS.get(held[0].side, Side.CLOSE_POSITION), order.amount)
+        return Trade(held[0].market, held[0].side.exit, order.amount)
     side = OPENING_SIDES.get(order.side)
     quote = next((it for it in quotes if side and it.is_prediction == side.is_prediction), None)
     if not (side and quote):

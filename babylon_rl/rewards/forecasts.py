@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict
 from babylon_rl.envs.env import listed_actions
 from babylon_rl.errors import ModelError
 from babylon_rl.game import payouts
-from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.actions import Trade
 from babylon_rl.game.board import Board, Holding, Quote
 from babylon_rl.game.chat import Prompt
 from babylon_rl.game.history import QUOTE_ROUNDING
@@ -39,7 +39,6 @@ FORECASTER_FILE = "forecaster.json"
 BASELINE = ""
 """Stands in place of a market, for the question that is about nothing."""
 _NEWS_CHARS, _NO_NEWS = 240, "No news."
-_EXITS = {Side.BUY_YES: Side.SELL_YES, Side.BUY_NO: Side.SELL_NO}
 
 Logits = Mapping[str, float]
 """By question, the model's log-odds of the first of `Forecaster.answers` against the second."""
@@ -283,7 +282,7 @@ def _log_odds(chance: float) -> float:
 
 
 def _exit(held: Holding) -> Trade:
-    return Trade(held.market, _EXITS.get(held.side, Side.CLOSE_POSITION))
+    return Trade(held.market, held.side.exit)
 
 
 def _is_accepted(trade: Trade, board: Board, terms: Terms, rules: GameRules) -> bool:
