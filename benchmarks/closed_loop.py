@@ -18,7 +18,7 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import chdir
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import stdev
 
@@ -68,15 +68,14 @@ def set_clock(game):
 
 
 class Players(Agents):
-    """Plays the game's turns, and notes who answered each and whether a social reply changed."""
+    """Plays the game's turns, and counts the social replies that were changed."""
 
     def __init__(self, rules):
         super().__init__()
-        self.rules, self.answered_by, self.counts = rules, {}, Counter()
+        self.rules, self.counts = rules, Counter()
 
     def __call__(self, turn):
-        text, by = self.ask(turn.prompt, turn.agent, turn.scripted)
-        self.answered_by[turn.agent, turn.time] = by
+        text, _ = self.ask(turn.prompt, turn.agent, turn.scripted)
         if not read_reply(turn.scripted, self.rules).order:
             self.counts["changed" if text != turn.scripted else "unchanged"] += 1
         return text
@@ -96,22 +95,37 @@ def social_actions(played):
     return sum(not read_reply(truth.reply, truth.options.rules).order for truth in played.truths)
 
 
-def estimate_and_result(model, played, answered_by):
-    """Return a version's profit for each call: by the gate that passed it, and in the books."""
-    calls = sum(version == model.version for version in answered_by.values())
+def profit_a_call(truths):
+    """Return what these calls made in the game's books. One market's trades are one observation."""
     by_market = defaultdict(float)
-    for truth in played.truths:
-        if truth.trade and answered_by[truth.scene.account.id, truth.time] == model.version:
+    for truth in truths:
+        if truth.trade:
             is_bet = truth.trade.side.is_prediction
             by_market[truth.trade.market if is_bet else f"{truth.time:%j %H}"] += truth.paid or 0
-    judged, paid = model.benchmark["summary"]["candidate"], list(by_market.values())
+    paid, calls = list(by_market.values()), len(truths)
+    margin = 1.96 * stdev(paid) * math.sqrt(len(paid)) / calls if paid[1:] else None
+    return {"calls": calls, "mean": sum(paid) / calls if calls else None, "margin": margin}
+
+
+def estimate_and_result(versions, deploys, played):
+    """Return the gate's estimate for the first version to go live, and what came of it.
+
+    The gate prices all of the agents following a version, so it is held against the calls from then
+    on, once the markets that were open have ended. A canary's few agents dilute each other less.
+    """
+    live = next((one for one in deploys if one.version), None)
+    if live is None:
+        return None
+    model = next(model for model in versions if model.version == live.version)
+    judged = model.benchmark["summary"]["candidate"]
     markets_a_call = judged["episodes"] / judged["decisions"]
+    since = live.created_at + timedelta(minutes=AS_BUSY_AS_THE_GAME["market_minutes"][1])
     return {
-        "calls": calls,
-        "gate": judged["pnl"] * markets_a_call,
-        "gate_margin": judged["margin"] * markets_a_call,
-        "got": sum(paid) / calls,
-        "got_margin": 1.96 * stdev(paid) * math.sqrt(len(paid)) / calls if paid[1:] else None,
+        "gate": {
+            "mean": judged["pnl"] * markets_a_call,
+            "margin": judged["margin"] * markets_a_call,
+        },
+        "got": profit_a_call([truth for truth in played.truths if truth.time > since]),
     }
 
 
@@ -137,15 +151,11 @@ async def run_world(options, every, folder):
 
     alone = Game(options)
     without_us = alone.play(options.hours, lambda turn: turn.scripted)
-    serving = set(agents.answered_by.values())
     return {
         "money_with_us": money(game),
         "money_without_us": money(alone),
-        "profit_a_call": {
-            model.version: estimate_and_result(model, played, agents.answered_by)
-            for model in versions
-            if model.version in serving
-        },
+        "profit_a_call": estimate_and_result(versions, deploys, played),
+        "profit_a_call_without_us": profit_a_call(without_us.truths),
         "social_replies": {name: agents.counts[name] for name in ("unchanged", "changed")},
         "social_actions_without_us": social_actions(without_us),
         "versions": Counter(model.state for model in versions),

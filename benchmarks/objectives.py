@@ -92,6 +92,7 @@ METHODS = {
 MONEY_ALONE = "[default]\nweights = { pnl = 1, format = 0, reasoning = 0, behaviour = 0 }"
 ABLATIONS = {
     "averaging": {"training.averaged_share": 0},
+    "critic-weight": {"training.critic_weight": 1},
     "higher-rate": {"training.exact_rate_factor": 1},
     "endings": {"training.ending_tokens": 0},
     "least-edge": {"training.min_edge": 0},

@@ -59,6 +59,9 @@ class TrainingSettings(Section):
     risk_aversion: Annotated[float, Field(ge=0, le=20)] = 1
     """How cautiously [a profit is valued](rewards.md#what-a-profit-is-worth), in scoring, in
     training and at the gate. At 1 it is log growth, and a higher value favours smaller stakes."""
+    critic_weight: PositiveFloat = 20
+    """The weight of the forecasts' loss beside the policy's. A logit is the difference of two
+    answers, so its gradient is far the smaller, and at 1 the policy's noise drowns it."""
     kl_weight: PositiveFloat = 0.04
     """The weight of the exact objective's KL penalty, which holds the written replies near the
     logs' mix of actions."""

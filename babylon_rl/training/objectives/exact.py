@@ -167,7 +167,7 @@ class Exact(Objective):
         """
         import torch
 
-        state = trainer.state
+        state, weight = trainer.state, trainer.settings.training.critic_weight
         forecaster = self._forecaster(state)
 
         def loss(number: int, logprobs: list["Tensor"]) -> tuple["Tensor", Any]:
@@ -177,7 +177,7 @@ class Exact(Objective):
             critic = _critic_loss(tree, self._by_prices, logit_Q)
             policy, shown = _policy_loss(tree, replies, forecaster, logit_Q, trainer.settings)
             shown |= {"critic_loss": critic.item()}
-            return (critic + policy) / len(examples), (shown, tree.forecasts(logit_Q))
+            return (weight * critic + policy) / len(examples), (shown, tree.forecasts(logit_Q))
 
         metrics, notes = trainer.gradient.of_trees([tree.samples() for tree in examples], loss)
         shown, forecasts = zip(*notes, strict=True)
