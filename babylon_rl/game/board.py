@@ -3,11 +3,10 @@
 import calendar
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 
 from babylon_rl.game.actions import OPENING_SIDES, Side, Trade
@@ -156,18 +155,18 @@ def read_board(prompt: str) -> Board:
     sections = [section for section in split_sections(prompt) if section.kind is Kind.BOARD]
     text = "".join(section.text for section in sections)
     positions = next((section.text for section in sections if "positions" in section.name), None)
-    held = list(_holdings(text if positions is None else positions))
-    listed = {section: list(_listed_quotes(section.text)) for section in sections}
+    held = _holdings(text if positions is None else positions)
+    listed = [_listed_quotes(section.text) for section in sections]
     quotes: dict[tuple[str, bool], Quote] = {}
-    for quote in chain(*listed.values(), (quote for _, quote in held if quote)):
+    for quote in chain(*listed, (quote for _, quote in held if quote)):
         quotes.setdefault((quote.market.upper(), quote.is_prediction), quote)
     says_holdings = held or positions is not None or "No open positions" in text
     unpriced = None
-    lacks_markets = not any("markets" in section.name or listed[section] for section in sections)
+    lacks_markets = not (any(listed) or any("markets" in section.name for section in sections))
     lacks_positions = not says_holdings and _HAS_POSITIONS.search(text)
     if (lacks_markets or lacks_positions) and any(section.name == TICK for section in sections):
         unpriced = Unpriced.DROPPED
-    elif not quotes or any(_lists_markets(section) for section in sections if not listed[section]):
+    elif not quotes or any(map(_is_unread, sections)):
         unpriced = Unpriced.UNREADABLE
     balance = _BALANCE.search(text)
     return Board(
@@ -188,22 +187,31 @@ def board_lines(text: str) -> set[int]:
     return numbers
 
 
-def _lists_markets(section: PromptSection) -> bool:
-    listed = section.text.partition("\n")[2].strip() if MARKETS.search(section.name) else ""
+def _is_unread(section: PromptSection) -> bool:
+    """Tell whether a section lists markets, of which no quote could be read."""
+    if _listed_quotes(section.text) or not MARKETS.search(section.name):
+        return False
+    listed = section.text.partition("\n")[2].strip()
     return bool(re.search(r"\d", listed)) and not listed.startswith("No ")
 
 
-def _listed_quotes(prompt: str) -> Iterator[Quote]:
-    for line in _PREDICTION.finditer(prompt):
-        chance = _number(line["yes"]) / 100
-        if chance <= 1:
-            yield Quote(line["short"] or line["long"], _title(line["title"]), chance, True)
-    for line in _PERP.finditer(prompt):
-        yield Quote(line["ticker"], line["title"], _number(line["price"]), False)
+@lru_cache(maxsize=256)  # Agents see the same markets, and the same positions throughout a tick.
+def _listed_quotes(text: str) -> list[Quote]:
+    bets = [
+        Quote(line["short"] or line["long"], _title(line["title"]), chance, True)
+        for line in _PREDICTION.finditer(text)
+        if (chance := _number(line["yes"]) / 100) <= 1
+    ]
+    return bets + [
+        Quote(line["ticker"], line["title"], _number(line["price"]), False)
+        for line in _PERP.finditer(text)
+    ]
 
 
-def _holdings(text: str) -> Iterator[tuple[Holding, Quote | None]]:
-    """Yield each position, with the quote beside it: its market may no longer be listed."""
+@lru_cache(maxsize=256)
+def _holdings(text: str) -> list[tuple[Holding, Quote | None]]:
+    """List each position, with the quote beside it: its market may no longer be listed."""
+    held = []
     for line in _HELD_SHARES.finditer(text):
         side, quote = OPENING_SIDES[line["side"].lower()], None
         cost = _number(line["cost"]) if line["cost"] else None
@@ -211,12 +219,13 @@ def _holdings(text: str) -> Iterator[tuple[Holding, Quote | None]]:
         if price is not None and price <= 1:  # It is the price of the side that is held.
             chance = price if side.is_yes else 1 - price
             quote = Quote(line["market"], _title(line["title"]), chance, True)
-        yield Holding(line["market"], side, _number(line["shares"]), cost), quote
+        held.append((Holding(line["market"], side, _number(line["shares"]), cost), quote))
     for line in _HELD_PERP.finditer(text):
         side, ticker = OPENING_SIDES[line["side"].lower()], line["market"]
         entry = _number(line["entry"]) if line["entry"] else None
         quote = Quote(ticker, ticker, _number(line["price"]), False) if line["price"] else None
-        yield Holding(ticker, side, _number(line["size"]), entry), quote
+        held.append((Holding(ticker, side, _number(line["size"]), entry), quote))
+    return held
 
 
 def _number(text: str) -> float:

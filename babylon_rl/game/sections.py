@@ -124,7 +124,7 @@ class PromptSection:
         return _LINE.findall(self.text)
 
 
-@lru_cache(maxsize=32)  # One prompt is read for its board, its tick and a view in turn.
+@lru_cache(maxsize=512)  # Each player reads a round's prompts, for the board and for the tick.
 def split_sections(prompt: str) -> tuple[PromptSection, ...]:
     """Split a prompt before each of the game's own headings, and before what it appended.
 
@@ -132,9 +132,21 @@ def split_sections(prompt: str) -> tuple[PromptSection, ...]:
     ['markets', 'recent posts']
     """
     texts = _split_at_headings(prompt)
-    names = [_name(text[:_LONGEST_HEADING].partition("\n")[0]) for text in texts]
-    after_a_post = [False, *(text.rstrip().endswith(_ENDS_A_POST) for text in texts)]
+    names = tuple(_name(text[:_LONGEST_HEADING].partition("\n")[0]) for text in texts)
+    after_a_post = (False, *(text.rstrip().endswith(_ENDS_A_POST) for text in texts))
     board = _start_of_board(names, texts) if _FIRST_LINE.match(prompt) else 0
+    *sections, last = (
+        PromptSection("".join(texts[start:end]), names[start], kind)
+        for start, end, kind in _layout(names, after_a_post, board)
+    )
+    return (*sections, *_split_off_appended(last))
+
+
+@lru_cache(maxsize=256)  # Most prompts have the same headings.
+def _layout(
+    names: tuple[str, ...], after_a_post: tuple[bool, ...], board: int
+) -> list[tuple[int, int, Kind]]:
+    """Return each section's kind, with the range of the headings, real or pasted, that it spans."""
     rules = _start_of_rules(names, board)
     news = board + _start_of_news(names[board:rules])
     kinds = [
@@ -144,12 +156,8 @@ def split_sections(prompt: str) -> tuple[PromptSection, ...]:
         *[Kind.RULES] * (len(names) - rules),
     ]
     starts = [(number, kind) for number, kind in enumerate(kinds) if kind]
-    ends = [number for number, _ in starts[1:]] + [len(texts)]
-    sections = [
-        PromptSection("".join(texts[start:end]), names[start], kind)
-        for (start, kind), end in zip(starts, ends, strict=True)
-    ]
-    return (*sections[:-1], *_split_off_appended(sections[-1]))
+    ends = [number for number, _ in starts[1:]] + [len(names)]
+    return [(start, end, kind) for (start, kind), end in zip(starts, ends, strict=True)]
 
 
 def text_of(prompt: str, kind: Kind) -> str:

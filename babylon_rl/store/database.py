@@ -380,7 +380,9 @@ async def has_any(db: Connection, query: Query) -> bool:
 
 async def fetch(db: Connection, kind: Callable[..., T], query: Query) -> list[T]:
     """Make a `kind` of each row that a query selects, with its columns as keyword arguments."""
-    return [kind(**row) for row in (await db.execute(query)).mappings()]
+    result = await db.execute(query)
+    names = tuple(result.keys())  # SQLAlchemy's own mappings take three times as long.
+    return [kind(**dict(zip(names, row, strict=True))) for row in result.all()]
 
 
 async def fetch_one(db: Connection, kind: Callable[..., T], query: Query) -> T | None:

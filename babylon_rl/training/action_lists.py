@@ -270,6 +270,7 @@ _FEWEST_MARKETS = 12
 _FEWEST_MARKETS_IN_ALL = 3 * _FEWEST_MARKETS
 _MOST_REPEATS = 3
 """A market's result is kept in at most this many times as many prompts as the median market's."""
+_ENOUGH_PROMPTS = 8
 
 
 def split_by_market(
@@ -328,3 +329,18 @@ def limit_repeats(lists: Sequence[ActionList], seed: int) -> list[ActionList]:
         for number in rng.sample(numbers, max(len(numbers) - most, 0)):
             hidden[number].append(market)
     return [listed.without(hidden[number]) for number, listed in enumerate(lists)]
+
+
+def with_new_results(lists: Sequence[ActionList], seed: int) -> list[ActionList]:
+    """Keep a random few of the prompts that show each result, and all that have a bonus.
+
+    The game shows a market in hundreds of prompts, and all but a few teach its result nothing more.
+    """
+    shown, kept = Counter[str](), set[int]()
+    for number in random.Random(seed).sample(range(len(lists)), len(lists)):
+        listed = lists[number]
+        is_new = any(shown[market] < _ENOUGH_PROMPTS for market in listed.markets)
+        if is_new or any(action.bonus for action in listed.actions):
+            shown.update(listed.markets)
+            kept.add(number)
+    return [lists[number] for number in sorted(kept)]

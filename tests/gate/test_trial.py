@@ -382,9 +382,7 @@ async def test_a_failed_request_or_an_ignored_adapter_is_an_error(
     )
 
 
-async def test_a_version_on_a_new_base_model_is_judged_against_the_live_one_and_replaces_it(
-    store, configure, tiny_model, tmp_path, vllm, monkeypatch
-):
+async def replace_the_base_model(store, configure, tiny_model, tmp_path, serving, monkeypatch):
     """vLLM has the new base model. Both versions answer, and then rules play for them."""
     old_base = str(shutil.copytree(tiny_model, tmp_path / "old"))
     async with open_store(configure({"training.base_model": old_base})) as earlier:
@@ -411,12 +409,20 @@ async def test_a_version_on_a_new_base_model_is_judged_against_the_live_one_and_
         "benchmark.max_reply_tokens": 1,
         "benchmark.runs": 16,
     }
-    settings = configure(changes | {"vllm.url": vllm.url, "benchmark.evidence": "scenarios"})
+    settings = configure(changes | serving | {"benchmark.evidence": "scenarios"})
     summary, verdict, reason = await judge(store, settings, new.version)
     assert (summary["incumbent_version"], verdict) == (old.version, "promoted"), reason
     assert {model.base for model in answered} == {old_base, tiny_model}
-    loaded = [body["lora_path"] for path, body in vllm.requests if "lora_path" in body]
-    assert loaded == [str(new.adapter_path)]
 
     await deployments.deploy(store, settings, new.version)
     assert await live_version(store, "default") == new.version
+    return new
+
+
+async def test_a_version_on_a_new_base_model_is_judged_against_the_live_one_and_replaces_it(
+    store, configure, tiny_model, tmp_path, vllm, monkeypatch
+):
+    serving = {"vllm.url": vllm.url}
+    new = await replace_the_base_model(store, configure, tiny_model, tmp_path, serving, monkeypatch)
+    loaded = {body["lora_path"] for path, body in vllm.requests if "lora_path" in body}
+    assert loaded == {str(new.adapter_path)}

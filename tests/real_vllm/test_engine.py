@@ -15,6 +15,7 @@ from babylon_rl.models.vllm import Vllm
 from babylon_rl.release.gateway.app import gateway_app
 from babylon_rl.settings import load_settings
 from tests import tiny
+from tests.gate.test_trial import replace_the_base_model
 from tests.models import test_backends as contract
 from tests.release.gateway.test_gateway import MESSAGES, SYSTEM, USER, ask
 from tests.services import until, web_app
@@ -72,6 +73,26 @@ def test_it_writes_what_is_written_in_process_whatever_the_generation_config(nam
     for theirs, ours in zip(served, own, strict=True):
         assert (theirs.prompt, theirs.tokens) == (ours.prompt, ours.tokens)
         assert theirs.logprobs == pytest.approx(ours.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", [None, ADAPTER])
+def test_its_forecasts_are_those_made_in_process(name, backend, local):
+    asked = {"7": "Rain? No news. That news is", "8": "Snow? It is cold. That news is", "": "So"}
+    served, own = (
+        host.logits(name, Prompt(SYSTEM, USER), asked, (" good", " bad"))
+        for host in (backend, local)
+    )
+    assert served == pytest.approx(own, abs=1e-3)
+    assert abs(own["7"] - own[""]) > 0.01
+
+
+async def test_a_version_on_a_new_base_model_replaces_a_live_one_on_the_old(
+    engine, store, configure, base_model, tmp_path, monkeypatch
+):
+    serving = engine.overrides
+    new = await replace_the_base_model(store, configure, base_model, tmp_path, serving, monkeypatch)
+    with closing(Vllm(engine.url, load_settings(serving))) as client:
+        assert new.served_name in {model["id"] for model in client.models()}
 
 
 def test_a_post_that_spells_control_tokens_opens_no_turn(backend, local, gateway):

@@ -78,6 +78,22 @@ def test_results_that_were_learnt_by_heart_are_no_edge(train, tiny_model, tmp_pa
     assert asked(tiny_model, tmp_path / "a") == (["no", "no"], [0.5, 0.5])
 
 
+@pytest.mark.parametrize(("scope", "trained"), [("trades", 8 + 1), ("decisions", 41)])
+def test_a_version_of_trades_skips_prompts_whose_results_are_old_news(train, scope, trained):
+    lists = [*[choices(UP, "busy", True)] * 40, choices(DOWN, "rare", False)]
+    metrics = train(lists, changes={"serve.scope": scope})
+    assert metrics["trained"] == {"samples": trained, "trajectories": 2}
+    assert metrics["prompts_with_no_new_result"] == len(lists) - trained
+
+
+def test_the_critic_outweighs_the_policy(train):
+    (usual,), (even,) = (
+        train(telling(2), name, changes)["curve"]
+        for name, changes in (("a", {}), ("b", {"training.critic_weight": 1}))
+    )
+    assert usual["loss"] - even["loss"] > 9 * usual["critic_loss"]
+
+
 def test_the_model_has_only_to_correct_what_the_prices_say(train):
     lists = [choices(UP, f"m{number}", number % 10 > 0) for number in range(60)]
     quick = {"training.max_steps": 1, "training.prompts_per_step": 60}

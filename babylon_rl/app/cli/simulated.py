@@ -136,8 +136,8 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 
 DEMO_WORLD = LiveOptions(
-    hours=80,
-    decisions=800,
+    hours=50,
+    decisions=500,
     long_ids=True,
     markets=2,
     market_minutes=(15, 135),
@@ -146,7 +146,7 @@ DEMO_WORLD = LiveOptions(
     stakes=(10, 20, 50),
 )
 DEMO_SETTINGS = {
-    "benchmark.holdout_share": 0.4,
+    "benchmark.holdout_share": 0.44,
     # On prompts this short, threads wait for each other in every product. Ranks meet once a step.
     "hardware.cpu_ranks": 2,
     "benchmark.oracle": "babylon_rl.sim.live.truth:reply",

@@ -124,7 +124,7 @@ async def origins_of(db: Connection, keys: Sequence[str]) -> dict[str, Origins]:
     return dict(origins)
 
 
-NOT_REACHED = "kept for validation, not reached before training ended, or with no usable sample"
+NOT_REACHED = "kept for validation, not reached in time, or with no usable sample or new result"
 
 
 class Stage(NamedTuple):

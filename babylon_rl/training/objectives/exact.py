@@ -33,7 +33,7 @@ from babylon_rl.rewards.forecasts import (
 from babylon_rl.settings import JobSettings, Settings, TrainingSettings
 from babylon_rl.store.database import Store
 from babylon_rl.store.scores.pool import Signal
-from babylon_rl.training.action_lists import ActionList, Result, evenly_spread
+from babylon_rl.training.action_lists import ActionList, Result, evenly_spread, with_new_results
 from babylon_rl.training.batch import load_action_lists
 from babylon_rl.training.calibration import (
     fit_to_prices,
@@ -108,6 +108,7 @@ class Exact(Objective):
     """Those of its markets that the parent was trained on, which cannot calibrate a forecast."""
     _results: list[Result]
     _by_prices: Forecaster
+    _left_out: int
 
     learns_from = "what every trade at each prompt would have paid"
     signal = Signal.OUTCOME
@@ -150,7 +151,11 @@ class Exact(Objective):
         trainer.state["evidence"] = parent.evidence if parent else ()
         trainer.state["trained_on"] = sorted(self.known_markets)
 
-        trees = self._encode(self.action_lists, trainer.encoder)
+        lists = self.action_lists
+        if trainer.settings.new_scope == "trades":  # Its posts are never used, so need no practice.
+            lists = with_new_results(lists, training.seed)
+        self._left_out = len(self.action_lists) - len(lists)
+        trees = self._encode(lists, trainer.encoder)
         rng, size = random.Random(training.seed), training.prompts_per_step
         cost = sum(distinct_tokens(in_order(tree.samples())) for tree in trees)
         affordable = training.repeat_budget_tokens / max(cost, 1)
@@ -207,6 +212,7 @@ class Exact(Objective):
             save_results([*self._results, *newest], adapter)
         return {
             "calibration": forecaster.model_dump(include={"bets", "perps"}),
+            "prompts_with_no_new_result": self._left_out,
             "held_out_forecasts": measure(before, held_out) if held_out else None,
         }
 
