@@ -146,7 +146,7 @@ async def _prefect(settings: Settings) -> str | None:
         return None
     server.point_at(url)
     if not await server.answers(url):
-        raise UnavailableError("No server answers at PREFECT_API_URL. Start it, or unset that.")
+        raise server.no_answer(settings.home, url)
     from babylon_rl.tasks.scheduling import check_applied
 
     return await check_applied(settings)

@@ -78,11 +78,20 @@ async def prefect_server(
             raise SettingsError(f"`up` is running in this home already, at {url}. Stop it first.")
         point_at(url)
     if not await answers(url):
-        raise UnavailableError(
-            "No Prefect server answers at PREFECT_API_URL. Start it, or unset the variable "
-            "and this command will start one of its own."
-        )
+        raise no_answer(home, url)
     yield url
+
+
+def no_answer(home: Path, url: str) -> UnavailableError:
+    """Return the error for a server that does not answer, with the remedy for who named it."""
+    if url == _address_of_up(home):
+        return UnavailableError(
+            f"The Prefect server of `up` does not answer at {url}. Restart `up`."
+        )
+    return UnavailableError(
+        "No Prefect server answers at PREFECT_API_URL. Start it, or unset the variable, "
+        "and `run` and `up` will start one of their own."
+    )
 
 
 def point_at(url: str) -> None:

@@ -72,8 +72,7 @@ class RecordedCall:
     def markets(self) -> set[tuple[str, bool]]:
         """The markets that it shows or trades, each with whether it is a prediction market."""
         shown = {(quote.market.upper(), quote.is_prediction) for quote in self.board.quotes}
-        trade = self.trade
-        return shown | ({(trade.market.upper(), trade.side.is_prediction)} if trade else set())
+        return shown | {(trade.market.upper(), trade.side.is_prediction) for trade in self.trades}
 
     @cached_property
     def by_the_rules(self) -> Made:

@@ -294,7 +294,7 @@ class ReplayEnv:
         call, record = self.call, self._record(trade)
         if record is None:
             return None
-        if record.resolved_at and call.time and call.time > record.resolved_at:
+        if record.resolved_at and call.time and call.time >= record.resolved_at:
             return Refusal.MARKET_RESOLVED
         if not trade.side.opens:
             return None

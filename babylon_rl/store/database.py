@@ -48,7 +48,8 @@ from sqlalchemy.schema import CreateSchema
 
 from babylon_rl.errors import SettingsError, StoreError, UnavailableError
 from babylon_rl.settings import Settings
-from babylon_rl.store.tables import REVISION, cursors, leases, metadata, trigger_definitions
+from babylon_rl.store.tables import REVISION, cursors, leases, metadata
+from babylon_rl.store.triggers import trigger_definitions
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Store")

@@ -15,7 +15,6 @@ from pathlib import Path
 from threading import Event, Thread
 from uuid import uuid4
 
-from filelock import AsyncFileLock, Timeout
 from sqlalchemy import delete, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -115,6 +114,8 @@ async def _now(db: AsyncConnection) -> datetime:
 @asynccontextmanager
 async def turn(path: Path) -> AsyncIterator[None]:
     """Hold a file lock for the block, waiting if need be. It is freed even if its holder dies."""
+    from filelock import AsyncFileLock, Timeout
+
     lock = AsyncFileLock(path, run_in_executor=False)
     try:
         await lock.acquire(timeout=0)

@@ -165,6 +165,7 @@ def at_a_venue(listed, order, history):
     ("times", "refusal"),
     [
         ({"resolved_at": -1}, "market_resolved"),
+        ({"resolved_at": 0}, "market_resolved"),
         ({"resolved_at": 1, "ends_at": -1}, "market_ended"),
         ({"resolved_at": 1}, None),
     ],

@@ -171,6 +171,14 @@ async def test_a_trial_that_fails_twice_no_longer_holds_up_training(store):
     assert await action(store) == ("train", None)
 
 
+async def test_one_failure_does_not_end_a_trial_that_is_collecting_evidence(store):
+    version = await add_placeholder(store)
+    await judge(store, version, "inconclusive", awaits_evidence=True)
+    assert await state(store, version) == "collecting"
+    await record_trial_failure(store, version, ModelError("It is away."))
+    assert await action(store) == ("judge", version)
+
+
 async def test_a_version_whose_adapter_is_gone_holds_nothing_up_and_is_marked_lost(store):
     version = await passed(store)
     shutil.rmtree(store.home / "models")

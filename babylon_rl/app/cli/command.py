@@ -188,10 +188,10 @@ SECTIONS = {
 _MODULES = {
     "data": "ingest merge trajectories rejects export windows compact edge",
     "evaluation": "benchmark ab-test gate evaluations experiment",
+    "generate": "generate",
     "loop": "run demo profiles join",
     "models": "deploy rollback watch",
     "operations": "serve console bridge up doctor",
-    "simulated": "generate",
     "status": "status score runs settings",
     "storage": "models archive backup restore forget",  # It adds the last of `models`' commands.
 }

@@ -10,8 +10,6 @@ from typer import Argument, Option
 from babylon_rl.app.cli.command import INGEST_FLAGS, WINDOW_FLAGS, Invocation, Output, command
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.decision import describe, plural
-from babylon_rl.ingestion import catalogue
-from babylon_rl.ingestion.stages.group import window_statistics
 from babylon_rl.ingestion.values import Window, storable
 from babylon_rl.settings import WindowSettings, archetype_name, comma_separated
 from babylon_rl.store.database import open_store, read_only_store
@@ -98,6 +96,8 @@ async def trajectories(
     limit: Limit = None,
 ) -> None:
     """List the trajectories that were taken in. Each is one agent's episode."""
+    from babylon_rl.ingestion import catalogue
+
     settings = call.settings()
     wanted = _filter(settings.windows, first_window, last_window, agent, archetype, limit)
     async with read_only_store(settings) as store:
@@ -108,6 +108,8 @@ async def trajectories(
 @command()
 async def rejects(call: Invocation) -> None:
     """List the records that ingest set aside, and why."""
+    from babylon_rl.ingestion import catalogue
+
     async with read_only_store(call.settings()) as store:
         await call.out.long_listing(catalogue.stream_rejects(store), "Nothing was set aside.")
 
@@ -125,6 +127,8 @@ async def export(
     limit: Limit = None,
 ) -> None:
     """Print the original records as JSON Lines, in order of arrival."""
+    from babylon_rl.ingestion import catalogue
+
     settings = call.settings()
     wanted = _filter(settings.windows, first_window, last_window, agent, archetype, limit)
     if rejected and wanted != TrajectoryFilter(limit=limit):
@@ -149,6 +153,8 @@ async def windows(
     limit: Limit = None,
 ) -> None:
     """Sum up each window of logs, by default an hour: its agents, actions and P&L."""
+    from babylon_rl.ingestion.stages.group import window_statistics
+
     settings = call.settings()
     wanted = _filter(settings.windows, first_window, last_window, limit=limit)
     async with read_only_store(settings) as store:

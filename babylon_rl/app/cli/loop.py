@@ -129,7 +129,7 @@ async def join(
 @command()
 async def demo(call: Invocation, seed: Annotated[int, Option(min=0)] = 0) -> None:
     """Simulate agents' logs, and run the whole loop on them."""
-    from babylon_rl.app.cli.simulated import (
+    from babylon_rl.app.cli.demo import (
         DEMO_SETTINGS,
         claim_demo_home,
         show_both_ways,

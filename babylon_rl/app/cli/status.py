@@ -8,11 +8,7 @@ from typer import Option
 
 from babylon_rl.app.cli.command import TRAINING_FLAGS, WINDOW_FLAGS, Invocation, Output, command
 from babylon_rl.game.decision import describe
-from babylon_rl.ingestion.catalogue import totals
-from babylon_rl.ingestion.markets.books import read_books
 from babylon_rl.ingestion.values import Window
-from babylon_rl.rewards import report as lookup
-from babylon_rl.rewards import scoring
 from babylon_rl.settings import Settings
 from babylon_rl.store.database import Store, open_store, read_only_store
 from babylon_rl.store.disk import disk_use
@@ -29,6 +25,10 @@ _TRADES = "{settled:.0%} settled, {waiting:.0%} waiting, {unsettled:.0%} unsettl
 @command({**WINDOW_FLAGS, **TRAINING_FLAGS})
 async def status(call: Invocation) -> None:
     """Say what data there is, what is live, and what a run would do next."""
+    from babylon_rl.ingestion.catalogue import totals
+    from babylon_rl.ingestion.markets.books import read_books
+    from babylon_rl.rewards import report as lookup
+    from babylon_rl.rewards import scoring
     from babylon_rl.tasks.next_action import archetype_status
 
     settings = call.settings()
@@ -80,6 +80,9 @@ async def score(
     limit: Annotated[int | None, Option(min=1, help="List the first this many groups.")] = None,
 ) -> None:
     """Work out what each logged decision earned, and say how much there is to learn from."""
+    from babylon_rl.rewards import report as lookup
+    from babylon_rl.rewards import scoring
+
     settings = call.settings()
     window_id = Window.from_id(window, settings.windows.hours).id if window else None
     async with open_store(settings) as store:
@@ -142,6 +145,7 @@ async def settings(call: Invocation) -> None:
 
 
 async def _summarise(store: Store, settings: Settings, out: Output) -> None:
+    from babylon_rl.rewards import report as lookup
     from babylon_rl.tasks.next_action import training_funnel
 
     first = settings.for_archetype(settings.training.archetypes_in_turn[0])

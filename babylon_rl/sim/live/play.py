@@ -10,9 +10,7 @@ from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
 from random import Random
-from typing import Any
-
-import asyncpg
+from typing import TYPE_CHECKING, Any
 
 from babylon_rl.errors import SettingsError
 from babylon_rl.game.actions import GAME_ACTIONS, Side, Trade
@@ -28,7 +26,11 @@ from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.rows import TableRow
 from babylon_rl.sim.live.scene import MOST_STEPS, Scene, compact_prompt, draw_scene, full_prompt
 from babylon_rl.sim.live.truth import Truth
-from babylon_rl.store.postgres import Postgres
+
+if TYPE_CHECKING:
+    import asyncpg
+
+    from babylon_rl.store.postgres import Postgres
 
 _STEP_TIME = timedelta(seconds=8)
 _GOES_ON = {"full": 0.75, "compact": 0.4}
@@ -284,7 +286,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from error
 
 
-async def write_database(played: Play, database: Postgres) -> None:
+async def write_database(played: Play, database: "Postgres") -> None:
     """Create the game's tables and fill them, in one transaction."""
     schema = files(__package__).joinpath("tables.sql").read_text(encoding="utf-8")
     async with database.driver_transaction() as db:
@@ -304,7 +306,7 @@ async def write_database(played: Play, database: Postgres) -> None:
                 await db.copy_records_to_table(name, records=records, columns=columns)
 
 
-async def _sign_of_a_game(db: asyncpg.Connection, names: list[str]) -> str | None:
+async def _sign_of_a_game(db: "asyncpg.Connection", names: list[str]) -> str | None:
     for name in (*names, _PLAYERS):
         if await db.fetchval("SELECT to_regclass(quote_ident($1)) IS NULL", name):
             continue

@@ -145,13 +145,13 @@ async def record_verdict(
 
 
 async def record_trial_failure(store: Store, version: str, error: BabylonError) -> None:
-    """Note that a version could not be tried. Only a first trial gets a second attempt."""
+    """Note that a version could not be tried. It gets one more attempt, and keeps its evidence."""
     reason = f"Its trial failed. {error} Then run `babylon-rl gate {version}`."
     async with store.write() as db:
         state = (await read_standing(db, version)).state
-        if state is VersionState.TRAINED:
+        if state in (VersionState.TRAINED, VersionState.COLLECTING):
             await move(db, version, VersionState.RETRYING, reason)
-        elif state in (VersionState.RETRYING, VersionState.COLLECTING):
+        elif state is VersionState.RETRYING:
             await save_verdict(db, version, Verdict.INCONCLUSIVE, reason)
             await move(db, version, VersionState.INCONCLUSIVE, reason)
 

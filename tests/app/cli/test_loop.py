@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from babylon_rl.app.cli.command import Invocation, Output
-from babylon_rl.app.cli.simulated import claim_demo_home
+from babylon_rl.app.cli.demo import claim_demo_home
 from babylon_rl.processes import free_port
 from babylon_rl.rewards.forecasts import load_forecaster
 from babylon_rl.sim.live.options import LiveOptions
