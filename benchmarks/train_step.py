@@ -4,12 +4,14 @@ Both get the same tokens, weights and LoRA shape. TRL runs without gradient chec
 tried at each micro-batch size, with samples sorted by length so that padding is least; its fastest
 counts, and its memory is measured there. Generation and the optimizer are left out on both sides.
 
-The floor is the arithmetic that no method can skip, over the rate of a large matrix product. That
-is 4 x parameters for each distinct token, the head for each that predicts a reply, and 12 x the
-attention's width for each pair of a token and one that it sees. It leaves out the experts that a
-token does not use, the gradient of the embeddings, and all of the last layer but its keys and
+The floor is the arithmetic that no method can skip, over the rate of the fastest large product.
+That is 4 x parameters for each distinct token, the head for each that predicts a reply, and 12 x
+the attention's width for each pair of a token and one that it sees. It leaves out the experts that
+a token does not use, the gradient of the embeddings, and all of the last layer but its keys and
 values where no reply is predicted. Memory is the peak of tensors allocated in the pass, beyond the
-weights.
+weights. On a CPU, a time is CPU time for each thread.
+
+The `live` shape takes the exact objective's own loss, with its questions. The others are tapered.
 
 `floor_share` takes that product's best rate after the step. On a shared machine the rate swings, so
 on a CPU the product is also timed every few seconds during our step, whose clock stops meanwhile.
@@ -21,6 +23,7 @@ is also timed in that, and its log-probabilities are compared with float32's, as
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -29,19 +32,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from trl import GRPOTrainer
 
+from babylon_rl.game.actions import Side, Trade
+from babylon_rl.game.board import Board
+from babylon_rl.models.chat import Question
 from babylon_rl.models.loading import cpu_has_bfloat16
+from babylon_rl.models.prefix_tree.projections import prepack, product
 from babylon_rl.models.prefix_tree.selection import candidates, select_attention
 from babylon_rl.processes import allocator_variables
 from babylon_rl.settings import Settings, load_settings
+from babylon_rl.training.action_lists import ActionList, ListedAction
+from babylon_rl.training.calibration import fit_to_prices
 from babylon_rl.training.gradient import Gradient
 from babylon_rl.training.launch.estimates import SHAPES
 from babylon_rl.training.learner import Ranks, add_lora
@@ -52,11 +62,12 @@ from babylon_rl.training.logprobs import (
     packed_logprobs,
     unpacked_logprobs,
 )
+from babylon_rl.training.objectives.exact import ActionTree, Exact
 from babylon_rl.training.objectives.tapered import tapered_loss
 from babylon_rl.training.samples import Sample
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import trl_oracle
+from tests import lessons, trl_oracle
 
 CUDA = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if CUDA else ("cpu", torch.float32)
@@ -96,6 +107,31 @@ def shapes() -> dict[str, list[Sample]]:
     }
 
 
+def exact_step(gradient: Gradient, replies: list[Sample]) -> tuple[Callable, list[Sample]]:
+    """Return the exact objective's pass over the `live` shape, and all the samples of its tree."""
+    results = [lessons.result(f"m{n}", n % 2 == 0) for n in range(8)]
+    results = [it._replace(quote=replace(it.quote, market=it.market)) for it in results]
+    bets = itertools.product(results, (Side.BUY_YES, Side.BUY_NO), (20, 50))
+    trades = [*(Trade(it.market, side, stake) for it, side, stake in bets), None]
+    actions = [ListedAction("", 1 / len(trades), trade) for trade in trades]
+    board = Board(tuple(it.quote for it in results), (), 1000)
+    listed = ActionList(lessons.UP, actions, board, results, 1000)
+    questions = tuple(Question(tuple(range(n, n + 25)), (1, 2)) for n in range(100, 109))
+    tokens = tuple(sample.reply for sample in replies)
+    tree = ActionTree(listed, replies[0].prompt, tokens, tuple(map(len, tokens)), questions)
+    settings, objective = load_settings(ambient=False).for_job(), Exact(action_lists=[listed])
+    objective._by_prices = fit_to_prices(results, settings.training)
+    state = {"evidence": (), "trained_on": []}
+    trainer = SimpleNamespace(gradient=gradient, settings=settings, state=state)
+    return partial(objective.backward, trainer, [tree]), tree.samples()
+
+
+def our_step(gradient: Gradient, samples: list[Sample]) -> tuple[Callable, list[Sample]]:
+    if len(samples[0].inputs) > TRL_TOKENS:
+        return exact_step(gradient, samples)
+    return partial(gradient.of_samples, samples, tapered_loss), samples
+
+
 def build_model(settings: Settings, random_weights: bool, dtype: torch.dtype = DTYPE):
     torch.manual_seed(0)
     name = settings.training.base_model
@@ -111,14 +147,15 @@ def build_model(settings: Settings, random_weights: bool, dtype: torch.dtype = D
 
 
 def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
+    clock = time.perf_counter if CUDA else lambda: time.process_time() / torch.get_num_threads()
+    started = clock()
     try:
         work()
     except torch.OutOfMemoryError:
         return float("inf")
     if CUDA:
         torch.cuda.synchronize()
-    return time.perf_counter() - started
+    return clock() - started
 
 
 def peak_megabytes(work: Callable[[], object], model) -> float:
@@ -131,24 +168,27 @@ def peak_megabytes(work: Callable[[], object], model) -> float:
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
-    return max(accumulate(one.nbytes() for one in sorted(events, key=lambda e: e.start_ns()))) / 1e6
+    return (
+        max(
+            itertools.accumulate(one.nbytes() for one in sorted(events, key=lambda e: e.start_ns()))
+        )
+        / 1e6
+    )
 
 
 def large_product(dtype: torch.dtype) -> Callable[[], object]:
     square = torch.randn(SQUARE, SQUARE, device=DEVICE, dtype=dtype)
-    return partial(torch.mm, square, square)
+    return partial(product, square, square.T)
 
 
-def seconds_beside(
-    work: Callable[[], object], product: Callable[[], object]
-) -> tuple[float, float]:
+def seconds_beside(work: Callable[[], object], probe: Callable[[], object]) -> tuple[float, float]:
     """Return the time of the work, and the mean time of the products that interrupt it."""
-    products = [seconds(product)]
+    products = [seconds(probe)]
     if CUDA:
         return seconds(work), products[0]
 
     def interrupt(*_: object) -> None:
-        products.append(seconds(product))
+        products.append(seconds(probe))
         signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_PRODUCTS)
 
     signal.signal(signal.SIGALRM, interrupt)
@@ -201,10 +241,10 @@ def trl_runs(trl: GRPOTrainer, samples: list[Sample]) -> tuple[dict[int, Callabl
 
 def against_floor(gradient: Gradient, samples: list[Sample], repeats: int) -> dict:
     """Time our step, and compare it with the floor in the same type."""
-    product = large_product(gradient.model.dtype)
-    step = partial(gradient.of_samples, samples, tapered_loss)
-    fastest, product_during = min(seconds_beside(step, product) for _ in range(repeats))
-    product_after = min(seconds(product) for _ in range(5))
+    probe = large_product(gradient.model.dtype)
+    step, samples = our_step(gradient, samples)
+    fastest, product_during = min(seconds_beside(step, probe) for _ in range(repeats))
+    product_after = min(seconds(probe) for _ in range(5))
     floor = floor_flops(gradient.model, samples) / (2 * SQUARE**3)
     return {
         "seconds": fastest,
@@ -225,7 +265,7 @@ def against_trl(
     return {
         "trl_seconds_by_batch_size": times,
         "speedup": times[best] / our_seconds,
-        "peak_mb": peak_megabytes(partial(ours.of_samples, samples, tapered_loss), ours.model),
+        "peak_mb": peak_megabytes(our_step(ours, samples)[0], ours.model),
         "trl_peak_mb": peak_megabytes(runs[best], trl.model),
     }
 
@@ -237,9 +277,10 @@ def measure(
     samples: list[Sample],
     repeats: int,
 ) -> dict:
+    all_ours = our_step(ours, samples)[1]
     result = {
-        "tokens": sum(len(sample.inputs) for sample in samples),
-        "computed_tokens": computed_tokens(pack_on_prefixes(samples, ours.row_tokens)),
+        "tokens": sum(len(sample.inputs) for sample in all_ours),
+        "computed_tokens": computed_tokens(pack_on_prefixes(all_ours, ours.row_tokens)),
         **against_floor(ours, samples, repeats),
     }
     if halved:
@@ -295,6 +336,7 @@ def main() -> None:
 
     def gradient(dtype: torch.dtype) -> Gradient:
         model = build_model(settings, args.random_weights, dtype)[0]
+        prepack(model)  # As training does.
         made = Gradient(model, settings.training.row_tokens, Ranks())
         made.of_samples(warm_up, tapered_loss)
         return made

@@ -21,6 +21,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from babylon_rl.models.prefix_tree.decoder import Cache, decode
+from babylon_rl.models.prefix_tree.projections import product
 from babylon_rl.models.prefix_tree.tree import Tree, shared_length
 from babylon_rl.training.samples import Sample, distinct_tokens, in_order
 
@@ -247,7 +248,7 @@ def _chunked_log_softmax(
     chunk_size = math.ceil(logits_at_once / len(hidden_UH))
     for first in range(0, len(head_VH), chunk_size):
         chunk_CH = head_VH[first : first + chunk_size]
-        logits_UC = (hidden_UH @ chunk_CH.T).float()
+        logits_UC = product(hidden_UH, chunk_CH.T).float()
         column_E = (target_E - first).clamp_(0, len(chunk_CH) - 1)
         logit_E = torch.where(target_E >= first, logits_UC[index_E, column_E], logit_E)
 
@@ -262,7 +263,7 @@ def _chunked_log_softmax(
         moment_U1 = (moment_U1 + total_U1 * shift_U1) * rescale_U1
         moment_U1 += log_odds_UC.mul_(odds_UC).sum(-1, keepdim=True)
         total_U1 = odds_UC.sum(-1, keepdim=True).addcmul_(total_U1, rescale_U1)
-        rows_UH = (odds_UC.to(head_VH.dtype) @ chunk_CH).float()
+        rows_UH = product(odds_UC.to(head_VH.dtype), chunk_CH).float()
         mean_row_UH = rows_UH.addcmul_(mean_row_UH, rescale_U1)
 
     log_total_U = total_U1.log()[:, 0]

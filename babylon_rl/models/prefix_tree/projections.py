@@ -12,6 +12,7 @@ R the adapter's rank.
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol, cast
 
 import torch
@@ -121,6 +122,24 @@ _TYPICAL_TOKENS = 512
 """oneDNN is told to expect this many. The layout that it picks serves any other number too."""
 
 
+def product(x_TI: Tensor, matrix_IO: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """Return a matrix product with no derivative, or add it to a tensor in place and return that.
+
+    In float32 torch would call MKL, which on an AMD CPU leaves AVX-512 unused. oneDNN uses it.
+    """
+    if x_TI.is_cpu and x_TI.dtype == torch.float32 and _has_instructions(x_TI.dtype):
+        result_TO: Tensor = torch.ops.mkldnn._linear_pointwise(
+            x_TI, matrix_IO.T, None, "none", [], ""
+        )
+        return result_TO if add_to is None else add_to.add_(result_TO)
+    return x_TI @ matrix_IO if add_to is None else add_to.addmm_(x_TI, matrix_IO)
+
+
+@cache
+def _has_instructions(dtype: torch.dtype) -> bool:
+    return bool(torch.cpu.get_capabilities().get(_INSTRUCTIONS.get(dtype, "")))
+
+
 class PrepackedLinear(nn.Linear):
     """A frozen layer with a copy of its weight in oneDNN's layout, which has no derivative."""
 
@@ -142,12 +161,10 @@ class PrepackedLinear(nn.Linear):
 def prepack(model: PreTrainedModel) -> None:
     """Copy a small model's linear weights into oneDNN's faster layout, on a CPU with AVX-512.
 
-    Its weights must not change afterwards. In bfloat16, torch would rearrange a weight in every
-    product. In float32 it would call MKL, which on an AMD CPU leaves AVX-512 unused.
+    Its weights must not change afterwards. Otherwise each product would rearrange its weight.
     """
-    has_instructions = torch.cpu.get_capabilities().get(_INSTRUCTIONS.get(model.dtype, ""))
     is_small = model.get_memory_footprint() <= _MOST_BYTES
-    if not (model.device.type == "cpu" and has_instructions and is_small):
+    if not (model.device.type == "cpu" and _has_instructions(model.dtype) and is_small):
         return
     reorder = torch.ops.mkldnn._reorder_linear_weight
     layer: Any
@@ -223,7 +240,7 @@ class _FusedLora(torch.autograd.Function):
         if any(ctx.needs_input_grad[2 : 2 + len(inputs)]):
             x_grad_TI = low_grad_TR @ down_RI
             for layer, grad_TO in zip(layers, grads, strict=True):
-                x_grad_TI.addmm_(grad_TO, _matrix(layer.base_layer).to(grad_TO.dtype))
+                product(grad_TO, _matrix(layer.base_layer).to(grad_TO.dtype), add_to=x_grad_TI)
             input_grads = pull_back(x_grad_TI)
         return None, None, *input_grads, *down_grads, *up_grads
 
