@@ -68,15 +68,17 @@ def set_clock(game):
 
 
 class Players(Agents):
-    """Plays the game's turns, and counts the social replies that were changed."""
+    """Plays the game's turns. It notes when the upstream traded, and if any other reply changed."""
 
     def __init__(self, rules):
         super().__init__()
-        self.rules, self.counts = rules, Counter()
+        self.rules, self.counts, self.trading_times = rules, Counter(), []
 
     def __call__(self, turn):
         text, _ = self.ask(turn.prompt, turn.agent, turn.scripted)
-        if not read_reply(turn.scripted, self.rules).order:
+        if read_reply(turn.scripted, self.rules).order:
+            self.trading_times.append(turn.time)
+        else:
             self.counts["changed" if text != turn.scripted else "unchanged"] += 1
         return text
 
@@ -95,37 +97,32 @@ def social_actions(played):
     return sum(not read_reply(truth.reply, truth.options.rules).order for truth in played.truths)
 
 
-def profit_a_call(truths):
-    """Return what these calls made in the game's books. One market's trades are one observation."""
-    by_market = defaultdict(float)
-    for truth in truths:
-        if truth.trade:
-            is_bet = truth.trade.side.is_prediction
-            by_market[truth.trade.market if is_bet else f"{truth.time:%j %H}"] += truth.paid or 0
-    paid, calls = list(by_market.values()), len(truths)
-    margin = 1.96 * stdev(paid) * math.sqrt(len(paid)) / calls if paid[1:] else None
-    return {"calls": calls, "mean": sum(paid) / calls if calls else None, "margin": margin}
+def estimate_and_result(versions, deploys, played, trading_times):
+    """Return the profit for each call at which the upstream traded: by the gate, and in the books.
 
-
-def estimate_and_result(versions, deploys, played):
-    """Return the gate's estimate for the first version to go live, and what came of it.
-
-    The gate prices all of the agents following a version, so it is held against the calls from then
-    on, once the markets that were open have ended. A canary's few agents dilute each other less.
+    The gate prices all of the agents following a version, while a canary's few dilute each other
+    less. So the books are read from when the first version went live, less a market's life at each
+    end. Its successors serve some of those calls. One market's trades are one observation.
     """
     live = next((one for one in deploys if one.version), None)
-    if live is None:
+    life = timedelta(minutes=AS_BUSY_AS_THE_GAME["market_minutes"][1])
+    if live is None or (start := live.created_at + life) >= (end := trading_times[-1] - life):
         return None
+    by_market = defaultdict(float)
+    for truth in played.truths:
+        if truth.trade and start < truth.time < end:
+            is_bet = truth.trade.side.is_prediction
+            by_market[truth.trade.market if is_bet else f"{truth.time:%j %H}"] += truth.paid or 0
+    paid, calls = list(by_market.values()), sum(start < time < end for time in trading_times)
     model = next(model for model in versions if model.version == live.version)
     judged = model.benchmark["summary"]["candidate"]
     markets_a_call = judged["episodes"] / judged["decisions"]
-    since = live.created_at + timedelta(minutes=AS_BUSY_AS_THE_GAME["market_minutes"][1])
     return {
-        "gate": {
-            "mean": judged["pnl"] * markets_a_call,
-            "margin": judged["margin"] * markets_a_call,
-        },
-        "got": profit_a_call([truth for truth in played.truths if truth.time > since]),
+        "calls": calls,
+        "gate": judged["pnl"] * markets_a_call,
+        "gate_margin": judged["margin"] * markets_a_call,
+        "got": sum(paid) / calls,
+        "got_margin": 1.96 * stdev(paid) * math.sqrt(len(paid)) / calls if paid[1:] else None,
     }
 
 
@@ -154,8 +151,7 @@ async def run_world(options, every, folder):
     return {
         "money_with_us": money(game),
         "money_without_us": money(alone),
-        "profit_a_call": estimate_and_result(versions, deploys, played),
-        "profit_a_call_without_us": profit_a_call(without_us.truths),
+        "profit_a_call": estimate_and_result(versions, deploys, played, agents.trading_times),
         "social_replies": {name: agents.counts[name] for name in ("unchanged", "changed")},
         "social_actions_without_us": social_actions(without_us),
         "versions": Counter(model.state for model in versions),

@@ -178,6 +178,9 @@ class ReplayEnv:
             start = call.time if call.time and name in self.history.prices else call.hour
             return start and start + _HOUR
         if record := self.history.markets.get(name):
+            if record.resolved_at and venue_name(call.prompt):
+                return record.resolved_at
+            # The game resolves a market as it ends, and may write its row again later.
             return min(filter(None, (record.resolved_at, record.ends_at)), default=None)
         results = self.history.window_outcomes.get((name, True), {})
         hours = [hour for hour, yes in results.items() if yes is not None]

@@ -364,11 +364,15 @@ def _is_on_curve(held: PerpPosition, record: PerpRecord, prices: Prices) -> bool
     before = held.opened_at - _INSTANT
     if (curve := record.curve_at(before)) is None:
         return None
-    known = count_until(prices, before)
-    fill = curve.open_fill(held.size, prices[known - 1][1] if known else curve.price)
+    # Its entry price is the mean of the fills that added to it, and a far quote limits each one.
+    since = max(count_until(prices, before) - 1, 0)
+    until = count_until(prices, held.closed_at) if held.closed_at else None
+    quotes = [price for _, price in prices[since:until]] or [curve.price]
+    lowest, highest = (curve.open_fill(held.size, quote) for quote in (min(quotes), max(quotes)))
     # Only a position's last size is recorded, so the net size then is known only roughly.
     doubt = (record.open_interest_at(before) + abs(held.size)) / curve.depth / 2
-    return abs(held.entry_price / fill - 1) <= _FILL_TOLERANCE + doubt
+    nearest = min(max(held.entry_price, lowest), highest)
+    return abs(held.entry_price / nearest - 1) <= _FILL_TOLERANCE + doubt
 
 
 def prices_return(perpetuals: Iterable[PerpBooks]) -> bool | None:

@@ -33,7 +33,7 @@ from babylon_rl.store.registry.evaluations import (
 )
 from babylon_rl.store.registry.lifecycle import record_trial, record_trial_failure, record_verdict
 from babylon_rl.store.registry.runs import NOT_READY, PLAYERS, RunResult
-from babylon_rl.store.registry.states import VersionState
+from babylon_rl.store.registry.states import WAITING, VersionState
 from babylon_rl.store.registry.versions import (
     ModelVersion,
     Verdict,
@@ -208,8 +208,8 @@ async def _play(
     remembered = models if EVIDENCE_KINDS[evidence.kind].accumulates else {}
     keys = {name: model.reply_key(settings.benchmark) for name, model in remembered.items()}
     stored = {name: await load_replies(store, key) for name, key in keys.items()}
-    collecting = await list_versions(store, states={VersionState.COLLECTING})
-    needed = (Model.of(model).reply_key(settings.benchmark) for model in collecting)
+    waiting = await list_versions(store, states=WAITING)
+    needed = (Model.of(model).reply_key(settings.benchmark) for model in waiting)
     await forget_replies(store, datetime.now(UTC) - _REPLIES_KEPT_FOR, kept=needed)
     loop, saved = asyncio.get_running_loop(), set[str]()
 

@@ -15,7 +15,7 @@ from babylon_rl.store.artifacts import archive_storage
 from babylon_rl.store.database import Store
 from babylon_rl.store.disk import prune_market_rows, prune_trajectories
 from babylon_rl.store.registry.runs import delete_ended_runs
-from babylon_rl.store.registry.states import VersionState
+from babylon_rl.store.registry.states import WAITING
 from babylon_rl.store.registry.versions import failed_versions, get_version
 from babylon_rl.training.launch.job import job_folders
 
@@ -59,7 +59,7 @@ async def _prune_adapters(store: Store, settings: Settings) -> int:
     pruned = 0
     for version in await failed_versions(store, _ago(settings.retention.adapter_days), here):
         model = await get_version(store, version)
-        if model.state is not VersionState.COLLECTING:
+        if model.state not in WAITING:
             await asyncio.to_thread(forget_model, settings, model)
             pruned += 1
     return pruned

@@ -252,11 +252,13 @@ def listed_stakes(shares: Sequence[float], balance: float, least: float = 1) -> 
 
     >>> listed_stakes([0.0003, 0.0487, 0.104, 0.26, 0.8], 1000)
     [1, 50, 100, 200, 1000]
+    >>> listed_stakes([0.01, 0.1], 400, least=25)
+    [25, 50]
     """
     stakes = set[float]()
     for amount in (max(share * balance, least) for share in shares):
         ladder = (step * 10 ** math.floor(math.log10(amount)) for step in (1, 2, 5, 10))
-        stakes.add(min((abs(math.log(stake / amount)), stake) for stake in ladder)[1])
+        stakes.add(max(min((abs(math.log(it / amount)), it) for it in ladder)[1], least))
     return sorted(stakes)
 
 

@@ -336,11 +336,11 @@ def with_new_results(lists: Sequence[ActionList], seed: int) -> list[ActionList]
 
     The game shows a market in hundreds of prompts, and all but a few teach its result nothing more.
     """
-    shown, kept = Counter[str](), set[int]()
+    shown, kept = Counter[tuple[str, str]](), set[int]()
     for number in random.Random(seed).sample(range(len(lists)), len(lists)):
-        listed = lists[number]
-        is_new = any(shown[market] < _ENOUGH_PROMPTS for market in listed.markets)
-        if is_new or any(action.bonus for action in listed.actions):
-            shown.update(listed.markets)
+        results = [(it.cluster, it.quote.market) for it in lists[number].results]
+        is_new = any(shown[result] < _ENOUGH_PROMPTS for result in results)
+        if is_new or any(action.bonus for action in lists[number].actions):
+            shown.update(results)
             kept.add(number)
     return [lists[number] for number in sorted(kept)]

@@ -49,7 +49,7 @@ _ENOUGH_TO_TELL = 20
 """The fewest decisions with one size of stake whose spread of advantages is not mostly luck."""
 _MAX_RESCALE = 10
 _REVISITED = 32
-"""The most trajectories of the parent's batch that are read again. Each shows many markets."""
+"""The most trajectories of the parent's last hour that are read again. Each shows many markets."""
 
 
 async def load_training_data(store: Store, settings: Settings, batch_id: int) -> Objective:
@@ -228,7 +228,8 @@ async def load_action_lists(store: Store, settings: Settings, batch_id: int) -> 
         for number, prompt in enumerate(readable)
     ]
     last_hour = max(filter(None, (seen.last_hour, *(it.hour for it in members))), default=None)
-    lists = _known_by(last_hour and await cut_after(store, settings, last_hour), lists, readable)
+    if last_hour and (cut := await cut_after(store, settings, last_hour)):
+        lists, last_hour = _known_by(cut, last_hour, lists, readable, earlier)
     lists = _with_prices_joined(lists, readable)
     shown = {market for listed in lists for market in listed.markets}
     names = {name for cluster in seen.clusters for name in same_markets(cluster)}
@@ -236,7 +237,8 @@ async def load_action_lists(store: Store, settings: Settings, batch_id: int) -> 
     old = {member.key for member in earlier}
     lists = [listed for listed in lists if listed.origin not in old or listed.markets - known]
     # A judge, or a user's own reward, may have seen how a trajectory's trades ended.
-    shown |= {it.market for row in members if row.opinions for it in row.decisions if it.market}
+    judged = (row for row in members if row.opinions and row.opinions.bonus)
+    shown |= {it.market for row in judged for it in row.decisions if it.market}
     shown |= {result.market for listed in lists for result in listed.results}
     await save_seen(store, batch_id, SeenInTraining(clusters=shown, last_hour=last_hour))
 
@@ -251,9 +253,10 @@ async def load_action_lists(store: Store, settings: Settings, batch_id: int) -> 
 
 
 async def _inheritance(store: Store, batch_id: int) -> tuple[SeenInTraining, list[BatchMember]]:
-    """Return what the batch's parent has seen, and a sample of its last hour to look at again.
+    """Return what the batch's parent has seen, and the trajectories of its batch to read again.
 
-    That hour's perpetuals, and the markets that ended just after it, had no result then.
+    Those are a sample of its last hour, whose perpetuals and open markets had no result then, and
+    one for each market that was traded and whose result came after the parent's cut.
     """
     parent = (await get_batch(store, batch_id)).parent
     async with store.read() as db:
@@ -261,21 +264,37 @@ async def _inheritance(store: Store, batch_id: int) -> tuple[SeenInTraining, lis
         seen = await seen_in_batches(db, batch_ids)
         members = await read_members(db, batch_ids[0]) if parent else []
     last = [member for member in members if member.hour == seen.last_hour]
-    return seen, last[:: math.ceil(len(last) / _REVISITED) or 1]
+    traders = {made.market: member for member in members for made in member.decisions}
+    again = {it.key for market, it in traders.items() if market and market not in seen.clusters}
+    again |= {member.key for member in last[:: math.ceil(len(last) / _REVISITED) or 1]}
+    return seen, [member for member in members if member.key in again]
 
 
 def _known_by(
-    cut: datetime | None, lists: list[ActionList], prompts: Sequence[RecordedPrompt]
-) -> list[ActionList]:
-    """Hide the results that came after the time `cut`, unless that would leave no result."""
-    late = set()
+    cut: datetime,
+    last_hour: datetime,
+    lists: list[ActionList],
+    prompts: Sequence[RecordedPrompt],
+    revisited: Sequence[BatchMember],
+) -> tuple[list[ActionList], datetime]:
+    """Hide the results that came after the cut, and return the lists and training's last hour.
+
+    If that would leave no result, or put one off a second time, the last hour moves up to the
+    newest result instead. The gate's replay then begins after it.
+    """
+    put_off = {made.market for member in revisited for made in member.decisions}
+    late: dict[str, datetime] = {}
+    can_wait = True
     for listed, prompt in zip(lists, prompts, strict=True):
         for result in listed.results:
             known_at = prompt.env.known_at(result.quote.market, result.quote.is_prediction)
-            if cut and known_at and known_at > cut:
-                late.add(result.cluster)
+            if known_at and known_at > late.get(result.cluster, cut):
+                late[result.cluster] = known_at
+                can_wait &= result.market not in put_off
     early = [listed.without(late) for listed in lists]
-    return early if any(listed.markets for listed in early) else lists
+    if not late or (can_wait and any(listed.markets for listed in early)):
+        return early, last_hour
+    return lists, Window.containing(max(late.values())).start
 
 
 def _with_prices_joined(

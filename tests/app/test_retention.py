@@ -6,8 +6,10 @@ import pytest
 from sqlalchemy import update
 
 from babylon_rl import deploy, rollback
+from babylon_rl.errors import ModelError
 from babylon_rl.release.export import stored_models, upload_model
 from babylon_rl.release.retention import prune
+from babylon_rl.store.registry.lifecycle import record_trial_failure
 from babylon_rl.store.registry.versions import list_versions
 from babylon_rl.store.tables import versions
 from tests.records import put
@@ -40,6 +42,9 @@ async def test_a_version_that_collects_evidence_keeps_its_adapter(store, configu
     assert [(one.state, one.has_adapter) for one in await list_versions(store)] == [
         ("collecting", True)
     ] * 2
+    await record_trial_failure(store, "v1.0.0", ModelError("It is away."))
+    await prune(store, configure({"retention.adapter_days": 0}))
+    assert (await list_versions(store))[0].has_adapter
 
 
 @pytest.mark.parametrize("store_server", [None])

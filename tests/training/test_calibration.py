@@ -73,7 +73,11 @@ def test_a_market_weighs_once_however_many_prompts_show_it():
 
 def test_only_the_latest_forecasts_count():
     skilled = with_evidence(FAIR, forecasts(1))
-    assert with_evidence(skilled, forecasts(0, seed=1)).bets.b == 0
+    assert with_evidence(skilled, forecasts(0, seed=1, count=1000)).bets.b == 0
+
+
+def test_an_edge_as_small_as_real_headlines_give_is_not_lost_to_luck():
+    assert all(with_evidence(FAIR, forecasts(0.25, seed, 1000)).bets.b for seed in range(40))
 
 
 @pytest.mark.parametrize("stake", [10, 50])

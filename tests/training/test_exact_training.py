@@ -11,7 +11,7 @@ from babylon_rl.models.chat import Sampling
 from babylon_rl.models.local import LocalModel
 from babylon_rl.rewards.forecasts import load_forecaster
 from babylon_rl.settings import GameRules, TrainingSettings
-from babylon_rl.training.action_lists import ListedAction
+from babylon_rl.training.action_lists import ListedAction, with_new_results
 from babylon_rl.training.launch.candidate import forecast_notice
 from babylon_rl.training.objectives.exact import Exact
 from babylon_rl.training.samples import Sample
@@ -84,6 +84,14 @@ def test_a_version_of_trades_skips_prompts_whose_results_are_old_news(train, sco
     metrics = train(lists, changes={"serve.scope": scope})
     assert metrics["trained"] == {"samples": trained, "trajectories": 2}
     assert metrics["prompts_with_no_new_result"] == len(lists) - trained
+
+
+def test_each_market_of_one_event_is_a_new_result():
+    lists = [choices(UP, "event", True) for _ in range(20)]
+    for number, listed in enumerate(lists):
+        (result,) = listed.results
+        listed.results[0] = result._replace(quote=replace(result.quote, market=f"m{number}"))
+    assert with_new_results(lists, seed=0) == lists
 
 
 def test_the_critic_outweighs_the_policy(train):

@@ -16,11 +16,13 @@ from babylon_rl.rewards.scoring import score
 from babylon_rl.sim.live.options import LiveOptions
 from babylon_rl.sim.live.play import Game, write_folder
 from babylon_rl.store.registry.versions import get_version
+from babylon_rl.store.scores.batches import seen_in_training
 from babylon_rl.store.tables import versions
 from babylon_rl.training.batch import load_training_data
 from babylon_rl.training.calibration import load_results
 from babylon_rl.training.launch.candidate import train_candidate
 from babylon_rl.training.readiness import held_out_from, plan_training, save_batch
+from tests import records, venues
 from tests.training.test_unseen_markets import settled_probes
 from tests.versions import add_placeholder, judge
 
@@ -145,3 +147,35 @@ async def test_a_child_is_fitted_on_every_market_and_judged_on_none_of_them(
     await trial.gate(store, settings, child.version)
     await write_run_report(store, result := await result_for(store, child.version), "run")
     assert f"log loss is {found['log_loss']:.3f}" in Path(result.report_path).read_text()
+
+
+async def test_markets_that_outlast_a_batch_are_all_learnt_and_never_before_they_resolve(
+    store, settings, logs
+):
+    """Each day has one market, which is traded once. It ends that day, and resolves in three."""
+
+    def day(number, last):
+        time = START + 24 * number * HOUR
+        listed = {"id": f"M{number}", "quote": 0.5, "ends_at": (time + 2 * HOUR).isoformat()}
+        if number + 3 <= last:
+            listed |= {"result": number % 2, "result_at": (time + 72.5 * HOUR).isoformat()}
+        order = {"market": f"M{number}", "side": "yes", "stake": 10}
+        return venues.record([listed], [order]) | {"time": time.isoformat()}
+
+    learnt = set()
+    for last in (14, 21, 22):
+        for number in range(last + 1):
+            records.put(logs / f"{number}.json", day(number, last))
+        await ingest(store, settings, [logs])
+        await score(store, settings)
+        batch_id = await save_batch(store, await plan_training(store, settings))
+        lists = (await load_training_data(store, settings, batch_id)).action_lists
+        days = {int(it.quote.label[1:]) for listed in lists for it in listed.results}
+        version = await add_placeholder(store, batch_id=batch_id, seconds=1, mode="none")
+        await trained_at(store, await judge(store, version, "inconclusive"), START)
+        async with store.read() as db:
+            last_hour = (await seen_in_training(db, [version])).last_hour
+        assert START + (24 * max(days) + 72.5) * HOUR <= last_hour + 24 * HOUR
+        learnt |= days
+    assert learnt == set(range(len(learnt)))
+    assert len(learnt) == 20
