@@ -6,6 +6,13 @@ from datetime import timedelta
 
 import pytest
 
+from babylon_rl.game.history import (
+    PerpBooks,
+    PerpPosition,
+    PerpRecord,
+    check_fills,
+    open_positions_over_time,
+)
 from babylon_rl.ingestion.archive import Archiver, fetch_archive
 from babylon_rl.ingestion.catalogue import load_trajectories
 from babylon_rl.ingestion.ingest import ingest
@@ -223,3 +230,13 @@ async def test_a_tsv_keeps_its_prompts_with_or_without_postgresqls_escapes(
     async with store.read() as db:
         (trajectory,) = (await load_trajectories(db, await sample_keys(db, 1))).values()
     assert trajectory.steps[0].llm_calls[0].user_prompt == prompt * 3
+
+
+@pytest.mark.parametrize(("entry_price", "reconciles"), [(95, True), (85, False), (105, False)])
+def test_a_position_that_was_added_to_has_the_mean_of_its_fills(entry_price, reconciles):
+    """One trade moves a quote by 30% at most, so shorts at 70 and at 80 fill at 91 and at 100."""
+    opened, later = START + timedelta(minutes=1), START + timedelta(minutes=9)
+    held = [PerpPosition(-100, entry_price, opened, None, None)]
+    record = PerpRecord(100, open_positions_over_time(held))
+    check = check_fills([PerpBooks(record, held, [(START, 70), (later, 80)])], (START, later))
+    assert check.adds_up("curve") == reconciles
