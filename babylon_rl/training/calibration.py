@@ -37,7 +37,7 @@ from babylon_rl.training.action_lists import Result
 Array = NDArray[np.float64]
 
 _RECENT_MARKETS = 1000
-"""Older forecasts are a since changed model's. With 300, luck could hide real headlines' edge."""
+"""The model has changed since older forecasts. With far fewer, luck can hide a small edge."""
 _LARGEST_WEIGHT = 4
 """A few markets that all end as forecast would otherwise make the forecast certain."""
 _BINS = 5
