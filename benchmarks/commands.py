@@ -22,7 +22,7 @@ SIZES = {
     "small": ("--hours=3", "--agents=16", "--decisions=2000", "--prompts=full"),
     "large": ("--hours=24", "--agents=1000", "--decisions=48000"),
 }
-"""The game's own 500 trajectories, and a day of short prompts at two calls an agent an hour."""
+"""Simulated logs: some 500 trajectories, and a day of short prompts, two an agent an hour."""
 IDLE = "--last-window=2000-01-01T00:00"
 """No window is so old, so a run has nothing to train on."""
 READ_ALL = """

@@ -23,7 +23,6 @@ is also timed in that, and its log-probabilities are compared with float32's, as
 """
 
 import argparse
-import itertools
 import json
 import os
 import random
@@ -34,6 +33,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -111,8 +111,9 @@ def exact_step(gradient: Gradient, replies: list[Sample]) -> tuple[Callable, lis
     """Return the exact objective's pass over the `live` shape, and all the samples of its tree."""
     results = [lessons.result(f"m{n}", n % 2 == 0) for n in range(8)]
     results = [it._replace(quote=replace(it.quote, market=it.market)) for it in results]
-    bets = itertools.product(results, (Side.BUY_YES, Side.BUY_NO), (20, 50))
-    trades = [*(Trade(it.market, side, stake) for it, side, stake in bets), None]
+    sides = (Side.BUY_YES, Side.BUY_NO)
+    bets = (Trade(it.market, side, stake) for it in results for side in sides for stake in (20, 50))
+    trades = [*bets, None]
     actions = [ListedAction("", 1 / len(trades), trade) for trade in trades]
     board = Board(tuple(it.quote for it in results), (), 1000)
     listed = ActionList(lessons.UP, actions, board, results, 1000)
@@ -168,12 +169,7 @@ def peak_megabytes(work: Callable[[], object], model) -> float:
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
-    return (
-        max(
-            itertools.accumulate(one.nbytes() for one in sorted(events, key=lambda e: e.start_ns()))
-        )
-        / 1e6
-    )
+    return max(accumulate(one.nbytes() for one in sorted(events, key=lambda e: e.start_ns()))) / 1e6
 
 
 def large_product(dtype: torch.dtype) -> Callable[[], object]:

@@ -382,7 +382,7 @@ async def has_any(db: Connection, query: Query) -> bool:
 async def fetch(db: Connection, kind: Callable[..., T], query: Query) -> list[T]:
     """Make a `kind` of each row that a query selects, with its columns as keyword arguments."""
     result = await db.execute(query)
-    names = tuple(result.keys())  # SQLAlchemy's own mappings take three times as long.
+    names = tuple(result.keys())  # SQLAlchemy's mappings make a view of these for every row.
     return [kind(**dict(zip(names, row, strict=True))) for row in result.all()]
 
 

@@ -424,5 +424,5 @@ async def test_a_version_on_a_new_base_model_is_judged_against_the_live_one_and_
 ):
     serving = {"vllm.url": vllm.url}
     new = await replace_the_base_model(store, configure, tiny_model, tmp_path, serving, monkeypatch)
-    loaded = {body["lora_path"] for path, body in vllm.requests if "lora_path" in body}
-    assert loaded == {str(new.adapter_path)}
+    loaded = [body["lora_path"] for path, body in vllm.requests if "lora_path" in body]
+    assert loaded == [str(new.adapter_path)] * 2, "Once for the trial, and once for the deploy."
